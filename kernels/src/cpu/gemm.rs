@@ -1,0 +1,256 @@
+//! The one matrix-product loop that every kernel uses.
+//!
+//! Each output is a single chain of multiply-adds in order of `k`. Tile sizes, threads and
+//! neighbouring rows cannot change that chain, so they cannot change a result.
+
+use std::array;
+
+use pulp::Simd;
+use rayon::prelude::*;
+
+use super::buffer::{Cursor, Output, View, share};
+use super::simd::{lanes, vectorize};
+
+/// Columns in a panel: two vectors.
+pub(super) fn panel_width() -> usize {
+    2 * vectorize!(|simd| lanes(simd))
+}
+
+/// A panel of the right-hand matrix, read one row at a time.
+pub(super) trait Panel: Copy {
+    /// # Safety
+    /// Row `k` must lie within the panel's allocation.
+    unsafe fn row<S: Simd>(self, simd: S, k: usize) -> [S::f32s; 2];
+}
+
+/// Whole rows of floats, `stride` apart.
+#[derive(Clone, Copy)]
+pub(super) struct Floats {
+    pub(super) ptr: *const f32,
+    pub(super) stride: usize,
+}
+
+impl Panel for Floats {
+    #[inline(always)]
+    unsafe fn row<S: Simd>(self, _: S, k: usize) -> [S::f32s; 2] {
+        // SAFETY: the caller's promise.
+        unsafe { self.ptr.add(k * self.stride).cast::<[S::f32s; 2]>().read_unaligned() }
+    }
+}
+
+/// The last panel of a matrix, with fewer columns than the others.
+#[derive(Clone, Copy)]
+struct Narrow {
+    floats: Floats,
+    cols: usize,
+}
+
+impl Panel for Narrow {
+    #[inline(always)]
+    unsafe fn row<S: Simd>(self, simd: S, k: usize) -> [S::f32s; 2] {
+        // SAFETY: the caller's promise, for the first `cols` floats.
+        let row = unsafe {
+            std::slice::from_raw_parts(self.floats.ptr.add(k * self.floats.stride), self.cols)
+        };
+        let (low, high) = row.split_at(self.cols.min(S::F32_LANES));
+        [simd.partial_load_f32s(low), simd.partial_load_f32s(high)]
+    }
+}
+
+/// Rows of bf16 pairs: a word's low half is in the first vector, its high half in the second.
+#[derive(Clone, Copy)]
+pub(super) struct Halves(pub(super) *const u32);
+
+impl Panel for Halves {
+    #[inline(always)]
+    unsafe fn row<S: Simd>(self, simd: S, k: usize) -> [S::f32s; 2] {
+        // SAFETY: the caller's promise.
+        let words = unsafe { self.0.cast::<S::u32s>().add(k).read_unaligned() };
+        let low = simd.wrapping_dyn_shl_u32s(words, simd.splat_u32s(16));
+        let high = simd.and_u32s(words, simd.splat_u32s(0xffff_0000));
+        [simd.transmute_f32s_u32s(low), simd.transmute_f32s_u32s(high)]
+    }
+}
+
+/// Where a product goes: `cols` columns at `out`, added to what is there or replacing it.
+#[derive(Clone, Copy)]
+pub(super) struct Destination {
+    pub(super) out: Cursor,
+    pub(super) cols: usize,
+    pub(super) accumulate: bool,
+}
+
+/// Memory to pull into the cache meanwhile, at an even pace. It need not be valid.
+#[derive(Clone, Copy)]
+pub(super) struct Upcoming {
+    pub(super) ptr: *const u8,
+    pub(super) bytes_per_k: usize,
+}
+
+#[inline(always)]
+fn prefetch(_ptr: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(_ptr.cast());
+    }
+}
+
+/// `a · panel`
+///
+/// # Safety
+/// `panel` must have as many rows as `a` has columns. The destination must have as many rows as
+/// `a`, be in use nowhere else, and be initialised if it accumulates.
+#[inline(never)]
+pub(super) unsafe fn multiply_panel<P: Panel>(a: View, panel: P, to: Destination, next: Upcoming) {
+    // SAFETY: the caller's promise.
+    vectorize!(|simd| unsafe { multiply_tiles(simd, a, panel, to, next) })
+}
+
+#[inline(always)]
+unsafe fn multiply_tiles<S: Simd, P: Panel>(
+    simd: S,
+    a: View,
+    panel: P,
+    to: Destination,
+    next: Upcoming,
+) {
+    let [rows, depth] = a.shape();
+    // Two accumulators a row, and four registers for the operands.
+    let tall = S::F32_LANES != 8;
+    let tiles = rows.div_ceil(if tall { 8 } else { 6 });
+    let (height, taller) = (rows / tiles, rows % tiles);
+    let pace = next.bytes_per_k.div_ceil(tiles);
+    let mut first = 0;
+    for index in 0..tiles {
+        let height = height + usize::from(index < taller);
+        let a = a.rows(first..first + height);
+        let to = Destination { out: to.out.at(first, 0), ..to };
+        let next = Upcoming { ptr: next.ptr.wrapping_add(index * depth * pace), bytes_per_k: pace };
+        // SAFETY: the caller's promise, for this tile's rows.
+        unsafe {
+            match height {
+                1 => tile::<S, P, 1>(simd, a, panel, to, next),
+                2 => tile::<S, P, 2>(simd, a, panel, to, next),
+                3 => tile::<S, P, 3>(simd, a, panel, to, next),
+                4 => tile::<S, P, 4>(simd, a, panel, to, next),
+                5 => tile::<S, P, 5>(simd, a, panel, to, next),
+                7 if tall => tile::<S, P, 7>(simd, a, panel, to, next),
+                8 if tall => tile::<S, P, 8>(simd, a, panel, to, next),
+                _ => tile::<S, P, 6>(simd, a, panel, to, next),
+            }
+        }
+        first += height;
+    }
+}
+
+/// As [`multiply_panel`], for an `a` of exactly `ROWS` rows.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
+unsafe fn tile<S: Simd, P: Panel, const ROWS: usize>(
+    simd: S,
+    a: View,
+    panel: P,
+    to: Destination,
+    next: Upcoming,
+) {
+    let [row_stride, col_stride] = a.strides();
+    let whole = to.cols == 2 * S::F32_LANES;
+    let existing = Floats { ptr: to.out.ptr, stride: to.out.stride };
+    let mut sums = [[simd.splat_f32s(0.0); 2]; ROWS];
+    // SAFETY: a view's elements are in bounds; the rest is the caller's promise.
+    unsafe {
+        if to.accumulate && whole {
+            for row in 0..ROWS {
+                sums[row] = existing.row(simd, row);
+            }
+        } else if to.accumulate {
+            for row in 0..ROWS {
+                sums[row] = Narrow { floats: existing, cols: to.cols }.row(simd, row);
+            }
+        }
+        let left: [*const f32; ROWS] = array::from_fn(|row| a.as_ptr().add(row * row_stride));
+        for k in 0..a.shape()[1] {
+            prefetch(next.ptr.wrapping_add(k * next.bytes_per_k));
+            let [low, high] = panel.row(simd, k);
+            for row in 0..ROWS {
+                let value = simd.splat_f32s(*left[row].add(k * col_stride));
+                sums[row][0] = simd.mul_add_e_f32s(value, low, sums[row][0]);
+                sums[row][1] = simd.mul_add_e_f32s(value, high, sums[row][1]);
+            }
+        }
+        if whole {
+            for row in 0..ROWS {
+                to.out.at(row, 0).ptr.cast::<[S::f32s; 2]>().write_unaligned(sums[row]);
+            }
+        } else {
+            let spilled = std::hint::black_box(sums);
+            for row in 0..ROWS {
+                to.out.at(row, 0).write(&bytemuck::cast_slice(&spilled[row])[..to.cols]);
+            }
+        }
+    }
+}
+
+/// `a · b` for any width of `b`, on this thread.
+///
+/// # Safety
+/// `out` must have room for the product, be in use nowhere else, and be initialised if it
+/// accumulates.
+pub(super) unsafe fn multiply_at(out: Cursor, a: View, b: View, accumulate: bool) {
+    /// Rows of `b` to keep in the cache at once.
+    const DEPTH: usize = 128;
+    let ([depth, cols], [stride, col_stride]) = (b.shape(), b.strides());
+    assert!(a.shape()[1] == depth && col_stride == 1);
+    let width = panel_width();
+    for start in (0..depth).step_by(DEPTH) {
+        let block = start..depth.min(start + DEPTH);
+        let (a, b) = (a.cols(block.clone()), b.rows(block));
+        for col in (0..cols).step_by(width) {
+            let floats = Floats { ptr: b.as_ptr().wrapping_add(col), stride };
+            let to = Destination {
+                out: out.at(0, col),
+                cols: width.min(cols - col),
+                accumulate: accumulate || start > 0,
+            };
+            let next = Upcoming { ptr: floats.ptr.cast(), bytes_per_k: 0 };
+            // SAFETY: the panel lies within `b`; the rest is the caller's promise.
+            unsafe {
+                if to.cols == width {
+                    multiply_panel(a, floats, to, next);
+                } else {
+                    multiply_panel(a, Narrow { floats, cols: to.cols }, to, next);
+                }
+            }
+        }
+    }
+}
+
+/// Writes or adds `a · b` to rows of `out` that are `stride` apart, on this thread.
+pub(super) fn multiply_into(out: &mut [f32], stride: usize, a: View, b: View, accumulate: bool) {
+    let (rows, cols) = (a.shape()[0], b.shape()[1]);
+    assert!(cols <= stride && (rows - 1) * stride + cols <= out.len());
+    // SAFETY: the product fits in `out`, which is initialised and ours alone.
+    unsafe { multiply_at(Cursor { ptr: out.as_mut_ptr(), stride }, a, b, accumulate) }
+}
+
+/// `a · b` on all threads, where one of the product's sides is short.
+pub(super) fn multiply(a: View, b: View) -> Vec<f32> {
+    const TASK_ROWS: usize = 48;
+    const TASK_COLS: usize = 96;
+    let (rows, cols) = (a.shape()[0], b.shape()[1]);
+    assert!(b.shape()[0] > 0);
+    let (row_parts, col_parts) = (rows.div_ceil(TASK_ROWS), cols.div_ceil(TASK_COLS));
+    let mut output = Output::new([rows, cols]);
+    let out = output.cursor();
+    (0..row_parts * col_parts).into_par_iter().for_each(|task| {
+        let part = share(rows, row_parts, task / col_parts);
+        let col = task % col_parts * TASK_COLS;
+        let b = b.cols(col..cols.min(col + TASK_COLS));
+        // SAFETY: the tasks' blocks are disjoint and in bounds.
+        unsafe { multiply_at(out.at(part.start, col), a.rows(part), b, false) }
+    });
+    // SAFETY: the blocks cover the output.
+    unsafe { output.finish() }
+}

@@ -1,0 +1,145 @@
+//! Drawing a token from a row of logits.
+
+use super::head::{self, Logits};
+use super::linear::Weight;
+use super::softmax::{log_softmax, scaled_probabilities};
+use crate::{Draw, Drawn, MAX_KEPT_TOKENS};
+
+pub(super) fn sample(hidden: &[f32], head: &Weight, draws: &[Draw]) -> Vec<Drawn> {
+    let allowed: Vec<_> = draws.iter().map(|draw| draw.allowed.as_deref()).collect();
+    let mut drawn = Vec::with_capacity(draws.len());
+    for mut chunk in head::chunks(hidden, head, &allowed) {
+        drawn.extend(chunk.map(|row, logits| (row, draw_one(logits, &draws[row]))));
+    }
+    drawn.sort_by_key(|(row, _)| *row);
+    drawn.into_iter().map(|(_, drawn)| drawn).collect()
+}
+
+fn draw_one(logits: Logits, draw: &Draw) -> Drawn {
+    let greedy = draw.temperature == 0.0;
+    let entropy = log_softmax(logits.values, if greedy { 1.0 } else { draw.temperature });
+    let logprobs = &*logits.values;
+    if !entropy.is_finite() {
+        return Drawn { token: 0, logprob: f32::NAN, kept: None };
+    }
+    if greedy || (draw.top_k.is_none() && draw.top_p.is_none()) {
+        let index = if greedy { first_best(logprobs) } else { invert_cdf(logprobs, draw.uniform) };
+        return Drawn { token: logits.token(index), logprob: logprobs[index], kept: None };
+    }
+    let kept = cut(logprobs, draw);
+    let mut renormalised: Vec<f32> = kept.iter().map(|&index| logprobs[index]).collect();
+    log_softmax(&mut renormalised, 1.0);
+    let choice = invert_cdf(&renormalised, draw.uniform);
+    let tokens: Vec<u32> = kept.into_iter().map(|index| logits.token(index)).collect();
+    Drawn { token: tokens[choice], logprob: renormalised[choice], kept: Some(tokens) }
+}
+
+fn first_best(values: &[f32]) -> usize {
+    (0..values.len()).fold(0, |best, index| if values[index] > values[best] { index } else { best })
+}
+
+/// The first index at which the cumulative probability passes `uniform`.
+fn invert_cdf(logprobs: &[f32], uniform: f64) -> usize {
+    const BLOCK: usize = 256;
+    let mut buffer = [0.0; BLOCK];
+    let mut left = uniform;
+    for (block, logprobs) in logprobs.chunks(BLOCK).enumerate() {
+        let probabilities = &mut buffer[..logprobs.len()];
+        scaled_probabilities(probabilities, logprobs, 1.0);
+        for (index, &probability) in probabilities.iter().enumerate() {
+            left -= f64::from(probability);
+            if left < 0.0 {
+                return block * BLOCK + index;
+            }
+        }
+    }
+    // Rounding left the total just short of `uniform`.
+    first_best(logprobs)
+}
+
+/// The indices that survive top-k and then top-p, in order. Only the candidates are sorted.
+fn cut(logprobs: &[f32], draw: &Draw) -> Vec<usize> {
+    let likelier = |a: &usize, b: &usize| logprobs[*b].total_cmp(&logprobs[*a]).then(a.cmp(b));
+    let limit = draw.top_k.unwrap_or(MAX_KEPT_TOKENS).clamp(1, MAX_KEPT_TOKENS);
+    let mut kept: Vec<usize> = (0..logprobs.len()).filter(|&i| logprobs[i].is_finite()).collect();
+    if kept.len() > limit {
+        kept.select_nth_unstable_by(limit, likelier);
+        kept.truncate(limit);
+    }
+    if let Some(top_p) = draw.top_p {
+        kept.sort_unstable_by(likelier);
+        let probability = |index: &usize| f64::from(logprobs[*index]).exp();
+        let total = if draw.top_k.is_some() { kept.iter().map(probability).sum() } else { 1.0 };
+        let mut missing = f64::from(top_p) * total;
+        let reached = kept.iter().position(|index| {
+            missing -= probability(index);
+            missing <= 0.0
+        });
+        kept.truncate(reached.map_or(limit, |last| last + 1));
+    }
+    kept.sort_unstable();
+    kept
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A head with one input, whose logits for a hidden value of 1 are `logits`.
+    fn sample_from(logits: &[f32], draws: &[Draw]) -> Vec<Drawn> {
+        let head = Weight::new(logits, [logits.len(), 1], None);
+        sample(&vec![1.0; draws.len()], &head, draws)
+    }
+
+    fn plain(uniform: f64) -> Draw {
+        Draw { temperature: 1.0, top_k: None, top_p: None, allowed: None, uniform }
+    }
+
+    fn logits_of(probabilities: &[f32]) -> Vec<f32> {
+        probabilities.iter().map(|p| p.ln()).collect()
+    }
+
+    #[test]
+    fn temperature_shapes_the_reported_logprobs() {
+        let draws = [0.0, 0.999].map(|u| Draw { temperature: 0.5, ..plain(u) });
+        let drawn = sample_from(&[2.0, 0.0], &draws);
+        assert_eq!([drawn[0].token, drawn[1].token], [0, 1]);
+        assert!((drawn[0].logprob + 0.018).abs() < 1e-3 && (drawn[1].logprob + 4.018).abs() < 1e-3);
+    }
+
+    #[test]
+    fn tokens_are_drawn_as_often_as_their_probability() {
+        let draws: Vec<_> = (0..1000).map(|i| plain((f64::from(i) + 0.5) / 1000.0)).collect();
+        let drawn = sample_from(&logits_of(&[0.1, 0.6, 0.3]), &draws);
+        let counts = [0, 1, 2].map(|token| drawn.iter().filter(|d| d.token == token).count());
+        assert_eq!(counts, [100, 600, 300]);
+    }
+
+    #[test]
+    fn cuts_report_the_kept_set_and_normalise_over_it() {
+        let logits = logits_of(&[0.1, 0.5, 0.15, 0.25]);
+        let draws = [
+            Draw { top_k: Some(3), ..plain(0.0) },
+            Draw { top_p: Some(0.7), ..plain(0.9) },
+            Draw { top_k: Some(2), top_p: Some(0.6), ..plain(0.9) },
+            Draw { top_k: Some(2), allowed: Some([0, 2, 3].into()), ..plain(0.0) },
+        ];
+        let expected = [
+            (1, 0.5 / 0.9, vec![1, 2, 3]),
+            (3, 0.25 / 0.75, vec![1, 3]),
+            (1, 1.0, vec![1]),
+            (2, 0.15 / 0.4, vec![2, 3]),
+        ];
+        for (drawn, (token, probability, kept)) in sample_from(&logits, &draws).iter().zip(expected) {
+            assert_eq!((drawn.token, drawn.kept.as_ref()), (token, Some(&kept)));
+            assert!((drawn.logprob.exp() - probability).abs() < 1e-6);
+        }
+    }
+
+    #[test]
+    fn a_nan_spoils_only_its_own_row() {
+        let head = Weight::new(&[2.0, 0.0], [2, 1], None);
+        let drawn = sample(&[f32::NAN, 1.0], &head, &[plain(0.1), plain(0.1)]);
+        assert!(drawn[0].logprob.is_nan() && drawn[1].logprob.is_finite());
+    }
+}

@@ -1,0 +1,187 @@
+//! The contract between models and devices.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use burn::tensor::Tensor;
+use burn::tensor::backend::Backend;
+
+use crate::Layout;
+
+/// The most tokens that a top-k or top-p cut keeps. The kept set travels to the trainer with
+/// every sampled token, so it has to be bounded.
+pub const MAX_KEPT_TOKENS: usize = 1024;
+
+/// A two-dimensional tensor; activations have one row per token.
+pub type Matrix<B> = Tensor<B, 2>;
+
+/// A low-rank update: `scale * x · a · b`.
+#[derive(Clone, Debug)]
+pub struct Lora<B: Backend> {
+    /// `[inputs, rank]`
+    pub a: Matrix<B>,
+    /// `[rank, outputs]`
+    pub b: Matrix<B>,
+    pub scale: f32,
+}
+
+/// Gradients of a linear layer: for its input, and for `a` and `b` when it has an update.
+pub struct LinearGrads<B: Backend> {
+    pub input: Matrix<B>,
+    pub lora: Option<[Matrix<B>; 2]>,
+}
+
+/// The rotary angles of a batch, each `[tokens, head_dim / 2]`.
+#[derive(Clone, Debug)]
+pub struct Rotation<B: Backend> {
+    pub cos: Matrix<B>,
+    pub sin: Matrix<B>,
+}
+
+/// The shape of grouped-query attention.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Heads {
+    pub query: usize,
+    pub key_value: usize,
+    pub dim: usize,
+}
+
+/// A token to score, and the distribution to score it under.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Target {
+    pub token: u32,
+    pub temperature: f32,
+    /// The sorted set that the token was drawn from; `None` is the whole vocabulary.
+    pub allowed: Option<Arc<[u32]>>,
+}
+
+/// Which scores will be differentiated. Each costs one more product with the head.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Derivatives {
+    None,
+    Logprob,
+    LogprobAndEntropy,
+}
+
+/// The head's output. Derivatives are taken while the logits are at hand, so the backward pass
+/// neither keeps nor recomputes them.
+pub struct Scores<B: Backend> {
+    /// `[targets, 2]`: log-probability and entropy.
+    pub values: Matrix<B>,
+    /// Each requested column's derivative by its own hidden row, `[targets, hidden]`.
+    pub derivatives: Vec<Matrix<B>>,
+}
+
+/// How to sample one token.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Draw {
+    /// 0 is greedy, and reports the log-probability at temperature 1.
+    pub temperature: f32,
+    pub top_k: Option<usize>,
+    pub top_p: Option<f32>,
+    /// Sorted; `None` is the whole vocabulary.
+    pub allowed: Option<Arc<[u32]>>,
+    /// The random number, in `[0, 1)`.
+    pub uniform: f64,
+}
+
+/// A sampled token. Its log-probability is NaN when the logits were not finite.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Drawn {
+    pub token: u32,
+    pub logprob: f32,
+    /// The sorted survivors of a top-k or top-p cut, over which `logprob` is normalised.
+    pub kept: Option<Vec<u32>>,
+}
+
+/// The fused operations of one device. `grad` is always the gradient of the forward's output.
+pub trait Kernels: Backend {
+    /// A weight matrix that is never trained, in the device's own format.
+    type Frozen: Clone + Send + Sync + Debug + 'static;
+    /// One layer's keys and values, in pages of [`crate::PAGE_TOKENS`] slots.
+    type KvCache: Send + 'static;
+
+    /// Runs `work` where the device's threads are close at hand.
+    fn enter<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+        work()
+    }
+
+    /// `weight` is row-major `[outputs, inputs]`.
+    fn freeze(
+        weight: &[f32],
+        shape: [usize; 2],
+        bias: Option<Vec<f32>>,
+        device: &Self::Device,
+    ) -> Self::Frozen;
+
+    /// The rows of `table` that `ids` name.
+    fn embed(table: &Self::Frozen, ids: &[u32]) -> Matrix<Self>;
+
+    /// Returns the output and, with an update, `scale * x · a`.
+    fn linear(
+        x: Matrix<Self>,
+        weight: &Self::Frozen,
+        lora: Option<&Lora<Self>>,
+    ) -> (Matrix<Self>, Option<Matrix<Self>>);
+
+    /// With an update, `lora` also holds the forward's input and its second result.
+    fn linear_backward(
+        grad: Matrix<Self>,
+        weight: &Self::Frozen,
+        lora: Option<(&Lora<Self>, Matrix<Self>, Matrix<Self>)>,
+    ) -> LinearGrads<Self>;
+
+    /// Normalises each run of `weight`'s length: a whole row, or each head of it.
+    fn rms_norm(x: Matrix<Self>, weight: Tensor<Self, 1>, epsilon: f32) -> Matrix<Self>;
+
+    fn rms_norm_backward(
+        grad: Matrix<Self>,
+        x: Matrix<Self>,
+        weight: Tensor<Self, 1>,
+        epsilon: f32,
+    ) -> Matrix<Self>;
+
+    /// Rotates each head's two halves against each other.
+    fn rope(x: Matrix<Self>, rotation: &Rotation<Self>) -> Matrix<Self>;
+
+    fn rope_backward(grad: Matrix<Self>, rotation: &Rotation<Self>) -> Matrix<Self>;
+
+    /// `silu(gate) * up`
+    fn swiglu(gate: Matrix<Self>, up: Matrix<Self>) -> Matrix<Self>;
+
+    fn swiglu_backward(
+        grad: Matrix<Self>,
+        gate: Matrix<Self>,
+        up: Matrix<Self>,
+    ) -> [Matrix<Self>; 2];
+
+    /// Causal attention within a packed batch, whose slots are its own rows.
+    fn attention(qkv: [Matrix<Self>; 3], heads: Heads, layout: &Layout) -> Matrix<Self>;
+
+    fn attention_backward(
+        grad: Matrix<Self>,
+        qkv: [Matrix<Self>; 3],
+        heads: Heads,
+        layout: &Layout,
+    ) -> [Matrix<Self>; 3];
+
+    fn kv_cache(heads: Heads, pages: usize, device: &Self::Device) -> Self::KvCache;
+
+    /// Appends the batch's keys and values to the cache, then attends over it.
+    fn paged_attention(
+        qkv: [Matrix<Self>; 3],
+        cache: &mut Self::KvCache,
+        layout: &Layout,
+    ) -> Matrix<Self>;
+
+    /// Head, log-softmax and gather, for one target per row of `hidden`.
+    fn score(
+        hidden: Matrix<Self>,
+        head: &Self::Frozen,
+        targets: &[Target],
+        derivatives: Derivatives,
+    ) -> Scores<Self>;
+
+    /// Head, softmax and one draw per row of `hidden`.
+    fn sample(hidden: Matrix<Self>, head: &Self::Frozen, draws: &[Draw]) -> Vec<Drawn>;
+}

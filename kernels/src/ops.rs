@@ -1,0 +1,89 @@
+//! The fused operations, differentiable wherever the back end is.
+
+use std::sync::Arc;
+
+use burn::tensor::Tensor;
+
+use crate::{Derivatives, Fused, Heads, Kernels, Layout, Lora, Matrix, Rotation, Target};
+
+type Frozen<B> = <<B as Fused>::Base as Kernels>::Frozen;
+
+/// `x · Wᵀ + bias`, plus the low-rank update. The merged weight is never formed.
+pub fn linear<B: Fused>(x: Matrix<B>, weight: &Frozen<B>, lora: Option<&Lora<B>>) -> Matrix<B> {
+    let input = B::untracked(x.clone());
+    let weight = weight.clone();
+    let Some(lora) = lora else {
+        let (output, _) = B::Base::linear(input, &weight, None);
+        return B::track([x], output, move |grad| {
+            [B::Base::linear_backward(grad, &weight, None).input]
+        });
+    };
+    let update = Lora {
+        a: B::untracked(lora.a.clone()),
+        b: B::untracked(lora.b.clone()),
+        scale: lora.scale,
+    };
+    let (output, reduced) = B::Base::linear(input.clone(), &weight, Some(&update));
+    let reduced = reduced.expect("an update yields its reduced input");
+    B::track([x, lora.a.clone(), lora.b.clone()], output, move |grad| {
+        let saved = (&update, input.clone(), reduced.clone());
+        let grads = B::Base::linear_backward(grad, &weight, Some(saved));
+        let [a, b] = grads.lora.expect("an update yields its gradients");
+        [grads.input, a, b]
+    })
+}
+
+/// See [`Kernels::rms_norm`].
+pub fn rms_norm<B: Fused>(x: Matrix<B>, weight: &Tensor<B::Base, 1>, epsilon: f32) -> Matrix<B> {
+    let (input, weight) = (B::untracked(x.clone()), weight.clone());
+    let output = B::Base::rms_norm(input.clone(), weight.clone(), epsilon);
+    B::track([x], output, move |grad| {
+        [B::Base::rms_norm_backward(grad, input.clone(), weight.clone(), epsilon)]
+    })
+}
+
+/// See [`Kernels::rope`].
+pub fn rope<B: Fused>(x: Matrix<B>, rotation: &Rotation<B::Base>) -> Matrix<B> {
+    let rotation = rotation.clone();
+    let output = B::Base::rope(B::untracked(x.clone()), &rotation);
+    B::track([x], output, move |grad| [B::Base::rope_backward(grad, &rotation)])
+}
+
+/// See [`Kernels::swiglu`].
+pub fn swiglu<B: Fused>(gate: Matrix<B>, up: Matrix<B>) -> Matrix<B> {
+    let saved = (B::untracked(gate.clone()), B::untracked(up.clone()));
+    let output = B::Base::swiglu(saved.0.clone(), saved.1.clone());
+    B::track([gate, up], output, move |grad| {
+        B::Base::swiglu_backward(grad, saved.0.clone(), saved.1.clone())
+    })
+}
+
+/// See [`Kernels::attention`].
+pub fn attention<B: Fused>(qkv: [Matrix<B>; 3], heads: Heads, layout: &Arc<Layout>) -> Matrix<B> {
+    let (saved, layout) = (qkv.clone().map(B::untracked), layout.clone());
+    let output = B::Base::attention(saved.clone(), heads, &layout);
+    B::track(qkv, output, move |grad| {
+        B::Base::attention_backward(grad, saved.clone(), heads, &layout)
+    })
+}
+
+/// Log-probability and entropy of each target, `[targets, 2]`. Gradients flow only through the
+/// columns that `derivatives` names.
+pub fn score<B: Fused>(
+    hidden: Matrix<B>,
+    head: &Frozen<B>,
+    targets: &[Target],
+    derivatives: Derivatives,
+) -> Matrix<B> {
+    let scores = B::Base::score(B::untracked(hidden.clone()), head, targets, derivatives);
+    if derivatives == Derivatives::None {
+        return B::constant(scores.values);
+    }
+    let columns = scores.derivatives;
+    B::track([hidden], scores.values, move |grad| {
+        let terms = columns.iter().enumerate().map(|(column, derivative)| {
+            derivative.clone() * grad.clone().narrow(1, column, 1)
+        });
+        [terms.reduce(Tensor::add).expect("a derivative was requested")]
+    })
+}
