@@ -1,1 +1,26 @@
-fn main(){}
+/// Messages that are also kept in the store's records or printed as JSON.
+const WITH_SERDE: [&str; 10] = [
+    "Checkpoint",
+    "Counts",
+    "Environment",
+    "Plan",
+    "Profile",
+    "Round",
+    "StatusResponse",
+    "TicketId",
+    "Version",
+    "Worker",
+];
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo:rerun-if-changed=rollcage");
+    let files =
+        protox::compile(["rollcage/v1/inference.proto", "rollcage/v1/rollout.proto"], ["."])?;
+    let mut builder =
+        tonic_prost_build::configure().bytes(".rollcage.v1.WeightsChunk").btree_map(".");
+    for message in WITH_SERDE {
+        let derive = "#[derive(serde::Serialize, serde::Deserialize)] #[serde(default)]";
+        builder = builder.message_attribute(format!(".rollcage.v1.{message}"), derive);
+    }
+    Ok(builder.compile_fds(files)?)
+}

@@ -113,7 +113,8 @@ impl Inputs {
     fn targets(&mut self, rows: usize, vocab: usize) -> Vec<Target> {
         let target = |row: usize| {
             let size = [vocab, 1, 4, vocab, 100, vocab][row % 6].min(vocab);
-            let mut set: Vec<u32> = index::sample(&mut self.0, vocab, size).iter().map(|i| i as u32).collect();
+            let mut set: Vec<u32> =
+                index::sample(&mut self.0, vocab, size).iter().map(|i| i as u32).collect();
             let token = set[0];
             set.sort_unstable();
             let temperature = [1.0, 0.7, 1.3, 2.0][row % 4];
@@ -125,13 +126,16 @@ impl Inputs {
 
 fn linear(inputs: &mut Inputs) -> Vec<f32> {
     let mut errors = Vec::new();
-    let shapes = [[1, 1, 1, 1], [7, 33, 19, 4], [13, 64, 96, 16], [205, 401, 133, 37], [16, 90, 790, 8]];
+    let shapes =
+        [[1, 1, 1, 1], [7, 33, 19, 4], [13, 64, 96, 16], [205, 401, 133, 37], [16, 90, 790, 8]];
     for (case, [rows, from, to, rank]) in shapes.into_iter().enumerate() {
         for mask in [u32::MAX, 0xffff_0000] {
             let weight = inputs.rounded([to, from], mask);
             let bias = (case % 2 == 1).then(|| inputs.matrix([1, to]));
             let frozen = freeze(&weight, bias.clone());
-            let plain = |x, lora| reference::linear(x, constant(&weight), bias.as_ref().map(constant), lora);
+            let plain = |x, lora| {
+                reference::linear(x, constant(&weight), bias.as_ref().map(constant), lora)
+            };
             errors.push(inputs.compare(
                 [[rows, from], [from, rank], [rank, to]],
                 |[x, a, b]| ops::linear(x, &frozen, Some(&Lora { a, b, scale: 0.3 })),
@@ -188,7 +192,15 @@ const HEAD_SHAPES: [Heads; 4] = [
 const TREES: [&[(Option<usize>, usize)]; 3] = [
     &[(None, 1)],
     &[(None, 3), (Some(0), 1), (Some(1), 2), (Some(1), 1), (Some(0), 5), (None, 2), (Some(5), 1)],
-    &[(None, 137), (Some(0), 15), (Some(0), 1), (Some(0), 40), (Some(3), 17), (Some(3), 2), (None, 33)],
+    &[
+        (None, 137),
+        (Some(0), 15),
+        (Some(0), 1),
+        (Some(0), 40),
+        (Some(3), 17),
+        (Some(3), 2),
+        (None, 33),
+    ],
 ];
 
 /// A tree's runs, where `place` gives the slots of a segment of a given length.
@@ -237,7 +249,12 @@ fn paged_attention(inputs: &mut Inputs) -> Vec<f32> {
         let mut free = (0..PAGES).rev();
         let paged = runs(tree, |len| {
             let pages = (0..len).step_by(PAGE_TOKENS).zip(&mut free);
-            pages.map(|(at, page)| Extent { slot: page * PAGE_TOKENS, len: PAGE_TOKENS.min(len - at) }).collect()
+            pages
+                .map(|(at, page)| Extent {
+                    slot: page * PAGE_TOKENS,
+                    len: PAGE_TOKENS.min(len - at),
+                })
+                .collect()
         });
         let mut cache = Cpu::kv_cache(heads, PAGES, &Default::default());
         let mut done = 0;
@@ -290,7 +307,10 @@ fn embed_and_sample(inputs: &mut Inputs) -> Vec<f32> {
         logprobs.push(drawn.logprob);
     }
     let logprobs = Tensor::from_data(TensorData::new(logprobs, [rows, 1]), &table.device());
-    vec![embedding_error, error(logprobs, reference::score(hidden, table, &targets).narrow(1, 0, 1))]
+    vec![
+        embedding_error,
+        error(logprobs, reference::score(hidden, table, &targets).narrow(1, 0, 1)),
+    ]
 }
 
 #[cfg(test)]

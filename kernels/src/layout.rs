@@ -76,7 +76,12 @@ impl Layout {
     }
 
     /// `previous` lists the spans of the piece before this one, by index in the last tile.
-    fn add_piece(&mut self, context: &[Extent], positions: Range<usize>, previous: &mut Vec<usize>) {
+    fn add_piece(
+        &mut self,
+        context: &[Extent],
+        positions: Range<usize>,
+        previous: &mut Vec<usize>,
+    ) {
         let rows = self.positions.len()..self.positions.len() + positions.len();
         let joins_last_tile = self.tiles.last().is_some_and(|tile| {
             tile.rows.len() + rows.len() <= TILE_TOKENS

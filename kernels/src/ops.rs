@@ -81,9 +81,10 @@ pub fn score<B: Fused>(
     }
     let columns = scores.derivatives;
     B::track([hidden], scores.values, move |grad| {
-        let terms = columns.iter().enumerate().map(|(column, derivative)| {
-            derivative.clone() * grad.clone().narrow(1, column, 1)
-        });
+        let terms = columns
+            .iter()
+            .enumerate()
+            .map(|(column, derivative)| derivative.clone() * grad.clone().narrow(1, column, 1));
         [terms.reduce(Tensor::add).expect("a derivative was requested")]
     })
 }

@@ -46,13 +46,19 @@ pub(crate) fn swiglu<B: Backend>(gate: Matrix<B>, up: Matrix<B>) -> Matrix<B> {
 }
 
 /// With a square mask, built from the runs and not from their tiles.
-pub(crate) fn attention<B: Backend>([q, k, v]: [Matrix<B>; 3], heads: Heads, runs: &[Run]) -> Matrix<B> {
+pub(crate) fn attention<B: Backend>(
+    [q, k, v]: [Matrix<B>; 3],
+    heads: Heads,
+    runs: &[Run],
+) -> Matrix<B> {
     let tokens = q.dims()[0];
     let mut mask = Vec::new();
     for run in runs {
         let slots: Vec<usize> = run.context.iter().flat_map(|e| e.slot..e.slot + e.len).collect();
         for end in slots.len() - run.rows..slots.len() {
-            mask.extend((0..tokens).map(|slot| if slots[..=end].contains(&slot) { 0.0 } else { HIDDEN }));
+            mask.extend(
+                (0..tokens).map(|slot| if slots[..=end].contains(&slot) { 0.0 } else { HIDDEN }),
+            );
         }
     }
     let mask = Matrix::<B>::from_data(TensorData::new(mask, [tokens, tokens]), &q.device());
@@ -65,7 +71,11 @@ pub(crate) fn attention<B: Backend>([q, k, v]: [Matrix<B>; 3], heads: Heads, run
     Tensor::cat(outputs.collect(), 1)
 }
 
-pub(crate) fn score<B: Backend>(hidden: Matrix<B>, head: Matrix<B>, targets: &[Target]) -> Matrix<B> {
+pub(crate) fn score<B: Backend>(
+    hidden: Matrix<B>,
+    head: Matrix<B>,
+    targets: &[Target],
+) -> Matrix<B> {
     let (device, rows, vocab) = (hidden.device(), targets.len(), head.dims()[0]);
     let mask = targets.iter().flat_map(|target| {
         (0..vocab as u32).map(|token| match &target.allowed {

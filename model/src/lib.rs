@@ -1,0 +1,26 @@
+//! Hugging Face models on burn: finding their files, reading them, and running them with LoRA.
+//!
+//! The sampler and the trainer both run [`Transformer`], so they cannot disagree on the maths.
+
+mod adapter;
+mod architecture;
+mod checkpoint;
+mod error;
+mod files;
+mod hub;
+mod peft;
+mod rope;
+mod settings;
+mod template;
+mod tokenizer;
+mod transformer;
+
+pub use adapter::{Adapter, AdapterShape, LayerLora, Module};
+pub use architecture::Architecture;
+pub use error::Error;
+pub use files::ModelFiles;
+pub use hub::DownloadProgress;
+pub use settings::{Device, LoraSettings, ModelSettings};
+pub use template::Message;
+pub use tokenizer::Tokenizer;
+pub use transformer::Transformer;

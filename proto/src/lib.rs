@@ -1,0 +1,37 @@
+//! The protocol between Rollcage's roles, and the plumbing that they all share.
+//!
+//! - [`v1`] is generated from the `.proto` files, which document each message.
+//! - [`ValidGroup`] is a group that passed the checks at the server's door.
+//! - [`client`] connects and retries; [`server`] binds and serves; [`weights`] moves adapters.
+
+pub mod client;
+mod group;
+pub mod server;
+pub mod weights;
+
+#[allow(clippy::all, unreachable_pub, reason = "generated code")]
+pub mod v1 {
+    tonic::include_proto!("rollcage.v1");
+}
+
+pub use group::{GroupLimits, InvalidGroup, ValidGroup};
+
+/// The largest gRPC message that any role sends or accepts.
+pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
+
+/// A 64-bit seed that depends on every one of `parts`, the same on all machines and releases.
+pub fn derive_seed(label: &str, parts: &[u64]) -> u64 {
+    let mut hasher = blake3::Hasher::new();
+    for part in parts {
+        hasher.update(&part.to_le_bytes());
+    }
+    let mut seed = [0; 8];
+    hasher.update(label.as_bytes()).finalize_xof().fill(&mut seed);
+    u64::from_le_bytes(seed)
+}
+
+impl v1::Checkpoint {
+    pub fn step(&self) -> u64 {
+        self.weights.as_ref().map_or(0, |weights| weights.step)
+    }
+}

@@ -1,0 +1,12 @@
+//! Logs for people, and run metrics for programs.
+
+mod json_lines;
+mod logs;
+
+use std::collections::BTreeMap;
+
+pub use json_lines::{JsonLines, WriteError};
+pub use logs::init_logs;
+
+/// Named values of one step or one evaluation.
+pub type Metrics = BTreeMap<String, f64>;

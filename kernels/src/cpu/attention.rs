@@ -54,7 +54,8 @@ pub(super) struct Batch<'a> {
 
 impl<'a> Batch<'a> {
     pub(super) fn new(keys: View<'a>, values: View<'a>, heads: Heads) -> Self {
-        let (keys, values) = rayon::join(|| Packed::new(keys, heads), || Packed::new(values, heads));
+        let (keys, values) =
+            rayon::join(|| Packed::new(keys, heads), || Packed::new(values, heads));
         Self { keys, values }
     }
 }
@@ -166,7 +167,8 @@ impl<'a> Block<'a> {
     }
 
     fn probabilities(&self, queries: &[f32], memory: &impl Memory) -> Vec<f32> {
-        let mut scores = self.by_position(queries, |slots| memory.keys_transposed(self.head, slots));
+        let mut scores =
+            self.by_position(queries, |slots| memory.keys_transposed(self.head, slots));
         for (line, scores) in scores.chunks_exact_mut(self.width).enumerate() {
             let (visible, future) = scores.split_at_mut(self.context(line));
             softmax(visible);
@@ -181,7 +183,12 @@ fn query_shape(heads: Heads, layout: &Layout) -> [usize; 2] {
     [layout.positions().len(), heads.query * heads.dim]
 }
 
-pub(super) fn forward(queries: &[f32], memory: &impl Memory, heads: Heads, layout: &Layout) -> Vec<f32> {
+pub(super) fn forward(
+    queries: &[f32],
+    memory: &impl Memory,
+    heads: Heads,
+    layout: &Layout,
+) -> Vec<f32> {
     let mut output = Output::new(query_shape(heads, layout));
     let out = output.cursor();
     let tiles = layout.tiles.len();
@@ -217,9 +224,11 @@ pub(super) fn backward(
             let (mut d_keys, mut d_values) = (vec![0.0; tokens * dim], vec![0.0; tokens * dim]);
             for tile in layout.tiles.iter().skip(task % HANDS).step_by(HANDS) {
                 let block = Block::new(layout, tile, head, heads);
-                let (queries, grad) = (block.gather(queries, block.scale()), block.gather(grad, 1.0));
+                let (queries, grad) =
+                    (block.gather(queries, block.scale()), block.gather(grad, 1.0));
                 let weights = block.probabilities(&queries, batch);
-                let mut d_scores = block.by_position(&grad, |slots| batch.values.sideways(head, slots));
+                let mut d_scores =
+                    block.by_position(&grad, |slots| batch.values.sideways(head, slots));
                 softmax_backward(&mut d_scores, &weights, block.width);
                 block.spread(&weights, &grad, &mut d_values);
                 block.spread(&d_scores, &queries, &mut d_keys);

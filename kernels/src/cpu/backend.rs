@@ -77,7 +77,12 @@ impl Kernels for Cpu {
         rayon::scope(|_| work())
     }
 
-    fn freeze(weight: &[f32], shape: [usize; 2], bias: Option<Vec<f32>>, _: &Self::Device) -> Arc<Weight> {
+    fn freeze(
+        weight: &[f32],
+        shape: [usize; 2],
+        bias: Option<Vec<f32>>,
+        _: &Self::Device,
+    ) -> Arc<Weight> {
         Arc::new(Weight::new(weight, shape, bias))
     }
 
@@ -136,7 +141,9 @@ impl Kernels for Cpu {
     ) -> Matrix<Cpu> {
         let (grad, x, weight) = (Dense::new(grad), Dense::new(x), Dense::new(weight));
         let (shape, grad, x, weight) = (x.shape(), grad.rows(), x.rows(), weight.values());
-        map_rows(shape, |row, out| rowwise::rms_norm_backward(out, grad(row), x(row), weight, epsilon))
+        map_rows(shape, |row, out| {
+            rowwise::rms_norm_backward(out, grad(row), x(row), weight, epsilon)
+        })
     }
 
     fn rope(x: Matrix<Cpu>, rotation: &Rotation<Cpu>) -> Matrix<Cpu> {
@@ -198,7 +205,10 @@ impl Kernels for Cpu {
         let (values, derivatives) = head::score(hidden.values(), head, targets, derivatives);
         Scores {
             values: matrix(values, 2),
-            derivatives: derivatives.into_iter().map(|values| matrix(values, hidden.cols)).collect(),
+            derivatives: derivatives
+                .into_iter()
+                .map(|values| matrix(values, hidden.cols))
+                .collect(),
         }
     }
 

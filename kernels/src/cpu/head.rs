@@ -77,9 +77,12 @@ pub(super) fn chunks<'a>(
 
     batches.into_iter().map(move |rows| {
         if let Some(tokens) = few(rows[0]) {
-            let [weights] = fill_rows([tokens.len(), size], |i, [out]| head.copy_row(tokens[i], out));
-            let pairs = rows.iter().flat_map(|&row| weights.chunks_exact(size).map(move |w| (row, w)));
-            let values = pairs.map(|(row, w)| vectorize!(|simd| dot(simd, row_of(row), w))).collect();
+            let [weights] =
+                fill_rows([tokens.len(), size], |i, [out]| head.copy_row(tokens[i], out));
+            let pairs =
+                rows.iter().flat_map(|&row| weights.chunks_exact(size).map(move |w| (row, w)));
+            let values =
+                pairs.map(|(row, w)| vectorize!(|simd| dot(simd, row_of(row), w))).collect();
             return Chunk { rows, values, few: Some((tokens, weights)) };
         }
         let inputs: Vec<f32> = rows.iter().flat_map(|&row| row_of(row)).copied().collect();
@@ -122,7 +125,8 @@ pub(super) fn score(
         for (column, derivative) in derivatives.iter_mut().enumerate() {
             let width = chunk.width();
             let [by_logits] = fill_rows([chunk.rows.len(), width], |i, [out]| {
-                let (logprobs, (index, [_, entropy])) = (&chunk.values[i * width..][..width], scored[i]);
+                let (logprobs, (index, [_, entropy])) =
+                    (&chunk.values[i * width..][..width], scored[i]);
                 let inverse_temperature = 1.0 / targets[chunk.rows[i]].temperature;
                 scaled_probabilities(out, logprobs, -inverse_temperature);
                 if column == 0 {

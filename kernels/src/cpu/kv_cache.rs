@@ -21,7 +21,9 @@ impl KvCache {
 
     pub(super) fn append(&mut self, keys: &[f32], values: &[f32], slots: &[usize]) {
         let Heads { key_value, dim, .. } = self.heads;
-        for (index, (key, value)) in keys.chunks_exact(dim).zip(values.chunks_exact(dim)).enumerate() {
+        for (index, (key, value)) in
+            keys.chunks_exact(dim).zip(values.chunks_exact(dim)).enumerate()
+        {
             let slot = slots[index / key_value];
             let (page, within) = (self.page(index % key_value, slot), slot % PAGE_TOKENS);
             for (row, &element) in self.keys[page.clone()].chunks_exact_mut(PAGE_TOKENS).zip(key) {

@@ -31,7 +31,11 @@ pub(super) struct Update<'a> {
 }
 
 impl Weight {
-    pub(super) fn new(values: &[f32], [outputs, inputs]: [usize; 2], bias: Option<Vec<f32>>) -> Self {
+    pub(super) fn new(
+        values: &[f32],
+        [outputs, inputs]: [usize; 2],
+        bias: Option<Vec<f32>>,
+    ) -> Self {
         assert_eq!(values.len(), outputs * inputs);
         let halved = values.iter().fold(0, |bits, value| bits | value.to_bits()) & 0xffff == 0;
         let forward = Panels::new([inputs, outputs], halved, |k, col| values[col * inputs + k]);
@@ -96,7 +100,12 @@ fn multiply(
 }
 
 /// The gradients of `a` and `b`, from each direction's input and reduced input.
-pub(super) fn update_grads(x: View, reduced_x: View, grad: View, reduced_grad: View) -> [Vec<f32>; 2] {
+pub(super) fn update_grads(
+    x: View,
+    reduced_x: View,
+    grad: View,
+    reduced_grad: View,
+) -> [Vec<f32>; 2] {
     // Taken transposed, so that the long side is the one that is vectorised.
     let a_transposed = gemm::multiply(reduced_grad.transposed(), x);
     let a = View::new(&a_transposed, x.shape()[1]).transposed().copied(reduced_x.shape()[1]);

@@ -39,7 +39,8 @@ impl Panels {
         let words = panels.count() * depth * row_words;
         let mut lines = vec![CacheLine([0; 16]); words.div_ceil(16)];
         // SAFETY: cache lines are plain words without padding, and hold at least `words` of them.
-        let all = unsafe { std::slice::from_raw_parts_mut(lines.as_mut_ptr().cast::<u32>(), words) };
+        let all =
+            unsafe { std::slice::from_raw_parts_mut(lines.as_mut_ptr().cast::<u32>(), words) };
         let bits = |k, col| if col < cols { value(k, col).to_bits() } else { 0 };
         for block in panels.blocks() {
             let stored = &mut all[panels.offset(&block, 0)..panels.offset(&block, panels.count())];
@@ -71,7 +72,8 @@ impl Panels {
         let block = self.block_at(k - k % BLOCK_DEPTH);
         let (panel, lane) = (col >> self.width.trailing_zeros(), col & (self.width - 1));
         let row_words = self.row_words();
-        let index = self.offset(&block, panel) + (k - block.start) * row_words + (lane & (row_words - 1));
+        let index =
+            self.offset(&block, panel) + (k - block.start) * row_words + (lane & (row_words - 1));
         let word = self.lines[index / 16].0[index % 16];
         f32::from_bits(match (self.halved, lane < row_words) {
             (false, _) => word,

@@ -21,7 +21,13 @@ pub(super) fn rms_norm(out: &mut [f32], x: &[f32], weight: &[f32], epsilon: f32)
     })
 }
 
-pub(super) fn rms_norm_backward(out: &mut [f32], grad: &[f32], x: &[f32], weight: &[f32], epsilon: f32) {
+pub(super) fn rms_norm_backward(
+    out: &mut [f32],
+    grad: &[f32],
+    x: &[f32],
+    weight: &[f32],
+    epsilon: f32,
+) {
     let len = weight.len();
     vectorize!(|simd| {
         let inputs = grad.chunks_exact(len).zip(x.chunks_exact(len));
@@ -74,7 +80,13 @@ pub(super) fn swiglu(out: &mut [f32], gate: &[f32], up: &[f32]) {
 
 pub(super) fn swiglu_backward(out: [&mut [f32]; 2], grad: &[f32], gate: &[f32], up: &[f32]) {
     #[inline(always)]
-    fn run<S: Simd>(simd: S, [d_gate, d_up]: [&mut [f32]; 2], grad: &[f32], gate: &[f32], up: &[f32]) {
+    fn run<S: Simd>(
+        simd: S,
+        [d_gate, d_up]: [&mut [f32]; 2],
+        grad: &[f32],
+        gate: &[f32],
+        up: &[f32],
+    ) {
         for at in (0..grad.len()).step_by(S::F32_LANES) {
             let (grad, gate) = (load(simd, grad, at, 0.0), load(simd, gate, at, 0.0));
             let sigmoid = sigmoid(simd, gate);

@@ -130,7 +130,8 @@ mod tests {
             (1, 1.0, vec![1]),
             (2, 0.15 / 0.4, vec![2, 3]),
         ];
-        for (drawn, (token, probability, kept)) in sample_from(&logits, &draws).iter().zip(expected) {
+        for (drawn, (token, probability, kept)) in sample_from(&logits, &draws).iter().zip(expected)
+        {
             assert_eq!((drawn.token, drawn.kept.as_ref()), (token, Some(&kept)));
             assert!((drawn.logprob.exp() - probability).abs() < 1e-6);
         }

@@ -66,12 +66,28 @@ macro_rules! vectorize {
         use $crate::cpu::simd::Isa;
         match Isa::current() {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512($simd) => pulp::Simd::vectorize($simd, #[inline(always)] || $body),
+            Isa::Avx512($simd) => pulp::Simd::vectorize(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2($simd) => pulp::Simd::vectorize($simd, #[inline(always)] || $body),
+            Isa::Avx2($simd) => pulp::Simd::vectorize(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
             #[cfg(target_arch = "aarch64")]
-            Isa::Neon($simd) => pulp::Simd::vectorize($simd, #[inline(always)] || $body),
-            Isa::Portable($simd) => pulp::Simd::vectorize($simd, #[inline(always)] || $body),
+            Isa::Neon($simd) => pulp::Simd::vectorize(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+            Isa::Portable($simd) => pulp::Simd::vectorize(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
         }
     }};
 }

@@ -1,0 +1,96 @@
+//! Reads a model's tensors one at a time, so that loading needs little more than the model's size.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use half::{bf16, f16};
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+
+use crate::{Error, files};
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+pub(crate) struct Checkpoint {
+    folder: PathBuf,
+    /// Each tensor's file, the offset of that file's data, and its place in the data.
+    tensors: HashMap<String, (PathBuf, u64, TensorInfo)>,
+    hasher: blake3::Hasher,
+}
+
+impl Checkpoint {
+    pub(crate) fn open(folder: &Path) -> Result<Self, Error> {
+        let mut tensors = HashMap::new();
+        for shard in files::shards(folder)? {
+            let path = folder.join(shard);
+            let (start, header) = read_header(&path).map_err(|cause| {
+                Error::file(&path, format!("{cause}; a model needs complete safetensors weights"))
+            })?;
+            for (name, info) in header.tensors() {
+                tensors.insert(name, (path.clone(), start, info.clone()));
+            }
+        }
+        Ok(Self { folder: folder.to_owned(), tensors, hasher: blake3::Hasher::new() })
+    }
+
+    pub(crate) fn contains(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    pub(crate) fn read(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>, Error> {
+        let Some((path, start, info)) = self.tensors.get(name) else {
+            return Err(Error::file(&self.folder, format!("the weights have no tensor `{name}`")));
+        };
+        if info.shape != shape {
+            let problem =
+                format!("`{name}` has shape {:?}, but config.json implies {shape:?}", info.shape);
+            return Err(Error::file(path, problem));
+        }
+        let (from, to) = info.data_offsets;
+        let mut bytes = vec![0; to - from];
+        File::open(path)
+            .and_then(|mut file| {
+                file.seek(SeekFrom::Start(start + from as u64)).and(file.read_exact(&mut bytes))
+            })
+            .map_err(|error| Error::file(path, error))?;
+        self.hasher.update(&bytes);
+        widen(name, info.dtype, &bytes).map_err(|problem| Error::file(path, problem))
+    }
+
+    /// Identifies all that has been read.
+    pub(crate) fn fingerprint(&self) -> String {
+        self.hasher.finalize().to_hex()[..32].to_owned()
+    }
+}
+
+fn read_header(path: &Path) -> Result<(u64, Metadata), Box<dyn std::error::Error>> {
+    let mut file = File::open(path)?;
+    let mut length = [0; 8];
+    file.read_exact(&mut length)?;
+    let length = u64::from_le_bytes(length);
+    if length > MAX_HEADER_BYTES {
+        return Err("this is not a safetensors file".into());
+    }
+    let mut header = vec![0; length as usize];
+    file.read_exact(&mut header)?;
+    let header: Metadata = serde_json::from_slice(&header)?;
+    if file.metadata()?.len() < 8 + length + header.data_len() as u64 {
+        return Err("the file is cut short".into());
+    }
+    Ok((8 + length, header))
+}
+
+pub(crate) fn widen(name: &str, dtype: Dtype, bytes: &[u8]) -> Result<Vec<f32>, String> {
+    let pairs = bytes.as_chunks().0.iter().copied();
+    Ok(match dtype {
+        Dtype::F32 => bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
+        Dtype::F16 => pairs.map(|pair| f16::from_le_bytes(pair).to_f32()).collect(),
+        Dtype::BF16 => pairs.map(|pair| bf16::from_le_bytes(pair).to_f32()).collect(),
+        other => {
+            return Err(format!("`{name}` is {other:?}; only f32, f16 and bf16 are supported"));
+        }
+    })
+}

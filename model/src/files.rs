@@ -1,0 +1,78 @@
+//! The folder that holds a model.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Component, Path, PathBuf};
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::hub::{self, DownloadProgress};
+use crate::{Architecture, Error};
+
+pub(crate) const CONFIG: &str = "config.json";
+pub(crate) const WEIGHTS: &str = "model.safetensors";
+pub(crate) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+
+/// A model's folder, whose architecture is known to be supported.
+#[derive(Clone, Debug)]
+pub struct ModelFiles {
+    pub(crate) folder: PathBuf,
+    pub architecture: Architecture,
+}
+
+impl ModelFiles {
+    /// `name` is a folder, or a model on the hub, which is downloaded unless it is in the cache.
+    pub fn fetch(name: &str, progress: &dyn DownloadProgress) -> Result<Self, Error> {
+        match Path::new(name) {
+            folder if folder.is_dir() => Self::open(folder),
+            _ => Self::open(&hub::snapshot(name, progress)?),
+        }
+    }
+
+    pub fn open(folder: &Path) -> Result<Self, Error> {
+        if !folder.join(CONFIG).exists() {
+            let problem = "there is no config.json here; give the folder of a Hugging Face model";
+            return Err(Error::file(folder, problem));
+        }
+        Ok(Self {
+            folder: folder.to_owned(),
+            architecture: Architecture::read(&folder.join(CONFIG))?,
+        })
+    }
+}
+
+/// The names of the weight files in `folder`.
+pub(crate) fn shards(folder: &Path) -> Result<BTreeSet<String>, Error> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let path = folder.join(WEIGHTS_INDEX);
+    let Some(index) = read_optional_json::<Index>(&path)? else {
+        return Ok([WEIGHTS.to_owned()].into());
+    };
+    let shards: BTreeSet<String> = index.weight_map.into_values().collect();
+    match shards.iter().find(|name| !stays_inside(name)) {
+        Some(name) => Err(Error::file(&path, format!("`{name}` is outside the model's folder"))),
+        None => Ok(shards),
+    }
+}
+
+pub(crate) fn stays_inside(relative: &str) -> bool {
+    Path::new(relative).components().all(|part| matches!(part, Component::Normal(_)))
+}
+
+/// Without a byte-order mark.
+pub(crate) fn read_text(path: &Path) -> Result<String, Error> {
+    let text = fs::read_to_string(path).map_err(|error| Error::file(path, error))?;
+    Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
+}
+
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
+    serde_json::from_str(&read_text(path)?).map_err(|error| Error::file(path, error))
+}
+
+pub(crate) fn read_optional_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
+    path.exists().then(|| read_json(path)).transpose()
+}

@@ -1,0 +1,221 @@
+//! Adapters in PEFT's tensor format: as a folder for users, and as one file between roles.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs;
+use std::io::Write;
+use std::num::NonZeroUsize;
+use std::path::Path;
+
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use crate::checkpoint::widen;
+use crate::{Adapter, AdapterShape, Architecture, Error, LoraSettings, Module, files};
+
+const CONFIG: &str = "adapter_config.json";
+const TENSORS: &str = "adapter_model.safetensors";
+/// One key holds the whole header: several would be written in no fixed order, changing the digest.
+const HEADER_KEY: &str = "rollcage";
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    format: u32,
+    /// The fingerprint of the base model.
+    base: String,
+    lora: LoraSettings,
+}
+
+fn tensor_names(layer: usize, module: Module) -> [String; 2] {
+    ["A", "B"].map(|side| {
+        format!("base_model.model.model.layers.{layer}.{}.lora_{side}.weight", module.path())
+    })
+}
+
+/// `from` is row-major with `cols` columns.
+fn transpose(from: &[f32], cols: usize, to: &mut [f32]) {
+    let rows = from.len() / cols;
+    for (row, values) in from.chunks_exact(cols).enumerate() {
+        for (out, &value) in to[row..].iter_mut().step_by(rows).zip(values) {
+            *out = value;
+        }
+    }
+}
+
+impl Adapter {
+    /// The form in which weights travel. `base` is the model's fingerprint.
+    pub fn to_bytes(&self, base: &str) -> Vec<u8> {
+        let header =
+            Header { format: FORMAT, base: base.to_owned(), lora: self.shape.settings.clone() };
+        self.serialize(HEADER_KEY, &json!(header).to_string())
+    }
+
+    pub fn from_bytes(bytes: &[u8], model: &Architecture, base: &str) -> Result<Self, Error> {
+        let parse = || {
+            let (_, metadata) =
+                SafeTensors::read_metadata(bytes).map_err(|error| error.to_string())?;
+            let header = metadata.metadata().as_ref().and_then(|all| all.get(HEADER_KEY));
+            let header: Header = serde_json::from_str(header.ok_or("it has no header")?)
+                .map_err(|error| error.to_string())?;
+            if header.format > FORMAT {
+                return Err("a newer Rollcage wrote it; upgrade this one".into());
+            }
+            if header.base != base {
+                return Err(
+                    "it was trained on other base weights; give every role the same model".into()
+                );
+            }
+            Self::deserialize(bytes, model, &header.lora)
+        };
+        parse().map_err(Error::Adapter)
+    }
+
+    /// Each file is replaced atomically, so a reader never sees half an adapter.
+    pub fn save(&self, folder: &Path, base_model_name: &str) -> Result<(), Error> {
+        let settings = &self.shape.settings;
+        let whole = settings.alpha.fract() == 0.0;
+        let config = json!({
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base_model_name,
+            "r": settings.rank,
+            "lora_alpha": if whole { json!(settings.alpha as u64) } else { json!(settings.alpha) },
+            "target_modules": settings.target_modules,
+            "lora_dropout": 0.0,
+            "bias": "none",
+            "use_rslora": settings.use_rslora,
+            "fan_in_fan_out": false,
+            "inference_mode": true,
+        });
+        let config = format!("{config:#}\n").into_bytes();
+        for (name, bytes) in [(CONFIG, config), (TENSORS, self.serialize("format", "pt"))] {
+            let (path, partial) = (folder.join(name), folder.join(format!(".{name}.partial")));
+            fs::create_dir_all(folder)
+                .and_then(|()| fs::File::create(&partial))
+                .and_then(|mut file| file.write_all(&bytes).and_then(|()| file.sync_all()))
+                .and_then(|()| fs::rename(&partial, &path))
+                .map_err(|error| Error::file(&path, error))?;
+        }
+        Ok(())
+    }
+
+    /// Reads a folder that PEFT or [`Self::save`] wrote.
+    pub fn load(folder: &Path, model: &Architecture) -> Result<Self, Error> {
+        let (config, tensors) = (folder.join(CONFIG), folder.join(TENSORS));
+        if !config.exists() {
+            let problem =
+                format!("there is no {CONFIG} here; give a PEFT folder, such as a run's adapter/");
+            return Err(Error::file(folder, problem));
+        }
+        let settings =
+            settings_from(&files::read_json(&config)?).map_err(|why| Error::file(&config, why))?;
+        let bytes = fs::read(&tensors).map_err(|error| Error::file(&tensors, error))?;
+        Self::deserialize(&bytes, model, &settings).map_err(|why| Error::file(&tensors, why))
+    }
+
+    fn serialize(&self, key: &str, value: &str) -> Vec<u8> {
+        let mut transposed = vec![0.0; self.values.len()];
+        let factors = || self.shape.sites.iter().flat_map(|site| &site.factors);
+        for factor in factors() {
+            let range = factor.range.clone();
+            transpose(&self.values[range.clone()], factor.shape[1], &mut transposed[range]);
+        }
+        let names = self.shape.sites.iter().flat_map(|site| tensor_names(site.layer, site.module));
+        let views = factors().map(|factor| {
+            let bytes = bytemuck::cast_slice(&transposed[factor.range.clone()]);
+            TensorView::new(Dtype::F32, vec![factor.shape[1], factor.shape[0]], bytes)
+                .expect("the range matches the shape")
+        });
+        let metadata = HashMap::from([(key.to_owned(), value.to_owned())]);
+        safetensors::serialize(names.zip(views), Some(metadata))
+            .expect("the tensors are well formed")
+    }
+
+    /// The adapted modules are taken from the tensors' names: `target_modules` may be a pattern.
+    fn deserialize(
+        bytes: &[u8],
+        model: &Architecture,
+        settings: &LoraSettings,
+    ) -> Result<Self, String> {
+        settings.validate()?;
+        let file = SafeTensors::deserialize(bytes)
+            .map_err(|error| format!("the file is damaged: {error}"))?;
+        let mut unused: BTreeSet<&str> = file.names().into_iter().collect();
+        let shape = AdapterShape::with_sites(model, settings, |layer, module| {
+            tensor_names(layer, module).iter().any(|name| unused.contains(name.as_str()))
+        });
+        let mut values = vec![0.0; shape.parameters()];
+        for site in &shape.sites {
+            for (name, factor) in tensor_names(site.layer, site.module).iter().zip(&site.factors) {
+                let tensor =
+                    file.tensor(name).map_err(|_| format!("tensor `{name}` is missing"))?;
+                let expected = [factor.shape[1], factor.shape[0]];
+                if tensor.shape() != expected {
+                    return Err(format!(
+                        "`{name}` has shape {:?}, not {expected:?}",
+                        tensor.shape()
+                    ));
+                }
+                let stored = widen(name, tensor.dtype(), tensor.data())?;
+                if !stored.iter().fold(true, |finite, value| finite & value.is_finite()) {
+                    return Err(format!("`{name}` holds values that are not finite"));
+                }
+                transpose(&stored, expected[1], &mut values[factor.range.clone()]);
+                unused.remove(name.as_str());
+            }
+        }
+        match unused.first() {
+            Some(name) => Err(format!("tensor `{name}` matches no linear layer of the model")),
+            None if values.is_empty() => Err("it holds no tensors".into()),
+            None => Ok(Self { shape, values }),
+        }
+    }
+}
+
+/// Ignores unknown fields, but refuses those that change the maths.
+fn settings_from(config: &Map<String, Value>) -> Result<LoraSettings, String> {
+    const UNSUPPORTED: [&str; 9] = [
+        "lora_bias",
+        "fan_in_fan_out",
+        "rank_pattern",
+        "alpha_pattern",
+        "modules_to_save",
+        "layer_replication",
+        "target_parameters",
+        "trainable_token_indices",
+        "alora_invocation_tokens",
+    ];
+    for (key, value) in config {
+        let is_set = ![json!(null), json!(false), json!([]), json!({})].contains(value);
+        let refused = match key.as_str() {
+            "peft_type" => value != "LORA",
+            "bias" => value != "none",
+            "use_rslora" => false,
+            "init_lora_weights" => value.as_str().is_some_and(|method| {
+                ["pissa", "olora", "loftq", "corda"].iter().any(|name| method.starts_with(name))
+            }),
+            key => {
+                is_set
+                    && (key.starts_with("use_")
+                        || key.ends_with("_config")
+                        || UNSUPPORTED.contains(&key))
+            }
+        };
+        if refused {
+            return Err(format!("`{key}` = {value} is not supported; use a plain LoRA adapter"));
+        }
+    }
+    let rank =
+        config.get("r").and_then(Value::as_u64).and_then(|rank| NonZeroUsize::new(rank as usize));
+    Ok(LoraSettings {
+        rank: rank.ok_or("`r` must be a positive whole number")?,
+        alpha: config
+            .get("lora_alpha")
+            .and_then(Value::as_f64)
+            .ok_or("`lora_alpha` must be a number")?,
+        use_rslora: config.get("use_rslora").is_some_and(|value| value == true),
+        ..LoraSettings::default()
+    })
+}

@@ -1,0 +1,67 @@
+//! The `[model]` and `[lora]` sections of a recipe.
+
+use std::num::NonZeroUsize;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Module;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ModelSettings {
+    /// A hub name or a folder.
+    pub name: String,
+    #[serde(default)]
+    pub device: Device,
+    /// Extra variables for the chat template.
+    #[serde(default)]
+    pub chat_template_kwargs: serde_json::Map<String, serde_json::Value>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Device {
+    #[default]
+    Auto,
+    Cpu,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct LoraSettings {
+    pub rank: NonZeroUsize,
+    pub alpha: f64,
+    /// Scale by `alpha / sqrt(rank)` instead of `alpha / rank`.
+    pub use_rslora: bool,
+    pub target_modules: Vec<Module>,
+}
+
+impl Default for LoraSettings {
+    fn default() -> Self {
+        Self {
+            rank: const { NonZeroUsize::new(16).unwrap() },
+            alpha: 32.0,
+            use_rslora: false,
+            target_modules: Module::ALL.into(),
+        }
+    }
+}
+
+impl LoraSettings {
+    /// Beyond this an adapter is as large as the weights it adapts.
+    const MAX_RANK: usize = 1024;
+
+    pub fn validate(&self) -> Result<(), String> {
+        if self.rank.get() > Self::MAX_RANK {
+            return Err(format!("lora.rank is {}; use at most {}", self.rank, Self::MAX_RANK));
+        }
+        if !(self.alpha.is_finite() && self.alpha > 0.0) {
+            return Err(format!("lora.alpha is {}; use a positive number, such as 32", self.alpha));
+        }
+        if self.target_modules.is_empty() {
+            return Err("lora.target_modules is empty; name a module, such as \"q_proj\"".into());
+        }
+        Ok(())
+    }
+}

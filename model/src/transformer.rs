@@ -1,0 +1,158 @@
+//! The decoder-only transformer that Llama, Qwen2 and Qwen3 share.
+
+use burn::tensor::{Int, Tensor, TensorData};
+use rollcage_kernels::{Fused, Kernels, Matrix, Rotation, ops};
+
+use crate::checkpoint::Checkpoint;
+use crate::{Architecture, Error, LayerLora, ModelFiles, Module};
+
+/// The frozen base model on device `K`. Callers drive it layer by layer, which lets the sampler
+/// attend over its cache and the trainer recompute activations.
+pub struct Transformer<K: Kernels> {
+    architecture: Architecture,
+    device: K::Device,
+    fingerprint: String,
+    embedding: K::Frozen,
+    layers: Vec<Layer<K>>,
+    norm: Tensor<K, 1>,
+    head: K::Frozen,
+}
+
+struct Layer<K: Kernels> {
+    /// In the order of [`Module::ALL`].
+    linears: Vec<K::Frozen>,
+    attention_norm: Tensor<K, 1>,
+    mlp_norm: Tensor<K, 1>,
+    head_norms: Option<[Tensor<K, 1>; 2]>,
+}
+
+struct Loader<'a, K: Kernels> {
+    checkpoint: Checkpoint,
+    architecture: &'a Architecture,
+    device: &'a K::Device,
+}
+
+impl<K: Kernels> Loader<'_, K> {
+    fn linear(&mut self, name: &str, shape: [usize; 2]) -> Result<K::Frozen, Error> {
+        let weight = self.checkpoint.read(&format!("{name}.weight"), &shape)?;
+        let bias = format!("{name}.bias");
+        let bias =
+            self.checkpoint.contains(&bias).then(|| self.checkpoint.read(&bias, &shape[..1]));
+        Ok(K::freeze(&weight, shape, bias.transpose()?, self.device))
+    }
+
+    fn norm(&mut self, name: &str, len: usize) -> Result<Tensor<K, 1>, Error> {
+        let values = self.checkpoint.read(&format!("{name}.weight"), &[len])?;
+        Ok(Tensor::from_data(TensorData::new(values, [len]), self.device))
+    }
+
+    fn layer(&mut self, index: usize) -> Result<Layer<K>, Error> {
+        let architecture = self.architecture;
+        let name = |part: &str| format!("model.layers.{index}.{part}");
+        let linears = Module::ALL
+            .iter()
+            .map(|module| self.linear(&name(module.path()), module.shape(architecture)));
+        Ok(Layer {
+            linears: linears.collect::<Result<_, _>>()?,
+            attention_norm: self.norm(&name("input_layernorm"), architecture.hidden_size)?,
+            mlp_norm: self.norm(&name("post_attention_layernorm"), architecture.hidden_size)?,
+            head_norms: match architecture.head_norms {
+                true => Some([
+                    self.norm(&name("self_attn.q_norm"), architecture.heads.dim)?,
+                    self.norm(&name("self_attn.k_norm"), architecture.heads.dim)?,
+                ]),
+                false => None,
+            },
+        })
+    }
+}
+
+impl<K: Kernels> Transformer<K> {
+    pub fn load(files: &ModelFiles, device: &K::Device) -> Result<Self, Error> {
+        let architecture = &files.architecture;
+        let mut loader =
+            Loader::<K> { checkpoint: Checkpoint::open(&files.folder)?, architecture, device };
+        let table = [architecture.vocab_size, architecture.hidden_size];
+        let embedding = loader.linear("model.embed_tokens", table)?;
+        Ok(Self {
+            head: if architecture.tied_head {
+                embedding.clone()
+            } else {
+                loader.linear("lm_head", table)?
+            },
+            embedding,
+            layers: (0..architecture.layers)
+                .map(|index| loader.layer(index))
+                .collect::<Result<_, _>>()?,
+            norm: loader.norm("model.norm", architecture.hidden_size)?,
+            fingerprint: loader.checkpoint.fingerprint(),
+            architecture: architecture.clone(),
+            device: device.clone(),
+        })
+    }
+
+    pub fn architecture(&self) -> &Architecture {
+        &self.architecture
+    }
+
+    pub fn device(&self) -> &K::Device {
+        &self.device
+    }
+
+    /// A digest of the weights, by which roles tell that they hold the same model.
+    pub fn fingerprint(&self) -> &str {
+        &self.fingerprint
+    }
+
+    pub fn head(&self) -> &K::Frozen {
+        &self.head
+    }
+
+    pub fn embed(&self, ids: &[u32]) -> Matrix<K> {
+        K::embed(&self.embedding, ids)
+    }
+
+    pub fn rotation(&self, positions: &[usize]) -> Rotation<K> {
+        self.architecture.rope.rotation(positions, &self.device)
+    }
+
+    /// Runs layer `index` on `hidden`, `[tokens, hidden_size]`. `attend` maps queries, keys and
+    /// values to the attention's output.
+    ///
+    /// The last layer returns only the rows that `outputs` names, normalised for the head; the
+    /// other rows skip its MLP.
+    pub fn layer<B: Fused<Base = K, Device = K::Device>>(
+        &self,
+        index: usize,
+        mut hidden: Matrix<B>,
+        lora: &LayerLora<B>,
+        rotation: &Rotation<K>,
+        outputs: &[usize],
+        attend: impl FnOnce([Matrix<B>; 3]) -> Matrix<B>,
+    ) -> Matrix<B> {
+        let (layer, is_last) = (&self.layers[index], index + 1 == self.layers.len());
+        let norm = |x, weight| ops::rms_norm::<B>(x, weight, self.architecture.norm_epsilon);
+        let linear = |module: Module, x: &Matrix<B>| {
+            ops::linear(x.clone(), &layer.linears[module as usize], lora.get(module))
+        };
+
+        let x = norm(hidden.clone(), &layer.attention_norm);
+        let [mut q, mut k, v] = [Module::Query, Module::Key, Module::Value].map(|m| linear(m, &x));
+        if let Some([query_norm, key_norm]) = &layer.head_norms {
+            (q, k) = (norm(q, query_norm), norm(k, key_norm));
+        }
+        let mut attended = attend([ops::rope(q, rotation), ops::rope(k, rotation), v]);
+        if is_last {
+            let rows =
+                TensorData::new(outputs.iter().map(|&row| row as i32).collect(), [outputs.len()]);
+            let rows = Tensor::<B, 1, Int>::from_data(rows, &self.device);
+            (hidden, attended) = (hidden.select(0, rows.clone()), attended.select(0, rows));
+        }
+        let hidden = linear(Module::Output, &attended) + hidden;
+
+        let x = norm(hidden.clone(), &layer.mlp_norm);
+        let gated = ops::swiglu(linear(Module::Gate, &x), linear(Module::Up, &x));
+        let hidden = linear(Module::Down, &gated) + hidden;
+        if is_last { norm(hidden, &self.norm) } else { hidden }
+    }
+}

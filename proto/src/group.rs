@@ -1,0 +1,179 @@
+//! What makes a group fit to train on.
+
+use std::ops::Deref;
+
+use crate::v1::{FinishReason, ScoredDataGroup, Trajectory};
+
+/// What the model can take.
+#[derive(Clone, Copy, Debug)]
+pub struct GroupLimits {
+    pub vocab_size: u32,
+    pub context_length: u32,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("`{field}` {problem}")]
+pub struct InvalidGroup {
+    field: String,
+    problem: String,
+}
+
+/// A group whose lengths agree, whose numbers are finite and whose tokens lie in their own sets.
+#[derive(Clone, Debug)]
+pub struct ValidGroup(ScoredDataGroup);
+
+impl Deref for ValidGroup {
+    type Target = ScoredDataGroup;
+
+    fn deref(&self) -> &ScoredDataGroup {
+        &self.0
+    }
+}
+
+fn require(holds: bool, field: &str, problem: &str) -> Result<(), InvalidGroup> {
+    if holds { Ok(()) } else { Err(InvalidGroup { field: field.into(), problem: problem.into() }) }
+}
+
+impl GroupLimits {
+    fn check_ids(self, ids: &[u32], field: &str) -> Result<(), InvalidGroup> {
+        match ids.iter().max() {
+            Some(&id) if id >= self.vocab_size => require(
+                false,
+                field,
+                &format!("holds id {id}, but the vocabulary has {}", self.vocab_size),
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_set(self, ids: &[u32], field: &str) -> Result<(), InvalidGroup> {
+        require(ids.is_sorted_by(|a, b| a < b), field, "must be in rising order")?;
+        self.check_ids(ids, field)
+    }
+
+    fn check_trajectory(
+        self,
+        group: &ScoredDataGroup,
+        trajectory: &Trajectory,
+    ) -> Result<(), InvalidGroup> {
+        let Trajectory { tokens, logprobs, mask, kept, score, .. } = trajectory;
+        self.check_ids(tokens, "tokens")?;
+        let fits = group.prompt.len() + tokens.len() <= self.context_length as usize;
+        require(fits, "tokens", "and the prompt exceed the model's context")?;
+        require(logprobs.len() == tokens.len(), "logprobs", "must have one entry for each token")?;
+        require(logprobs.iter().all(|value| value.is_finite()), "logprobs", "must be finite")?;
+        for (field, len) in [("mask", mask.len()), ("kept", kept.len())] {
+            require(
+                len == 0 || len == tokens.len(),
+                field,
+                "must be empty or have one entry for each token",
+            )?;
+        }
+        require(score.is_none_or(f32::is_finite), "score", "must be finite, or absent")?;
+        kept.iter().try_for_each(|set| self.check_set(&set.ids, "kept"))?;
+        let inside = (0..tokens.len()).filter(|&at| trajectory.is_trained(at)).all(|at| {
+            let set = trajectory.kept_at(at).unwrap_or(&group.allowed);
+            set.is_empty() || set.binary_search(&tokens[at]).is_ok()
+        });
+        require(inside, "tokens", "holds a token outside the set that it was drawn from")
+    }
+}
+
+impl ValidGroup {
+    pub fn new(group: ScoredDataGroup, limits: GroupLimits) -> Result<Self, InvalidGroup> {
+        require(!group.prompt.is_empty(), "prompt", "is empty")?;
+        limits.check_ids(&group.prompt, "prompt")?;
+        limits.check_set(&group.allowed, "allowed")?;
+        let temperature = group.temperature;
+        require(temperature.is_normal() && temperature > 0.0, "temperature", "must be above 0")?;
+        require(!group.trajectories.is_empty(), "trajectories", "is empty")?;
+        for (index, trajectory) in group.trajectories.iter().enumerate() {
+            limits.check_trajectory(&group, trajectory).map_err(
+                |InvalidGroup { field, problem }| InvalidGroup {
+                    field: format!("trajectories[{index}].{field}"),
+                    problem,
+                },
+            )?;
+        }
+        Ok(Self(group))
+    }
+
+    /// No two scores differ, so there is nothing to prefer.
+    pub fn is_flat(&self) -> bool {
+        let mut scores = self.trajectories.iter().filter_map(|trajectory| trajectory.score);
+        scores.next().is_none_or(|first| scores.all(|score| score == first))
+    }
+
+    pub fn into_inner(self) -> ScoredDataGroup {
+        self.0
+    }
+}
+
+impl Trajectory {
+    /// Whether the policy wrote the token at `position`.
+    pub fn is_trained(&self, position: usize) -> bool {
+        self.mask.get(position).copied().unwrap_or(true)
+    }
+
+    /// What survived the cut at `position`, if there was one.
+    pub fn kept_at(&self, position: usize) -> Option<&[u32]> {
+        self.kept.get(position).map(|set| &set.ids[..]).filter(|ids| !ids.is_empty())
+    }
+
+    pub fn is_truncated(&self) -> bool {
+        self.finish_reason() == FinishReason::Length
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::v1::TokenSet;
+
+    const LIMITS: GroupLimits = GroupLimits { vocab_size: 10, context_length: 5 };
+
+    fn group(scores: &[Option<f32>]) -> ScoredDataGroup {
+        let trajectory = |&score| Trajectory {
+            tokens: vec![3, 4],
+            logprobs: vec![-1.0; 2],
+            score,
+            ..Default::default()
+        };
+        let trajectories = scores.iter().map(trajectory).collect();
+        ScoredDataGroup { prompt: vec![1, 2], trajectories, temperature: 1.0, ..Default::default() }
+    }
+
+    #[test]
+    fn each_fault_is_refused_with_its_field() {
+        type Damage = fn(&mut ScoredDataGroup);
+        let faults: [(&str, Damage); 12] = [
+            ("prompt", |g| g.prompt.clear()),
+            ("prompt", |g| g.prompt[0] = 10),
+            ("temperature", |g| g.temperature = 0.0),
+            ("allowed", |g| g.allowed = vec![4, 3]),
+            ("trajectories", |g| g.trajectories.clear()),
+            ("trajectories[0].tokens", |g| g.allowed = vec![3]),
+            ("trajectories[0].tokens", |g| g.prompt = vec![1; 4]),
+            ("trajectories[1].tokens", |g| {
+                g.trajectories[1].kept = vec![TokenSet { ids: vec![3] }; 2]
+            }),
+            ("trajectories[1].logprobs", |g| g.trajectories[1].logprobs.truncate(1)),
+            ("trajectories[1].logprobs", |g| g.trajectories[1].logprobs[0] = f32::NAN),
+            ("trajectories[1].mask", |g| g.trajectories[1].mask = vec![true]),
+            ("trajectories[1].score", |g| g.trajectories[1].score = Some(f32::INFINITY)),
+        ];
+        for (field, damage) in faults {
+            let mut group = group(&[Some(0.0), Some(1.0)]);
+            damage(&mut group);
+            assert_eq!(ValidGroup::new(group, LIMITS).unwrap_err().field, field);
+        }
+    }
+
+    #[test]
+    fn flatness_is_judged_on_the_scores_that_exist() {
+        let is_flat = |scores| ValidGroup::new(group(scores), LIMITS).unwrap().is_flat();
+        assert!(is_flat(&[Some(0.1), Some(0.1), Some(0.1)]));
+        assert!(is_flat(&[Some(1.0), None]));
+        assert!(!is_flat(&[Some(1.0), None, Some(0.0)]));
+    }
+}
