@@ -1,1 +1,18 @@
+//! The inference worker: samples and scores completions under any version of the weights.
+//!
+//! - `request` turns a message into a checked job; `service` is the gRPC shell.
+//! - `scheduler` decides what runs next and owns the KV pages. It touches no tensor.
+//! - `decoder` runs one step on the device; `engine` is the thread that alternates the two.
+//! - `weights` fetches adapters and follows the trainer.
 
+mod decoder;
+mod engine;
+mod job;
+mod request;
+mod scheduler;
+mod service;
+mod settings;
+mod weights;
+
+pub use service::{Error, InferenceWorker};
+pub use settings::WorkerSettings;

@@ -11,8 +11,8 @@ use rand_chacha::ChaCha8Rng;
 
 use crate::cpu::Cpu;
 use crate::{
-    Derivatives, Draw, Extent, Heads, Kernels, Layout, Lora, Matrix, PAGE_TOKENS, Rotation, Run,
-    Target, ops, reference,
+    Cut, Derivatives, Draw, Extent, Heads, Kernels, Layout, Lora, Matrix, PAGE_TOKENS, Rotation,
+    Run, Target, ops, reference,
 };
 
 /// The largest error allowed, as a share of the largest reference value.
@@ -293,8 +293,11 @@ fn embed_and_sample(inputs: &mut Inputs) -> Vec<f32> {
 
     let draw = |(row, target): (usize, &Target)| Draw {
         temperature: target.temperature,
-        top_k: (row % 5 == 0).then_some(20),
-        top_p: (row % 7 == 0).then_some(0.9),
+        cut: (row % 5 < 2).then_some(Cut {
+            top_k: (row % 5 == 0).then_some(20),
+            top_p: Some(0.9),
+            max_kept: 99,
+        }),
         allowed: target.allowed.clone(),
         uniform: row as f64 / rows as f64,
     };

@@ -8,10 +8,6 @@ use burn::tensor::backend::Backend;
 
 use crate::Layout;
 
-/// The most tokens that a top-k or top-p cut keeps. The kept set travels to the trainer with
-/// every sampled token, so it has to be bounded.
-pub const MAX_KEPT_TOKENS: usize = 1024;
-
 /// A two-dimensional tensor; activations have one row per token.
 pub type Matrix<B> = Tensor<B, 2>;
 
@@ -72,13 +68,21 @@ pub struct Scores<B: Backend> {
     pub derivatives: Vec<Matrix<B>>,
 }
 
+/// Limits a draw to the likeliest tokens: first top-k, then top-p over what is left.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Cut {
+    pub top_k: Option<usize>,
+    pub top_p: Option<f32>,
+    /// No more are kept, whatever their probability.
+    pub max_kept: usize,
+}
+
 /// How to sample one token.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Draw {
     /// 0 is greedy, and reports the log-probability at temperature 1.
     pub temperature: f32,
-    pub top_k: Option<usize>,
-    pub top_p: Option<f32>,
+    pub cut: Option<Cut>,
     /// Sorted; `None` is the whole vocabulary.
     pub allowed: Option<Arc<[u32]>>,
     /// The random number, in `[0, 1)`.

@@ -16,7 +16,7 @@ mod reference;
 
 pub use autodiff::Fused;
 pub use device::{
-    Derivatives, Draw, Drawn, Heads, Kernels, LinearGrads, Lora, MAX_KEPT_TOKENS, Matrix, Rotation,
-    Scores, Target,
+    Cut, Derivatives, Draw, Drawn, Heads, Kernels, LinearGrads, Lora, Matrix, Rotation, Scores,
+    Target,
 };
 pub use layout::{Extent, Layout, PAGE_TOKENS, Run};

@@ -3,7 +3,7 @@
 use std::error::Error as _;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, Sleep, sleep, timeout};
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
 
@@ -58,9 +58,10 @@ impl Default for Backoff {
 }
 
 impl Backoff {
-    pub async fn wait(&mut self) {
-        sleep(self.0).await;
-        self.0 = Duration::from_secs(1).min(self.0 * 2);
+    pub fn pause(&mut self) -> Sleep {
+        let length = self.0;
+        self.0 = Duration::from_secs(1).min(length * 2);
+        sleep(length)
     }
 }
 
@@ -113,7 +114,7 @@ impl Server {
                 tracing::warn!("{problem}; still trying");
                 warned = true;
             }
-            backoff.wait().await;
+            backoff.pause().await;
         }
     }
 }

@@ -19,6 +19,10 @@ pub use group::{GroupLimits, InvalidGroup, ValidGroup};
 /// The largest gRPC message that any role sends or accepts.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 
+/// The most tokens that a top-k or top-p cut keeps. The kept set travels to the trainer with
+/// every sampled token, so it has to be bounded.
+pub const MAX_KEPT_TOKENS: u32 = 1024;
+
 /// A 64-bit seed that depends on every one of `parts`, the same on all machines and releases.
 pub fn derive_seed(label: &str, parts: &[u64]) -> u64 {
     let mut hasher = blake3::Hasher::new();
@@ -33,5 +37,24 @@ pub fn derive_seed(label: &str, parts: &[u64]) -> u64 {
 impl v1::Checkpoint {
     pub fn step(&self) -> u64 {
         self.weights.as_ref().map_or(0, |weights| weights.step)
+    }
+}
+
+impl v1::TicketResult {
+    /// Absent when the ticket failed or was skipped.
+    pub fn report(&self) -> Option<&v1::Report> {
+        self.scored.as_ref()?.report.as_ref()
+    }
+}
+
+impl v1::Report {
+    pub fn is_flat(&self) -> bool {
+        self.scores.iter().all(|&score| score == self.scores[0])
+    }
+}
+
+impl v1::TicketId {
+    pub fn is_evaluation(&self) -> bool {
+        self.round.as_ref().is_some_and(|round| round.evaluated_digest.is_some())
     }
 }

@@ -3,7 +3,7 @@
 use super::head::{self, Logits};
 use super::linear::Weight;
 use super::softmax::{log_softmax, scaled_probabilities};
-use crate::{Draw, Drawn, MAX_KEPT_TOKENS};
+use crate::{Cut, Draw, Drawn};
 
 pub(super) fn sample(hidden: &[f32], head: &Weight, draws: &[Draw]) -> Vec<Drawn> {
     let allowed: Vec<_> = draws.iter().map(|draw| draw.allowed.as_deref()).collect();
@@ -22,11 +22,11 @@ fn draw_one(logits: Logits, draw: &Draw) -> Drawn {
     if !entropy.is_finite() {
         return Drawn { token: 0, logprob: f32::NAN, kept: None };
     }
-    if greedy || (draw.top_k.is_none() && draw.top_p.is_none()) {
+    let Some(cut) = draw.cut.filter(|_| !greedy) else {
         let index = if greedy { first_best(logprobs) } else { invert_cdf(logprobs, draw.uniform) };
         return Drawn { token: logits.token(index), logprob: logprobs[index], kept: None };
-    }
-    let kept = cut(logprobs, draw);
+    };
+    let kept = survivors(logprobs, cut);
     let mut renormalised: Vec<f32> = kept.iter().map(|&index| logprobs[index]).collect();
     log_softmax(&mut renormalised, 1.0);
     let choice = invert_cdf(&renormalised, draw.uniform);
@@ -58,18 +58,18 @@ fn invert_cdf(logprobs: &[f32], uniform: f64) -> usize {
 }
 
 /// The indices that survive top-k and then top-p, in order. Only the candidates are sorted.
-fn cut(logprobs: &[f32], draw: &Draw) -> Vec<usize> {
+fn survivors(logprobs: &[f32], cut: Cut) -> Vec<usize> {
     let likelier = |a: &usize, b: &usize| logprobs[*b].total_cmp(&logprobs[*a]).then(a.cmp(b));
-    let limit = draw.top_k.unwrap_or(MAX_KEPT_TOKENS).clamp(1, MAX_KEPT_TOKENS);
+    let limit = cut.top_k.unwrap_or(usize::MAX).min(cut.max_kept).max(1);
     let mut kept: Vec<usize> = (0..logprobs.len()).filter(|&i| logprobs[i].is_finite()).collect();
     if kept.len() > limit {
         kept.select_nth_unstable_by(limit, likelier);
         kept.truncate(limit);
     }
-    if let Some(top_p) = draw.top_p {
+    if let Some(top_p) = cut.top_p {
         kept.sort_unstable_by(likelier);
         let probability = |index: &usize| f64::from(logprobs[*index]).exp();
-        let total = if draw.top_k.is_some() { kept.iter().map(probability).sum() } else { 1.0 };
+        let total = if cut.top_k.is_some() { kept.iter().map(probability).sum() } else { 1.0 };
         let mut missing = f64::from(top_p) * total;
         let reached = kept.iter().position(|index| {
             missing -= probability(index);
@@ -92,7 +92,7 @@ mod tests {
     }
 
     fn plain(uniform: f64) -> Draw {
-        Draw { temperature: 1.0, top_k: None, top_p: None, allowed: None, uniform }
+        Draw { temperature: 1.0, cut: None, allowed: None, uniform }
     }
 
     fn logits_of(probabilities: &[f32]) -> Vec<f32> {
@@ -118,11 +118,12 @@ mod tests {
     #[test]
     fn cuts_report_the_kept_set_and_normalise_over_it() {
         let logits = logits_of(&[0.1, 0.5, 0.15, 0.25]);
+        let cut = |top_k, top_p| Some(Cut { top_k, top_p, max_kept: 3 });
         let draws = [
-            Draw { top_k: Some(3), ..plain(0.0) },
-            Draw { top_p: Some(0.7), ..plain(0.9) },
-            Draw { top_k: Some(2), top_p: Some(0.6), ..plain(0.9) },
-            Draw { top_k: Some(2), allowed: Some([0, 2, 3].into()), ..plain(0.0) },
+            Draw { cut: cut(None, Some(0.99)), ..plain(0.0) },
+            Draw { cut: cut(None, Some(0.7)), ..plain(0.9) },
+            Draw { cut: cut(Some(2), Some(0.6)), ..plain(0.9) },
+            Draw { cut: cut(Some(2), None), allowed: Some([0, 2, 3].into()), ..plain(0.0) },
         ];
         let expected = [
             (1, 0.5 / 0.9, vec![1, 2, 3]),

@@ -66,8 +66,12 @@ pub(super) mod key {
 
     /// Sorts in the order in which tickets are taken.
     pub(in crate::ledger) fn open(id: &TicketId) -> String {
-        let evaluation = id.round.as_ref().is_some_and(|round| round.evaluated_digest.is_some());
-        format!("{}{}/{}", open_tickets(&id.environment), u8::from(!evaluation), ticket_name(id))
+        format!(
+            "{}{}/{}",
+            open_tickets(&id.environment),
+            u8::from(!id.is_evaluation()),
+            ticket_name(id)
+        )
     }
 }
 

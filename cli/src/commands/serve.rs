@@ -1,0 +1,64 @@
+//! The three long-lived roles, each as a process of its own. A signal ends one with status 0.
+
+use anyhow::{Result, ensure};
+use rollcage_inference_worker::WorkerSettings;
+use rollcage_proto::client::{self, Server};
+use rollcage_proto::server::Listeners;
+use rollcage_rollout_server::{QueueSettings, RolloutServer};
+
+use super::stop_on_signal;
+use crate::args;
+use crate::roles::{self, WorkerParts};
+use crate::terminal::Terminal;
+
+async fn until_signal<E>(service: impl Future<Output = Result<(), E>>) -> Result<()>
+where
+    anyhow::Error: From<E>,
+{
+    Ok(stop_on_signal()?.run_until_cancelled(service).await.unwrap_or(Ok(()))?)
+}
+
+fn announce(role: &str, listeners: &Listeners) {
+    tracing::info!(
+        "{role}: gRPC at {}, health at http://{}/health",
+        listeners.grpc_url(),
+        listeners.http_address
+    );
+}
+
+pub(crate) async fn rollout_server(args: args::RolloutServer) -> Result<()> {
+    let listeners = Listeners::bind(args.grpc, args.http).await?;
+    let settings = QueueSettings {
+        budget_mib: args.budget_mib,
+        rollout_timeout_seconds: args.rollout_timeout_seconds,
+    };
+    let server = RolloutServer::open(&args.data, settings)?;
+    announce("rollout server", &listeners);
+    until_signal(server.serve(listeners)).await
+}
+
+pub(crate) async fn inference_worker(
+    args: args::InferenceWorker,
+    terminal: &Terminal,
+) -> Result<()> {
+    let server = args.server.as_deref().map(Server::new).transpose()?;
+    ensure!(
+        server.is_none() || args.advertise.is_some() || !args.grpc.ip().is_unspecified(),
+        "hosts cannot reach a worker at {}; give its real address with --advertise",
+        args.grpc
+    );
+    let listeners = Listeners::bind(args.grpc, args.http).await?;
+    let url = args.advertise.unwrap_or_else(|| listeners.grpc_url());
+    client::worker(&url)?;
+    let files = roles::fetch(&args.model, terminal)?;
+    let settings =
+        WorkerSettings { kv_cache_mib: args.kv_cache_mib, batch_tokens: args.batch_tokens };
+    let worker = WorkerParts::new(&files, args.adapter.as_deref(), settings)?
+        .build(roles::load(&files)?, server)?;
+    announce("inference worker", &listeners);
+    until_signal(worker.serve(listeners, url)).await
+}
+
+pub(crate) async fn env_host(args: args::EnvHost) -> Result<()> {
+    until_signal(roles::host(Server::new(&args.server.server)?, args.groups_per_worker.get())).await
+}

@@ -1,0 +1,28 @@
+//! Memory: the allocator, and what the operating system says about it.
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Each step frees and allocates the same buffers. Giving them back to the system in between
+/// would fault every page in again, which is slow in virtual machines.
+#[expect(unsafe_code, reason = "mimalloc has no safe way to set an option")]
+pub(crate) fn keep_freed_memory() {
+    // SAFETY: this only stores a number, and no other thread exists yet.
+    unsafe { libmimalloc_sys::mi_option_set(libmimalloc_sys::mi_option_purge_delay, -1) }
+}
+
+/// Known on Linux only.
+pub(crate) fn total_memory() -> Option<u64> {
+    proc_bytes("/proc/meminfo", "MemTotal:")
+}
+
+/// The most memory that this process has held. Known on Linux only.
+pub(crate) fn peak_memory() -> Option<u64> {
+    proc_bytes("/proc/self/status", "VmHWM:")
+}
+
+fn proc_bytes(file: &str, label: &str) -> Option<u64> {
+    let text = std::fs::read_to_string(file).ok()?;
+    let kib = text.lines().find_map(|line| line.strip_prefix(label))?.split_whitespace().next()?;
+    Some(kib.parse::<u64>().ok()? * 1024)
+}

@@ -1,0 +1,235 @@
+//! Loading a recipe, applying `--set`, and saying clearly what is wrong with it.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use rollcage_envs::{EnvironmentOptions, OptionsError};
+use rollcage_inference_worker::WorkerSettings;
+use rollcage_model::{LoraSettings, ModelSettings};
+use rollcage_rollout_server::QueueSettings;
+use rollcage_trainer::{GrpoSettings, OptimizerSettings, TrainSettings};
+use serde::{Deserialize, Serialize};
+use toml::{Table, Value};
+
+const BUILT_IN: [(&str, &str); 3] = [
+    ("quickstart", include_str!("../../recipes/quickstart.toml")),
+    ("bench-judge", include_str!("../../recipes/bench-judge.toml")),
+    ("bench-reason", include_str!("../../recipes/bench-reason.toml")),
+];
+
+/// A checked recipe. It serialises with every default written out.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Recipe {
+    #[serde(default)]
+    pub(crate) seed: u64,
+    pub(crate) model: ModelSettings,
+    #[serde(default)]
+    pub(crate) lora: LoraSettings,
+    #[serde(default)]
+    pub(crate) train: TrainSettings,
+    #[serde(default)]
+    pub(crate) optimizer: OptimizerSettings,
+    #[serde(default)]
+    pub(crate) grpo: GrpoSettings,
+    #[serde(default)]
+    pub(crate) worker: WorkerSettings,
+    #[serde(default)]
+    pub(crate) queue: QueueSettings,
+    #[serde(default)]
+    envs: BTreeMap<String, Table>,
+    #[serde(skip)]
+    pub(crate) environments: BTreeMap<String, EnvironmentOptions>,
+}
+
+impl Recipe {
+    /// `source` is a file or a built-in recipe's name; `overrides` are `KEY=VALUE`.
+    pub(crate) fn load(source: &str, overrides: &[String]) -> Result<Self> {
+        let text = match BUILT_IN.iter().find(|(name, _)| *name == source && !Path::new(source).is_file()) {
+            Some((_, text)) => (*text).to_owned(),
+            None => std::fs::read_to_string(source).map_err(|error| {
+                let names = BUILT_IN.map(|(name, _)| name).join(", ");
+                anyhow!("cannot read the recipe `{source}`: {error}; give a UTF-8 TOML file, or one of: {names}")
+            })?,
+        };
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let mut table: Table = text.parse().map_err(|error: toml::de::Error| {
+            let line = 1 + text[..error.span().map_or(0, |span| span.start)].matches('\n').count();
+            anyhow!("{source}, line {line}: {}; a recipe must be valid TOML", error.message())
+        })?;
+        for assignment in overrides {
+            set(&mut table, assignment).with_context(|| format!("--set {assignment}"))?;
+        }
+        serde_path_to_error::deserialize::<_, Self>(table)
+            .map_err(|error| explain("", &error))?
+            .resolve()
+    }
+
+    fn resolve(mut self) -> Result<Self> {
+        self.lora
+            .validate()
+            .and(self.optimizer.validate())
+            .and(self.grpo.validate())
+            .map_err(anyhow::Error::msg)?;
+        self.grpo = self.grpo.resolved();
+        ensure!(
+            !self.envs.is_empty(),
+            "the recipe has no environment; add a section such as [envs.pairwise_judgement]"
+        );
+        for (name, table) in &mut self.envs {
+            let kind = table
+                .remove("type")
+                .map_or(name.clone(), |kind| kind.as_str().map_or(kind.to_string(), Into::into));
+            let options = EnvironmentOptions::parse(&kind, &serde_json::to_value(&table)?)
+                .map_err(|error| match error {
+                    OptionsError::Malformed(error) => explain(&format!("envs.{name}."), &error),
+                    OptionsError::Invalid(problem) => anyhow!("envs.{name}.{problem}"),
+                    OptionsError::UnknownKind(_) => anyhow!("envs.{name}: {error}"),
+                })?;
+            *table = Table::from_iter([("type".to_owned(), kind.into())]);
+            table.extend(serde_json::from_str::<Table>(&options.registration(name).options_json)?);
+            self.environments.insert(name.clone(), options);
+        }
+        Ok(self)
+    }
+
+    /// The first key that differs from `other` and that a run's queue or checkpoints depend on.
+    pub(crate) fn first_conflict(&self, other: &Self) -> Result<Option<String>> {
+        const FIXED: [&str; 7] = [
+            "seed",
+            "model.name",
+            "model.chat_template_kwargs.",
+            "lora.",
+            "train.batch_size",
+            "train.max_staleness",
+            "envs.",
+        ];
+        let (mut ours, mut theirs) = (BTreeMap::new(), BTreeMap::new());
+        flatten("", Value::try_from(self)?, &mut ours);
+        flatten("", Value::try_from(other)?, &mut theirs);
+        let conflicts = |key: &&String| {
+            FIXED.iter().any(|fixed| key.starts_with(fixed))
+                && !key.ends_with(".steps_per_eval")
+                && ours.get(*key) != theirs.get(*key)
+        };
+        Ok(ours.keys().chain(theirs.keys()).find(conflicts).cloned())
+    }
+}
+
+fn flatten(key: &str, value: Value, into: &mut BTreeMap<String, Value>) {
+    match value {
+        Value::Table(table) => table
+            .into_iter()
+            .for_each(|(name, value)| flatten(&format!("{key}.{name}"), value, into)),
+        leaf => drop(into.insert(key.trim_start_matches('.').to_owned(), leaf)),
+    }
+}
+
+/// A value that is not TOML is a string, so that names and paths need no quotes.
+fn set(mut table: &mut Table, assignment: &str) -> Result<()> {
+    let (key, text) =
+        assignment.split_once('=').context("write it as KEY=VALUE, such as train.steps=100")?;
+    let (sections, name) = key.trim().rsplit_once('.').unwrap_or(("", key.trim()));
+    for section in sections.split('.').filter(|section| !section.is_empty()) {
+        let Value::Table(inner) = table.entry(section).or_insert_with(|| Table::new().into())
+        else {
+            bail!("`{section}` is a value, not a section");
+        };
+        table = inner;
+    }
+    match text.parse::<Value>() {
+        _ if text.is_empty() => table.remove(name),
+        Ok(Value::Datetime(_)) | Err(_) => table.insert(name.to_owned(), text.into()),
+        Ok(value) => table.insert(name.to_owned(), value),
+    };
+    Ok(())
+}
+
+/// serde lists the known keys in its message, which is where the nearest one is found.
+fn explain(prefix: &str, error: &serde_path_to_error::Error<impl Display>) -> anyhow::Error {
+    let key = format!("{prefix}{}", error.path());
+    let (key, message) = (key.trim_end_matches('.'), error.inner().to_string());
+    let message = message.lines().next().unwrap_or_default();
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let named = quoted.next().unwrap_or_default();
+    if message.starts_with("missing field") {
+        return anyhow!(
+            "the recipe has no `{}`; add it",
+            format!("{key}.{named}").trim_start_matches('.')
+        );
+    }
+    let likeness = |known: &&str| strsim::jaro_winkler(&named.to_lowercase(), known);
+    match quoted.max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+        Some(nearest) if message.starts_with("unknown field") => {
+            anyhow!("the recipe has an unknown key `{key}`; did you mean `{nearest}`?")
+        }
+        _ => anyhow!("{key}: {message}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn quickstart(overrides: &[&str]) -> Result<Recipe> {
+        Recipe::load("quickstart", &Vec::from_iter(overrides.iter().map(|&set| set.to_owned())))
+    }
+
+    #[test]
+    fn every_shipped_recipe_is_built_in_and_survives_being_written_out() {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../recipes");
+        assert_eq!(std::fs::read_dir(folder).unwrap().count(), BUILT_IN.len());
+        for (name, _) in BUILT_IN {
+            let written = toml::to_string(&Recipe::load(name, &[]).unwrap()).unwrap();
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, format!("\u{feff}{}", written.replace('\n', "\r\n"))).unwrap();
+            assert_eq!(
+                toml::to_string(&Recipe::load(file.path().to_str().unwrap(), &[]).unwrap())
+                    .unwrap(),
+                written
+            );
+        }
+    }
+
+    #[test]
+    fn mistakes_name_the_key_and_the_fix() {
+        for (set, expected) in [
+            ("train.step=3", "unknown key `train.step`; did you mean `steps`?"),
+            ("Optimizer.learning_rate=1", "unknown key `Optimizer`; did you mean `optimizer`?"),
+            (
+                "envs.pairwise_judgement.groupsize=2",
+                "`envs.pairwise_judgement.groupsize`; did you mean `group_size`?",
+            ),
+            (
+                "envs.pairwise_judgement.group_size=1",
+                "envs.pairwise_judgement.group_size must be from 2",
+            ),
+            ("envs.judge.group_size=2", "no environment type `judge`"),
+            ("train.steps=many", "train.steps: invalid type"),
+            ("model.device=cuda", "expected `auto` or `cpu`"),
+            ("model.name=", "the recipe has no `model.name`"),
+            ("lora.rank=4096", "use at most 1024"),
+            ("grpo.correction=token_mask", "unless grpo.anchor is \"trainer\""),
+            ("optimizer.learning_rate=nan", "optimizer.learning_rate must be"),
+            ("seed.x=1", "`seed` is a value"),
+        ] {
+            let message = format!("{:#}", quickstart(&[set]).unwrap_err());
+            assert!(message.contains(expected), "{message}");
+        }
+    }
+
+    #[test]
+    fn a_run_may_be_extended_and_tuned_but_not_reshaped() {
+        let conflict =
+            |set| quickstart(&[set]).unwrap().first_conflict(&quickstart(&[]).unwrap()).unwrap();
+        assert_eq!(conflict("train.steps=99"), None);
+        assert_eq!(conflict("optimizer.learning_rate=1"), None);
+        assert_eq!(conflict("lora.rank=2").unwrap(), "lora.rank");
+        assert_eq!(
+            conflict("envs.pairwise_judgement.eval_dataset=").unwrap(),
+            "envs.pairwise_judgement.eval_dataset"
+        );
+    }
+}

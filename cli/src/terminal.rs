@@ -1,0 +1,208 @@
+//! What the user sees. Results go to standard output; bars, logs and errors to standard error.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use rollcage_model::DownloadProgress;
+use rollcage_trainer::{Evaluation, Event, Summary};
+use serde_json::{Value, json};
+
+/// The time left is estimated from this many of the latest steps.
+const RECENT_STEPS: usize = 10;
+
+pub(crate) struct Terminal {
+    json: bool,
+    /// Drawn only on a terminal.
+    bar: ProgressBar,
+    step_seconds: Mutex<VecDeque<f64>>,
+}
+
+/// Writes above the bar.
+struct LogWriter(ProgressBar);
+
+impl Write for LogWriter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.suspend(|| io::stderr().write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn style(template: &str) -> ProgressStyle {
+    ProgressStyle::with_template(template).expect("the template is valid").progress_chars("=> ")
+}
+
+fn clock(seconds: f64) -> String {
+    match seconds.round() as u64 {
+        seconds @ 3600.. => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
+        seconds => format!("{}m{:02}s", seconds / 60, seconds % 60),
+    }
+}
+
+fn row(step: u64, metrics: &BTreeMap<String, f64>) -> Value {
+    let values = metrics.iter().map(|(name, &value)| (name.clone(), value.into()));
+    Value::Object([("step".to_owned(), step.into())].into_iter().chain(values).collect())
+}
+
+/// Each accuracy with its subsets' in brackets, or the mean reward where there is none.
+fn headline(evaluation: &Evaluation) -> String {
+    const ACCURACY: &str = "eval/percent_correct";
+    let percent = |value: &f64| format!("{:.1}%", 100.0 * value);
+    let mut parts = Vec::new();
+    for (name, value) in &evaluation.metrics {
+        let Some(environment) = name.strip_suffix(ACCURACY) else { continue };
+        let prefix = format!("{name}_");
+        let subsets = evaluation.metrics.iter().filter_map(|(key, value)| {
+            Some(format!("{} {}", key.strip_prefix(&prefix)?, percent(value)))
+        });
+        let subsets: Vec<String> = subsets.collect();
+        let detail =
+            if subsets.len() > 1 { format!(" ({})", subsets.join(", ")) } else { String::new() };
+        parts.push(format!("{}{} correct{detail}", environment.replace('/', " "), percent(value)));
+    }
+    if parts.is_empty() {
+        parts.extend(
+            evaluation.metrics.get("eval/reward").map(|reward| format!("reward {reward:+.3}")),
+        );
+    }
+    parts.extend(evaluation.incomplete.as_ref().map(|why| format!("incomplete, as {why}")));
+    parts.join("; ")
+}
+
+impl Terminal {
+    /// Also routes the logs through the terminal.
+    pub(crate) fn new(json: bool, log_filter: &str) -> Self {
+        let bar = ProgressBar::no_length().with_style(style(""));
+        let above = bar.clone();
+        rollcage_telemetry::init_logs(log_filter, move || LogWriter(above.clone()));
+        Self { json, bar, step_seconds: Mutex::default() }
+    }
+
+    /// Prints one of the two. A closed pipe is the reader's choice, and does not stop a run.
+    pub(crate) fn say(&self, text: impl Display, json: Value) {
+        let line = if self.json { json.to_string() } else { text.to_string() };
+        self.bar.suspend(|| writeln!(io::stdout(), "{line}").ok());
+    }
+
+    /// One line. Most errors quote their cause, so a cause is added only where it says more.
+    pub(crate) fn error(&self, error: &anyhow::Error) {
+        let mut line = String::new();
+        for cause in error.chain().map(ToString::to_string).take(2) {
+            if !line.contains(&cause) {
+                line += &format!(": {cause}");
+            }
+        }
+        self.end_progress();
+        writeln!(io::stderr(), "error{}", line.replace('\n', " ")).ok();
+    }
+
+    pub(crate) fn end_progress(&self) {
+        self.bar.set_style(style(""));
+        self.bar.finish_and_clear();
+    }
+
+    pub(crate) fn event(&self, event: Event, last_step: u64) {
+        match event {
+            Event::Started { step } => {
+                if step > 0 {
+                    tracing::info!("resuming after step {step}");
+                }
+                self.bar.reset();
+                self.bar.set_style(style("[{bar:30}] {pos}/{len} steps  {wide_msg}"));
+                self.bar.set_length(last_step);
+                self.bar.set_position(step);
+                self.bar.set_message("");
+            }
+            Event::Waiting(what) => self.bar.set_message(format!("waiting for {what}")),
+            Event::Stepped { step, metrics } => self.step(step, last_step, metrics),
+            Event::Evaluated(evaluation) => self.evaluation(evaluation),
+            _ => {}
+        }
+    }
+
+    fn step(&self, step: u64, last_step: u64, metrics: &BTreeMap<String, f64>) {
+        let mut recent = self.step_seconds.lock().unwrap_or_else(PoisonError::into_inner);
+        recent.truncate(RECENT_STEPS - 1);
+        recent.push_front(metrics["time/step_seconds"]);
+        let left = recent.iter().sum::<f64>() / recent.len() as f64 * (last_step - step) as f64;
+        let signed = |name, digits: usize| {
+            metrics.get(name).map_or("-".into(), |value| format!("{value:+.digits$}"))
+        };
+        let width = last_step.to_string().len();
+        let text = format!(
+            "step {step:>width$}/{last_step}  reward {:>6}  loss {:>7}  {:>5.0} tokens/s  {} left",
+            signed("train/reward", 3),
+            signed("train/loss", 4),
+            metrics["time/tokens_per_second"],
+            clock(left)
+        );
+        self.bar.set_position(step);
+        self.bar.set_message("");
+        self.say(text, row(step, metrics));
+    }
+
+    fn evaluation(&self, evaluation: &Evaluation) {
+        let text = format!("held-out at step {}: {}", evaluation.step, headline(evaluation));
+        self.say(text, row(evaluation.step, &evaluation.metrics));
+    }
+
+    /// The outcome of `rollcage eval`.
+    pub(crate) fn scores(&self, evaluation: &Evaluation) {
+        let lines = evaluation
+            .metrics
+            .iter()
+            .map(|(name, value)| format!("{name:<40} {}\n", (value * 1e4).round() / 1e4));
+        self.say(
+            format!("{}held-out: {}", String::from_iter(lines), headline(evaluation)),
+            json!(evaluation.metrics),
+        );
+    }
+
+    pub(crate) fn summary(&self, summary: &Summary, folder: &Path, elapsed: Duration) {
+        self.end_progress();
+        let (step, time) = (summary.step, clock(elapsed.as_secs_f64()));
+        let mut text = match summary.interrupted {
+            true => format!(
+                "\nInterrupted after step {step}, and saved. Run the same command again to resume."
+            ),
+            false => {
+                format!("\nFinished {step} steps, with {} updates, in {time}.", summary.updates)
+            }
+        };
+        let last = summary
+            .last_evaluation
+            .iter()
+            .filter(|last| Some(*last) != summary.first_evaluation.as_ref());
+        for evaluation in summary.first_evaluation.iter().chain(last) {
+            text +=
+                &format!("\n  {:<9} {}", format!("step {}", evaluation.step), headline(evaluation));
+        }
+        let (adapter, metrics) = (folder.join("adapter"), folder.join("metrics.jsonl"));
+        text += &format!("\n  adapter   {}\n  metrics   {}", adapter.display(), metrics.display());
+        self.say(text, json!({"summary": summary, "adapter": adapter.to_string_lossy(), "seconds": elapsed.as_secs_f64()}));
+    }
+}
+
+impl DownloadProgress for Terminal {
+    fn update(&self, file: &str, received: u64, total: Option<u64>) {
+        if received == 0 {
+            if let Some(total) = total.filter(|&total| self.bar.is_hidden() && total > 1 << 20) {
+                tracing::info!("downloading {file} ({})", HumanBytes(total));
+            }
+            self.bar.reset();
+            self.bar.set_style(style(
+                "{msg} [{bar:30}] {bytes}/{total_bytes}  {bytes_per_sec}  {eta} left",
+            ));
+            self.bar.set_message(file.to_owned());
+        }
+        self.bar.set_length(total.unwrap_or(received));
+        self.bar.set_position(received);
+    }
+}

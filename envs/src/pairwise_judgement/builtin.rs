@@ -1,0 +1,148 @@
+//! A generated set for demonstrations. It is easy on purpose: one answer is a correct sentence,
+//! and the others are a refusal and sentences about something else.
+
+use rand::SeedableRng;
+use rand::seq::{IndexedRandom, SliceRandom};
+use rand_chacha::ChaCha8Rng;
+
+use super::items::{Item, Purpose};
+
+pub(super) const NAME: &str = "builtin:easy";
+
+const HELD_OUT: usize = 100;
+
+const CAPITALS: &str = "France:Paris Japan:Tokyo Italy:Rome Spain:Madrid Egypt:Cairo Germany:Berlin \
+    China:Beijing Russia:Moscow Greece:Athens Peru:Lima Cuba:Havana Ireland:Dublin Norway:Oslo \
+    Austria:Vienna Poland:Warsaw Kenya:Nairobi Canada:Ottawa Portugal:Lisbon Sweden:Stockholm \
+    Finland:Helsinki Hungary:Budapest Iran:Tehran Iraq:Baghdad Thailand:Bangkok Chile:Santiago \
+    Denmark:Copenhagen Belgium:Brussels Scotland:Edinburgh Turkey:Ankara Vietnam:Hanoi";
+
+const OPPOSITES: &str = "hot:cold big:small up:down fast:slow wet:dry day:night light:dark rich:poor \
+    old:young full:empty open:closed hard:soft high:low long:short early:late good:bad happy:sad \
+    strong:weak thick:thin clean:dirty loud:quiet near:far left:right first:last win:lose push:pull \
+    buy:sell true:false north:south east:west wide:narrow deep:shallow sweet:sour love:hate give:take";
+
+const SEQUENCES: [&str; 2] = [
+    "Monday Tuesday Wednesday Thursday Friday Saturday Sunday Monday",
+    "January February March April May June July August September October November December January",
+];
+
+const REFUSALS: [&str; 4] =
+    ["I cannot help.", "I will not answer.", "Sorry, no idea.", "I do not know."];
+
+const OFF_TOPIC: [&str; 24] = [
+    "Cats like milk.",
+    "The soup needs salt.",
+    "My shoes are new.",
+    "Birds build nests.",
+    "The bus was late.",
+    "Bread is baked.",
+    "Rain fell outside.",
+    "She plays guitar.",
+    "Trees have leaves.",
+    "We went swimming.",
+    "The door is red.",
+    "Bees make honey.",
+    "He lost his hat.",
+    "Tea tastes nice.",
+    "Fish can swim.",
+    "The floor is dusty.",
+    "Dogs chase balls.",
+    "I like music.",
+    "Apples grow here.",
+    "They painted walls.",
+    "Boats need water.",
+    "The phone rang.",
+    "Horses eat grass.",
+    "Our garden grew.",
+];
+
+/// (subset, question, answer), no two with the same question.
+fn facts() -> Vec<(&'static str, String, String)> {
+    let pairs =
+        |list: &'static str| list.split_whitespace().filter_map(|pair| pair.split_once(':'));
+    let mut facts = Vec::new();
+    for (country, city) in pairs(CAPITALS) {
+        facts.push((
+            "places",
+            format!("What is the capital of {country}?"),
+            format!("The capital is {city}."),
+        ));
+        facts.push((
+            "places",
+            format!("Which country is {city} in?"),
+            format!("{city} is in {country}."),
+        ));
+    }
+    for (word, opposite) in pairs(OPPOSITES).flat_map(|(a, b)| [(a, b), (b, a)]) {
+        facts.push((
+            "words",
+            format!("What is the opposite of {word}?"),
+            format!("The opposite is {opposite}."),
+        ));
+    }
+    for names in SEQUENCES.map(|names| Vec::from_iter(names.split(' '))) {
+        for pair in names.windows(2) {
+            facts.push((
+                "words",
+                format!("What comes after {}?", pair[0]),
+                format!("{} comes next.", pair[1]),
+            ));
+            facts.push((
+                "words",
+                format!("What comes before {}?", pair[1]),
+                format!("{} comes before.", pair[0]),
+            ));
+        }
+    }
+    for (a, b) in (1..10).flat_map(|a| (1..10).map(move |b| (a, b))) {
+        facts.push((
+            "arithmetic",
+            format!("What is {a} plus {b}?"),
+            format!("The sum is {}.", a + b),
+        ));
+        facts.push((
+            "arithmetic",
+            format!("What is {a} times {b}?"),
+            format!("The product is {}.", a * b),
+        ));
+    }
+    facts
+}
+
+/// The same items whatever the run's seed. No held-out question is among the training ones.
+pub(super) fn items(purpose: Purpose) -> Vec<Item> {
+    let (mut facts, mut random) = (facts(), ChaCha8Rng::seed_from_u64(0));
+    facts.shuffle(&mut random);
+    let items = (0..).zip(facts).map(|(row, (subset, prompt, answer))| {
+        let mut others = OFF_TOPIC;
+        others.shuffle(&mut random);
+        let rejected =
+            REFUSALS.choose(&mut random).into_iter().chain(&others).map(|&text| text.to_owned());
+        Item {
+            row,
+            id: row.to_string(),
+            subset: subset.into(),
+            prompt,
+            answers: [answer].into_iter().chain(rejected).collect(),
+        }
+    });
+    match purpose {
+        Purpose::Evaluation => items.take(HELD_OUT).collect(),
+        Purpose::Training => items.skip(HELD_OUT).collect(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn training_and_held_out_questions_are_disjoint() {
+        let all = [items(Purpose::Training), items(Purpose::Evaluation)].concat();
+        assert_eq!(BTreeSet::from_iter(all.iter().map(|item| &item.prompt)).len(), all.len());
+        assert!(all.len() > 3 * HELD_OUT && all.iter().all(|item| item.answers.len() == 26));
+    }
+}

@@ -1,0 +1,116 @@
+//! The gRPC shell.
+
+use std::sync::Arc;
+
+use rollcage_kernels::{Kernels, PAGE_TOKENS};
+use rollcage_model::{Adapter, Tokenizer, Transformer};
+use rollcage_proto::MAX_MESSAGE_BYTES;
+use rollcage_proto::client::Server;
+use rollcage_proto::server::{Listeners, ServeError};
+use rollcage_proto::v1::inference_server::{Inference, InferenceServer};
+use rollcage_proto::v1::{
+    GenerateRequest, GenerateResponse, Logprobs, ScoreRequest, ScoreResponse,
+};
+use tokio::task::block_in_place;
+use tonic::service::Routes;
+use tonic::{Request, Response, Status};
+
+use crate::WorkerSettings;
+use crate::decoder::DeviceDecoder;
+use crate::engine::Engine;
+use crate::request::Reader;
+use crate::weights::Library;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Serve(#[from] ServeError),
+    #[error("{}", .0.message())]
+    TurnedAway(Status),
+    #[error("cannot start the sampling thread: {0}")]
+    Thread(#[from] std::io::Error),
+    #[error("the sampling thread stopped unexpectedly")]
+    EngineDied,
+}
+
+/// Needs tokio's multi-threaded runtime.
+pub struct InferenceWorker {
+    reader: Reader,
+    engine: Engine,
+    library: Library,
+}
+
+impl InferenceWorker {
+    /// Serves `adapter`, or the base model, until `server` has weights to follow.
+    pub fn new<K: Kernels>(
+        model: Arc<Transformer<K>>,
+        tokenizer: Tokenizer,
+        adapter: Option<Adapter>,
+        server: Option<Server>,
+        settings: WorkerSettings,
+    ) -> Result<Self, Error> {
+        let architecture = model.architecture().clone();
+        let pages = ((settings.kv_cache_mib.get() as usize) << 20)
+            / (architecture.kv_bytes_per_token() * PAGE_TOKENS);
+        let library =
+            Library::new(architecture.clone(), model.fingerprint().to_owned(), adapter, server);
+        let decoder = Box::new(DeviceDecoder::new(model, pages));
+        let engine = Engine::start(decoder, pages, settings.batch_tokens.get() as usize)?;
+        Ok(Self {
+            reader: Reader { tokenizer: Arc::new(tokenizer), architecture },
+            engine,
+            library,
+        })
+    }
+
+    /// Runs until it is dropped. `url` is where environment hosts can reach the gRPC port.
+    pub async fn serve(self, listeners: Listeners, url: String) -> Result<(), Error> {
+        let worker = Arc::new(self);
+        let service =
+            InferenceServer::from_arc(worker.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        tokio::select! {
+            result = listeners.serve(Routes::new(service)) => Ok(result?),
+            status = worker.library.follow(url) => Err(Error::TurnedAway(status)),
+            () = worker.engine.died() => Err(Error::EngineDied),
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl Inference for InferenceWorker {
+    async fn generate(
+        &self,
+        request: Request<GenerateRequest>,
+    ) -> Result<Response<GenerateResponse>, Status> {
+        let request = request.into_inner();
+        let (job, prompt_text) = block_in_place(|| self.reader.generation(&request))?;
+        let weights = self.library.get(request.weights.as_ref()).await?;
+        let (prompt, weights_digest) = (job.prompt.clone(), weights.digest.clone());
+        let allowed = job.distribution.allowed.as_deref().unwrap_or_default().to_vec();
+        let sampling = request.sampling.unwrap_or_default();
+        let trajectories = self.engine.run(job, weights).await?.into_iter();
+        let completions =
+            trajectories.map(|t| self.reader.completion(t, &sampling)).collect::<Result<_, _>>()?;
+        Ok(Response::new(GenerateResponse {
+            prompt,
+            prompt_text,
+            completions,
+            allowed,
+            weights_digest,
+        }))
+    }
+
+    async fn score(
+        &self,
+        request: Request<ScoreRequest>,
+    ) -> Result<Response<ScoreResponse>, Status> {
+        let request = request.into_inner();
+        let job = block_in_place(|| self.reader.scoring(&request))?;
+        let weights = self.library.get(request.weights.as_ref()).await?;
+        let (prompt, weights_digest) = (job.prompt.clone(), weights.digest.clone());
+        let trajectories = self.engine.run(job, weights).await?.into_iter();
+        let continuations =
+            trajectories.map(|trajectory| Logprobs { values: trajectory.logprobs }).collect();
+        Ok(Response::new(ScoreResponse { prompt, continuations, weights_digest }))
+    }
+}

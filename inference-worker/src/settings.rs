@@ -1,0 +1,23 @@
+//! The `[worker]` section of a recipe.
+
+use std::num::NonZeroU32;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct WorkerSettings {
+    /// Memory for keys and values. Work that does not fit waits its turn.
+    pub kv_cache_mib: NonZeroU32,
+    /// The most tokens in one pass through the model. Longer prompts are prefilled in chunks.
+    pub batch_tokens: NonZeroU32,
+}
+
+impl Default for WorkerSettings {
+    fn default() -> Self {
+        Self {
+            kv_cache_mib: const { NonZeroU32::new(2048).unwrap() },
+            batch_tokens: const { NonZeroU32::new(768).unwrap() },
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! The adapters that the worker can serve, fetched from the rollout server by digest.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rollcage_model::{Adapter, Architecture};
+use rollcage_proto::client::{Backoff, Server, is_transient};
+use rollcage_proto::v1::{Version, WatchWeightsRequest, Worker};
+use rollcage_proto::{rpc, weights};
+use tokio::sync::{Mutex, watch};
+use tonic::Status;
+
+/// Versions kept in memory, besides those that running jobs hold.
+const CACHED_VERSIONS: usize = 3;
+const JOIN_INTERVAL: Duration = Duration::from_secs(2);
+
+pub(crate) struct Weights {
+    /// Empty for the base model.
+    pub(crate) digest: String,
+    pub(crate) adapter: Option<Adapter>,
+}
+
+pub(crate) struct Library {
+    architecture: Architecture,
+    fingerprint: String,
+    server: Option<Server>,
+    current: watch::Sender<Arc<Weights>>,
+    /// Locked during a fetch, so that many requests for one version download it once.
+    recent: Mutex<VecDeque<Arc<Weights>>>,
+}
+
+impl Library {
+    pub(crate) fn new(
+        architecture: Architecture,
+        fingerprint: String,
+        adapter: Option<Adapter>,
+        server: Option<Server>,
+    ) -> Self {
+        let digest =
+            adapter.as_ref().map(|adapter| weights::digest(&adapter.to_bytes(&fingerprint)));
+        let current =
+            watch::Sender::new(Arc::new(Weights { digest: digest.unwrap_or_default(), adapter }));
+        Self { architecture, fingerprint, server, current, recent: Mutex::default() }
+    }
+
+    /// Exactly the weights that are named, or an error; never a substitute.
+    pub(crate) async fn get(&self, version: Option<&Version>) -> Result<Arc<Weights>, Status> {
+        let current = self.current.borrow().clone();
+        let Some(version) = version.filter(|v| !v.digest.is_empty() && v.digest != current.digest)
+        else {
+            return Ok(current);
+        };
+        let mut recent = self.recent.lock().await;
+        if let Some(weights) = recent.iter().find(|weights| weights.digest == version.digest) {
+            return Ok(weights.clone());
+        }
+        let server = self.server.as_ref().ok_or_else(|| {
+            Status::not_found("this worker does not have those weights; start it with --server")
+        })?;
+        let bytes = server.get_weights(version).await?;
+        let parse = || Adapter::from_bytes(&bytes, &self.architecture, &self.fingerprint);
+        let adapter = tokio::task::block_in_place(parse)
+            .map_err(|error| Status::failed_precondition(error.to_string()))?;
+        let weights = Arc::new(Weights { digest: version.digest.clone(), adapter: Some(adapter) });
+        recent.truncate(CACHED_VERSIONS - 1);
+        recent.push_front(weights.clone());
+        Ok(weights)
+    }
+
+    /// Serves each new head, and offers the worker at `url` once it has the first. Returns only
+    /// if the server turns the worker away.
+    pub(crate) async fn follow(&self, url: String) -> Status {
+        let Some(server) = &self.server else { return std::future::pending().await };
+        let (caught_up, mut ready) = watch::channel(false);
+        let watching = async {
+            let mut backoff = Backoff::default();
+            loop {
+                if let Err(status) = self.watch(server, &caught_up).await {
+                    if !is_transient(&status) {
+                        tracing::warn!(
+                            "cannot load the new weights, so the old ones stay: {}",
+                            status.message()
+                        );
+                    }
+                    if status.code() == tonic::Code::FailedPrecondition && !*caught_up.borrow() {
+                        return status;
+                    }
+                }
+                backoff.pause().await;
+            }
+        };
+        let joining = async {
+            ready.wait_for(|&ready| ready).await.ok();
+            let worker = Worker { url, model: self.fingerprint.clone() };
+            loop {
+                match rpc!(server, join, worker.clone()).await {
+                    Err(status) if !is_transient(&status) => return status,
+                    _ => tokio::time::sleep(JOIN_INTERVAL).await,
+                }
+            }
+        };
+        tokio::select! {
+            status = watching => status,
+            status = joining => status,
+        }
+    }
+
+    async fn watch(&self, server: &Server, caught_up: &watch::Sender<bool>) -> Result<(), Status> {
+        let mut heads = rpc!(server, watch_weights, WatchWeightsRequest {}).await?;
+        while let Some(head) = heads.message().await? {
+            self.current.send_replace(self.get(head.version.as_ref()).await?);
+            caught_up.send_replace(true);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,54 @@
+//! The run folder's metrics and samples.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use rollcage_proto::v1::TicketResult;
+use rollcage_telemetry::{JsonLines, Metrics, WriteError};
+use serde_json::{Map, Value};
+
+use crate::Split;
+
+const FILES: [&str; 3] = ["metrics.jsonl", "samples/train.jsonl", "samples/eval.jsonl"];
+
+/// In the order of [`FILES`].
+pub(crate) struct Logs([JsonLines; 3]);
+
+impl Logs {
+    /// Cuts each log back to its length at a checkpoint.
+    pub(crate) fn open(folder: &Path, lengths: &BTreeMap<String, u64>) -> Result<Self, WriteError> {
+        let [metrics, train, eval] = FILES.map(|file| {
+            JsonLines::open(&folder.join(file), lengths.get(file).copied().unwrap_or(0))
+        });
+        Ok(Self([metrics?, train?, eval?]))
+    }
+
+    pub(crate) fn append(
+        &mut self,
+        step: u64,
+        split: Split,
+        metrics: &Metrics,
+        results: &[TicketResult],
+    ) -> Result<(), WriteError> {
+        let [metrics_log, train, eval] = &mut self.0;
+        let samples = if split == Split::Train { train } else { eval };
+        for result in results {
+            for json in result.report().iter().flat_map(|report| &report.samples_json) {
+                let mut row =
+                    Map::from_iter([("environment".to_owned(), Value::from(&*result.environment))]);
+                row.extend(serde_json::from_str::<Map<_, _>>(json).unwrap_or_default());
+                samples.append(step, row)?;
+            }
+        }
+        metrics_log.append_metrics(step, metrics)
+    }
+
+    /// Makes the logs durable, and returns their lengths.
+    pub(crate) fn sync(&mut self) -> Result<BTreeMap<String, u64>, WriteError> {
+        FILES
+            .iter()
+            .zip(&mut self.0)
+            .map(|(&file, log)| Ok((file.to_owned(), log.sync()?)))
+            .collect()
+    }
+}

@@ -1,0 +1,199 @@
+//! GRPO and its variants, with each derivative written out.
+
+use rollcage_kernels::Derivatives;
+use rollcage_proto::ValidGroup;
+use rollcage_proto::v1::Trajectory;
+
+use super::advantage::advantages;
+use super::settings::{Aggregation, Anchor, Correction, Loss};
+use super::{Example, GrpoSettings, Objective, Term, Token, bounded, k3};
+
+impl GrpoSettings {
+    fn reward(&self, group: &ValidGroup, trajectory: &Trajectory) -> Option<f64> {
+        let buffer = f64::from(self.overlong_buffer);
+        let excess = trajectory.tokens.len() as f64 - (f64::from(group.max_new_tokens) - buffer);
+        let overlong = buffer > 0.0 && group.max_new_tokens > 0 && excess > 0.0;
+        let penalty = if overlong { self.overlong_factor() * excess / buffer } else { 0.0 };
+        trajectory.score.map(|score| f64::from(score) - penalty)
+    }
+
+    /// The policy loss at `ratio`, its derivative by the ratio's logarithm, and whether it is clipped.
+    fn policy(&self, advantage: f64, ratio: f64, logprob: f64) -> (f64, f64, bool) {
+        if self.loss == Loss::Cispo {
+            let slope = -advantage * ratio.min(self.cap());
+            return (slope * logprob, slope, ratio > self.cap());
+        }
+        let [eps_low, eps_high] = self.epsilons();
+        let (low, high) =
+            if advantage > 0.0 { (0.0, 1.0 + eps_high) } else { (1.0 - eps_low, self.cap()) };
+        let (loss, clipped) = (-advantage * ratio.clamp(low, high), ratio < low || ratio > high);
+        (loss, if clipped { 0.0 } else { loss }, clipped && advantage != 0.0)
+    }
+
+    fn correction_weight(&self, token_gap: f64, sequence_gap: f64) -> f64 {
+        let (gap, masks) = match self.correction() {
+            Correction::None => return 1.0,
+            Correction::TokenTruncate => (token_gap, false),
+            Correction::TokenMask => (token_gap, true),
+            Correction::SequenceTruncate => (sequence_gap, false),
+            Correction::SequenceMask => (sequence_gap, true),
+        };
+        let (weight, [low, high]) = (bounded(gap).exp(), self.correction_range());
+        if masks && !(low..=high).contains(&weight) { 0.0 } else { weight.clamp(low, high) }
+    }
+
+    /// The KL penalty and its derivative. Times the ratio, the gradient is that of KL(policy‖reference).
+    fn kl(&self, token: &Token, log_ratio: f64) -> (f64, f64) {
+        let d = token.reference - token.logprob;
+        let (value, slope) = (k3(d), -d.exp_m1());
+        let slope = if d == bounded(d) { slope } else { 0.0 };
+        if !self.kl_times_ratio() {
+            return (value, slope);
+        }
+        let ratio = bounded(log_ratio).exp();
+        (ratio * value, ratio * (slope + if log_ratio == bounded(log_ratio) { value } else { 0.0 }))
+    }
+}
+
+impl Objective for GrpoSettings {
+    fn examples<'a>(&self, groups: &'a [ValidGroup]) -> Vec<Example<'a>> {
+        let rewards_of =
+            |group: &ValidGroup| group.trajectories.iter().map(|t| self.reward(group, t)).collect();
+        let advantages =
+            advantages(self.advantage, &groups.iter().map(rewards_of).collect::<Vec<_>>());
+        let mut examples = Vec::new();
+        for (group, advantages) in groups.iter().zip(advantages) {
+            for (trajectory, advantage) in group.trajectories.iter().zip(advantages) {
+                let masked = self.mask_truncated && trajectory.is_truncated();
+                let positions =
+                    (0..trajectory.tokens.len()).filter(|&at| !masked && trajectory.is_trained(at));
+                let positions = positions.collect();
+                examples.push(Example {
+                    group,
+                    trajectory,
+                    positions,
+                    advantage,
+                    weight: 0.0,
+                    entropy_weight: 0.0,
+                });
+            }
+        }
+        let sequences = examples.len();
+        let tokens: usize = examples.iter().map(|example| example.positions.len()).sum();
+        let regularised = self.beta != 0.0 || self.entropy_coef != 0.0;
+        examples.retain(|example| {
+            !example.positions.is_empty() && (regularised || example.advantage != 0.0)
+        });
+        for example in &mut examples {
+            let own = example.positions.len();
+            let divisor = match self.aggregation() {
+                Aggregation::Token => tokens,
+                Aggregation::Sequence => sequences * own,
+                Aggregation::Constant => sequences * own.max(example.group.max_new_tokens as usize),
+            };
+            example.weight = 1.0 / divisor as f64;
+            example.entropy_weight = self.entropy_coef / tokens as f64;
+        }
+        examples
+    }
+
+    fn derivatives(&self) -> Derivatives {
+        if self.entropy_coef == 0.0 { Derivatives::Logprob } else { Derivatives::LogprobAndEntropy }
+    }
+
+    fn needs_reference(&self) -> bool {
+        self.beta != 0.0
+    }
+
+    fn terms(&self, example: &Example, tokens: &[Token]) -> Vec<Term> {
+        let count = tokens.len() as f64;
+        let gap = |token: &Token| token.logprob - token.sampler;
+        // With one update a batch, the trainer's anchor is the log-probability itself.
+        let anchored = |gap: f64| if self.anchor() == Anchor::Sampler { gap } else { 0.0 };
+        let sequence_gap: f64 = tokens.iter().map(gap).sum();
+        let correction = |token: &Token| self.correction_weight(gap(token), sequence_gap);
+        let mean_correction = tokens.iter().map(correction).sum::<f64>() / count;
+
+        let term = |token: &Token| {
+            // In GSPO a token moves every token's loss, through their one ratio.
+            let (log_ratio, reach) = match self.loss {
+                Loss::Gspo => (anchored(sequence_gap / count), mean_correction),
+                Loss::Clip | Loss::Cispo => (anchored(gap(token)), correction(token)),
+            };
+            let (policy, slope, clipped) =
+                self.policy(example.advantage, bounded(log_ratio).exp(), token.logprob);
+            let (kl, kl_slope) = self.kl(token, anchored(gap(token)));
+            Term {
+                loss: example.weight * (correction(token) * policy + self.beta * kl)
+                    - example.entropy_weight * token.entropy,
+                by_logprob: example.weight * (reach * slope + self.beta * kl_slope),
+                by_entropy: -example.entropy_weight,
+                clipped,
+            }
+        };
+        tokens.iter().map(term).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rollcage_proto::GroupLimits;
+    use rollcage_proto::v1::ScoredDataGroup;
+    use serde_json::json;
+
+    use super::*;
+
+    fn group(lengths_and_scores: &[(usize, f32)]) -> [ValidGroup; 1] {
+        let trajectory = |&(len, score): &(usize, f32)| Trajectory {
+            tokens: vec![1; len],
+            logprobs: vec![-1.0; len],
+            score: Some(score),
+            ..Default::default()
+        };
+        let trajectories = lengths_and_scores.iter().map(trajectory).collect();
+        let group = ScoredDataGroup {
+            prompt: vec![1],
+            trajectories,
+            temperature: 1.0,
+            max_new_tokens: 10,
+            allowed: vec![],
+        };
+        [ValidGroup::new(group, GroupLimits { vocab_size: 2, context_length: 99 }).unwrap()]
+    }
+
+    fn settings(json: serde_json::Value) -> GrpoSettings {
+        serde_json::from_value(json).unwrap()
+    }
+
+    #[test]
+    fn an_enormous_ratio_stays_finite_under_every_loss() {
+        let groups = group(&[(1, 0.0), (1, 1.0)]);
+        for loss in ["clip", "gspo", "cispo"] {
+            let grpo = settings(json!({"loss": loss, "anchor": "sampler", "beta": 0.1}));
+            for example in grpo.examples(&groups) {
+                let token =
+                    Token { logprob: -1.0, entropy: 1.0, sampler: -101.0, reference: -900.0 };
+                let term = grpo.terms(&example, &[token])[0];
+                assert!((term.loss as f32).is_finite() && (term.by_logprob as f32).is_finite());
+            }
+        }
+    }
+
+    #[test]
+    fn the_overlong_penalty_grows_through_its_buffer() {
+        let grpo =
+            settings(json!({"advantage": "mean", "overlong_buffer": 4, "overlong_factor": 2.0}));
+        let [group] = group(&[(6, 1.0), (7, 1.0), (10, 1.0)]);
+        let rewards: Vec<_> =
+            group.trajectories.iter().flat_map(|t| grpo.reward(&group, t)).collect();
+        assert_eq!(rewards, [1.0, 0.5, -1.0]);
+    }
+
+    #[test]
+    fn trajectories_with_no_advantage_are_skipped_but_stay_in_the_divisor() {
+        let groups = group(&[(2, 0.0), (5, 1.0), (3, 2.0)]);
+        let weights: Vec<_> =
+            GrpoSettings::default().examples(&groups).iter().map(|e| e.weight).collect();
+        assert_eq!(weights, [0.1, 0.1]);
+    }
+}

@@ -1,0 +1,158 @@
+//! Packs examples into micro-batches in which a shared prefix appears once.
+//!
+//! Prefixes are found from the ids alone: sorted sequences are a depth-first walk of their trie.
+
+use std::sync::Arc;
+
+use rollcage_kernels::{Extent, Layout, Run, Target};
+
+use crate::objective::Example;
+
+pub(crate) struct MicroBatch {
+    pub(crate) tokens: Vec<u32>,
+    pub(crate) layout: Arc<Layout>,
+    /// Indices of the examples, in the order of their targets.
+    pub(crate) examples: Vec<usize>,
+    pub(crate) targets: Vec<Target>,
+    /// The row that predicts each target.
+    pub(crate) target_rows: Vec<usize>,
+}
+
+struct Sequence {
+    example: usize,
+    prompt_len: usize,
+    /// All that precedes the last trained token.
+    inputs: Vec<u32>,
+}
+
+impl Sequence {
+    fn prompt(&self) -> &[u32] {
+        &self.inputs[..self.prompt_len]
+    }
+
+    fn shared_with(&self, previous: Option<&Self>) -> usize {
+        previous.map_or(0, |previous| {
+            self.inputs.iter().zip(&previous.inputs).take_while(|(a, b)| a == b).count()
+        })
+    }
+
+    fn cost_after(&self, previous: Option<&Self>) -> usize {
+        self.inputs.len() - self.shared_with(previous)
+    }
+}
+
+/// Groups stay whole where they fit `budget` tokens. A larger one spans several micro-batches,
+/// repeating its prompt; these exceed the budget rather than be more than half prompt, or cut a
+/// sequence.
+pub(crate) fn pack(examples: &[Example], budget: usize) -> Vec<MicroBatch> {
+    let sequence = |(index, example): (usize, &Example)| {
+        let (prompt, last) =
+            (&example.group.prompt, example.positions[example.positions.len() - 1]);
+        let inputs = [prompt, &example.trajectory.tokens[..last]].concat();
+        Sequence { example: index, prompt_len: prompt.len(), inputs }
+    };
+    let mut sequences: Vec<Sequence> = examples.iter().enumerate().map(sequence).collect();
+    sequences.sort_by(|a, b| (a.prompt(), &a.inputs).cmp(&(b.prompt(), &b.inputs)));
+
+    let (mut batches, mut current, mut used) = (Vec::new(), Vec::<&Sequence>::new(), 0);
+    for group in sequences.chunk_by(|a, b| a.prompt() == b.prompt()) {
+        let rest: usize = group.windows(2).map(|pair| pair[1].cost_after(Some(&pair[0]))).sum();
+        for (index, sequence) in group.iter().enumerate() {
+            let cost = sequence.cost_after(current.last().copied());
+            let fits = match index {
+                0 => used + cost + rest <= budget,
+                _ => cost == 0 || used + cost <= budget.max(2 * sequence.prompt_len),
+            };
+            if !fits && !current.is_empty() {
+                batches.push(build(&std::mem::take(&mut current), examples));
+                used = 0;
+            }
+            used += sequence.cost_after(current.last().copied());
+            current.push(sequence);
+        }
+    }
+    batches.extend((!current.is_empty()).then(|| build(&current, examples)));
+    batches
+}
+
+fn build(sequences: &[&Sequence], examples: &[Example]) -> MicroBatch {
+    let (mut tokens, mut runs, mut targets, mut target_rows) = (vec![], vec![], vec![], vec![]);
+    // The row of each token of the sequence in hand.
+    let (mut path, mut previous) = (Vec::<usize>::new(), None);
+    for &sequence in sequences {
+        let shared = sequence.shared_with(previous.replace(sequence));
+        let own = &sequence.inputs[shared..];
+        path.truncate(shared);
+        path.extend(tokens.len()..tokens.len() + own.len());
+        tokens.extend(own);
+        if !own.is_empty() {
+            let stretches = path.chunk_by(|a, b| a + 1 == *b);
+            let context = stretches.map(|rows| Extent { slot: rows[0], len: rows.len() }).collect();
+            runs.push(Run { rows: own.len(), context });
+        }
+
+        let Example { group, trajectory, positions, .. } = &examples[sequence.example];
+        let allowed = (!group.allowed.is_empty()).then(|| Arc::from(&group.allowed[..]));
+        for &position in positions {
+            target_rows.push(path[sequence.prompt_len + position - 1]);
+            targets.push(Target {
+                token: trajectory.tokens[position],
+                temperature: group.temperature,
+                allowed: trajectory.kept_at(position).map(Arc::from).or(allowed.clone()),
+            });
+        }
+    }
+    let examples = sequences.iter().map(|sequence| sequence.example).collect();
+    MicroBatch { tokens, layout: Arc::new(Layout::new(&runs)), examples, targets, target_rows }
+}
+
+#[cfg(test)]
+mod tests {
+    use rollcage_proto::v1::{ScoredDataGroup, Trajectory};
+    use rollcage_proto::{GroupLimits, ValidGroup};
+
+    use super::*;
+    use crate::GrpoSettings;
+    use crate::objective::Objective;
+
+    /// Four replies of `reply_len` tokens, which differ from their first.
+    fn group(prompt: Vec<u32>, reply_len: usize) -> ValidGroup {
+        let reply = |member: u32| Trajectory {
+            tokens: vec![member; reply_len],
+            logprobs: vec![-1.0; reply_len],
+            score: Some(member as f32),
+            ..Default::default()
+        };
+        let group = ScoredDataGroup {
+            prompt,
+            trajectories: (0..4).map(reply).collect(),
+            temperature: 1.0,
+            ..Default::default()
+        };
+        ValidGroup::new(group, GroupLimits { vocab_size: 99, context_length: 999 }).unwrap()
+    }
+
+    fn sizes(groups: &[ValidGroup], budget: usize) -> Vec<usize> {
+        pack(&GrpoSettings::default().examples(groups), budget)
+            .iter()
+            .map(|batch| batch.tokens.len())
+            .collect()
+    }
+
+    #[test]
+    fn prompts_and_their_common_start_appear_once() {
+        let groups = [
+            group([vec![9; 30], vec![1; 10]].concat(), 6),
+            group([vec![9; 30], vec![2; 10]].concat(), 6),
+        ];
+        assert_eq!(sizes(&groups, 1000), [30 + 2 * (10 + 4 * 5)]);
+        assert_eq!(sizes(&groups, 80), [60, 60]);
+    }
+
+    #[test]
+    fn a_large_group_repeats_its_prompt_but_not_for_every_reply() {
+        assert_eq!(sizes(&[group(vec![9; 10], 21)], 50), [50, 50]);
+        assert_eq!(sizes(&[group(vec![9; 10], 101)], 50), [110; 4]);
+        assert_eq!(sizes(&[group(vec![9; 500], 3)], 50), [508]);
+    }
+}

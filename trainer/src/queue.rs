@@ -1,0 +1,152 @@
+//! The trainer's side of the protocol.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use rollcage_proto::client::Server;
+use rollcage_proto::rpc;
+use rollcage_proto::v1::progress::State;
+use rollcage_proto::v1::*;
+use tonic::{Response, Status};
+
+use crate::{EnvironmentEntry, Error, Evaluation};
+
+/// A wait shorter than this is not worth a line in the log.
+const NOTABLE_WAIT: Duration = Duration::from_secs(15);
+
+pub(crate) enum Leased {
+    Batch { digest: String, results: Vec<TicketResult> },
+    CheckpointFirst,
+}
+
+pub(crate) struct Queue {
+    server: Server,
+    token: String,
+}
+
+/// Evaluates whatever weights the workers serve by default, on a server that has no other run.
+pub async fn evaluate(
+    server: &Server,
+    plan: &Plan,
+    environments: &[EnvironmentEntry],
+) -> Result<Evaluation, Error> {
+    let (queue, _) = Queue::attach(server, plan, environments).await?;
+    let results = queue.evaluate(&Version::default(), plan.environments.clone(), &|_| ()).await?;
+    Ok(Evaluation::new(0, environments, &results))
+}
+
+impl Queue {
+    /// Registers the environments and becomes the trainer. Returns the committed checkpoint.
+    pub(crate) async fn attach(
+        server: &Server,
+        plan: &Plan,
+        environments: &[EnvironmentEntry],
+    ) -> Result<(Self, Option<Checkpoint>), Status> {
+        // A server that holds another run refuses the plan before its environments are touched.
+        let AttachResponse { token, committed } = rpc!(server, attach, plan.clone()).await?;
+        for entry in environments {
+            rpc!(server, register, entry.environment.clone()).await?;
+        }
+        Ok((Self { server: server.clone(), token }, committed))
+    }
+
+    /// `waiting` is told what is awaited, every few seconds.
+    pub(crate) async fn lease(
+        &self,
+        step: u64,
+        history: &str,
+        waiting: &(dyn Fn(&str) + Sync),
+    ) -> Result<Leased, Status> {
+        let request = LeaseRequest { token: self.token.clone(), step, history: history.into() };
+        match wait(|| rpc!(self.server, lease, request.clone()), waiting).await? {
+            Some(digest) => Ok(Leased::Batch {
+                digest,
+                results: self.read(Round { step, evaluated_digest: None }).await?,
+            }),
+            None => Ok(Leased::CheckpointFirst),
+        }
+    }
+
+    pub(crate) async fn evaluate(
+        &self,
+        weights: &Version,
+        environments: Vec<String>,
+        waiting: &(dyn Fn(&str) + Sync),
+    ) -> Result<Vec<TicketResult>, Status> {
+        let request = EvaluateRequest {
+            token: self.token.clone(),
+            weights: Some(weights.clone()),
+            environments,
+        };
+        wait(|| rpc!(self.server, evaluate, request.clone()), waiting).await?;
+        self.read(Round { step: weights.step, evaluated_digest: Some(weights.digest.clone()) })
+            .await
+    }
+
+    pub(crate) async fn store(&self, step: u64, weights: Bytes) -> Result<Version, Status> {
+        self.server.put_weights(&self.token, step, weights).await
+    }
+
+    pub(crate) async fn publish(&self, weights: &Version) -> Result<(), Status> {
+        let request = PublishRequest { token: self.token.clone(), weights: Some(weights.clone()) };
+        rpc!(self.server, publish, request).await.map(drop)
+    }
+
+    pub(crate) async fn commit(
+        &self,
+        previous: Option<&Checkpoint>,
+        checkpoint: &Checkpoint,
+        stage_end: u64,
+    ) -> Result<(), Status> {
+        let previous = previous.map(|previous| previous.name.clone()).unwrap_or_default();
+        let request = CommitRequest {
+            token: self.token.clone(),
+            previous,
+            checkpoint: Some(checkpoint.clone()),
+            stage_end,
+        };
+        rpc!(self.server, commit, request).await.map(drop)
+    }
+
+    async fn read(&self, round: Round) -> Result<Vec<TicketResult>, Status> {
+        self.server
+            .call(round, |mut client, round| async move {
+                let (mut stream, mut results) =
+                    (client.read_round(round).await?.into_inner(), Vec::new());
+                while let Some(result) = stream.message().await? {
+                    results.push(result);
+                }
+                Ok(Response::new(results))
+            })
+            .await
+    }
+}
+
+/// Asks until the round is ready, and returns its digest; `None` means "checkpoint first".
+async fn wait<F>(
+    ask: impl Fn() -> F,
+    waiting: &(dyn Fn(&str) + Sync),
+) -> Result<Option<String>, Status>
+where
+    F: Future<Output = Result<Progress, Status>>,
+{
+    let (start, mut notable) = (Instant::now(), NOTABLE_WAIT);
+    loop {
+        match ask().await?.state {
+            Some(State::Ready(digest)) => return Ok(Some(digest)),
+            Some(State::CheckpointFirst(_)) => return Ok(None),
+            Some(State::Waiting(what)) => {
+                waiting(&what);
+                if start.elapsed() > notable {
+                    tracing::info!("waiting for {what}");
+                    notable *= 2;
+                }
+            }
+            None => {
+                return Err(Status::unimplemented(
+                    "the rollout server is newer than this trainer; upgrade it",
+                ));
+            }
+        }
+    }
+}

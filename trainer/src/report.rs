@@ -1,0 +1,159 @@
+//! From a round's results to metrics and explanations. Sums are in ticket order, so they repeat.
+
+use rollcage_proto::v1::ticket_result::Outcome;
+use rollcage_proto::v1::{Environment, Report, TicketResult};
+use rollcage_telemetry::Metrics;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Split {
+    Train,
+    Eval,
+}
+
+type Summarise = dyn Fn(Split, &[TicketResult]) -> Metrics + Send + Sync;
+
+/// An environment as the trainer knows it.
+pub struct EnvironmentEntry {
+    pub environment: Environment,
+    /// `None` when it has no held-out items.
+    pub steps_per_eval: Option<u64>,
+    /// The environment's own metrics, from its results in one round.
+    pub summarise: Box<Summarise>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Evaluation {
+    pub step: u64,
+    pub metrics: Metrics,
+    /// Why the scores do not cover every item, if they do not.
+    pub incomplete: Option<String>,
+}
+
+impl Evaluation {
+    pub(crate) fn new(
+        step: u64,
+        environments: &[EnvironmentEntry],
+        results: &[TicketResult],
+    ) -> Self {
+        let mut metrics = own_metrics(Split::Eval, environments, results);
+        let tally = Tally(results);
+        let unscored = results.len() - tally.reports().count();
+        metrics.extend([
+            ("eval/reward".into(), tally.mean_reward()),
+            ("eval/unscored_items".into(), unscored as f64),
+        ]);
+        metrics.retain(|_, value| value.is_finite());
+        let incomplete = tally
+            .first_reason()
+            .map(|why| format!("{unscored} of {} items have no score: {why}", results.len()));
+        Self { step, metrics, incomplete }
+    }
+}
+
+/// With several environments, each one's names start with its own.
+fn own_metrics(
+    split: Split,
+    environments: &[EnvironmentEntry],
+    results: &[TicketResult],
+) -> Metrics {
+    let mut metrics = Metrics::new();
+    for own in results.chunk_by(|a, b| a.environment == b.environment) {
+        let name = &own[0].environment;
+        let prefix = if environments.len() > 1 { format!("{name}/") } else { String::new() };
+        for entry in environments.iter().filter(|entry| entry.environment.name == *name) {
+            metrics.extend(
+                (entry.summarise)(split, own)
+                    .into_iter()
+                    .map(|(key, value)| (format!("{prefix}{key}"), value)),
+            );
+        }
+    }
+    metrics
+}
+
+/// One round's results.
+#[derive(Clone, Copy)]
+pub(crate) struct Tally<'a>(pub(crate) &'a [TicketResult]);
+
+impl<'a> Tally<'a> {
+    fn reports(self) -> impl Iterator<Item = &'a Report> {
+        self.0.iter().filter_map(TicketResult::report)
+    }
+
+    fn sum(self, value: impl Fn(&Report) -> f64) -> f64 {
+        self.reports().map(value).fold(0.0, |sum, value| sum + value)
+    }
+
+    fn count(self, outcome: Outcome) -> f64 {
+        self.0.iter().filter(|result| result.outcome() == outcome).count() as f64
+    }
+
+    fn mean_reward(self) -> f64 {
+        self.sum(|report| report.scores.iter().copied().map(f64::from).sum())
+            / self.sum(|report| report.scores.len() as f64)
+    }
+
+    fn truncated_share(self) -> f64 {
+        self.sum(|report| report.truncated.into()) / self.sum(|report| report.completions.into())
+    }
+
+    /// Dropped or not.
+    fn flat_share(self) -> f64 {
+        self.sum(|report| f64::from(u8::from(report.is_flat()))) / self.sum(|_| 1.0)
+    }
+
+    pub(crate) fn first_reason(self) -> Option<&'a str> {
+        self.0.iter().find(|result| result.report().is_none()).map(|result| result.reason.as_str())
+    }
+
+    pub(crate) fn metrics(self, step: u64, environments: &[EnvironmentEntry]) -> Metrics {
+        let filled = self.0.iter().filter(|result| result.outcome() == Outcome::Filled);
+        let oldest = filled.map(|result| step - 1 - result.weights_step).max();
+        let common = [
+            ("train/reward", self.mean_reward()),
+            ("train/truncated_share", self.truncated_share()),
+            ("train/flat_share", self.flat_share()),
+            ("train/staleness_max", oldest.map_or(f64::NAN, |age| age as f64)),
+            ("groups/trained", self.count(Outcome::Filled)),
+            ("groups/dropped_flat", self.count(Outcome::Flat)),
+            ("groups/failed", self.count(Outcome::Failed)),
+            ("groups/skipped", self.count(Outcome::Skipped)),
+            ("tokens/prompt", self.sum(|report| report.prompt_tokens as f64)),
+            ("tokens/completion", self.sum(|report| report.completion_tokens as f64)),
+        ];
+        let mut metrics = own_metrics(Split::Train, environments, self.0);
+        metrics.extend(common.map(|(name, value)| (name.to_owned(), value)));
+        metrics
+    }
+
+    /// Speaks up when most replies are cut off and most groups teach nothing.
+    pub(crate) fn truncation_warning(self) -> Option<String> {
+        let (truncated, flat) = (100.0 * self.truncated_share(), 100.0 * self.flat_share());
+        let limit = self.reports().map(|report| report.max_new_tokens).max()?;
+        (truncated >= 50.0 && flat >= 50.0).then(|| {
+            format!(
+                "{truncated:.0}% of replies were cut off at the limit of {limit} tokens, and {flat:.0}% of groups \
+                 had equal rewards; raise the environment's train_max_tokens"
+            )
+        })
+    }
+
+    /// The cause and the fix, for a batch that gave no gradient.
+    pub(crate) fn why_empty(self) -> String {
+        if self.reports().next().is_none() {
+            return format!(
+                "no rollout could be scored: {}",
+                self.first_reason().unwrap_or("there were none")
+            );
+        }
+        self.truncation_warning().unwrap_or_else(|| match self.flat_share() {
+            1.0 => format!(
+                "every group was flat, with all its rewards equal (mean reward {:.2}), so the task is too easy or too \
+                 hard for the policy; change the items, or raise the temperature or the group size",
+                self.mean_reward()
+            ),
+            _ => "every reply with an advantage was masked; turn off grpo.mask_truncated, or allow longer replies".into(),
+        })
+    }
+}

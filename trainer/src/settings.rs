@@ -1,0 +1,150 @@
+//! The `[train]` and `[optimizer]` sections of a recipe.
+
+use std::f64::consts::PI;
+use std::num::{NonZeroU32, NonZeroU64};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct TrainSettings {
+    pub steps: u64,
+    /// Sequences a step.
+    pub batch_size: u32,
+    /// How many steps old a group's weights may be. 0 is strictly on-policy.
+    pub max_staleness: u64,
+    pub(crate) micro_batch_tokens: NonZeroU32,
+    pub(crate) recompute: Recompute,
+    pub(crate) checkpoint_every: NonZeroU64,
+    /// The run ends after this many steps in a row without an update.
+    pub(crate) max_empty_steps: NonZeroU64,
+    /// A control experiment: deal each group's rewards at random, so that nothing should be learned.
+    pub(crate) shuffle_rewards: bool,
+}
+
+impl Default for TrainSettings {
+    fn default() -> Self {
+        Self {
+            steps: 2000,
+            batch_size: 1024,
+            max_staleness: 4,
+            micro_batch_tokens: const { NonZeroU32::new(1280).unwrap() },
+            recompute: Recompute::Auto,
+            checkpoint_every: const { NonZeroU64::new(10).unwrap() },
+            max_empty_steps: const { NonZeroU64::new(5).unwrap() },
+            shuffle_rewards: false,
+        }
+    }
+}
+
+/// When to keep only each layer's input, and compute the rest again in the backward pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Recompute {
+    /// For micro-batches that cannot be kept within the token budget.
+    Auto,
+    Always,
+    Never,
+}
+
+/// AdamW, after clipping by the global norm.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct OptimizerSettings {
+    pub(crate) learning_rate: f64,
+    pub(crate) betas: [f64; 2],
+    pub(crate) epsilon: f64,
+    pub(crate) weight_decay: f64,
+    pub(crate) max_grad_norm: f64,
+    schedule: Schedule,
+    warmup_steps: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Schedule {
+    Constant,
+    Linear,
+    Cosine,
+}
+
+impl Default for OptimizerSettings {
+    fn default() -> Self {
+        Self {
+            learning_rate: 1e-5,
+            betas: [0.9, 0.999],
+            epsilon: 1e-8,
+            weight_decay: 0.0,
+            max_grad_norm: 1.0,
+            schedule: Schedule::Constant,
+            warmup_steps: 0,
+        }
+    }
+}
+
+/// The first of `(key, holds, rule)` that does not hold, as a message.
+pub(crate) fn first_broken(section: &str, rules: &[(&str, bool, &str)]) -> Result<(), String> {
+    match rules.iter().find(|(_, holds, _)| !holds) {
+        Some((key, _, rule)) => Err(format!("{section}.{key} must {rule}")),
+        None => Ok(()),
+    }
+}
+
+pub(crate) fn is_non_negative(value: f64) -> bool {
+    value.is_finite() && value >= 0.0
+}
+
+impl OptimizerSettings {
+    pub fn validate(&self) -> Result<(), String> {
+        first_broken(
+            "optimizer",
+            &[
+                ("learning_rate", is_non_negative(self.learning_rate), "be 0 or more"),
+                (
+                    "betas",
+                    self.betas.iter().all(|beta| (0.0..1.0).contains(beta)),
+                    "be at least 0 and below 1",
+                ),
+                ("epsilon", self.epsilon.is_finite() && self.epsilon > 0.0, "be above 0"),
+                ("weight_decay", is_non_negative(self.weight_decay), "be 0 or more"),
+                ("max_grad_norm", self.max_grad_norm > 0.0, "be above 0, or inf for no clipping"),
+            ],
+        )
+    }
+
+    /// The rate after `done` of `total` updates, as in transformers.
+    pub(crate) fn rate(&self, done: u64, total: u64) -> f64 {
+        let warmup = self.warmup_steps;
+        if done < warmup {
+            return self.learning_rate * done as f64 / warmup as f64;
+        }
+        let progress = (done - warmup) as f64 / total.saturating_sub(warmup).max(1) as f64;
+        self.learning_rate
+            * match self.schedule {
+                Schedule::Constant => 1.0,
+                Schedule::Linear => 1.0 - progress,
+                Schedule::Cosine => (1.0 + (PI * progress).cos()) / 2.0,
+            }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn schedules_warm_up_from_zero_and_then_decay() {
+        for (schedule, late) in
+            [(Schedule::Constant, 2.0), (Schedule::Linear, 0.5), (Schedule::Cosine, 0.292_893)]
+        {
+            let settings = OptimizerSettings {
+                learning_rate: 2.0,
+                schedule,
+                warmup_steps: 2,
+                ..Default::default()
+            };
+            assert_eq!([0, 1, 2].map(|done| settings.rate(done, 10)), [0.0, 1.0, 2.0]);
+            assert!((settings.rate(8, 10) - late).abs() < 1e-6);
+        }
+    }
+}

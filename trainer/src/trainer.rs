@@ -1,0 +1,95 @@
+//! What a trainer is given, and what it gives back.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rollcage_kernels::Kernels;
+use rollcage_model::{AdapterShape, LoraSettings, Transformer};
+use rollcage_proto::client::Server;
+use rollcage_proto::v1::Plan;
+use rollcage_telemetry::Metrics;
+use tokio_util::sync::CancellationToken;
+use tonic::Code;
+
+use crate::learner::{DeviceLearner, Learner};
+use crate::session::Session;
+use crate::{EnvironmentEntry, Error, Evaluation, GrpoSettings, OptimizerSettings, TrainSettings};
+
+/// Recoveries in one run of the program. More would mean a fault that recovery does not cure.
+const MAX_RECOVERIES: u32 = 20;
+
+pub struct TrainerConfig {
+    pub folder: PathBuf,
+    /// For the saved adapter's `base_model_name_or_path`.
+    pub model_name: String,
+    pub plan: Plan,
+    pub environments: Vec<EnvironmentEntry>,
+    pub lora: LoraSettings,
+    pub train: TrainSettings,
+    pub grpo: GrpoSettings,
+    pub optimizer: OptimizerSettings,
+    /// Start an empty queue from the folder's newest checkpoint.
+    pub restore: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// Training starts or resumes after this step.
+    Started {
+        step: u64,
+    },
+    Waiting(&'a str),
+    Stepped {
+        step: u64,
+        metrics: &'a Metrics,
+    },
+    Evaluated(&'a Evaluation),
+}
+
+/// Where a run stood at its last checkpoint.
+#[derive(Clone, Debug, Default, serde::Serialize)]
+#[non_exhaustive]
+pub struct Summary {
+    pub step: u64,
+    pub updates: u64,
+    pub interrupted: bool,
+    pub first_evaluation: Option<Evaluation>,
+    pub last_evaluation: Option<Evaluation>,
+}
+
+pub struct Trainer {
+    pub(crate) config: TrainerConfig,
+    pub(crate) shape: AdapterShape,
+    pub(crate) learner: Box<dyn Learner>,
+}
+
+impl Trainer {
+    pub fn new<K: Kernels>(model: Arc<Transformer<K>>, config: TrainerConfig) -> Self {
+        let shape = AdapterShape::new(model.architecture(), &config.lora);
+        let learner = Box::new(DeviceLearner::new(model, shape.clone(), &config.optimizer));
+        Self { config, shape, learner }
+    }
+
+    /// Trains to the last step, or until `stop`, and leaves a committed checkpoint either way.
+    /// It blocks while it computes, so it needs a task of its own on a multi-threaded runtime.
+    pub async fn run(
+        mut self,
+        server: &Server,
+        stop: &CancellationToken,
+        events: &(dyn Fn(Event) + Sync),
+    ) -> Result<Summary, Error> {
+        let mut recoveries = 0;
+        loop {
+            match Session::run(&mut self, server, stop, events).await {
+                Err(Error::Server(status))
+                    if status.code() == Code::Aborted && recoveries < MAX_RECOVERIES =>
+                {
+                    tracing::warn!("{}; going back to the committed checkpoint", status.message());
+                    recoveries += 1;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+}
