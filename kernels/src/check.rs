@@ -10,6 +10,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use crate::cpu::Cpu;
+use crate::ops::Activation;
 use crate::{
     Cut, Derivatives, Draw, Extent, Heads, Kernels, Layout, Lora, Matrix, PAGE_TOKENS, Rotation,
     Run, Target, ops, reference,
@@ -138,10 +139,12 @@ fn linear(inputs: &mut Inputs) -> Vec<f32> {
             };
             errors.push(inputs.compare(
                 [[rows, from], [from, rank], [rank, to]],
-                |[x, a, b]| ops::linear(x, &frozen, Some(&Lora { a, b, scale: 0.3 })),
+                |[x, a, b]| {
+                    ops::linear(&Activation::kept(x), &frozen, Some(&Lora { a, b, scale: 0.3 }))
+                },
                 |[x, a, b]| plain(x, Some(Lora { a, b, scale: 0.3 })),
             ));
-            let fused = |[x]: [Tracked; 1]| ops::linear(x, &frozen, None);
+            let fused = |[x]: [Tracked; 1]| ops::linear(&Activation::kept(x), &frozen, None);
             errors.push(inputs.compare([[rows, from]], fused, |[x]| plain(x, None)));
         }
     }
@@ -153,7 +156,7 @@ fn rms_norm(inputs: &mut Inputs) -> Vec<f32> {
         let weight = inputs.matrix([1, len]);
         inputs.compare(
             [[rows, cols]],
-            |[x]| ops::rms_norm(x, &weight.clone().reshape([len]), 1e-3),
+            |[x]| ops::rms_norm(x, &weight.clone().reshape([len]), 1e-3).value,
             |[x]| reference::rms_norm(x, constant(&weight), 1e-3),
         )
     }))
@@ -175,7 +178,7 @@ fn swiglu(inputs: &mut Inputs) -> Vec<f32> {
     Vec::from([([1, 1], 1.0), ([3, 37], 120.0), ([60, 768], 6.0)].map(|(shape, spread)| {
         inputs.compare(
             [shape, shape],
-            |[gate, up]| ops::swiglu(gate * spread, up),
+            |[gate, up]| ops::swiglu(gate * spread, up).value,
             |[gate, up]| reference::swiglu(gate * spread, up),
         )
     }))

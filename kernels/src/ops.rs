@@ -8,8 +8,29 @@ use crate::{Derivatives, Fused, Heads, Kernels, Layout, Lora, Matrix, Rotation, 
 
 type Frozen<B> = <<B as Fused>::Base as Kernels>::Frozen;
 
+/// The input of a linear layer, which the backward pass of a low-rank update needs again. The
+/// results of RMSNorm and SwiGLU are cheap to compute twice, and keeping them would take half as
+/// much memory again.
+pub struct Activation<B: Fused> {
+    pub value: Matrix<B>,
+    again: Arc<dyn Fn() -> Matrix<B::Base> + Send + Sync>,
+}
+
+impl<B: Fused> Activation<B> {
+    /// Holds on to `value` until the backward pass.
+    pub fn kept(value: Matrix<B>) -> Self {
+        let kept = B::untracked(value.clone());
+        Self { value, again: Arc::new(move || kept.clone()) }
+    }
+}
+
 /// `x · Wᵀ + bias`, plus the low-rank update. The merged weight is never formed.
-pub fn linear<B: Fused>(x: Matrix<B>, weight: &Frozen<B>, lora: Option<&Lora<B>>) -> Matrix<B> {
+pub fn linear<B: Fused>(
+    x: &Activation<B>,
+    weight: &Frozen<B>,
+    lora: Option<&Lora<B>>,
+) -> Matrix<B> {
+    let (x, again) = (x.value.clone(), x.again.clone());
     let input = B::untracked(x.clone());
     let weight = weight.clone();
     let Some(lora) = lora else {
@@ -23,10 +44,10 @@ pub fn linear<B: Fused>(x: Matrix<B>, weight: &Frozen<B>, lora: Option<&Lora<B>>
         b: B::untracked(lora.b.clone()),
         scale: lora.scale,
     };
-    let (output, reduced) = B::Base::linear(input.clone(), &weight, Some(&update));
+    let (output, reduced) = B::Base::linear(input, &weight, Some(&update));
     let reduced = reduced.expect("an update yields its reduced input");
     B::track([x, lora.a.clone(), lora.b.clone()], output, move |grad| {
-        let saved = (&update, input.clone(), reduced.clone());
+        let saved = (&update, again(), reduced.clone());
         let grads = B::Base::linear_backward(grad, &weight, Some(saved));
         let [a, b] = grads.lora.expect("an update yields its gradients");
         [grads.input, a, b]
@@ -34,12 +55,18 @@ pub fn linear<B: Fused>(x: Matrix<B>, weight: &Frozen<B>, lora: Option<&Lora<B>>
 }
 
 /// See [`Kernels::rms_norm`].
-pub fn rms_norm<B: Fused>(x: Matrix<B>, weight: &Tensor<B::Base, 1>, epsilon: f32) -> Matrix<B> {
-    let (input, weight) = (B::untracked(x.clone()), weight.clone());
-    let output = B::Base::rms_norm(input.clone(), weight.clone(), epsilon);
-    B::track([x], output, move |grad| {
-        [B::Base::rms_norm_backward(grad, input.clone(), weight.clone(), epsilon)]
-    })
+pub fn rms_norm<B: Fused>(
+    x: Matrix<B>,
+    weight: &Tensor<B::Base, 1>,
+    epsilon: f32,
+) -> Activation<B> {
+    let saved = (B::untracked(x.clone()), weight.clone());
+    let (input, weight) = saved.clone();
+    let forward = move || B::Base::rms_norm(input.clone(), weight.clone(), epsilon);
+    let value = B::track([x], forward(), move |grad| {
+        [B::Base::rms_norm_backward(grad, saved.0.clone(), saved.1.clone(), epsilon)]
+    });
+    Activation { value, again: Arc::new(forward) }
 }
 
 /// See [`Kernels::rope`].
@@ -50,12 +77,14 @@ pub fn rope<B: Fused>(x: Matrix<B>, rotation: &Rotation<B::Base>) -> Matrix<B> {
 }
 
 /// See [`Kernels::swiglu`].
-pub fn swiglu<B: Fused>(gate: Matrix<B>, up: Matrix<B>) -> Matrix<B> {
+pub fn swiglu<B: Fused>(gate: Matrix<B>, up: Matrix<B>) -> Activation<B> {
     let saved = (B::untracked(gate.clone()), B::untracked(up.clone()));
-    let output = B::Base::swiglu(saved.0.clone(), saved.1.clone());
-    B::track([gate, up], output, move |grad| {
+    let inputs = saved.clone();
+    let forward = move || B::Base::swiglu(inputs.0.clone(), inputs.1.clone());
+    let value = B::track([gate, up], forward(), move |grad| {
         B::Base::swiglu_backward(grad, saved.0.clone(), saved.1.clone())
-    })
+    });
+    Activation { value, again: Arc::new(forward) }
 }
 
 /// See [`Kernels::attention`].

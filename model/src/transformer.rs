@@ -1,7 +1,8 @@
 //! The decoder-only transformer that Llama, Qwen2 and Qwen3 share.
 
 use burn::tensor::{Int, Tensor, TensorData};
-use rollcage_kernels::{Fused, Kernels, Matrix, Rotation, ops};
+use rollcage_kernels::ops::{self, Activation};
+use rollcage_kernels::{Fused, Kernels, Matrix, Rotation};
 
 use crate::checkpoint::Checkpoint;
 use crate::{Architecture, Error, LayerLora, ModelFiles, Module};
@@ -132,14 +133,14 @@ impl<K: Kernels> Transformer<K> {
     ) -> Matrix<B> {
         let (layer, is_last) = (&self.layers[index], index + 1 == self.layers.len());
         let norm = |x, weight| ops::rms_norm::<B>(x, weight, self.architecture.norm_epsilon);
-        let linear = |module: Module, x: &Matrix<B>| {
-            ops::linear(x.clone(), &layer.linears[module as usize], lora.get(module))
+        let linear = |module: Module, x: &Activation<B>| {
+            ops::linear(x, &layer.linears[module as usize], lora.get(module))
         };
 
         let x = norm(hidden.clone(), &layer.attention_norm);
         let [mut q, mut k, v] = [Module::Query, Module::Key, Module::Value].map(|m| linear(m, &x));
         if let Some([query_norm, key_norm]) = &layer.head_norms {
-            (q, k) = (norm(q, query_norm), norm(k, key_norm));
+            (q, k) = (norm(q, query_norm).value, norm(k, key_norm).value);
         }
         let mut attended = attend([ops::rope(q, rotation), ops::rope(k, rotation), v]);
         if is_last {
@@ -148,11 +149,11 @@ impl<K: Kernels> Transformer<K> {
             let rows = Tensor::<B, 1, Int>::from_data(rows, &self.device);
             (hidden, attended) = (hidden.select(0, rows.clone()), attended.select(0, rows));
         }
-        let hidden = linear(Module::Output, &attended) + hidden;
+        let hidden = linear(Module::Output, &Activation::kept(attended)) + hidden;
 
         let x = norm(hidden.clone(), &layer.mlp_norm);
         let gated = ops::swiglu(linear(Module::Gate, &x), linear(Module::Up, &x));
         let hidden = linear(Module::Down, &gated) + hidden;
-        if is_last { norm(hidden, &self.norm) } else { hidden }
+        if is_last { norm(hidden, &self.norm).value } else { hidden }
     }
 }

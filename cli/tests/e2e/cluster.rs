@@ -22,20 +22,43 @@ impl<'a> Cluster<'a> {
         let mut server = workspace.rollout_server(ANY_PORT);
         let address = server.grpc_address();
         let worker = workspace.worker(&tiny_model("qwen3"), &["--server", &address]);
-        Self { host: workspace.start(&["env-host", "--server", &address]), workspace, address, server, worker }
+        Self {
+            host: workspace.start(&["env-host", "--server", &address]),
+            workspace,
+            address,
+            server,
+            worker,
+        }
     }
 
     fn trainer(&self, out: &str, set: &str) -> Process {
-        self.workspace.start(&["trainer", "tiny.toml", "--server", &self.address, "--out", out, "--set", set])
+        self.workspace.start(&[
+            "trainer",
+            "tiny.toml",
+            "--server",
+            &self.address,
+            "--out",
+            out,
+            "--set",
+            set,
+        ])
     }
 
     fn status(&self) -> Value {
-        json_lines(&self.workspace.start(&["status", "--server", &self.address, "--json"]).succeeds().stdout()).remove(0)
+        json_lines(
+            &self
+                .workspace
+                .start(&["status", "--server", &self.address, "--json"])
+                .succeeds()
+                .stdout(),
+        )
+        .remove(0)
     }
 }
 
 fn is_healthy(process: &mut Process) -> bool {
-    let mut stream = TcpStream::connect(process.says("health at http://").trim_end_matches("/health")).unwrap();
+    let mut stream =
+        TcpStream::connect(process.says("health at http://").trim_end_matches("/health")).unwrap();
     stream.write_all(b"GET /health HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n").unwrap();
     let mut reply = String::new();
     stream.read_to_string(&mut reply).unwrap();
@@ -63,8 +86,10 @@ fn four_processes_train_exactly_like_one_even_when_each_is_killed() {
     assert_eq!(workspace.outcome("cluster"), workspace.outcome("single"));
 
     let status = cluster.status();
-    let [trained, flat] = ["groups/trained", "groups/dropped_flat"].map(|name| workspace.series("cluster", name).iter().sum::<f64>());
-    let counts = ["accepted", "queued", "leased", "trained", "dropped"].map(|name| status[name].as_f64().unwrap());
+    let [trained, flat] = ["groups/trained", "groups/dropped_flat"]
+        .map(|name| workspace.series("cluster", name).iter().sum::<f64>());
+    let counts = ["accepted", "queued", "leased", "trained", "dropped"]
+        .map(|name| status[name].as_f64().unwrap());
     assert_eq!(counts, [trained + flat, 0.0, 0.0, trained, flat]);
     assert_eq!(status["waiting_for"], "nothing: the run is complete");
     for role in [cluster.host, cluster.worker, cluster.server] {
@@ -79,11 +104,15 @@ fn a_replaced_trainer_exits_and_roles_that_do_not_belong_are_told_why() {
     let cluster = Cluster::start(&workspace);
     let mut first = cluster.trainer("first", "train.steps=100000");
     first.says("step      2/");
-    workspace.worker(&tiny_model("qwen2"), &["--server", &cluster.address]).fails_with(&["same model"]);
+    workspace
+        .worker(&tiny_model("qwen2"), &["--server", &cluster.address])
+        .fails_with(&["same model"]);
     cluster.trainer("reseeded", "seed=1").fails_with(&["holds a run with another", "--data"]);
     workspace.rollout_server(ANY_PORT).fails_with(&["in use by another rollout server", "--data"]);
 
-    cluster.trainer("second", "train.steps=100000").fails_with(&["committed checkpoint is not here", "--out"]);
+    cluster
+        .trainer("second", "train.steps=100000")
+        .fails_with(&["committed checkpoint is not here", "--out"]);
     first.fails_with(&["another trainer has attached"]);
 }
 

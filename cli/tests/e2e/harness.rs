@@ -96,7 +96,10 @@ impl Process {
         assert_eq!(self.exit().code(), Some(1), "{}", self.stderr());
         let stderr = self.stderr();
         let last = stderr.lines().last().unwrap();
-        assert!(last.starts_with("error: ") && expected.iter().all(|part| last.contains(part)), "{stderr}");
+        assert!(
+            last.starts_with("error: ") && expected.iter().all(|part| last.contains(part)),
+            "{stderr}"
+        );
         self
     }
 
@@ -104,8 +107,13 @@ impl Process {
     pub(crate) fn says(&mut self, marker: &str) -> String {
         wait_until(marker, || {
             let (ended, all) = (self.child.try_wait().unwrap(), self.stdout() + &self.stderr());
-            let line = all.split_inclusive('\n').find_map(|line| line.strip_suffix('\n')?.split_once(marker));
-            assert!(line.is_some() || ended.is_none(), "it ended without saying `{marker}`:\n{all}");
+            let line = all
+                .split_inclusive('\n')
+                .find_map(|line| line.strip_suffix('\n')?.split_once(marker));
+            assert!(
+                line.is_some() || ended.is_none(),
+                "it ended without saying `{marker}`:\n{all}"
+            );
             line.map(|(_, rest)| rest.to_owned())
         })
     }
@@ -121,7 +129,12 @@ pub(crate) struct Workspace(TempDir);
 impl Workspace {
     pub(crate) fn new() -> Self {
         let workspace = Self(tempfile::tempdir().unwrap());
-        let row = |n| format!(r#"{{"prompt": "q{n}", "chosen": "yes", "rejected": "no", "subset": "s{}"}}"#, n % 2);
+        let row = |n| {
+            format!(
+                r#"{{"prompt": "q{n}", "chosen": "yes", "rejected": "no", "subset": "s{}"}}"#,
+                n % 2
+            )
+        };
         workspace.write("items.jsonl", &Vec::from_iter((0..10).map(row)).join("\n"));
         let recipe = format!(
             r#"
@@ -167,7 +180,12 @@ impl Workspace {
         let output = tempfile::tempdir().unwrap();
         let [out, err] = ["out", "err"].map(|name| File::create(output.path().join(name)).unwrap());
         let mut command = Command::new(env!("CARGO_BIN_EXE_rollcage"));
-        command.args(args).envs(variables.iter().copied()).current_dir(&self.0).stdout(out).stderr(err);
+        command
+            .args(args)
+            .envs(variables.iter().copied())
+            .current_dir(&self.0)
+            .stdout(out)
+            .stderr(err);
         Process { child: command.spawn().unwrap(), output }
     }
 
@@ -182,13 +200,22 @@ impl Workspace {
     }
 
     pub(crate) fn worker(&self, model: &str, more: &[&str]) -> Process {
-        self.start(&[&["inference-worker", "--grpc", ANY_PORT, "--http", ANY_PORT, "--model", model], more].concat())
+        self.start(
+            &[
+                &["inference-worker", "--grpc", ANY_PORT, "--http", ANY_PORT, "--model", model],
+                more,
+            ]
+            .concat(),
+        )
     }
 
     /// Without the timings.
     pub(crate) fn metrics(&self, out: &str) -> Vec<Value> {
-        let mut rows = json_lines(&fs::read_to_string(self.path(out).join("metrics.jsonl")).unwrap());
-        rows.iter_mut().for_each(|row| row.as_object_mut().unwrap().retain(|name, _| !name.starts_with("time/")));
+        let mut rows =
+            json_lines(&fs::read_to_string(self.path(out).join("metrics.jsonl")).unwrap());
+        rows.iter_mut().for_each(|row| {
+            row.as_object_mut().unwrap().retain(|name, _| !name.starts_with("time/"))
+        });
         rows
     }
 
@@ -201,13 +228,25 @@ impl Workspace {
     pub(crate) fn outcome(&self, out: &str) -> [String; 4] {
         let read = |file| fs::read(self.path(out).join(file)).unwrap();
         let metrics = Value::from(self.metrics(out)).to_string().into_bytes();
-        [read("adapter/adapter_model.safetensors"), read("samples/train.jsonl"), read("samples/eval.jsonl"), metrics]
-            .map(|bytes| rollcage_proto::weights::digest(&bytes))
+        [
+            read("adapter/adapter_model.safetensors"),
+            read("samples/train.jsonl"),
+            read("samples/eval.jsonl"),
+            metrics,
+        ]
+        .map(|bytes| rollcage_proto::weights::digest(&bytes))
     }
 
     /// A copy of a tiny model, with its adapter, for a test to damage or change.
     pub(crate) fn copy_model(&self, name: &str) -> String {
-        assert!(Command::new("cp").args(["-R", &tiny_model(name), "model"]).current_dir(&self.0).status().unwrap().success());
+        assert!(
+            Command::new("cp")
+                .args(["-R", &tiny_model(name), "model"])
+                .current_dir(&self.0)
+                .status()
+                .unwrap()
+                .success()
+        );
         self.path("model").display().to_string()
     }
 
@@ -229,9 +268,14 @@ pub(crate) fn ids(ids: &[u32]) -> Kind {
 }
 
 pub(crate) fn chat(messages: &Value, reply_prefix: &str, kwargs: Value) -> Kind {
-    let message = |m: &Value| ChatMessage { role: parse(&m["role"]), content: parse(&m["content"]) };
+    let message =
+        |m: &Value| ChatMessage { role: parse(&m["role"]), content: parse(&m["content"]) };
     let messages = messages.as_array().unwrap().iter().map(message).collect();
-    Kind::Chat(Chat { messages, reply_prefix: reply_prefix.into(), template_kwargs_json: kwargs.to_string() })
+    Kind::Chat(Chat {
+        messages,
+        reply_prefix: reply_prefix.into(),
+        template_kwargs_json: kwargs.to_string(),
+    })
 }
 
 /// Exactly `max_new_tokens` tokens.
@@ -240,7 +284,12 @@ pub(crate) fn sampling(temperature: f32, max_new_tokens: u32) -> Sampling {
 }
 
 pub(crate) fn request(prompt: Kind, sampling: Sampling, completions: u32) -> GenerateRequest {
-    GenerateRequest { prompt: Some(Prompt { kind: Some(prompt) }), sampling: Some(sampling), completions, ..Default::default() }
+    GenerateRequest {
+        prompt: Some(Prompt { kind: Some(prompt) }),
+        sampling: Some(sampling),
+        completions,
+        ..Default::default()
+    }
 }
 
 pub(crate) fn trajectories(response: GenerateResponse) -> Vec<Trajectory> {
@@ -252,19 +301,36 @@ impl Sampler {
         Self { client: rollcage_proto::client::worker(&process.grpc_address()).unwrap(), process }
     }
 
-    pub(crate) async fn generate(&self, request: GenerateRequest) -> Result<GenerateResponse, Status> {
+    pub(crate) async fn generate(
+        &self,
+        request: GenerateRequest,
+    ) -> Result<GenerateResponse, Status> {
         Ok(self.client.clone().generate(request).await?.into_inner())
     }
 
-    pub(crate) async fn score_with(&self, prompt: Kind, continuations: &[Vec<u32>], rest: ScoreRequest) -> Result<ScoreResponse, Status> {
+    pub(crate) async fn score_with(
+        &self,
+        prompt: Kind,
+        continuations: &[Vec<u32>],
+        rest: ScoreRequest,
+    ) -> Result<ScoreResponse, Status> {
         let continuations = continuations.iter().map(|ids| Tokens { ids: ids.clone() }).collect();
-        let request = ScoreRequest { prompt: Some(Prompt { kind: Some(prompt) }), continuations, ..rest };
+        let request =
+            ScoreRequest { prompt: Some(Prompt { kind: Some(prompt) }), continuations, ..rest };
         Ok(self.client.clone().score(request).await?.into_inner())
     }
 
     /// The prompt's ids, and all the log-probabilities in one list.
-    pub(crate) async fn score(&self, prompt: Kind, continuations: &[Vec<u32>]) -> (Vec<u32>, Vec<f32>) {
-        let response = self.score_with(prompt, continuations, ScoreRequest::default()).await.unwrap();
-        (response.prompt, response.continuations.into_iter().flat_map(|logprobs| logprobs.values).collect())
+    pub(crate) async fn score(
+        &self,
+        prompt: Kind,
+        continuations: &[Vec<u32>],
+    ) -> (Vec<u32>, Vec<f32>) {
+        let response =
+            self.score_with(prompt, continuations, ScoreRequest::default()).await.unwrap();
+        (
+            response.prompt,
+            response.continuations.into_iter().flat_map(|logprobs| logprobs.values).collect(),
+        )
     }
 }

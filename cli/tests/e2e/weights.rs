@@ -26,18 +26,24 @@ struct Publisher {
 impl Publisher {
     async fn start(workspace: &Workspace) -> Self {
         let mut process = workspace.rollout_server(ANY_PORT);
-        let (address, folder) = (process.grpc_address(), std::path::PathBuf::from(tiny_model("qwen3")));
+        let (address, folder) =
+            (process.grpc_address(), std::path::PathBuf::from(tiny_model("qwen3")));
         let files = ModelFiles::open(&folder).unwrap();
-        let base = Transformer::<Cpu>::load(&files, &Default::default()).unwrap().fingerprint().to_owned();
+        let base =
+            Transformer::<Cpu>::load(&files, &Default::default()).unwrap().fingerprint().to_owned();
         let server = Server::new(&address).unwrap();
-        let plan = Plan { model: base.clone(), environments: vec!["none".into()], ..Default::default() };
+        let plan =
+            Plan { model: base.clone(), environments: vec!["none".into()], ..Default::default() };
         let token = rpc!(server, attach, plan).await.unwrap().token;
         let adapter = Adapter::load(&folder.join("adapter"), &files.architecture).unwrap();
         Self { server, address, token, adapter, base, _process: process }
     }
 
     fn scaled(&self, strength: f32) -> Adapter {
-        Adapter { values: self.adapter.values.iter().map(|value| value * strength).collect(), ..self.adapter.clone() }
+        Adapter {
+            values: self.adapter.values.iter().map(|value| value * strength).collect(),
+            ..self.adapter.clone()
+        }
     }
 
     async fn store(&self, bytes: Vec<u8>) -> Version {
@@ -46,9 +52,19 @@ impl Publisher {
 
     /// A commit of the same step makes its weights the head.
     async fn make_head(&self, weights: &Version) -> Result<Done, Status> {
-        let previous = rpc!(self.server, status, StatusRequest {}).await?.committed.unwrap_or_default().name;
-        let checkpoint = Checkpoint { name: weights.digest.clone(), weights: Some(weights.clone()), ..Default::default() };
-        let request = CommitRequest { token: self.token.clone(), previous, checkpoint: Some(checkpoint), stage_end: 7 };
+        let previous =
+            rpc!(self.server, status, StatusRequest {}).await?.committed.unwrap_or_default().name;
+        let checkpoint = Checkpoint {
+            name: weights.digest.clone(),
+            weights: Some(weights.clone()),
+            ..Default::default()
+        };
+        let request = CommitRequest {
+            token: self.token.clone(),
+            previous,
+            checkpoint: Some(checkpoint),
+            stage_end: 7,
+        };
         rpc!(self.server, commit, request).await
     }
 
@@ -60,7 +76,8 @@ impl Publisher {
 
     /// Returns once the worker has offered itself for rollouts.
     async fn follower(&self, workspace: &Workspace) -> Sampler {
-        let worker = Sampler::new(workspace.worker(&tiny_model("qwen3"), &["--server", &self.address]));
+        let worker =
+            Sampler::new(workspace.worker(&tiny_model("qwen3"), &["--server", &self.address]));
         for _ in 0..10_000 {
             if !rpc!(self.server, status, StatusRequest {}).await.unwrap().workers.is_empty() {
                 return worker;
@@ -71,9 +88,17 @@ impl Publisher {
     }
 
     /// What a new worker says with these weights as a PEFT folder.
-    async fn fresh_answer(&self, workspace: &Workspace, strength: f32, request: GenerateRequest) -> GenerateResponse {
+    async fn fresh_answer(
+        &self,
+        workspace: &Workspace,
+        strength: f32,
+        request: GenerateRequest,
+    ) -> GenerateResponse {
         self.scaled(strength).save(&workspace.path("peft"), "tiny").unwrap();
-        Sampler::new(workspace.worker(&tiny_model("qwen3"), &["--adapter", "peft"])).generate(request).await.unwrap()
+        Sampler::new(workspace.worker(&tiny_model("qwen3"), &["--adapter", "peft"]))
+            .generate(request)
+            .await
+            .unwrap()
     }
 }
 
@@ -96,7 +121,10 @@ async fn a_late_worker_joins_with_the_head_and_old_requests_keep_their_version()
     let (during, after) = tokio::join!(worker.generate(question(Some(&old), 500)), swap);
     assert_eq!(during.unwrap(), publisher.fresh_answer(&workspace, 1.0, question(None, 500)).await);
     assert_eq!(after, publisher.fresh_answer(&workspace, -0.5, question(None, 5)).await);
-    assert_ne!(trajectories(after), trajectories(worker.generate(question(Some(&old), 5)).await.unwrap()));
+    assert_ne!(
+        trajectories(after),
+        trajectories(worker.generate(question(Some(&old), 5)).await.unwrap())
+    );
 }
 
 #[tokio::test]
@@ -110,19 +138,32 @@ async fn weights_that_do_not_load_are_refused_and_the_old_ones_keep_serving() {
     assert_eq!(publisher.make_head(&unknown).await.unwrap_err().code(), Code::NotFound);
 
     let torn = publisher.store(publisher.scaled(2.0).to_bytes(&publisher.base)).await;
-    let stored = workspace.path(&format!("queue/weights/{:010}-{}.safetensors", torn.step, torn.digest));
+    let stored =
+        workspace.path(&format!("queue/weights/{:010}-{}.safetensors", torn.step, torn.digest));
     let whole = fs::read(&stored).unwrap();
     fs::write(&stored, &whole[..whole.len() / 2]).unwrap();
     let foreign = publisher.store(publisher.scaled(3.0).to_bytes("another model")).await;
     let poisoned = publisher.store(publisher.scaled(f32::NAN).to_bytes(&publisher.base)).await;
-    for (version, expected) in [(&foreign, "other base weights"), (&poisoned, "not finite"), (&torn, "digest")] {
+    for (version, expected) in
+        [(&foreign, "other base weights"), (&poisoned, "not finite"), (&torn, "digest")]
+    {
         publisher.make_head(version).await.unwrap();
         worker.process.says(expected);
-        assert!(worker.generate(question(Some(version), 1)).await.unwrap_err().message().contains(expected));
+        assert!(
+            worker
+                .generate(question(Some(version), 1))
+                .await
+                .unwrap_err()
+                .message()
+                .contains(expected)
+        );
         assert_eq!(worker.generate(question(None, 1)).await.unwrap().weights_digest, good.digest);
     }
     fs::write(&stored, whole).unwrap();
-    assert_eq!(worker.generate(question(Some(&torn), 1)).await.unwrap().weights_digest, torn.digest);
+    assert_eq!(
+        worker.generate(question(Some(&torn), 1)).await.unwrap().weights_digest,
+        torn.digest
+    );
 }
 
 #[test]
@@ -130,7 +171,10 @@ fn a_faulty_peft_folder_is_refused_by_file_or_tensor() {
     let workspace = Workspace::new();
     let model = workspace.copy_model("qwen3");
     let load = || workspace.worker(&model, &["--adapter", "model/adapter"]);
-    let (tensors, config) = (workspace.path("model/adapter/adapter_model.safetensors"), "model/adapter/adapter_config.json");
+    let (tensors, config) = (
+        workspace.path("model/adapter/adapter_model.safetensors"),
+        "model/adapter/adapter_config.json",
+    );
     let whole = fs::read(&tensors).unwrap();
 
     fs::write(&tensors, &whole[..whole.len() - 9]).unwrap();

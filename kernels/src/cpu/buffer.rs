@@ -8,7 +8,7 @@ use rayon::prelude::*;
 /// Below this many floats, waking another thread costs more than it saves.
 const TASK_FLOATS: usize = 16 * 1024;
 
-/// A strided matrix. Every element lies within `data`.
+/// A strided matrix. Every element lies within `data`, and one of the strides is 1.
 #[derive(Clone, Copy)]
 pub(super) struct View<'a> {
     data: &'a [f32],

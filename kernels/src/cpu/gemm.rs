@@ -3,13 +3,15 @@
 //! Each output is a single chain of multiply-adds in order of `k`. Tile sizes, threads and
 //! neighbouring rows cannot change that chain, so they cannot change a result.
 
-use std::array;
-
 use pulp::Simd;
 use rayon::prelude::*;
 
 use super::buffer::{Cursor, Output, View, share};
 use super::simd::{lanes, vectorize};
+
+/// Steps of `k` in one turn of the inner loop. When the core is shared with another thread, the
+/// loop is limited by its number of instructions, not by its multiplications.
+const UNROLL: usize = 4;
 
 /// Columns in a panel: two vectors.
 pub(super) fn panel_width() -> usize {
@@ -80,7 +82,7 @@ pub(super) struct Destination {
     pub(super) accumulate: bool,
 }
 
-/// Memory to pull into the cache meanwhile, at an even pace. It need not be valid.
+/// Memory to pull into the cache meanwhile: a row for each `k`. It need not be valid.
 #[derive(Clone, Copy)]
 pub(super) struct Upcoming {
     pub(super) ptr: *const u8,
@@ -116,18 +118,19 @@ unsafe fn multiply_tiles<S: Simd, P: Panel>(
     to: Destination,
     next: Upcoming,
 ) {
-    let [rows, depth] = a.shape();
+    let rows = a.shape()[0];
     // Two accumulators a row, and four registers for the operands.
     let tall = S::F32_LANES != 8;
     let tiles = rows.div_ceil(if tall { 8 } else { 6 });
     let (height, taller) = (rows / tiles, rows % tiles);
-    let pace = next.bytes_per_k.div_ceil(tiles);
     let mut first = 0;
     for index in 0..tiles {
         let height = height + usize::from(index < taller);
         let a = a.rows(first..first + height);
         let to = Destination { out: to.out.at(first, 0), ..to };
-        let next = Upcoming { ptr: next.ptr.wrapping_add(index * depth * pace), bytes_per_k: pace };
+        // A tile fetches one row in every `UNROLL`, and the first few tiles take different ones.
+        let skipped = index * UNROLL / tiles.min(UNROLL) % UNROLL;
+        let next = Upcoming { ptr: next.ptr.wrapping_add(skipped * next.bytes_per_k), ..next };
         // SAFETY: the caller's promise, for this tile's rows.
         unsafe {
             match height {
@@ -155,7 +158,6 @@ unsafe fn tile<S: Simd, P: Panel, const ROWS: usize>(
     to: Destination,
     next: Upcoming,
 ) {
-    let [row_stride, col_stride] = a.strides();
     let whole = to.cols == 2 * S::F32_LANES;
     let existing = Floats { ptr: to.out.ptr, stride: to.out.stride };
     let mut sums = [[simd.splat_f32s(0.0); 2]; ROWS];
@@ -170,15 +172,10 @@ unsafe fn tile<S: Simd, P: Panel, const ROWS: usize>(
                 sums[row] = Narrow { floats: existing, cols: to.cols }.row(simd, row);
             }
         }
-        let left: [*const f32; ROWS] = array::from_fn(|row| a.as_ptr().add(row * row_stride));
-        for k in 0..a.shape()[1] {
-            prefetch(next.ptr.wrapping_add(k * next.bytes_per_k));
-            let [low, high] = panel.row(simd, k);
-            for row in 0..ROWS {
-                let value = simd.splat_f32s(*left[row].add(k * col_stride));
-                sums[row][0] = simd.mul_add_e_f32s(value, low, sums[row][0]);
-                sums[row][1] = simd.mul_add_e_f32s(value, high, sums[row][1]);
-            }
+        // One of a view's strides is 1. As a constant, it becomes part of the instructions.
+        match a.strides() {
+            [stride, 1] => sweep(simd, &mut sums, a, [stride, 1], panel, next),
+            [_, stride] => sweep(simd, &mut sums, a, [1, stride], panel, next),
         }
         if whole {
             for row in 0..ROWS {
@@ -193,19 +190,60 @@ unsafe fn tile<S: Simd, P: Panel, const ROWS: usize>(
     }
 }
 
+/// Adds `a · panel` to `sums`.
+#[inline(always)]
+unsafe fn sweep<S: Simd, P: Panel, const ROWS: usize>(
+    simd: S,
+    sums: &mut [[S::f32s; 2]; ROWS],
+    a: View,
+    [row_stride, col_stride]: [usize; 2],
+    panel: P,
+    next: Upcoming,
+) {
+    let depth = a.shape()[1];
+    // A closure might not be inlined, and would then lose the vector instructions.
+    macro_rules! step {
+        ($k:expr) => {
+            // SAFETY: a view's elements are in bounds; the panel is the caller's promise.
+            unsafe {
+                let [low, high] = panel.row(simd, $k);
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    let value =
+                        simd.splat_f32s(*a.as_ptr().add(row * row_stride).add($k * col_stride));
+                    *sums = [
+                        simd.mul_add_e_f32s(value, low, sums[0]),
+                        simd.mul_add_e_f32s(value, high, sums[1]),
+                    ];
+                }
+            }
+        };
+    }
+    for turn in 0..depth / UNROLL {
+        let k = turn * UNROLL;
+        prefetch(next.ptr.wrapping_add(k * next.bytes_per_k));
+        step!(k);
+        step!(k + 1);
+        step!(k + 2);
+        step!(k + 3);
+    }
+    for k in depth - depth % UNROLL..depth {
+        step!(k);
+    }
+}
+
 /// `a · b` for any width of `b`, on this thread.
 ///
 /// # Safety
 /// `out` must have room for the product, be in use nowhere else, and be initialised if it
 /// accumulates.
 pub(super) unsafe fn multiply_at(out: Cursor, a: View, b: View, accumulate: bool) {
-    /// Rows of `b` to keep in the cache at once.
-    const DEPTH: usize = 128;
     let ([depth, cols], [stride, col_stride]) = (b.shape(), b.strides());
     assert!(a.shape()[1] == depth && col_stride == 1);
     let width = panel_width();
-    for start in (0..depth).step_by(DEPTH) {
-        let block = start..depth.min(start + DEPTH);
+    // Rows that are far apart crowd into few cache sets, so fewer of them stay there at once.
+    let block_depth = if stride > 64 { 64 } else { 256 };
+    for start in (0..depth).step_by(block_depth) {
+        let block = start..depth.min(start + block_depth);
         let (a, b) = (a.cols(block.clone()), b.rows(block));
         for col in (0..cols).step_by(width) {
             let floats = Floats { ptr: b.as_ptr().wrapping_add(col), stride };
@@ -214,7 +252,11 @@ pub(super) unsafe fn multiply_at(out: Cursor, a: View, b: View, accumulate: bool
                 cols: width.min(cols - col),
                 accumulate: accumulate || start > 0,
             };
-            let next = Upcoming { ptr: floats.ptr.cast(), bytes_per_k: 0 };
+            let following = if stride <= width { block_depth * stride } else { col + 2 * width };
+            let next = Upcoming {
+                ptr: b.as_ptr().wrapping_add(following).cast(),
+                bytes_per_k: 4 * stride,
+            };
             // SAFETY: the panel lies within `b`; the rest is the caller's promise.
             unsafe {
                 if to.cols == width {
@@ -238,7 +280,7 @@ pub(super) fn multiply_into(out: &mut [f32], stride: usize, a: View, b: View, ac
 /// `a · b` on all threads, where one of the product's sides is short.
 pub(super) fn multiply(a: View, b: View) -> Vec<f32> {
     const TASK_ROWS: usize = 48;
-    const TASK_COLS: usize = 96;
+    const TASK_COLS: usize = 288;
     let (rows, cols) = (a.shape()[0], b.shape()[1]);
     assert!(b.shape()[0] > 0);
     let (row_parts, col_parts) = (rows.div_ceil(TASK_ROWS), cols.div_ceil(TASK_COLS));

@@ -109,10 +109,8 @@ impl Panels {
                         out.at(row, cols.start).write(&bias[cols.clone()]);
                     }
                 }
-                self.multiply_block(out, x.rows(part.clone()), panels, bias.is_some());
-                if let Some((a, b)) = update {
-                    gemm::multiply_at(out.at(0, cols.start), a.rows(part), b.cols(cols), true);
-                }
+                let update = update.map(|(a, b)| (a.rows(part.clone()), b));
+                self.multiply_block(out, x.rows(part), update, panels, bias.is_some());
             }
         });
         // SAFETY: the blocks cover the output.
@@ -121,7 +119,14 @@ impl Panels {
 
     /// # Safety
     /// As [`gemm::multiply_at`], for the columns of `panels`.
-    unsafe fn multiply_block(&self, out: Cursor, x: View, panels: Range<usize>, accumulate: bool) {
+    unsafe fn multiply_block(
+        &self,
+        out: Cursor,
+        x: View,
+        update: Option<(View, View)>,
+        panels: Range<usize>,
+        accumulate: bool,
+    ) {
         let words = self.lines.as_ptr().cast::<u32>();
         for block in self.blocks() {
             let a = x.cols(block.clone());
@@ -148,6 +153,10 @@ impl Panels {
                     } else {
                         let floats = Floats { ptr: ptr.cast(), stride: self.width };
                         gemm::multiply_panel(a, floats, to, next);
+                    }
+                    // Now, while these outputs are still in the cache.
+                    if let Some((a, b)) = update.filter(|_| block.end == self.depth) {
+                        gemm::multiply_at(to.out, a, b.cols(col..col + to.cols), true);
                     }
                 }
             }

@@ -63,27 +63,27 @@ impl Isa {
 /// must be `#[inline(always)]`, or it is compiled without those instructions.
 macro_rules! vectorize {
     (|$simd:ident| $body:expr) => {{
-        use $crate::cpu::simd::Isa;
+        use $crate::cpu::simd::{Isa, enabled};
         match Isa::current() {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512($simd) => pulp::Simd::vectorize(
+            Isa::Avx512($simd) => enabled(
                 $simd,
                 #[inline(always)]
                 || $body,
             ),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2($simd) => pulp::Simd::vectorize(
+            Isa::Avx2($simd) => enabled(
                 $simd,
                 #[inline(always)]
                 || $body,
             ),
             #[cfg(target_arch = "aarch64")]
-            Isa::Neon($simd) => pulp::Simd::vectorize(
+            Isa::Neon($simd) => enabled(
                 $simd,
                 #[inline(always)]
                 || $body,
             ),
-            Isa::Portable($simd) => pulp::Simd::vectorize(
+            Isa::Portable($simd) => enabled(
                 $simd,
                 #[inline(always)]
                 || $body,
@@ -92,6 +92,13 @@ macro_rules! vectorize {
     }};
 }
 pub(super) use vectorize;
+
+/// The `FnOnce` bound matters: a closure that is inferred to be `Fn` gets called through a shim
+/// that may not be inlined, and then runs fifty times slower.
+#[inline(always)]
+pub(super) fn enabled<S: Simd, T>(simd: S, body: impl FnOnce() -> T) -> T {
+    simd.vectorize(body)
+}
 
 /// Floats in one vector.
 #[inline(always)]

@@ -46,7 +46,11 @@ impl Objective for Likelihood {
     }
 
     fn terms(&self, example: &Example, tokens: &[Token]) -> Vec<Term> {
-        let term = |token: &Token| Term { loss: -example.weight * token.logprob, by_logprob: -example.weight, ..Default::default() };
+        let term = |token: &Token| Term {
+            loss: -example.weight * token.logprob,
+            by_logprob: -example.weight,
+            ..Default::default()
+        };
         tokens.iter().map(term).collect()
     }
 }
@@ -80,7 +84,12 @@ fn objective(config: &Value) -> Box<dyn Objective> {
     Box::new(settings)
 }
 
-fn gradient(learner: &mut dyn Learner, objective: &dyn Objective, groups: &[ValidGroup], settings: Value) -> Measured {
+fn gradient(
+    learner: &mut dyn Learner,
+    objective: &dyn Objective,
+    groups: &[ValidGroup],
+    settings: Value,
+) -> Measured {
     accumulate(learner, objective, groups, &parse(&settings), &CancellationToken::new()).unwrap()
 }
 
@@ -93,20 +102,25 @@ impl Oracle {
         let files = ModelFiles::open(folder).unwrap();
         Self {
             folder: folder.to_owned(),
-            expected: serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap()).unwrap(),
+            expected: serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap())
+                .unwrap(),
             model: Arc::new(Transformer::load(&files, &Default::default()).unwrap()),
             adapter: Adapter::load(&folder.join("adapter"), &files.architecture).unwrap(),
         }
     }
 
     fn all() -> Vec<Self> {
-        let all: Vec<_> = fs::read_dir(Self::root()).unwrap().map(|entry| Self::open(&entry.unwrap().path())).collect();
+        let all: Vec<_> = fs::read_dir(Self::root())
+            .unwrap()
+            .map(|entry| Self::open(&entry.unwrap().path()))
+            .collect();
         assert!(all.len() >= 6);
         all
     }
 
     fn learner(&self, optimizer: Value) -> DeviceLearner<Cpu> {
-        let mut learner = DeviceLearner::new(self.model.clone(), self.adapter.shape.clone(), &parse(&optimizer));
+        let mut learner =
+            DeviceLearner::new(self.model.clone(), self.adapter.shape.clone(), &parse(&optimizer));
         learner.restore(LearnerState::new(self.adapter.values.clone()));
         learner
     }
@@ -120,20 +134,38 @@ impl Oracle {
             Trajectory {
                 tokens: parse(&completion["ids"]),
                 logprobs: sampler.next().unwrap(),
-                mask: parse::<Vec<u8>>(&completion["mask"]).into_iter().map(|flag| flag == 1).collect(),
+                mask: parse::<Vec<u8>>(&completion["mask"])
+                    .into_iter()
+                    .map(|flag| flag == 1)
+                    .collect(),
                 kept: sets.filter(|_| case["config"]["use_allowed"] == true).collect(),
-                finish_reason: if completion["truncated"] == true { FinishReason::Length } else { FinishReason::Stop }.into(),
+                finish_reason: if completion["truncated"] == true {
+                    FinishReason::Length
+                } else {
+                    FinishReason::Stop
+                }
+                .into(),
                 score: parse(&completion["reward"]),
             }
         };
         let groups = batch["groups"].as_array().unwrap().iter().map(|group| ScoredDataGroup {
             prompt: parse(&group["prompt_ids"]),
-            trajectories: group["completions"].as_array().unwrap().iter().map(&mut trajectory).collect(),
+            trajectories: group["completions"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(&mut trajectory)
+                .collect(),
             temperature: parse(&case["config"]["temperature"]),
             allowed: Vec::new(),
             max_new_tokens: parse(&batch["max_new_tokens"]),
         });
-        groups.map(|group| ValidGroup::new(group, GroupLimits { vocab_size: 320, context_length: 512 }).unwrap()).collect()
+        groups
+            .map(|group| {
+                ValidGroup::new(group, GroupLimits { vocab_size: 320, context_length: 512 })
+                    .unwrap()
+            })
+            .collect()
     }
 
     /// A flat vector as PEFT's named tensors.
@@ -178,7 +210,8 @@ fn every_loss_and_gradient_equals_the_reference() {
                 }
             }
 
-            let (actual, expected) = (oracle.named(learner.take_gradient().unwrap()), oracle.stored(&case["grads"]));
+            let (actual, expected) =
+                (oracle.named(learner.take_gradient().unwrap()), oracle.stored(&case["grads"]));
             assert!(actual.keys().eq(expected.keys()));
             for (tensor, expected) in &expected {
                 let error = relative_error(&actual[tensor], expected);
@@ -204,9 +237,12 @@ fn adamw_steps_equal_the_reference() {
             assert!((measured.loss() - parse::<f64>(&adamw["losses"][step])).abs() < ABSOLUTE);
             assert!((norm / parse::<f64>(&adamw["grad_norms"][step]) - 1.0).abs() < RELATIVE);
         }
-        let (start, end) = (oracle.named(oracle.adapter.values.clone()), oracle.named(learner.parameters()));
+        let (start, end) =
+            (oracle.named(oracle.adapter.values.clone()), oracle.named(learner.parameters()));
         for (tensor, expected) in oracle.stored(&adamw["adapter"]) {
-            let change = |values: &[f32]| Vec::from_iter(values.iter().zip(&start[&tensor]).map(|(new, old)| new - old));
+            let change = |values: &[f32]| {
+                Vec::from_iter(values.iter().zip(&start[&tensor]).map(|(new, old)| new - old))
+            };
             let error = relative_error(&change(&end[&tensor]), &change(&expected));
             assert!(error < RELATIVE, "{}: {tensor} is off by {error}", oracle.expected["name"]);
         }
@@ -220,20 +256,27 @@ fn the_gradient_depends_on_neither_the_micro_batch_size_nor_recomputation() {
         let objective = objective(&oracle.expected["cases"][case]["config"]);
         // Short prompts, so that a small budget splits the groups themselves.
         let shorten = |group: ValidGroup| {
-            let group = ScoredDataGroup { prompt: group.prompt[20..23].into(), ..group.into_inner() };
+            let group =
+                ScoredDataGroup { prompt: group.prompt[20..23].into(), ..group.into_inner() };
             ValidGroup::new(group, GroupLimits { vocab_size: 320, context_length: 512 }).unwrap()
         };
         let groups: Vec<_> = oracle.groups(case).into_iter().map(shorten).collect();
         let run = |tokens: u32, recompute: &str| {
             let mut learner = oracle.learner(json!({}));
             let settings = json!({"micro_batch_tokens": tokens, "recompute": recompute});
-            (gradient(&mut learner, &*objective, &groups, settings).micro_batches, learner.take_gradient().unwrap())
+            (
+                gradient(&mut learner, &*objective, &groups, settings).micro_batches,
+                learner.take_gradient().unwrap(),
+            )
         };
         let (_, whole) = run(1000, "never");
         assert_eq!(run(1000, "always"), (1, whole.clone()));
         for (tokens, least_batches) in [(30, 2), (15, 4), (1, 7)] {
             let (batches, split) = run(tokens, "auto");
-            assert!(batches >= least_batches && relative_error(&split, &whole) < 1e-5, "{case} at {tokens}");
+            assert!(
+                batches >= least_batches && relative_error(&split, &whole) < 1e-5,
+                "{case} at {tokens}"
+            );
         }
     }
 }
@@ -246,7 +289,9 @@ fn nothing_that_is_not_finite_reaches_the_weights() {
     let before = learner.state();
 
     let batch = &pack(&Likelihood.examples(&groups), 1000)[0];
-    learner.accumulate(batch, Derivatives::Logprob, false, &mut |scores| vec![[f32::NAN, 0.0]; scores.len()]);
+    learner.accumulate(batch, Derivatives::Logprob, false, &mut |scores| {
+        vec![[f32::NAN, 0.0]; scores.len()]
+    });
     assert_eq!(apply(&mut learner, &Measured::default(), 1e-3), None, "a NaN gradient");
 
     let mut measured = gradient(&mut learner, &Likelihood, &groups, json!({}));
