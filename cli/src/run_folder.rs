@@ -59,6 +59,17 @@ impl RunFolder {
         self.path.join(QUEUE)
     }
 
+    fn clear(&self) -> Result<()> {
+        for path in
+            CONTENTS.map(|name| self.path.join(name)).into_iter().filter(|path| path.exists())
+        {
+            let removed =
+                if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
+            removed.with_context(|| format!("cannot remove {}", path.display()))?;
+        }
+        Ok(())
+    }
+
     async fn adopt(&self, recipe: &Recipe) -> Result<()> {
         let (path, shown) = (self.path.join(RECIPE), self.path.display());
         if path.exists()
@@ -69,15 +80,12 @@ impl RunFolder {
                 !rollcage_trainer::has_learned(&self.path).await?,
                 "{shown} holds a run with another `{key}`; set it back to resume that run, or choose another --out"
             );
-            tracing::info!(
-                "starting afresh: `{key}` has changed, and the earlier run in {shown} had saved no update"
-            );
-            for path in
-                CONTENTS.map(|name| self.path.join(name)).into_iter().filter(|path| path.exists())
-            {
-                let removed =
-                    if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
-                removed.with_context(|| format!("cannot remove {}", path.display()))?;
+            // With the queue on a server elsewhere, its checkpoint has to stay.
+            if self.queue().exists() {
+                tracing::info!(
+                    "starting afresh: `{key}` has changed, and the run in {shown} had saved no update"
+                );
+                self.clear()?;
             }
         }
         let (partial, text) = (path.with_extension("partial"), toml::to_string(recipe)?);

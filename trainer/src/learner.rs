@@ -1,7 +1,7 @@
 //! The adapter and its optimizer, on the device. Nothing past this file is generic over the back end.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use burn::backend::Autodiff;
 use burn::optim::{AdamW, AdamWConfig, AdamWState, AdaptiveMomentumState, SimpleOptimizer};
@@ -209,6 +209,10 @@ impl<K: Kernels> Learner for DeviceLearner<K> {
         recompute: bool,
         slopes: &mut Slopes,
     ) {
+        // burn holds a global lock during a backward pass. A pool thread that waits inside one
+        // picks up other work, which therefore must never be a second learner's pass.
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
         let gradient = K::enter(|| self.gradient_of(batch, derivatives, recompute, slopes));
         self.gradient = Some(match self.gradient.take() {
             Some(sum) => sum + gradient,
