@@ -10,11 +10,15 @@ fn the_head_never_holds_a_long_sequences_logits() {
     let (rows, vocab, device) = (4096, 150_000, Default::default());
     let head = Cpu::freeze(&vec![0.5; vocab * 2], [vocab, 2], None, &device);
     let targets = vec![Target { token: 7, temperature: 1.0, allowed: None }; rows];
-    let scores = Cpu::score(Tensor::ones([rows, 2], &device), &head, &targets, Derivatives::Logprob);
+    let scores =
+        Cpu::score(Tensor::ones([rows, 2], &device), &head, &targets, Derivatives::Logprob);
 
     let uniform = (vocab as f32).ln();
-    assert!(scores.values.into_data().iter::<f32>().all(|value| (value.abs() - uniform).abs() < 1e-4));
+    assert!(
+        scores.values.into_data().iter::<f32>().all(|value| (value.abs() - uniform).abs() < 1e-4)
+    );
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let peak_kib: usize = status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
+    let peak_kib: usize =
+        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
     assert!(peak_kib * 1024 < rows * vocab * size_of::<f32>() / 10, "{peak_kib} KiB");
 }

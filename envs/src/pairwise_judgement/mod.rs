@@ -90,12 +90,21 @@ impl Judging {
             (epoch, permutation(items.len(), derive_seed("items", &[self.seed, epoch])))
         });
         let item = &items[order[(number % items.len() as u64) as usize]];
-        Some(Question::new(item, derive_seed("answers", &[self.seed, epoch, item.row])))
+        // Each run of as many items as there are letters has every letter right once. Otherwise the
+        // gradient of a small batch mostly chases whichever letter happened to be frequent in it.
+        let choices = item.answers.len() as u64;
+        let places =
+            permutation(choices as usize, derive_seed("places", &[self.seed, number / choices]));
+        let place = places[(number % choices) as usize];
+        Some(Question::new(item, place, derive_seed("answers", &[self.seed, epoch, item.row])))
     }
 
     fn held_out_question(&self, index: u64) -> Option<Question<'_>> {
         let item = self.held_out.items.get(index as usize)?;
-        Some(Question::new(item, derive_seed("held-out answers", &[self.seed, item.row])))
+        let place =
+            permutation(item.answers.len(), derive_seed("held-out places", &[self.seed, item.row]))
+                [0];
+        Some(Question::new(item, place, derive_seed("held-out answers", &[self.seed, item.row])))
     }
 
     async fn ask(

@@ -27,17 +27,15 @@ pub(super) fn permutation(len: usize, seed: u64) -> Vec<usize> {
 }
 
 impl<'a> Question<'a> {
-    pub(super) fn new(item: &'a Item, seed: u64) -> Self {
-        let (mut answers, mut correct) = (Vec::new(), 'A');
-        for (letter, index) in
-            letters(item.answers.len()).zip(permutation(item.answers.len(), seed))
-        {
-            answers.push((letter, item.answers[index].as_str()));
-            if index == 0 {
-                correct = letter;
-            }
-        }
-        Self { item, answers, correct }
+    /// The chosen answer goes to `place`, and the others around it in an order drawn from `seed`.
+    pub(super) fn new(item: &'a Item, place: usize, seed: u64) -> Self {
+        let mut order: Vec<usize> =
+            permutation(item.answers.len() - 1, seed).iter().map(|index| index + 1).collect();
+        order.insert(place, 0);
+        let answers: Vec<_> = letters(order.len())
+            .zip(order.iter().map(|&index| item.answers[index].as_str()))
+            .collect();
+        Self { item, correct: answers[place].0, answers }
     }
 
     pub(super) fn messages(&self, options: &Options) -> Vec<ChatMessage> {

@@ -46,13 +46,15 @@ fn each_epoch_visits_every_item_once_in_a_new_order() {
 }
 
 #[test]
-fn the_correct_letter_follows_the_chosen_answer_and_is_uniform() {
+fn the_correct_letter_follows_the_chosen_answer_and_is_balanced() {
     let (judging, mut counts) = (judging(json!({})), [0; 4]);
     for question in (0..2000).flat_map(|number| judging.training_question(number)) {
         assert!(question.answers.contains(&(question.correct, &question.item.answers[0])));
         counts[question.correct as usize - 'A' as usize] += 1;
     }
-    assert!(counts.iter().all(|count| (430..570).contains(count)), "{counts:?}");
+    assert_eq!(counts, [500; 4]);
+    let firsts = (0..50).map(|run| judging.training_question(4 * run).unwrap().correct);
+    assert_eq!(BTreeSet::from_iter(firsts).len(), 4);
 }
 
 #[test]
