@@ -13,8 +13,9 @@ use rollcage_trainer::{GrpoSettings, OptimizerSettings, TrainSettings};
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
-const BUILT_IN: [(&str, &str); 3] = [
+const BUILT_IN: [(&str, &str); 4] = [
     ("quickstart", include_str!("../../recipes/quickstart.toml")),
+    ("quickstart-free", include_str!("../../recipes/quickstart-free.toml")),
     ("bench-judge", include_str!("../../recipes/bench-judge.toml")),
     ("bench-reason", include_str!("../../recipes/bench-reason.toml")),
 ];

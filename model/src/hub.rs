@@ -18,7 +18,8 @@ use crate::{Architecture, Error};
 const OPTIONAL_FILES: [&str; 4] =
     ["tokenizer_config.json", "chat_template.jinja", "generation_config.json", WEIGHTS_INDEX];
 const TOKENIZER: &str = "tokenizer.json";
-const ATTEMPTS: u32 = 4;
+/// Of a transfer that gets no further.
+const RETRIES: u64 = 3;
 
 /// Told of each download as it goes.
 pub trait DownloadProgress: Sync {
@@ -83,7 +84,9 @@ impl<'a> Client<'a> {
             .tls_config(tls.build())
             .http_status_as_error(false)
             .timeout_connect(Some(Duration::from_secs(30)))
-            .timeout_recv_response(Some(Duration::from_secs(300)));
+            .timeout_recv_response(Some(Duration::from_secs(300)))
+            // Ends a stalled transfer. One that is merely long goes on from where it was.
+            .timeout_recv_body(Some(Duration::from_secs(600)));
         let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(home().join("token")).ok());
         let token = token.map(|token| token.trim().to_owned());
         Self { agent: config.build().into(), name, token, progress }
@@ -159,14 +162,17 @@ impl<'a> Client<'a> {
         let mut partial = fs::create_dir_all(parent)
             .and_then(|()| tempfile::NamedTempFile::new_in(parent))
             .map_err(|error| Error::file(parent, error))?;
-        let mut received = 0;
-        for attempt in 1.. {
+        let (mut received, mut fruitless) = (0, 0);
+        loop {
+            let before = received;
             match self.receive(commit, file, &mut partial, &mut received) {
                 Ok(false) => return Ok(false),
                 Ok(true) => break,
-                Err(cause) if attempt == ATTEMPTS => return Err(self.failure(file, cause)),
-                Err(_) => std::thread::sleep(Duration::from_secs(attempt.into())),
+                Err(_) if received > before => fruitless = 0,
+                Err(cause) if fruitless == RETRIES => return Err(self.failure(file, cause)),
+                Err(_) => fruitless += 1,
             }
+            std::thread::sleep(Duration::from_secs(fruitless));
         }
         partial.persist(&path).map_err(|error| Error::file(&path, error))?;
         Ok(true)

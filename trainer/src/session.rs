@@ -117,7 +117,7 @@ impl<'a> Session<'a> {
         match self.empty_steps.last() {
             Some(why) if !interrupted && (stuck || updates == 0) => {
                 Err(Error::NothingToLearn(format!(
-                    "stopped at step {step}, with nothing learned in the last {} steps: {why}",
+                    "stopped and saved at step {step}, with nothing learned in the last {} steps: {why}",
                     self.empty_steps.len()
                 )))
             }

@@ -115,7 +115,7 @@ fn a_run_in_which_every_group_is_flat_ends_and_says_why() {
     let sure =
         ["envs.judge.rollout_temperature=0.001", "train.steps=1000", "train.max_empty_steps=3"];
     workspace.run("sure", &sure).fails_with(&[
-        "stopped at step 3",
+        "saved at step 3",
         "every group was flat",
         "raise the temperature",
     ]);
