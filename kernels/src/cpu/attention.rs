@@ -8,11 +8,11 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::buffer::{Cursor, Output, View, fill_rows};
-use super::gemm::multiply_into;
+use super::gemm::{multiply_into, prefetch_all};
 use super::simd::{dot, vectorize};
 use super::softmax::softmax;
 use crate::layout::{Span, Tile};
-use crate::{Extent, Heads, Layout};
+use crate::{Extent, Heads, Layout, PAGE_TOKENS};
 
 /// Where keys and values are kept.
 pub(super) trait Memory: Sync {
@@ -128,11 +128,25 @@ impl<'a> Block<'a> {
         }
     }
 
+    /// The tile's spans. A page that a single token reads is too little work to hide the wait for
+    /// memory, so it is fetched while the span before it is in use.
+    fn spans<'m>(&self, slots: &impl Fn(Extent) -> View<'m>) -> impl Iterator<Item = &Span> {
+        self.tile.spans.iter().enumerate().map(move |(index, span)| {
+            let next = self.tile.spans.get(index + 1);
+            if let Some(next) =
+                next.filter(|next| next.rows.len() == 1 && next.extent.len <= PAGE_TOKENS)
+            {
+                prefetch_all(slots(next.extent));
+            }
+            span
+        })
+    }
+
     /// `[lines, width]`: each line's product with the columns that `slots` gives, by position.
     fn by_position<'m>(&self, lines: &[f32], slots: impl Fn(Extent) -> View<'m>) -> Vec<f32> {
         let lines = View::new(lines, self.heads.dim);
         let mut out = vec![0.0; lines.shape()[0] * self.width];
-        for span in &self.tile.spans {
+        for span in self.spans(&slots) {
             let range = self.lines(span);
             let at = &mut out[range.start * self.width + span.position..];
             multiply_into(at, self.width, lines.rows(range), slots(span.extent), false);
@@ -149,7 +163,7 @@ impl<'a> Block<'a> {
     fn mix<'m>(&self, weights: &[f32], slots: impl Fn(Extent) -> View<'m>) -> Vec<f32> {
         let dim = self.heads.dim;
         let mut out = vec![0.0; weights.len() / self.width * dim];
-        for span in &self.tile.spans {
+        for span in self.spans(&slots) {
             let at = &mut out[self.lines(span).start * dim..];
             multiply_into(at, dim, self.weights_of(weights, span), slots(span.extent), true);
         }

@@ -85,7 +85,7 @@ pub(super) fn fill_rows<const N: usize>(
     let mut outputs = [(); N].map(|()| Output::new([rows, cols]));
     let cursors = outputs.each_mut().map(Output::cursor);
     let task_rows = TASK_FLOATS.div_ceil(cols);
-    (0..rows).into_par_iter().with_min_len(task_rows).for_each(|row| {
+    (0..rows).into_par_iter().with_min_len(task_rows).with_max_len(4 * task_rows).for_each(|row| {
         // SAFETY: the row is in bounds, and only this call touches it.
         fill(row, cursors.map(|cursor| unsafe { cursor.at(row, 0).zeroed(cols) }));
     });

@@ -99,6 +99,17 @@ fn prefetch(_ptr: *const u8) {
     }
 }
 
+/// Starts to pull a small matrix into the cache.
+pub(super) fn prefetch_all(view: View) {
+    const LINE_FLOATS: usize = 16;
+    let ([rows, cols], [stride, _]) = (view.shape(), view.strides());
+    for row in 0..rows {
+        for col in (0..cols).step_by(LINE_FLOATS) {
+            prefetch(view.as_ptr().wrapping_add(row * stride + col).cast());
+        }
+    }
+}
+
 /// `a · panel`
 ///
 /// # Safety
@@ -280,13 +291,13 @@ pub(super) fn multiply_into(out: &mut [f32], stride: usize, a: View, b: View, ac
 /// `a · b` on all threads, where one of the product's sides is short.
 pub(super) fn multiply(a: View, b: View) -> Vec<f32> {
     const TASK_ROWS: usize = 48;
-    const TASK_COLS: usize = 288;
+    const TASK_COLS: usize = 96;
     let (rows, cols) = (a.shape()[0], b.shape()[1]);
     assert!(b.shape()[0] > 0);
     let (row_parts, col_parts) = (rows.div_ceil(TASK_ROWS), cols.div_ceil(TASK_COLS));
     let mut output = Output::new([rows, cols]);
     let out = output.cursor();
-    (0..row_parts * col_parts).into_par_iter().for_each(|task| {
+    (0..row_parts * col_parts).into_par_iter().with_max_len(1).for_each(|task| {
         let part = share(rows, row_parts, task / col_parts);
         let col = task % col_parts * TASK_COLS;
         let b = b.cols(col..cols.min(col + TASK_COLS));

@@ -11,6 +11,7 @@ use super::gemm::{self, Destination, Floats, Halves, Upcoming};
 const BLOCK_DEPTH: usize = 384;
 /// Rows of the left-hand matrix that stay in the second-level cache while panels pass over them.
 const BLOCK_ROWS: usize = 192;
+const TASKS_PER_THREAD: usize = 12;
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
@@ -93,10 +94,12 @@ impl Panels {
         assert!(depth == self.depth && depth > 0);
         let threads = rayon::current_num_threads();
         let row_parts = rows.div_ceil(BLOCK_ROWS);
-        let col_parts = (2 * threads).div_ceil(row_parts.max(1)).max(2).min(self.count());
+        // Many tasks, so that threads of unequal speed finish together, but none too small to pay.
+        let wanted = (TASKS_PER_THREAD * threads).div_ceil(row_parts.max(1)).max(self.count() / 64);
+        let col_parts = wanted.min(self.count().div_ceil(3));
         let mut output = Output::new([rows, self.cols]);
         let out = output.cursor();
-        (0..row_parts * col_parts).into_par_iter().for_each(|task| {
+        (0..row_parts * col_parts).into_par_iter().with_max_len(1).for_each(|task| {
             let part = share(rows, row_parts, task / col_parts);
             let panels = share(self.count(), col_parts, task % col_parts);
             let cols = panels.start * self.width..self.cols.min(panels.end * self.width);
@@ -130,16 +133,24 @@ impl Panels {
         let words = self.lines.as_ptr().cast::<u32>();
         for block in self.blocks() {
             let a = x.cols(block.clone());
+            let update = update.filter(|_| block.end == self.depth);
             for panel in panels.clone() {
                 let col = panel * self.width;
+                if let Some((_, b)) = update {
+                    gemm::prefetch_all(b.cols(col..self.cols.min(col + self.width)));
+                }
                 let to = Destination {
                     out: out.at(0, col),
                     cols: self.width.min(self.cols - col),
                     accumulate: accumulate || block.start > 0,
                 };
-                let following = match panel + 1 < panels.end {
-                    true => self.offset(&block, panel + 1),
-                    false => self.offset(&self.block_at(block.end), panels.start),
+                let following = if panel + 1 < panels.end {
+                    self.offset(&block, panel + 1)
+                } else if block.end < self.depth {
+                    self.offset(&self.block_at(block.end), panels.start)
+                } else {
+                    // The next task is most likely this thread's too.
+                    self.offset(&self.block_at(0), panels.end)
                 };
                 let next = Upcoming {
                     ptr: words.wrapping_add(following).cast(),
@@ -155,7 +166,7 @@ impl Panels {
                         gemm::multiply_panel(a, floats, to, next);
                     }
                     // Now, while these outputs are still in the cache.
-                    if let Some((a, b)) = update.filter(|_| block.end == self.depth) {
+                    if let Some((a, b)) = update {
                         gemm::multiply_at(to.out, a, b.cols(col..col + to.cols), true);
                     }
                 }
