@@ -17,15 +17,21 @@ pub(crate) const GROUPS_PER_WORKER: NonZeroU16 = NonZeroU16::new(32).unwrap();
 pub(crate) struct Args {
     #[command(subcommand)]
     pub(crate) command: Command,
-    /// Print JSON alone on standard output, one object a line
-    #[arg(long, global = true, env = "ROLLCAGE_JSON", value_parser = BoolishValueParser::new())]
-    pub(crate) json: bool,
+    #[command(flatten)]
+    pub(crate) output: Output,
     /// Compute threads [default: one for each core]
     #[arg(long, global = true, env = "ROLLCAGE_THREADS")]
     pub(crate) threads: Option<NonZeroU16>,
     /// Vector instructions: avx512, avx2, neon or portable [default: the best available]
     #[arg(long, global = true, env = "ROLLCAGE_SIMD")]
     pub(crate) simd: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Output {
+    /// Print JSON alone on standard output, one object a line
+    #[arg(long, global = true, env = "ROLLCAGE_JSON", value_parser = BoolishValueParser::new())]
+    pub(crate) json: bool,
     /// Log level, or a tracing filter
     #[arg(long, global = true, env = "ROLLCAGE_LOG", default_value = "warn,rollcage=info")]
     pub(crate) log: String,

@@ -80,17 +80,7 @@ impl Recipe {
             "the recipe has no environment; add a section such as [envs.pairwise_judgement]"
         );
         for (name, table) in &mut self.envs {
-            let kind = table
-                .remove("type")
-                .map_or(name.clone(), |kind| kind.as_str().map_or(kind.to_string(), Into::into));
-            let options = EnvironmentOptions::parse(&kind, &serde_json::to_value(&table)?)
-                .map_err(|error| match error {
-                    OptionsError::Malformed(error) => explain(&format!("envs.{name}."), &error),
-                    OptionsError::Invalid(problem) => anyhow!("envs.{name}.{problem}"),
-                    OptionsError::UnknownKind(_) => anyhow!("envs.{name}: {error}"),
-                })?;
-            *table = Table::from_iter([("type".to_owned(), kind.into())]);
-            table.extend(serde_json::from_str::<Table>(&options.registration(name).options_json)?);
+            let options = resolve_environment(name, table)?;
             self.environments.insert(name.clone(), options);
         }
         Ok(self)
@@ -117,6 +107,34 @@ impl Recipe {
         };
         Ok(ours.keys().chain(theirs.keys()).find(conflicts).cloned())
     }
+}
+
+/// One environment with no recipe around it. A key is `OPTION`, or `envs.NAME.OPTION` as in a recipe.
+pub(crate) fn environment(name: &str, overrides: &[String]) -> Result<EnvironmentOptions> {
+    let (mut table, prefix) = (Table::new(), format!("envs.{name}."));
+    for assignment in overrides {
+        set(&mut table, assignment.strip_prefix(&prefix).unwrap_or(assignment))
+            .with_context(|| format!("--set {assignment}"))?;
+    }
+    resolve_environment(name, &mut table)
+}
+
+/// Checks an `[envs.NAME]` section, and writes its defaults into it.
+fn resolve_environment(name: &str, table: &mut Table) -> Result<EnvironmentOptions> {
+    let kind = table
+        .remove("type")
+        .map_or(name.to_owned(), |kind| kind.as_str().map_or(kind.to_string(), Into::into));
+    let options =
+        EnvironmentOptions::parse(&kind, &serde_json::to_value(&table)?).map_err(|error| {
+            match error {
+                OptionsError::Malformed(error) => explain(&format!("envs.{name}."), &error),
+                OptionsError::Invalid(problem) => anyhow!("envs.{name}.{problem}"),
+                OptionsError::UnknownKind(_) => anyhow!("envs.{name}: {error}"),
+            }
+        })?;
+    *table = Table::from_iter([("type".to_owned(), kind.into())]);
+    table.extend(serde_json::from_str::<Table>(&options.registration(name).options_json)?);
+    Ok(options)
 }
 
 fn flatten(key: &str, value: Value, into: &mut BTreeMap<String, Value>) {

@@ -60,7 +60,7 @@ impl Environment for Synthetic {
             weight: 1.0,
             max_group_bytes,
             drop_flat_groups: false,
-            evaluation_items: 0,
+            ..Default::default()
         }
     }
 

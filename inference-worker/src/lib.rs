@@ -5,6 +5,7 @@
 //! - `decoder` runs one step on the device; `engine` is the thread that alternates the two.
 //! - `weights` fetches adapters and follows the trainer.
 
+mod chat;
 mod decoder;
 mod engine;
 mod job;

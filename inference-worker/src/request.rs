@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use rollcage_kernels::{Cut, Draw};
-use rollcage_model::{Architecture, Message, Tokenizer};
+use rollcage_model::{Architecture, Tokenizer};
 use rollcage_proto::MAX_KEPT_TOKENS;
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::{Completion, GenerateRequest, Prompt, Sampling, ScoreRequest, Trajectory};
 use tonic::Status;
 
+use crate::chat;
 use crate::job::{Job, Member};
 
 const MAX_MEMBERS: usize = 4096;
@@ -17,11 +18,11 @@ const MAX_STOP_BYTES: usize = 256;
 /// No text has tokens this long on average, so a longer prompt is refused without tokenising it.
 const MAX_BYTES_PER_TOKEN: usize = 64;
 
-fn require(holds: bool, problem: impl Into<String>) -> Result<(), Status> {
+pub(crate) fn require(holds: bool, problem: impl Into<String>) -> Result<(), Status> {
     if holds { Ok(()) } else { Err(Status::invalid_argument(problem)) }
 }
 
-fn invalid(error: impl ToString) -> Status {
+pub(crate) fn invalid(error: impl ToString) -> Status {
     Status::invalid_argument(error.to_string())
 }
 
@@ -153,26 +154,23 @@ impl Reader {
                 (self.tokenizer.encode_plain(self.plausible(text)?).map_err(invalid)?, text.clone())
             }
             Some(Kind::Chat(chat)) => {
-                let kwargs = match chat.template_kwargs_json.as_str() {
-                    "" => Default::default(),
-                    json => serde_json::from_str(json)
-                        .map_err(|e| invalid(format!("`template_kwargs_json`: {e}")))?,
-                };
-                let messages = chat
-                    .messages
-                    .iter()
-                    .map(|m| Message { role: m.role.clone(), content: m.content.clone() });
-                let text = self
-                    .tokenizer
-                    .render(&messages.collect::<Vec<_>>(), &kwargs)
-                    .map_err(invalid)?;
-                let whole = format!("{text}{}", chat.reply_prefix);
-                (self.tokenizer.encode(self.plausible(&whole)?).map_err(invalid)?, text)
+                let text = chat::render(&self.tokenizer, chat)?;
+                (self.encode(&format!("{text}{}", chat.reply_prefix))?, text)
+            }
+            Some(Kind::NextTurn(turn)) => {
+                let chat = turn.chat.as_ref().ok_or_else(|| invalid("`chat` is missing"))?;
+                let suffix = chat::suffix(&self.tokenizer, chat, turn)?;
+                let added = self.encode(&format!("{suffix}{}", chat.reply_prefix))?;
+                ([&turn.ids[..], &added].concat(), chat::render(&self.tokenizer, chat)?)
             }
         };
         require(!ids.is_empty(), "`prompt` is empty")?;
         self.check_ids(&ids, "prompt")?;
         Ok((ids, text))
+    }
+
+    fn encode(&self, text: &str) -> Result<Vec<u32>, Status> {
+        self.tokenizer.encode(self.plausible(text)?).map_err(invalid)
     }
 
     fn plausible<'a>(&self, text: &'a str) -> Result<&'a str, Status> {

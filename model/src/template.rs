@@ -15,6 +15,9 @@ use crate::Error;
 pub struct Message {
     pub role: String,
     pub content: String,
+    /// More keys for the template, such as `tool_calls`.
+    #[serde(flatten)]
+    pub extra: Map<String, Value>,
 }
 
 const NAME: &str = "chat_template";
@@ -115,7 +118,8 @@ mod tests {
     use super::*;
 
     fn render(source: &str, content: &str, kwargs: Value) -> Result<String, Error> {
-        let messages = [Message { role: "user".into(), content: content.into() }];
+        let messages =
+            [Message { role: "user".into(), content: content.into(), extra: Map::new() }];
         Template::new(source, Map::new())?.render(&messages, kwargs.as_object().unwrap())
     }
 

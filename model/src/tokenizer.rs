@@ -85,6 +85,11 @@ impl Tokenizer {
         self.inner.decode(ids, true).map_err(failure)
     }
 
+    /// Special tokens included.
+    pub fn decode_verbatim(&self, ids: &[u32]) -> Result<String, Error> {
+        self.inner.decode(ids, false).map_err(failure)
+    }
+
     /// Whether any of the model's files declares `id` an end token.
     pub fn is_stop(&self, id: u32) -> bool {
         self.stop_tokens.contains(&id)

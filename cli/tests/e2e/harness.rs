@@ -268,8 +268,11 @@ pub(crate) fn ids(ids: &[u32]) -> Kind {
 }
 
 pub(crate) fn chat(messages: &Value, reply_prefix: &str, kwargs: Value) -> Kind {
-    let message =
-        |m: &Value| ChatMessage { role: parse(&m["role"]), content: parse(&m["content"]) };
+    let message = |m: &Value| ChatMessage {
+        role: parse(&m["role"]),
+        content: parse(&m["content"]),
+        ..Default::default()
+    };
     let messages = messages.as_array().unwrap().iter().map(message).collect();
     Kind::Chat(Chat {
         messages,

@@ -197,6 +197,7 @@ impl Environment for Judging {
                 .max_group_bytes(&self.options.train_sampling(), group_size),
             drop_flat_groups: self.options.ensure_scores_are_not_same,
             evaluation_items: self.held_out.items.len() as u64,
+            min_batch_allocation: 0.0,
         }
     }
 

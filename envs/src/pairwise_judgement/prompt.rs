@@ -43,7 +43,8 @@ impl<'a> Question<'a> {
         for (letter, answer) in &self.answers {
             user += &format!("\n<{letter}>{answer}</{letter}>");
         }
-        let message = |role: &str, content| ChatMessage { role: role.into(), content };
+        let message =
+            |role: &str, content| ChatMessage { role: role.into(), content, ..Default::default() };
         vec![message("system", system_prompt(options, self.answers.len())), message("user", user)]
     }
 }

@@ -90,6 +90,7 @@ impl Queue {
             max_group_bytes: 1 << 18,
             drop_flat_groups: true,
             evaluation_items: 3,
+            min_batch_allocation: 0.0,
         };
         for &name in environments {
             let loaded = Loaded {

@@ -1,7 +1,11 @@
-//! The `rollcage` command: arguments, recipes, wiring and terminal output.
+//! The `rollcage` and `envctl` commands: arguments, recipes, wiring and terminal output.
+//!
+//! This is a library only so that the two binaries can share it.
+#![doc(hidden)]
 
 mod args;
 mod commands;
+mod envctl;
 mod machine;
 mod recipe;
 mod roles;
@@ -12,31 +16,15 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::args::{Args, Command};
+use crate::args::{Args, Command, Output};
 use crate::terminal::Terminal;
 
-fn main() -> ExitCode {
+pub fn rollcage() -> ExitCode {
     machine::keep_freed_memory();
-    let args = Args::parse();
-    let terminal = Terminal::new(args.json, &args.log);
-    report_panics();
-    match start(args, &terminal) {
-        Ok(code) => code,
-        Err(error) => {
-            terminal.error(&error);
-            ExitCode::FAILURE
-        }
-    }
-}
-
-fn start(args: Args, terminal: &Terminal) -> anyhow::Result<ExitCode> {
-    rollcage_kernels::cpu::configure(
-        args.simd.as_deref(),
-        args.threads.map(|threads| threads.get().into()),
-    )?;
-    let runtime = tokio::runtime::Runtime::new()?;
-    let outcome = runtime.block_on(async {
-        match args.command {
+    let Args { command, output, threads, simd } = Args::parse();
+    start(&output, async |terminal| {
+        rollcage_kernels::cpu::configure(simd.as_deref(), threads.map(|n| n.get().into()))?;
+        match command {
             Command::Run(args) => return commands::train::run(args, terminal).await,
             Command::Trainer(args) => return commands::train::trainer(args, terminal).await,
             Command::RolloutServer(args) => commands::serve::rollout_server(args).await,
@@ -50,9 +38,29 @@ fn start(args: Args, terminal: &Terminal) -> anyhow::Result<ExitCode> {
             Command::Doctor(_) => commands::doctor::doctor(terminal),
         }
         .map(|()| ExitCode::SUCCESS)
+    })
+}
+
+pub fn envctl() -> ExitCode {
+    let envctl::Args { command, output } = envctl::Args::parse();
+    start(&output, async |terminal| command.run(terminal).await.map(|()| ExitCode::SUCCESS))
+}
+
+fn start(
+    output: &Output,
+    work: impl AsyncFnOnce(&Terminal) -> anyhow::Result<ExitCode>,
+) -> ExitCode {
+    let terminal = Terminal::new(output.json, &output.log);
+    report_panics();
+    let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(work(&terminal));
+        runtime.shutdown_background();
+        outcome
     });
-    runtime.shutdown_background();
-    outcome
+    outcome.unwrap_or_else(|error| {
+        terminal.error(&error);
+        ExitCode::FAILURE
+    })
 }
 
 /// A panic is our own bug. Ending the process beats a role that is half alive, and loses nothing.
