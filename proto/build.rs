@@ -1,8 +1,9 @@
 /// Messages that are also kept in the store's records or printed as JSON.
-const WITH_SERDE: [&str; 10] = [
+const WITH_SERDE: [&str; 11] = [
     "Checkpoint",
     "Counts",
     "Environment",
+    "OutsideSource",
     "Plan",
     "Profile",
     "Round",
@@ -16,6 +17,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=rollcage");
     let files =
         protox::compile(["rollcage/v1/inference.proto", "rollcage/v1/rollout.proto"], ["."])?;
+    let descriptors = std::path::Path::new(&std::env::var("OUT_DIR")?).join("descriptors.bin");
+    std::fs::write(descriptors, prost::Message::encode_to_vec(&files))?;
     let mut builder =
         tonic_prost_build::configure().bytes(".rollcage.v1.WeightsChunk").btree_map(".");
     for message in WITH_SERDE {

@@ -9,6 +9,8 @@ use clap::{Parser, Subcommand, ValueEnum};
 use rollcage_inference_worker::WorkerSettings;
 use rollcage_rollout_server::QueueSettings;
 
+pub(crate) const ATROPOS_ADDRESS: &str = "127.0.0.1:8000";
+pub(crate) const OPENAI_ADDRESS: &str = "127.0.0.1:9001";
 pub(crate) const GROUPS_PER_WORKER: NonZeroU16 = NonZeroU16::new(32).unwrap();
 
 /// Reinforcement-learning post-training for language models.
@@ -40,7 +42,7 @@ pub(crate) struct Output {
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Run the whole training loop in this process; run it again to resume
-    Run(Run),
+    Run(WholeLoop),
     /// Evaluate the base model, or an adapter, on a recipe's held-out items
     Eval(Eval),
     /// Keep the queue of scored groups and the published weights
@@ -101,9 +103,35 @@ pub(crate) struct Run {
 }
 
 #[derive(clap::Args)]
+pub(crate) struct WholeLoop {
+    #[command(flatten)]
+    pub(crate) run: Run,
+    #[command(flatten)]
+    pub(crate) ports: Ports,
+}
+
+#[derive(Clone, Copy, Default, clap::Args)]
+pub(crate) struct Ports {
+    /// Where `envctl` and `rollcage status` reach the run [default: any free port]
+    #[arg(long, value_name = "ADDR", env = "ROLLCAGE_GRPC")]
+    pub(crate) grpc: Option<SocketAddr>,
+    /// Where Atropos environments push [default: 127.0.0.1:8000 if the recipe has any]
+    #[arg(long, value_name = "ADDR", env = "ROLLCAGE_HTTP")]
+    pub(crate) http: Option<SocketAddr>,
+    /// Where Atropos environments sample [default: 127.0.0.1:9001 if the recipe has any]
+    #[arg(long, value_name = "ADDR", env = "ROLLCAGE_WORKER_HTTP")]
+    pub(crate) worker_http: Option<SocketAddr>,
+}
+
+#[derive(clap::Args)]
 pub(crate) struct Server {
     /// The rollout server's gRPC address
-    #[arg(long, value_name = "URL", env = "ROLLCAGE_SERVER")]
+    #[arg(
+        long,
+        value_name = "URL",
+        env = "ROLLCAGE_SERVER",
+        default_value = "http://127.0.0.1:50051"
+    )]
     pub(crate) server: String,
 }
 
@@ -129,18 +157,27 @@ pub(crate) struct RolloutServer {
     /// Where to serve gRPC
     #[arg(long, value_name = "ADDR", env = "ROLLCAGE_GRPC", default_value = "127.0.0.1:50051")]
     pub(crate) grpc: SocketAddr,
-    /// Where to serve GET /health
-    #[arg(long, value_name = "ADDR", env = "ROLLCAGE_HTTP", default_value = "127.0.0.1:8000")]
+    /// Where to serve the Atropos routes and GET /health
+    #[arg(long, value_name = "ADDR", env = "ROLLCAGE_HTTP", default_value = ATROPOS_ADDRESS)]
     pub(crate) http: SocketAddr,
-    /// The folder that holds the queue and the weights
+    /// The folder that holds the weights and, without --redis, the queue
     #[arg(long, value_name = "DIR", env = "ROLLCAGE_DATA", default_value = "rollcage-queue")]
     pub(crate) data: PathBuf,
+    /// Keep the queue in Redis: redis://, rediss:// or redis+sentinel://HOSTS/MASTER
+    #[arg(long, value_name = "URL", env = "ROLLCAGE_REDIS", hide_env_values = true)]
+    pub(crate) redis: Option<String>,
+    /// The run's name in Redis, which may hold many [default: default]
+    #[arg(long, value_name = "NAME", env = "ROLLCAGE_NAMESPACE", requires = "redis")]
+    pub(crate) namespace: Option<String>,
     /// Room for the batches that no checkpoint contains yet
     #[arg(long, env = "ROLLCAGE_BUDGET_MIB", default_value_t = QueueSettings::default().budget_mib)]
     pub(crate) budget_mib: NonZeroU32,
     /// The longest that one rollout may take
     #[arg(long, env = "ROLLCAGE_ROLLOUT_TIMEOUT_SECONDS", default_value_t = QueueSettings::default().rollout_timeout_seconds)]
     pub(crate) rollout_timeout_seconds: NonZeroU32,
+    /// A host, a worker or an environment that is silent for this long is taken for dead
+    #[arg(long, env = "ROLLCAGE_SILENCE_SECONDS", default_value_t = QueueSettings::default().silence_seconds)]
+    pub(crate) silence_seconds: NonZeroU32,
 }
 
 #[derive(clap::Args)]
@@ -154,9 +191,12 @@ pub(crate) struct InferenceWorker {
     /// Where to serve gRPC
     #[arg(long, value_name = "ADDR", env = "ROLLCAGE_GRPC", default_value = "127.0.0.1:50052")]
     pub(crate) grpc: SocketAddr,
-    /// Where to serve GET /health
-    #[arg(long, value_name = "ADDR", env = "ROLLCAGE_HTTP", default_value = "127.0.0.1:9001")]
+    /// Where to serve the OpenAI-style routes and GET /health
+    #[arg(long, value_name = "ADDR", env = "ROLLCAGE_HTTP", default_value = OPENAI_ADDRESS)]
     pub(crate) http: SocketAddr,
+    /// The folder under which the LoRA routes may read adapters
+    #[arg(long, value_name = "DIR", env = "ROLLCAGE_ADAPTER_ROOT", default_value = ".")]
+    pub(crate) adapter_root: PathBuf,
     /// The rollout server to join and take weights from
     #[arg(long, value_name = "URL", env = "ROLLCAGE_SERVER")]
     pub(crate) server: Option<String>,
@@ -186,6 +226,8 @@ pub(crate) enum Workload {
     Judge,
     /// 2 prompts of 64 tokens, each with 8 replies of 128
     Reason,
+    /// The rollout server alone: groups for each second of its CPU time
+    Queue,
 }
 
 #[derive(clap::Args)]
@@ -194,6 +236,12 @@ pub(crate) struct Bench {
     pub(crate) workload: Workload,
     #[command(flatten)]
     pub(crate) overrides: Overrides,
+    /// For `queue`: use this Redis, and count its CPU time too
+    #[arg(long, value_name = "URL", env = "ROLLCAGE_REDIS", hide_env_values = true)]
+    pub(crate) redis: Option<String>,
+    /// For `queue`: a Python that has atroposlib, whose server is then measured as well
+    #[arg(long, value_name = "PROGRAM", env = "ROLLCAGE_ATROPOS_PYTHON")]
+    pub(crate) atropos_python: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use rollcage_envs::{EnvironmentOptions, OptionsError};
 use rollcage_inference_worker::WorkerSettings;
 use rollcage_model::{LoraSettings, ModelSettings};
-use rollcage_rollout_server::QueueSettings;
+use rollcage_proto::OUTSIDE_KIND;
+use rollcage_proto::v1::OutsideSource;
+use rollcage_rollout_server::{OutsideSettings, QueueSettings};
 use rollcage_trainer::{GrpoSettings, OptimizerSettings, TrainSettings};
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
@@ -43,6 +45,8 @@ pub(crate) struct Recipe {
     envs: BTreeMap<String, Table>,
     #[serde(skip)]
     pub(crate) environments: BTreeMap<String, EnvironmentOptions>,
+    #[serde(skip)]
+    pub(crate) outside: Vec<OutsideSource>,
 }
 
 impl Recipe {
@@ -73,15 +77,16 @@ impl Recipe {
             .validate()
             .and(self.optimizer.validate())
             .and(self.grpo.validate())
+            .and(self.queue.validate())
             .map_err(anyhow::Error::msg)?;
         self.grpo = self.grpo.resolved();
-        ensure!(
-            !self.envs.is_empty(),
-            "the recipe has no environment; add a section such as [envs.pairwise_judgement]"
-        );
+
         for (name, table) in &mut self.envs {
-            let options = resolve_environment(name, table)?;
-            self.environments.insert(name.clone(), options);
+            if kind(name, table) == OUTSIDE_KIND {
+                self.outside.push(resolve_outside(name, table)?);
+            } else {
+                self.environments.insert(name.clone(), resolve_environment(name, table)?);
+            }
         }
         Ok(self)
     }
@@ -119,11 +124,25 @@ pub(crate) fn environment(name: &str, overrides: &[String]) -> Result<Environmen
     resolve_environment(name, &mut table)
 }
 
+fn kind(name: &str, table: &Table) -> String {
+    table
+        .get("type")
+        .map_or(name.to_owned(), |kind| kind.as_str().map_or(kind.to_string(), Into::into))
+}
+
+fn resolve_outside(name: &str, table: &mut Table) -> Result<OutsideSource> {
+    table.remove("type");
+    let settings: OutsideSettings = serde_path_to_error::deserialize(table.clone())
+        .map_err(|error| explain(&format!("envs.{name}."), &error))?;
+    *table = Table::from_iter([("type".to_owned(), OUTSIDE_KIND.into())]);
+    table.extend(Table::try_from(settings)?);
+    settings.source(name).map_err(|problem| anyhow!("envs.{name}.{problem}"))
+}
+
 /// Checks an `[envs.NAME]` section, and writes its defaults into it.
 fn resolve_environment(name: &str, table: &mut Table) -> Result<EnvironmentOptions> {
-    let kind = table
-        .remove("type")
-        .map_or(name.to_owned(), |kind| kind.as_str().map_or(kind.to_string(), Into::into));
+    let kind = kind(name, table);
+    table.remove("type");
     let options =
         EnvironmentOptions::parse(&kind, &serde_json::to_value(&table)?).map_err(|error| {
             match error {

@@ -1,21 +1,23 @@
 //! Building the roles from a recipe, and running the three services inside this process.
 
+use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
-use rollcage_inference_worker::{InferenceWorker, WorkerSettings};
+use rollcage_envs::EnvironmentOptions;
+use rollcage_inference_worker::{HttpSettings, InferenceWorker, WorkerSettings};
 use rollcage_kernels::Kernels;
 use rollcage_kernels::cpu::Cpu;
 use rollcage_model::{Adapter, ModelFiles, Tokenizer, Transformer};
 use rollcage_proto::client::Server;
-use rollcage_proto::server::Listeners;
-use rollcage_proto::v1::{Plan, Profile};
+use rollcage_proto::server::{Listeners, ServeError};
+use rollcage_proto::v1::{Environment, Plan, Profile};
 use rollcage_rollout_server::RolloutServer;
 use rollcage_trainer::{EnvironmentEntry, Split};
 use tokio::task::{JoinSet, block_in_place};
 
-use crate::args::GROUPS_PER_WORKER;
+use crate::args::{ATROPOS_ADDRESS, GROUPS_PER_WORKER, OPENAI_ADDRESS, Ports};
 use crate::machine;
 use crate::recipe::Recipe;
 use crate::terminal::Terminal;
@@ -82,20 +84,27 @@ impl Recipe {
             max_staleness: self.train.max_staleness,
             environments: self.environments.keys().cloned().collect(),
             template_kwargs_json: serde_json::json!(self.model.chat_template_kwargs).to_string(),
+            outside: self.outside.clone(),
         }
     }
 
-    pub(crate) fn entries(&self) -> Vec<EnvironmentEntry> {
-        let entry =
-            |(name, options): (String, rollcage_envs::EnvironmentOptions)| EnvironmentEntry {
-                environment: options.registration(&name),
-                steps_per_eval: options.steps_per_eval(),
-                summarise: Box::new(move |split, results| match split {
-                    Split::Train => options.training_metrics(results),
-                    Split::Eval => options.evaluation_metrics(results),
-                }),
-            };
-        self.environments.clone().into_iter().map(entry).collect()
+    pub(crate) fn registrations(&self) -> Vec<Environment> {
+        self.environments.iter().map(|(name, options)| options.registration(name)).collect()
+    }
+}
+
+/// An environment of a type that this build does not know gets the common metrics alone.
+pub(crate) fn describe(environment: Environment) -> EnvironmentEntry {
+    let options = serde_json::from_str(&environment.options_json).unwrap_or_default();
+    let options = EnvironmentOptions::parse(&environment.kind, &options).ok();
+    EnvironmentEntry {
+        environment,
+        steps_per_eval: options.as_ref().and_then(EnvironmentOptions::steps_per_eval),
+        summarise: Box::new(move |split, results| match (&options, split) {
+            (Some(options), Split::Train) => options.training_metrics(results),
+            (Some(options), Split::Eval) => options.evaluation_metrics(results),
+            (None, _) => Default::default(),
+        }),
     }
 }
 
@@ -106,23 +115,56 @@ pub(crate) struct LocalServices {
 }
 
 impl LocalServices {
+    /// The server's ports, and the worker's.
+    pub(crate) async fn bind(recipe: &Recipe, ports: Ports) -> Result<[Listeners; 2]> {
+        let any = SocketAddr::from(([127, 0, 0, 1], 0));
+        let usual =
+            |address: &str| if recipe.outside.is_empty() { Ok(any) } else { address.parse() };
+        let server = Listeners::bind(
+            ports.grpc.unwrap_or(any),
+            ports.http.unwrap_or(usual(ATROPOS_ADDRESS)?),
+        )
+        .await?;
+        let worker =
+            Listeners::bind(any, ports.worker_http.unwrap_or(usual(OPENAI_ADDRESS)?)).await;
+        let worker = worker.map_err(|error| match error {
+            ServeError::Bind { address, cause, .. } => {
+                ServeError::Bind { address, flag: "worker-http", cause }
+            }
+            error => error,
+        })?;
+        if ports.grpc.is_some() {
+            tracing::info!("gRPC at {}", server.grpc_url());
+        }
+        if !recipe.outside.is_empty() {
+            tracing::info!(
+                "start Atropos environments with: --env.rollout_server_url http://{} --env.tokenizer_name {} \
+                 --openai.base_url http://{}/v1 --openai.server_type vllm --slurm false",
+                server.http_address,
+                recipe.model.name,
+                worker.http_address
+            );
+        }
+        Ok([server, worker])
+    }
+
     pub(crate) async fn start(
         recipe: &Recipe,
+        [server_ports, worker_ports]: [Listeners; 2],
         queue: &Path,
         model: &Model,
         worker: WorkerParts,
     ) -> Result<Self> {
-        let (server_ports, worker_ports) = (Listeners::any().await?, Listeners::any().await?);
         let (server, worker_url) =
             (Server::new(&server_ports.grpc_url())?, worker_ports.grpc_url());
-        tracing::debug!("the rollout server is at {}", server_ports.grpc_url());
+        let http = HttpSettings { model_name: recipe.model.name.clone(), adapter_root: None };
         let (rollout_server, host_server) =
             (RolloutServer::open(queue, recipe.queue)?, server.clone());
         let worker = worker.build(model.clone(), Some(server.clone()))?;
         let mut tasks = JoinSet::new();
         tasks.spawn(async move { Ok(rollout_server.serve(server_ports).await?) });
-        tasks.spawn(async move { Ok(worker.serve(worker_ports, worker_url).await?) });
-        tasks.spawn(host(host_server, GROUPS_PER_WORKER.get()));
+        tasks.spawn(async move { Ok(worker.serve(worker_ports, worker_url, http).await?) });
+        tasks.spawn(host(host_server, GROUPS_PER_WORKER.get(), None));
         Ok(Self { server, tasks })
     }
 
@@ -139,7 +181,11 @@ impl LocalServices {
     }
 }
 
-pub(crate) async fn host(server: Server, groups_per_worker: u16) -> Result<()> {
-    let Err(status) = rollcage_envs::host(server, groups_per_worker.into()).await;
+pub(crate) async fn host(
+    server: Server,
+    groups_per_worker: u16,
+    only: Option<String>,
+) -> Result<()> {
+    let Err(status) = rollcage_envs::host(server, groups_per_worker.into(), only).await;
     Err(anyhow!("the rollout server refused this host: {}", status.message()))
 }

@@ -29,6 +29,7 @@ struct Host {
     server: Server,
     name: String,
     groups_per_worker: usize,
+    only: Option<String>,
     view: HeartbeatResponse,
     workers: Arc<Workers>,
     slots: BTreeMap<String, Slot>,
@@ -39,11 +40,17 @@ struct Host {
 
 /// Runs until it is dropped, with up to `groups_per_worker` rollouts in flight for each worker.
 /// It waits out any absence of the server, and returns only if the server refuses it.
-pub async fn host(server: Server, groups_per_worker: usize) -> Result<Infallible, Status> {
+/// It runs every registered environment, or `only` one.
+pub async fn host(
+    server: Server,
+    groups_per_worker: usize,
+    only: Option<String>,
+) -> Result<Infallible, Status> {
     let mut host = Host {
         server,
         name: format!("host-{:08x}", rand::random::<u32>()),
         groups_per_worker,
+        only,
         view: HeartbeatResponse::default(),
         workers: Arc::default(),
         slots: BTreeMap::new(),
@@ -66,7 +73,12 @@ pub async fn host(server: Server, groups_per_worker: usize) -> Result<Infallible
             }
             Some(taken) = OptionFuture::from(taking.as_mut()) => {
                 taking = None;
-                unless_transient(taken)?.into_iter().flat_map(|taken| taken.tickets).for_each(|t| host.start(t));
+                let tickets = unless_transient(taken)?.unwrap_or_default().tickets;
+                if tickets.is_empty() {
+                    // The server gives none to a host that has missed a change.
+                    host.heartbeat().await?;
+                }
+                tickets.into_iter().for_each(|ticket| host.start(ticket));
             }
             Some(Ok((name, slot))) = host.loading.join_next() => {
                 if let Some(current) = host.slots.get_mut(&name).filter(|current| current.revision == slot.revision) {
@@ -91,12 +103,12 @@ fn unless_transient<T>(answer: Result<T, Status>) -> Result<Option<T>, Status> {
 impl Host {
     /// Whether anything has changed.
     async fn heartbeat(&mut self) -> Result<bool, Status> {
-        let loaded = self.slots.iter().filter_map(|(name, slot)| {
-            let outcome = match slot.load.as_ref()? {
+        let loaded = self.slots.iter().map(|(name, slot)| {
+            let outcome = slot.load.as_ref().map(|load| match load {
                 Ok(environment) => loaded::Outcome::Profile(environment.profile()),
                 Err(error) => loaded::Outcome::Error(error.clone()),
-            };
-            Some(Loaded { name: name.clone(), revision: slot.revision, outcome: Some(outcome) })
+            });
+            Loaded { name: name.clone(), revision: slot.revision, outcome }
         });
         let (held, handles): (Vec<_>, Vec<_>) = self.held.values().cloned().unzip();
         let request = HeartbeatRequest { host: self.name.clone(), loaded: loaded.collect(), held };
@@ -122,8 +134,16 @@ impl Host {
     fn load_what_is_new(&mut self) {
         let Some(plan) = &self.view.plan else { return };
         let context = Context { seed: plan.seed, context_length: plan.context_length };
-        for Registration { environment, revision } in self.view.registrations.clone() {
-            let environment = environment.unwrap_or_default();
+        let registered =
+            self.view.registrations.iter().filter_map(|Registration { environment, revision }| {
+                let is_ours =
+                    |e: &Environment| self.only.as_ref().is_none_or(|only| *only == e.name);
+                Some((environment.clone().filter(is_ours)?, *revision))
+            });
+        let registered: Vec<_> = registered.collect();
+        self.slots
+            .retain(|name, _| registered.iter().any(|(environment, _)| environment.name == *name));
+        for (environment, revision) in registered {
             if self.slots.get(&environment.name).is_none_or(|slot| slot.revision != revision) {
                 self.slots.insert(environment.name.clone(), Slot { revision, load: None });
                 self.loading.spawn_blocking(move || {
@@ -142,6 +162,7 @@ impl Host {
         let request = TakeRequest {
             environments: ready.map(|(name, _)| name.clone()).collect(),
             limit: room as u32,
+            revision: Some(self.view.revision),
         };
         let server = self.server.clone();
         (room > 0 && !request.environments.is_empty())
@@ -216,10 +237,14 @@ async fn roll_out(
         )))
         .await;
     }
-    if let Err(status) = answer {
-        tracing::warn!(
+    match answer {
+        Ok(PushResponse { accepted: true }) if !id.is_evaluation() => {
+            tracing::debug!("stored {}/{}", id.environment, id.number);
+        }
+        Ok(_) => {}
+        Err(status) => tracing::warn!(
             "a result was not stored, so its ticket will be taken again: {}",
             status.message()
-        );
+        ),
     }
 }

@@ -83,7 +83,7 @@ impl<K: Kernels> DeviceDecoder<K> {
         let answer = |(_, question): &(usize, Question)| match question {
             Question::Draw(_) => drawn.next(),
             Question::Score(target) => {
-                Some(Drawn { token: target.token, logprob: logprobs.next()?, kept: None })
+                Some(Drawn { token: target.token, logprob: logprobs.next()?, ..Default::default() })
             }
         };
         step.questions.iter().filter_map(answer).collect()

@@ -41,11 +41,11 @@ impl Engine {
     }
 
     /// Dropping the future cancels the job at the next step.
-    pub(crate) async fn run(
+    pub(crate) fn submit(
         &self,
         job: Job,
         weights: Arc<Weights>,
-    ) -> Result<Vec<Trajectory>, Status> {
+    ) -> Result<impl Future<Output = Result<Vec<Trajectory>, Status>> + use<>, Status> {
         let needed = scheduler::least_pages(&job);
         if needed > self.pages {
             return Err(Status::failed_precondition(format!(
@@ -64,10 +64,10 @@ impl Engine {
             }
             mpsc::error::TrySendError::Closed(_) => stopped(),
         })?;
-        answer.await.map_err(|_| stopped())?.map_err(|NotFinite| {
+        Ok(async move {
+            answer.await.map_err(|_| stopped())?.map_err(|NotFinite| {
             Status::internal(
-                "the model's output is not finite; if training diverged, lower the learning rate",
-            )
+                "the model's output is not finite; if training diverged, lower the learning rate",)})
         })
     }
 

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use futures::channel::mpsc::UnboundedSender;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use rollcage_kernels::{Draw, Drawn, Target};
+use rollcage_kernels::{Draw, Drawn, Ranking, Target};
 use rollcage_proto::v1::{FinishReason, TokenSet, Trajectory};
 
 /// Whether a completion ends with these tokens.
@@ -17,6 +18,16 @@ pub(crate) struct Job {
     pub(crate) distribution: Draw,
     pub(crate) max_new_tokens: usize,
     pub(crate) stops: StopRule,
+    /// Hears of each token as it is settled. The job's own size bounds the channel.
+    pub(crate) watcher: Option<UnboundedSender<Settled>>,
+}
+
+pub(crate) struct Settled {
+    pub(crate) member: usize,
+    pub(crate) token: u32,
+    pub(crate) ranking: Ranking,
+    /// Unspecified while the member goes on.
+    pub(crate) finish_reason: FinishReason,
 }
 
 pub(crate) struct Member {
@@ -66,6 +77,10 @@ impl Member {
             Some(random) => {
                 Question::Draw(Draw { uniform: random.random(), ..distribution.clone() })
             }
+            None if distribution.ranks.is_some() => Question::Draw(Draw {
+                forced: Some(self.trajectory.tokens[position]),
+                ..distribution.clone()
+            }),
             None => Question::Score(Target {
                 token: self.trajectory.tokens[position],
                 temperature: distribution.temperature,
@@ -76,18 +91,24 @@ impl Member {
 }
 
 impl Job {
-    pub(crate) fn record(&mut self, member: usize, Drawn { token, logprob, kept }: Drawn) {
+    pub(crate) fn record(&mut self, member: usize, Drawn { token, logprob, kept, ranking }: Drawn) {
         let Member { trajectory, random } = &mut self.members[member];
         trajectory.logprobs.push(logprob);
-        if random.is_none() {
-            return;
+        if random.is_some() {
+            trajectory.tokens.push(token);
+            trajectory.kept.extend(kept.map(|ids| TokenSet { ids }));
+            if (self.stops)(&trajectory.tokens) {
+                trajectory.set_finish_reason(FinishReason::Stop);
+            } else if trajectory.tokens.len() == self.max_new_tokens {
+                trajectory.set_finish_reason(FinishReason::Length);
+            }
         }
-        trajectory.tokens.push(token);
-        trajectory.kept.extend(kept.map(|ids| TokenSet { ids }));
-        if (self.stops)(&trajectory.tokens) {
-            trajectory.set_finish_reason(FinishReason::Stop);
-        } else if trajectory.tokens.len() == self.max_new_tokens {
-            trajectory.set_finish_reason(FinishReason::Length);
+        if let (Some(watcher), Some(ranking)) =
+            (&self.watcher, ranking.filter(|_| logprob.is_finite()))
+        {
+            let finish_reason = trajectory.finish_reason();
+            // A watcher that has gone is about to cancel the job.
+            watcher.unbounded_send(Settled { member, token, ranking, finish_reason }).ok();
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The inference worker: samples and scores completions under any version of the weights.
 //!
-//! - `request` turns a message into a checked job; `service` is the gRPC shell.
+//! - `request` turns a message into a checked job; `service` is the gRPC shell, `http` the other.
 //! - `scheduler` decides what runs next and owns the KV pages. It touches no tensor.
 //! - `decoder` runs one step on the device; `engine` is the thread that alternates the two.
 //! - `weights` fetches adapters and follows the trainer.
@@ -8,6 +8,7 @@
 mod chat;
 mod decoder;
 mod engine;
+mod http;
 mod job;
 mod request;
 mod scheduler;
@@ -15,5 +16,6 @@ mod service;
 mod settings;
 mod weights;
 
+pub use http::HttpSettings;
 pub use service::{Error, InferenceWorker};
 pub use settings::WorkerSettings;

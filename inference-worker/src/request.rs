@@ -12,7 +12,7 @@ use tonic::Status;
 use crate::chat;
 use crate::job::{Job, Member};
 
-const MAX_MEMBERS: usize = 4096;
+pub(crate) const MAX_MEMBERS: usize = 4096;
 const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_BYTES: usize = 256;
 /// No text has tokens this long on average, so a longer prompt is refused without tokenising it.
@@ -75,7 +75,8 @@ impl Reader {
             members: (first..first + u64::from(count))
                 .map(|stream| Member::sampled(request.seed, stream))
                 .collect(),
-            distribution: Draw { temperature, cut, allowed, uniform: 0.0 },
+            distribution: Draw { temperature, cut, allowed, ..Default::default() },
+            watcher: None,
             max_new_tokens: if sampling.max_new_tokens == 0 {
                 room
             } else {
@@ -122,7 +123,8 @@ impl Reader {
                 .iter()
                 .map(|tokens| Member::given(tokens.ids.clone()))
                 .collect(),
-            distribution: Draw { temperature, cut: None, allowed, uniform: 0.0 },
+            distribution: Draw { temperature, allowed, ..Default::default() },
+            watcher: None,
             max_new_tokens: longest,
             stops: Box::new(|_| false),
         })
@@ -146,7 +148,7 @@ impl Reader {
         Ok(Completion { trajectory: Some(trajectory), text })
     }
 
-    fn prompt(&self, prompt: Option<&Prompt>) -> Result<(Vec<u32>, String), Status> {
+    pub(crate) fn prompt(&self, prompt: Option<&Prompt>) -> Result<(Vec<u32>, String), Status> {
         let (ids, text) = match prompt.and_then(|prompt| prompt.kind.as_ref()) {
             None => return Err(invalid("`prompt` is missing")),
             Some(Kind::Tokens(tokens)) => (tokens.ids.clone(), String::new()),
@@ -226,7 +228,11 @@ fn is_temperature(value: f32) -> bool {
     value.is_normal() && value > 0.0
 }
 
-fn ends_in_stop_token(tokenizer: &Tokenizer, sampling: &Sampling, tokens: &[u32]) -> bool {
+pub(crate) fn ends_in_stop_token(
+    tokenizer: &Tokenizer,
+    sampling: &Sampling,
+    tokens: &[u32],
+) -> bool {
     !sampling.ignore_stop_tokens && tokens.last().is_some_and(|&token| tokenizer.is_stop(token))
 }
 

@@ -9,17 +9,17 @@ use rollcage_proto::client::Server;
 use rollcage_proto::server::{Listeners, ServeError};
 use rollcage_proto::v1::inference_server::{Inference, InferenceServer};
 use rollcage_proto::v1::{
-    GenerateRequest, GenerateResponse, Logprobs, ScoreRequest, ScoreResponse,
+    GenerateRequest, GenerateResponse, Logprobs, ScoreRequest, ScoreResponse, Text, Tokens,
 };
 use tokio::task::block_in_place;
-use tonic::service::Routes;
+
 use tonic::{Request, Response, Status};
 
-use crate::WorkerSettings;
 use crate::decoder::DeviceDecoder;
 use crate::engine::Engine;
-use crate::request::Reader;
+use crate::request::{Reader, invalid};
 use crate::weights::Library;
+use crate::{HttpSettings, WorkerSettings, http};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -35,9 +35,9 @@ pub enum Error {
 
 /// Needs tokio's multi-threaded runtime.
 pub struct InferenceWorker {
-    reader: Reader,
-    engine: Engine,
-    library: Library,
+    pub(crate) reader: Reader,
+    pub(crate) engine: Engine,
+    pub(crate) library: Library,
 }
 
 impl InferenceWorker {
@@ -64,12 +64,17 @@ impl InferenceWorker {
     }
 
     /// Runs until it is dropped. `url` is where environment hosts can reach the gRPC port.
-    pub async fn serve(self, listeners: Listeners, url: String) -> Result<(), Error> {
+    pub async fn serve(
+        self,
+        listeners: Listeners,
+        url: String,
+        http: HttpSettings,
+    ) -> Result<(), Error> {
         let worker = Arc::new(self);
         let service =
             InferenceServer::from_arc(worker.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
         tokio::select! {
-            result = listeners.serve(Routes::new(service)) => Ok(result?),
+            result = listeners.serve(service, http::router(worker.clone(), http), worker.library.readiness()) => Ok(result?),
             status = worker.library.follow(url) => Err(Error::TurnedAway(status)),
             () = worker.engine.died() => Err(Error::EngineDied),
         }
@@ -88,7 +93,7 @@ impl Inference for InferenceWorker {
         let (prompt, weights_digest) = (job.prompt.clone(), weights.digest.clone());
         let allowed = job.distribution.allowed.as_deref().unwrap_or_default().to_vec();
         let sampling = request.sampling.unwrap_or_default();
-        let trajectories = self.engine.run(job, weights).await?.into_iter();
+        let trajectories = self.engine.submit(job, weights)?.await?.into_iter();
         let completions =
             trajectories.map(|t| self.reader.completion(t, &sampling)).collect::<Result<_, _>>()?;
         Ok(Response::new(GenerateResponse {
@@ -100,6 +105,11 @@ impl Inference for InferenceWorker {
         }))
     }
 
+    async fn decode(&self, request: Request<Tokens>) -> Result<Response<Text>, Status> {
+        let text = block_in_place(|| self.reader.tokenizer.decode_verbatim(&request.get_ref().ids));
+        Ok(Response::new(Text { text: text.map_err(invalid)? }))
+    }
+
     async fn score(
         &self,
         request: Request<ScoreRequest>,
@@ -108,7 +118,7 @@ impl Inference for InferenceWorker {
         let job = block_in_place(|| self.reader.scoring(&request))?;
         let weights = self.library.get(request.weights.as_ref()).await?;
         let (prompt, weights_digest) = (job.prompt.clone(), weights.digest.clone());
-        let trajectories = self.engine.run(job, weights).await?.into_iter();
+        let trajectories = self.engine.submit(job, weights)?.await?.into_iter();
         let continuations =
             trajectories.map(|trajectory| Logprobs { values: trajectory.logprobs }).collect();
         Ok(Response::new(ScoreResponse { prompt, continuations, weights_digest }))

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rollcage_model::{Adapter, Architecture};
@@ -13,7 +14,7 @@ use tonic::Status;
 
 /// Versions kept in memory, besides those that running jobs hold.
 const CACHED_VERSIONS: usize = 3;
-const JOIN_INTERVAL: Duration = Duration::from_secs(2);
+const JOIN_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) struct Weights {
     /// Empty for the base model.
@@ -26,8 +27,20 @@ pub(crate) struct Library {
     fingerprint: String,
     server: Option<Server>,
     current: watch::Sender<Arc<Weights>>,
+    /// False until the worker knows what the server's head is, and has it.
+    caught_up: watch::Sender<bool>,
+    /// Whether a trainer publishes weights through the server.
+    is_led: AtomicBool,
     /// Locked during a fetch, so that many requests for one version download it once.
     recent: Mutex<VecDeque<Arc<Weights>>>,
+}
+
+impl Weights {
+    fn local(adapter: Option<Adapter>, fingerprint: &str) -> Arc<Self> {
+        let digest =
+            adapter.as_ref().map(|adapter| weights::digest(&adapter.to_bytes(fingerprint)));
+        Arc::new(Self { digest: digest.unwrap_or_default(), adapter })
+    }
 }
 
 impl Library {
@@ -37,15 +50,38 @@ impl Library {
         adapter: Option<Adapter>,
         server: Option<Server>,
     ) -> Self {
-        let digest =
-            adapter.as_ref().map(|adapter| weights::digest(&adapter.to_bytes(&fingerprint)));
-        let current =
-            watch::Sender::new(Arc::new(Weights { digest: digest.unwrap_or_default(), adapter }));
-        Self { architecture, fingerprint, server, current, recent: Mutex::default() }
+        Self {
+            current: watch::Sender::new(Weights::local(adapter, &fingerprint)),
+            caught_up: watch::Sender::new(server.is_none()),
+            is_led: AtomicBool::new(false),
+            recent: Mutex::default(),
+            architecture,
+            fingerprint,
+            server,
+        }
     }
 
-    /// Exactly the weights that are named, or an error; never a substitute.
+    pub(crate) fn readiness(&self) -> watch::Receiver<bool> {
+        self.caught_up.subscribe()
+    }
+
+    /// Serves `adapter`, or the base model, from now on.
+    pub(crate) fn replace(&self, adapter: Option<Adapter>) -> Result<(), Status> {
+        if self.is_led.load(Ordering::Relaxed) || !*self.caught_up.borrow() {
+            return Err(Status::already_exists(
+                "this worker takes its weights from the rollout server; start one without --server",
+            ));
+        }
+        self.current.send_replace(Weights::local(adapter, &self.fingerprint));
+        Ok(())
+    }
+
+    /// Exactly the weights that are named, or an error; never a substitute. With none named it
+    /// waits until the worker has the current ones.
     pub(crate) async fn get(&self, version: Option<&Version>) -> Result<Arc<Weights>, Status> {
+        if version.is_none_or(|version| version.digest.is_empty()) {
+            self.readiness().wait_for(|&ready| ready).await.ok();
+        }
         let current = self.current.borrow().clone();
         let Some(version) = version.filter(|v| !v.digest.is_empty() && v.digest != current.digest)
         else {
@@ -72,18 +108,19 @@ impl Library {
     /// if the server turns the worker away.
     pub(crate) async fn follow(&self, url: String) -> Status {
         let Some(server) = &self.server else { return std::future::pending().await };
-        let (caught_up, mut ready) = watch::channel(false);
+
         let watching = async {
             let mut backoff = Backoff::default();
             loop {
-                if let Err(status) = self.watch(server, &caught_up).await {
+                if let Err(status) = self.watch(server).await {
                     if !is_transient(&status) {
                         tracing::warn!(
                             "cannot load the new weights, so the old ones stay: {}",
                             status.message()
                         );
                     }
-                    if status.code() == tonic::Code::FailedPrecondition && !*caught_up.borrow() {
+                    if status.code() == tonic::Code::FailedPrecondition && !*self.caught_up.borrow()
+                    {
                         return status;
                     }
                 }
@@ -91,7 +128,7 @@ impl Library {
             }
         };
         let joining = async {
-            ready.wait_for(|&ready| ready).await.ok();
+            self.readiness().wait_for(|&ready| ready).await.ok();
             let worker = Worker { url, model: self.fingerprint.clone() };
             loop {
                 match rpc!(server, join, worker.clone()).await {
@@ -106,11 +143,14 @@ impl Library {
         }
     }
 
-    async fn watch(&self, server: &Server, caught_up: &watch::Sender<bool>) -> Result<(), Status> {
+    async fn watch(&self, server: &Server) -> Result<(), Status> {
         let mut heads = rpc!(server, watch_weights, WatchWeightsRequest {}).await?;
         while let Some(head) = heads.message().await? {
-            self.current.send_replace(self.get(head.version.as_ref()).await?);
-            caught_up.send_replace(true);
+            self.is_led.store(head.version.is_some(), Ordering::Relaxed);
+            if let Some(version) = head.version {
+                self.current.send_replace(self.get(Some(&version)).await?);
+            }
+            self.caught_up.send_replace(true);
         }
         Ok(())
     }

@@ -303,6 +303,7 @@ fn embed_and_sample(inputs: &mut Inputs) -> Vec<f32> {
         }),
         allowed: target.allowed.clone(),
         uniform: row as f64 / rows as f64,
+        ..Default::default()
     };
     let draws: Vec<Draw> = targets.iter().enumerate().map(draw).collect();
     let hidden = inputs.matrix([rows, 21]);

@@ -78,7 +78,7 @@ pub struct Cut {
 }
 
 /// How to sample one token.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Draw {
     /// 0 is greedy, and reports the log-probability at temperature 1.
     pub temperature: f32,
@@ -87,15 +87,29 @@ pub struct Draw {
     pub allowed: Option<Arc<[u32]>>,
     /// The random number, in `[0, 1)`.
     pub uniform: f64,
+    /// Take this token, which must be allowed, instead of drawing one.
+    pub forced: Option<u32>,
+    /// Also report a [`Ranking`] with this many tokens.
+    pub ranks: Option<usize>,
 }
 
 /// A sampled token. Its log-probability is NaN when the logits were not finite.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Drawn {
     pub token: u32,
     pub logprob: f32,
     /// The sorted survivors of a top-k or top-p cut, over which `logprob` is normalised.
     pub kept: Option<Vec<u32>>,
+    pub ranking: Option<Ranking>,
+}
+
+/// Log-probabilities as they were before any cut.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Ranking {
+    /// Of the drawn token.
+    pub logprob: f32,
+    /// The likeliest tokens, best first.
+    pub best: Vec<(u32, f32)>,
 }
 
 /// The fused operations of one device. `grad` is always the gradient of the forward's output.

@@ -16,7 +16,7 @@ mod reference;
 
 pub use autodiff::Fused;
 pub use device::{
-    Cut, Derivatives, Draw, Drawn, Heads, Kernels, LinearGrads, Lora, Matrix, Rotation, Scores,
-    Target,
+    Cut, Derivatives, Draw, Drawn, Heads, Kernels, LinearGrads, Lora, Matrix, Ranking, Rotation,
+    Scores, Target,
 };
 pub use layout::{Extent, Layout, PAGE_TOKENS, Run};

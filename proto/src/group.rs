@@ -60,9 +60,12 @@ impl GroupLimits {
         self.check_ids(tokens, "tokens")?;
         let fits = group.prompt.len() + tokens.len() <= self.context_length as usize;
         require(fits, "tokens", "and the prompt exceed the model's context")?;
-        require(logprobs.len() == tokens.len(), "logprobs", "must have one entry for each token")?;
+        let predictable = !group.prompt.is_empty() || !trajectory.is_trained(0);
+        require(predictable, "mask", "must leave out the first token, since the prompt is empty")?;
         require(logprobs.iter().all(|value| value.is_finite()), "logprobs", "must be finite")?;
-        for (field, len) in [("mask", mask.len()), ("kept", kept.len())] {
+        for (field, len) in
+            [("logprobs", logprobs.len()), ("mask", mask.len()), ("kept", kept.len())]
+        {
             require(
                 len == 0 || len == tokens.len(),
                 field,
@@ -81,7 +84,6 @@ impl GroupLimits {
 
 impl ValidGroup {
     pub fn new(group: ScoredDataGroup, limits: GroupLimits) -> Result<Self, InvalidGroup> {
-        require(!group.prompt.is_empty(), "prompt", "is empty")?;
         limits.check_ids(&group.prompt, "prompt")?;
         limits.check_set(&group.allowed, "allowed")?;
         let temperature = group.temperature;
@@ -147,7 +149,7 @@ mod tests {
     fn each_fault_is_refused_with_its_field() {
         type Damage = fn(&mut ScoredDataGroup);
         let faults: [(&str, Damage); 12] = [
-            ("prompt", |g| g.prompt.clear()),
+            ("trajectories[0].mask", |g| g.prompt.clear()),
             ("prompt", |g| g.prompt[0] = 10),
             ("temperature", |g| g.temperature = 0.0),
             ("allowed", |g| g.allowed = vec![4, 3]),

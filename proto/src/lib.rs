@@ -23,6 +23,9 @@ pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 /// every sampled token, so it has to be bounded.
 pub const MAX_KEPT_TOKENS: u32 = 1024;
 
+/// The type of an environment that runs outside Rollcage.
+pub const OUTSIDE_KIND: &str = "atropos";
+
 /// A 64-bit seed that depends on every one of `parts`, the same on all machines and releases.
 pub fn derive_seed(label: &str, parts: &[u64]) -> u64 {
     let mut hasher = blake3::Hasher::new();
@@ -50,6 +53,12 @@ impl v1::TicketResult {
 impl v1::Report {
     pub fn is_flat(&self) -> bool {
         self.scores.iter().all(|&score| score == self.scores[0])
+    }
+}
+
+impl v1::EnvironmentStatus {
+    pub fn name(&self) -> &str {
+        self.environment.as_ref().map_or("", |environment| &environment.name)
     }
 }
 

@@ -1,13 +1,17 @@
 //! The rollout server: the one authority on what has been sampled, queued and trained.
 //!
 //! - `ledger` is the protocol, as synchronous functions over ordered records.
-//! - `store` runs each of those functions as one durable transaction.
-//! - `planner` divides a batch among environments.
-//! - `weights` keeps published adapters; `service` is the gRPC shell around it all.
+//! - `store` runs each of those functions as one durable transaction, in a file or in Redis.
+//! - `planner` divides a batch among environments; `weights` keeps published adapters.
+//! - `service` is the gRPC shell and `atropos` the HTTP one. Both go through `queue`, and `server`
+//!   runs them.
 
+mod atropos;
 mod error;
 mod ledger;
 mod planner;
+mod queue;
+mod server;
 mod service;
 mod settings;
 mod store;
@@ -15,5 +19,5 @@ mod weights;
 
 pub use error::Error;
 pub use planner::check_batch;
-pub use service::RolloutServer;
-pub use settings::QueueSettings;
+pub use server::RolloutServer;
+pub use settings::{OutsideSettings, QueueSettings};

@@ -1,109 +1,41 @@
-//! The gRPC shell: each call becomes a transaction, and waiting calls retry when one commits.
-
-use std::path::Path;
-use std::sync::Arc;
-use std::time::Duration;
+//! The gRPC shell: each call becomes a transaction.
 
 use futures::stream::{self, BoxStream, StreamExt};
-use rollcage_proto::server::Listeners;
 use rollcage_proto::v1::progress::State;
-use rollcage_proto::v1::rollout_server::{Rollout, RolloutServer as GrpcService};
+use rollcage_proto::v1::rollout_server::Rollout;
 use rollcage_proto::v1::*;
-use rollcage_proto::{MAX_MESSAGE_BYTES, weights};
-use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout_at};
-use tonic::service::Routes;
+use rollcage_proto::weights;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::ledger::{self, Ledger};
-use crate::store::{EmbeddedStore, Store};
+use crate::Error;
+use crate::ledger::Ledger;
+use crate::queue::Queue;
 use crate::weights::WeightStore;
-use crate::{Error, QueueSettings};
 
-/// How long a call waits for something to happen before it answers anyway.
-const LONG_POLL: Duration = Duration::from_secs(2);
-const TICK: Duration = Duration::from_secs(1);
-
-/// A handle to the server's store.
-#[derive(Clone)]
-pub struct RolloutServer {
-    store: Arc<dyn Store>,
-    weights: Arc<WeightStore>,
-    settings: QueueSettings,
-    changes: watch::Sender<()>,
+pub(crate) struct Service {
+    pub(crate) queue: Queue,
+    pub(crate) weights: WeightStore,
 }
 
-impl RolloutServer {
-    /// Opens or creates the embedded store in `folder`.
-    pub fn open(folder: &Path, settings: QueueSettings) -> Result<Self, Error> {
-        let weights = folder.join("weights");
-        std::fs::create_dir_all(&weights)
-            .map_err(|error| Error::Storage(format!("{}: {error}", folder.display())))?;
-        let store = EmbeddedStore::open(&folder.join("queue.redb"))?;
-        ledger::apply(&store, settings, |ledger| {
-            ledger.check_format()?;
-            // Those that outlived the last server will be back within seconds.
-            ledger.forget_members(0)
-        })?;
-        let weights = Arc::new(WeightStore::in_folder(&weights)?);
-        Ok(Self { store: Arc::new(store), weights, settings, changes: watch::Sender::new(()) })
-    }
-
-    /// Runs until it is dropped. All that was acknowledged is already on disk.
-    pub async fn serve(self, listeners: Listeners) -> Result<(), Error> {
-        let service = GrpcService::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let ticks = async {
-            loop {
-                sleep(TICK).await;
-                if let Err(status) = self.apply(|ledger| ledger.tick()).await {
-                    tracing::error!("{}", status.message());
-                }
-            }
-        };
-        tokio::select! {
-            result = listeners.serve(Routes::new(service)) => Ok(result?),
-            never = ticks => never,
-        }
-    }
-
+impl Service {
     async fn apply<T: Send + 'static>(
         &self,
         operation: impl Fn(&mut Ledger) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Status> {
-        let server = self.clone();
-        let transaction = tokio::task::spawn_blocking(move || {
-            let (answer, changed) = ledger::apply(&*server.store, server.settings, operation)?;
-            if changed {
-                server.changes.send_replace(());
-            }
-            Ok::<T, Error>(answer)
-        });
-        Ok(transaction.await.map_err(Error::storage)??)
+        Ok(self.queue.apply(operation).await?)
     }
 
-    /// Repeats `operation` after each change, until its answer is `wanted` or the poll ends.
-    async fn poll<T: Send + 'static>(
-        &self,
-        operation: impl Fn(&mut Ledger) -> Result<T, Error> + Clone + Send + 'static,
-        wanted: impl Fn(&T) -> bool,
-    ) -> Result<T, Status> {
-        let (deadline, mut changes) = (Instant::now() + LONG_POLL, self.changes.subscribe());
-        loop {
-            let answer = self.apply(operation.clone()).await?;
-            if wanted(&answer)
-                || Instant::now() >= deadline
-                || timeout_at(deadline, changes.changed()).await.is_err()
-            {
-                return Ok(answer);
-            }
-        }
-    }
-
+    /// `operation` is told whether to say what is awaited.
     async fn progress(
         &self,
-        operation: impl Fn(&mut Ledger) -> Result<State, Error> + Clone + Send + 'static,
+        operation: impl Fn(&mut Ledger, bool) -> Result<State, Error> + Clone + Send + Sync + 'static,
     ) -> Reply<Progress> {
-        let state = self.poll(operation, |state| !matches!(state, State::Waiting(_))).await?;
+        let (is_over, quietly) =
+            (|state: &State| !matches!(state, State::Waiting(_)), operation.clone());
+        let mut state = self.queue.poll(move |ledger| quietly(ledger, false), is_over).await?;
+        if !is_over(&state) {
+            state = self.apply(move |ledger| operation(ledger, true)).await?;
+        }
         Ok(Response::new(Progress { state: Some(state) }))
     }
 
@@ -123,13 +55,30 @@ fn done((): ()) -> Response<Done> {
 }
 
 #[tonic::async_trait]
-impl Rollout for RolloutServer {
+impl Rollout for Service {
     type WatchWeightsStream = Replies<Head>;
     type GetWeightsStream = Replies<WeightsChunk>;
     type ReadRoundStream = Replies<TicketResult>;
 
     async fn register(&self, request: Request<Environment>) -> Reply<Done> {
         self.apply(move |ledger| ledger.register(request.get_ref())).await.map(done)
+    }
+
+    async fn unregister(&self, request: Request<UnregisterRequest>) -> Reply<Done> {
+        self.apply(move |ledger| ledger.unregister(&request.get_ref().name)).await.map(done)
+    }
+
+    async fn pause(&self, request: Request<PauseRequest>) -> Reply<Done> {
+        let PauseRequest { name, paused } = request.into_inner();
+        self.apply(move |ledger| ledger.pause(&name, paused)).await.map(done)
+    }
+
+    async fn list_environments(
+        &self,
+        _: Request<ListEnvironmentsRequest>,
+    ) -> Reply<EnvironmentList> {
+        let environments = self.apply(|ledger| ledger.environments()).await?;
+        Ok(Response::new(EnvironmentList { environments }))
     }
 
     async fn status(&self, _: Request<StatusRequest>) -> Reply<StatusResponse> {
@@ -142,9 +91,13 @@ impl Rollout for RolloutServer {
 
     async fn take(&self, request: Request<TakeRequest>) -> Reply<TakeResponse> {
         let request = request.into_inner();
+        let take = move |ledger: &mut Ledger| match ledger.is_outdated(&request)? {
+            true => Ok(None),
+            false => ledger.take(&request).map(Some),
+        };
         let tickets =
-            self.poll(move |ledger| ledger.take(&request), |tickets| !tickets.is_empty()).await?;
-        Ok(Response::new(TakeResponse { tickets }))
+            self.queue.poll(take, |tickets| tickets.as_ref().is_none_or(|t| !t.is_empty())).await?;
+        Ok(Response::new(TakeResponse { tickets: tickets.unwrap_or_default() }))
     }
 
     async fn push(&self, request: Request<PushRequest>) -> Reply<PushResponse> {
@@ -152,17 +105,26 @@ impl Rollout for RolloutServer {
         Ok(Response::new(PushResponse { accepted }))
     }
 
+    async fn submit(&self, request: Request<SubmitRequest>) -> Reply<PushResponse> {
+        let accepted = self.apply(move |ledger| ledger.submit(request.get_ref())).await?;
+        Ok(Response::new(PushResponse { accepted }))
+    }
+
+    async fn leave(&self, request: Request<Worker>) -> Reply<Done> {
+        self.apply(move |ledger| ledger.leave(request.get_ref())).await.map(done)
+    }
+
     async fn join(&self, request: Request<Worker>) -> Reply<Done> {
         self.apply(move |ledger| ledger.join(request.get_ref())).await.map(done)
     }
 
     async fn watch_weights(&self, _: Request<WatchWeightsRequest>) -> Reply<Replies<Head>> {
-        let heads = stream::try_unfold((self.clone(), None), |(server, sent)| async move {
+        let heads = stream::try_unfold((self.queue.clone(), None), |(queue, sent)| async move {
             loop {
                 let is_news = |version: &Option<Version>| sent.as_ref() != Some(version);
-                let version = server.poll(|ledger| ledger.head(), is_news).await?;
+                let version = queue.poll(|ledger| ledger.head(), is_news).await?;
                 if is_news(&version) {
-                    return Ok(Some((Head { version: version.clone() }, (server, Some(version)))));
+                    return Ok(Some((Head { version: version.clone() }, (queue, Some(version)))));
                 }
             }
         });
@@ -200,7 +162,7 @@ impl Rollout for RolloutServer {
 
     async fn lease(&self, request: Request<LeaseRequest>) -> Reply<Progress> {
         let request = request.into_inner();
-        self.progress(move |ledger| ledger.lease(&request)).await
+        self.progress(move |ledger, explain| ledger.lease(&request, explain)).await
     }
 
     async fn evaluate(&self, request: Request<EvaluateRequest>) -> Reply<Progress> {
@@ -208,15 +170,15 @@ impl Rollout for RolloutServer {
         if let Some(named) = request.weights.as_ref().filter(|weights| !weights.digest.is_empty()) {
             self.check_stored(&request.token, Some(named)).await?;
         }
-        self.progress(move |ledger| ledger.evaluate(&request)).await
+        self.progress(move |ledger, explain| ledger.evaluate(&request, explain)).await
     }
 
     async fn read_round(&self, request: Request<Round>) -> Reply<Replies<TicketResult>> {
         let keys = self.apply(move |ledger| ledger.result_keys(request.get_ref())).await?;
-        let server = self.clone();
+        let queue = self.queue.clone();
         let results = stream::iter(keys).then(move |key| {
-            let server = server.clone();
-            async move { server.apply(move |ledger| ledger.read_result(&key)).await }
+            let queue = queue.clone();
+            async move { Ok(queue.apply(move |ledger| ledger.read_result(&key)).await?) }
         });
         Ok(Response::new(results.boxed()))
     }

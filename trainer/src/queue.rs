@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use rollcage_proto::client::Server;
+use rollcage_proto::client::{Backoff, Server};
 use rollcage_proto::rpc;
 use rollcage_proto::v1::progress::State;
 use rollcage_proto::v1::*;
@@ -30,7 +30,8 @@ pub async fn evaluate(
     plan: &Plan,
     environments: &[EnvironmentEntry],
 ) -> Result<Evaluation, Error> {
-    let (queue, _) = Queue::attach(server, plan, environments).await?;
+    let registrations = Vec::from_iter(environments.iter().map(|entry| entry.environment.clone()));
+    let (queue, _) = Queue::attach(server, plan, &registrations).await?;
     let results = queue.evaluate(&Version::default(), plan.environments.clone(), &|_| ()).await?;
     Ok(Evaluation::new(0, environments, &results))
 }
@@ -40,14 +41,40 @@ impl Queue {
     pub(crate) async fn attach(
         server: &Server,
         plan: &Plan,
-        environments: &[EnvironmentEntry],
+        environments: &[Environment],
     ) -> Result<(Self, Option<Checkpoint>), Status> {
         // A server that holds another run refuses the plan before its environments are touched.
         let AttachResponse { token, committed } = rpc!(server, attach, plan.clone()).await?;
-        for entry in environments {
-            rpc!(server, register, entry.environment.clone()).await?;
+        for environment in environments {
+            rpc!(server, register, environment.clone()).await?;
         }
         Ok((Self { server: server.clone(), token }, committed))
+    }
+
+    /// All that are registered, once any takes part: is in `plan`, or has been loaded.
+    pub(crate) async fn environments(
+        &self,
+        plan: &Plan,
+        waiting: &(dyn Fn(&str) + Sync),
+    ) -> Result<Vec<EnvironmentStatus>, Status> {
+        const AWAITED: &str = "an environment; add one with `envctl register`";
+        let (mut backoff, mut has_waited) = (Backoff::default(), false);
+        loop {
+            let all = rpc!(self.server, list_environments, ListEnvironmentsRequest {})
+                .await?
+                .environments;
+            if !plan.environments.is_empty()
+                || !plan.outside.is_empty()
+                || all.iter().any(|e| e.profile.is_some())
+            {
+                return Ok(all);
+            }
+            if !std::mem::replace(&mut has_waited, true) {
+                tracing::info!("waiting for {AWAITED}");
+            }
+            waiting(AWAITED);
+            backoff.pause().await;
+        }
     }
 
     /// `waiting` is told what is awaited, every few seconds.

@@ -123,6 +123,12 @@ impl<'a> Tally<'a> {
             ("tokens/completion", self.sum(|report| report.completion_tokens as f64)),
         ];
         let mut metrics = own_metrics(Split::Train, environments, self.0);
+        let by_environment = self.0.chunk_by(|a, b| a.environment == b.environment);
+        for own in by_environment.filter(|_| environments.len() > 1) {
+            let name = &own[0].environment;
+            metrics.insert(format!("{name}/train/reward"), Tally(own).mean_reward());
+            metrics.insert(format!("{name}/groups/trained"), Tally(own).count(Outcome::Filled));
+        }
         metrics.extend(common.map(|(name, value)| (name.to_owned(), value)));
         metrics
     }

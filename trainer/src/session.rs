@@ -7,7 +7,8 @@ use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 use rollcage_model::Adapter;
 use rollcage_proto::client::Server;
-use rollcage_proto::v1::{Checkpoint, ScoredDataGroup, TicketResult, Version};
+use rollcage_proto::v1::environment_status::State;
+use rollcage_proto::v1::{Checkpoint, EnvironmentStatus, ScoredDataGroup, TicketResult, Version};
 use rollcage_proto::{GroupLimits, ValidGroup, derive_seed};
 use tokio::task::block_in_place;
 use tokio_util::sync::CancellationToken;
@@ -18,7 +19,9 @@ use crate::learner::{Learner, LearnerState};
 use crate::logs::Logs;
 use crate::queue::{Leased, Queue};
 use crate::report::Tally;
-use crate::{Error, Evaluation, Event, Split, Summary, Trainer, TrainerConfig, update};
+use crate::{
+    EnvironmentEntry, Error, Evaluation, Event, Split, Summary, Trainer, TrainerConfig, update,
+};
 
 /// Steps between repeats of one kind of warning.
 const WARNING_INTERVAL: u64 = 25;
@@ -32,6 +35,7 @@ pub(crate) struct Session<'a> {
     queue: Queue,
     checkpoints: Checkpoints,
     logs: Logs,
+    environments: Vec<EnvironmentEntry>,
     position: Position,
     /// The stored weights of `position.step`.
     weights: Version,
@@ -74,6 +78,7 @@ impl<'a> Session<'a> {
             dirty: committed.is_none(),
             learner: learner.as_mut(),
             weights: Version::default(),
+            environments: Vec::new(),
             empty_steps: Vec::new(),
             quiet_until: [0; 2],
             config,
@@ -93,6 +98,7 @@ impl<'a> Session<'a> {
         self.store_weights().await?;
         self.checkpoint().await?;
         (self.events)(Event::Started { step: self.position.step });
+        self.learn_environments().await?;
         loop {
             let stuck = self.empty_steps.len() as u64 >= settings.max_empty_steps.get();
             let finished = self.position.step >= settings.steps;
@@ -137,6 +143,7 @@ impl<'a> Session<'a> {
                 Some(Leased::CheckpointFirst) => return self.checkpoint().await,
                 None => return Ok(()),
             };
+        self.learn_environments().await?;
         let leased = start.elapsed();
 
         let groups = take_groups(&mut results, config)?;
@@ -161,7 +168,7 @@ impl<'a> Session<'a> {
 
         let (tally, total) = (Tally(&results), start.elapsed());
         let not_finite = norm.is_none() && !measured.is_empty();
-        let mut metrics = tally.metrics(step, &config.environments);
+        let mut metrics = tally.metrics(step, &self.environments);
         metrics.extend(measured.metrics());
         let sampled = metrics["tokens/prompt"] + metrics["tokens/completion"];
         let own = [
@@ -178,6 +185,7 @@ impl<'a> Session<'a> {
         metrics.extend(own.map(|(name, value)| (name.to_owned(), value)));
         metrics.retain(|_, value| value.is_finite());
         self.logs.append(step, Split::Train, &metrics, &results)?;
+        self.logs.append_batch(&self.weights, &results)?;
         events(Event::Stepped { step, metrics: &metrics });
 
         self.warn_of(tally);
@@ -190,6 +198,34 @@ impl<'a> Session<'a> {
             }
             None => self.empty_steps.push(tally.why_empty()),
         }
+        Ok(())
+    }
+
+    /// Environments come and go. Only those that can answer are evaluated.
+    async fn learn_environments(&mut self) -> Result<(), Error> {
+        let (config, events) = (self.config, self.events);
+        let waiting = |what: &str| events(Event::Waiting(what));
+        let listing = self.queue.environments(&config.plan, &waiting);
+        let Some(listed) = self.stop.run_until_cancelled(listing).await.transpose()? else {
+            return Ok(());
+        };
+        let entry = |status: EnvironmentStatus| {
+            let is_own = config.plan.environments.iter().any(|name| name == status.name());
+            let answers = match status.state() {
+                State::Running => true,
+                State::Loading | State::Silent => is_own,
+                _ => false,
+            };
+            let takes_part = is_own
+                || status.profile.is_some()
+                || config.plan.outside.iter().any(|s| s.name == status.name());
+            let entry = (config.describe)(status.environment.filter(|_| takes_part)?);
+            Some(EnvironmentEntry {
+                steps_per_eval: entry.steps_per_eval.filter(|_| answers),
+                ..entry
+            })
+        };
+        self.environments = listed.into_iter().filter_map(entry).collect();
         Ok(())
     }
 
@@ -208,8 +244,7 @@ impl<'a> Session<'a> {
 
     /// An evaluation that is interrupted leaves no trace, and runs when the run resumes.
     async fn evaluate_if_due(&mut self, last: bool) -> Result<(), Error> {
-        let (step, environments, events) =
-            (self.position.step, &self.config.environments, self.events);
+        let (step, environments, events) = (self.position.step, &self.environments, self.events);
         let due = environments.iter().filter(|entry| {
             entry.steps_per_eval.is_some_and(|every| last || step.is_multiple_of(every))
         });

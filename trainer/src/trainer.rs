@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rollcage_kernels::Kernels;
 use rollcage_model::{AdapterShape, LoraSettings, Transformer};
 use rollcage_proto::client::Server;
-use rollcage_proto::v1::Plan;
+use rollcage_proto::v1::{Environment, Plan};
 use rollcage_telemetry::Metrics;
 use tokio_util::sync::CancellationToken;
 use tonic::Code;
@@ -23,7 +23,10 @@ pub struct TrainerConfig {
     /// For the saved adapter's `base_model_name_or_path`.
     pub model_name: String,
     pub plan: Plan,
-    pub environments: Vec<EnvironmentEntry>,
+    /// The recipe's own, which the trainer registers.
+    pub environments: Vec<Environment>,
+    /// For these, and for any that someone else registers.
+    pub describe: fn(Environment) -> EnvironmentEntry,
     pub lora: LoraSettings,
     pub train: TrainSettings,
     pub grpo: GrpoSettings,

@@ -18,6 +18,8 @@ pub(crate) struct Measured {
     packed_tokens: usize,
     micro_batches: usize,
     has_reference: bool,
+    /// For each example, whether its group came with the sampler's log-probabilities.
+    has_sampler: Vec<bool>,
 }
 
 impl Measured {
@@ -38,7 +40,9 @@ impl Measured {
         let mean = |value: fn(&Token, &Term) -> f64| {
             self.tokens().map(|(token, term)| value(token, term)).sum::<f64>() / count
         };
-        let gaps = self.tokens().map(|(token, _)| (token.logprob - token.sampler).abs());
+        let compared = self.examples.iter().zip(&self.has_sampler).filter(|(_, has)| **has);
+        let gaps =
+            compared.flat_map(|(tokens, _)| tokens).map(|(token, _)| token.logprob - token.sampler);
         let mut metrics = vec![
             ("tokens/trained", count),
             ("tokens/packed", self.packed_tokens as f64),
@@ -49,8 +53,11 @@ impl Measured {
                 ("train/loss", self.loss()),
                 ("train/entropy", mean(|token, _| token.entropy)),
                 ("train/clipped_share", mean(|_, term| f64::from(u8::from(term.clipped)))),
-                ("train/sampler_gap", mean(|token, _| k3(token.logprob - token.sampler))),
-                ("train/sampler_gap_max", gaps.fold(0.0, f64::max)),
+                (
+                    "train/sampler_gap",
+                    gaps.clone().map(k3).sum::<f64>() / gaps.clone().count() as f64,
+                ),
+                ("train/sampler_gap_max", gaps.map(f64::abs).fold(f64::NAN, f64::max)),
             ]);
             metrics.extend(
                 self.has_reference
@@ -75,6 +82,10 @@ pub(crate) fn accumulate(
     let mut measured = Measured {
         examples: vec![Vec::new(); examples.len()],
         has_reference,
+        has_sampler: examples
+            .iter()
+            .map(|example| !example.trajectory.logprobs.is_empty())
+            .collect(),
         ..Default::default()
     };
     for batch in pack(&examples, budget) {
@@ -99,7 +110,13 @@ pub(crate) fn accumulate(
                 )| Token {
                     logprob: logprob.into(),
                     entropy: entropy.into(),
-                    sampler: example.trajectory.logprobs[position].into(),
+                    // With none from the sampler the ratio is 1, as under the trainer anchor.
+                    sampler: example
+                        .trajectory
+                        .logprobs
+                        .get(position)
+                        .map_or(logprob, |&value| value)
+                        .into(),
                     reference: reference.into(),
                 };
                 let tokens: Vec<Token> =

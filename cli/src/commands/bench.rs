@@ -18,6 +18,7 @@ pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> 
     let name = match args.workload {
         Workload::Judge => "judge",
         Workload::Reason => "reason",
+        Workload::Queue => return super::queue_bench::bench(&args, terminal).await,
     };
     let (recipe, folder) =
         (Recipe::load(&format!("bench-{name}"), &args.overrides.all())?, tempfile::tempdir()?);
@@ -35,7 +36,8 @@ pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> 
             _ => {}
         }
     };
-    let summary = whole_loop(&recipe, folder.path(), false, terminal, &events).await?;
+    let summary =
+        whole_loop(&recipe, folder.path(), false, Default::default(), terminal, &events).await?;
     ensure!(
         !summary.interrupted && summary.updates == summary.step,
         "not every step made an update, so the times would mislead"

@@ -2,6 +2,8 @@
 
 use anyhow::{Result, bail, ensure};
 
+use rollcage_proto::server::Listeners;
+
 use crate::args;
 use crate::recipe::Recipe;
 use crate::roles::{self, LocalServices, WorkerParts};
@@ -15,8 +17,14 @@ pub(crate) async fn eval(args: args::Eval, terminal: &Terminal) -> Result<()> {
     recipe.profiles(&files)?;
     let worker = WorkerParts::new(&files, args.adapter.as_deref(), recipe.worker)?;
     let (model, queue) = (roles::load(&files)?, tempfile::tempdir()?);
-    let mut services = LocalServices::start(&recipe, queue.path(), &model, worker).await?;
-    let (server, plan, entries) = (services.server.clone(), recipe.plan(&model), recipe.entries());
+    let listeners = [Listeners::any().await?, Listeners::any().await?];
+    let mut services =
+        LocalServices::start(&recipe, listeners, queue.path(), &model, worker).await?;
+    let (server, plan, entries) = (
+        services.server.clone(),
+        recipe.plan(&model),
+        Vec::from_iter(recipe.registrations().into_iter().map(roles::describe)),
+    );
     let evaluation = services
         .supervise(async { Ok(rollcage_trainer::evaluate(&server, &plan, &entries).await?) })
         .await?;

@@ -1,9 +1,13 @@
 //! The three long-lived roles, each as a process of its own. A signal ends one with status 0.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
-use rollcage_inference_worker::WorkerSettings;
+use rollcage_inference_worker::{HttpSettings, WorkerSettings};
 use rollcage_proto::client::{self, Server};
+use rollcage_proto::rpc;
 use rollcage_proto::server::Listeners;
+use rollcage_proto::v1::Worker;
 use rollcage_rollout_server::{QueueSettings, RolloutServer};
 
 use super::stop_on_signal;
@@ -11,7 +15,7 @@ use crate::args;
 use crate::roles::{self, WorkerParts};
 use crate::terminal::Terminal;
 
-async fn until_signal<E>(service: impl Future<Output = Result<(), E>>) -> Result<()>
+pub(crate) async fn until_signal<E>(service: impl Future<Output = Result<(), E>>) -> Result<()>
 where
     anyhow::Error: From<E>,
 {
@@ -20,7 +24,7 @@ where
 
 fn announce(role: &str, listeners: &Listeners) {
     tracing::info!(
-        "{role}: gRPC at {}, health at http://{}/health",
+        "{role}: gRPC at {}, HTTP at http://{}",
         listeners.grpc_url(),
         listeners.http_address
     );
@@ -31,8 +35,13 @@ pub(crate) async fn rollout_server(args: args::RolloutServer) -> Result<()> {
     let settings = QueueSettings {
         budget_mib: args.budget_mib,
         rollout_timeout_seconds: args.rollout_timeout_seconds,
+        silence_seconds: args.silence_seconds,
     };
-    let server = RolloutServer::open(&args.data, settings)?;
+    let namespace = args.namespace.as_deref().unwrap_or("default");
+    let server = match &args.redis {
+        Some(url) => RolloutServer::open_redis(url, namespace, &args.data, settings)?,
+        None => RolloutServer::open(&args.data, settings)?,
+    };
     announce("rollout server", &listeners);
     until_signal(server.serve(listeners)).await
 }
@@ -54,11 +63,19 @@ pub(crate) async fn inference_worker(
     let settings =
         WorkerSettings { kv_cache_mib: args.kv_cache_mib, batch_tokens: args.batch_tokens };
     let worker = WorkerParts::new(&files, args.adapter.as_deref(), settings)?
-        .build(roles::load(&files)?, server)?;
+        .build(roles::load(&files)?, server.clone())?;
     announce("inference worker", &listeners);
-    until_signal(worker.serve(listeners, url)).await
+    let http = HttpSettings { model_name: args.model, adapter_root: Some(args.adapter_root) };
+    until_signal(worker.serve(listeners, url.clone(), http)).await?;
+    // A courtesy: a worker that says nothing is forgotten after a silence.
+    if let Some(server) = server {
+        let leaving = rpc!(server, leave, Worker { url, ..Default::default() });
+        tokio::time::timeout(Duration::from_secs(1), leaving).await.ok();
+    }
+    Ok(())
 }
 
 pub(crate) async fn env_host(args: args::EnvHost) -> Result<()> {
-    until_signal(roles::host(Server::new(&args.server.server)?, args.groups_per_worker.get())).await
+    until_signal(roles::host(Server::new(&args.server.server)?, args.groups_per_worker.get(), None))
+        .await
 }

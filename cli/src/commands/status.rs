@@ -43,6 +43,7 @@ pub(crate) async fn status(args: args::Server, terminal: &Terminal) -> Result<()
         ),
         ("failed", format!("{failed_tickets} tickets")),
         ("environments", list(&status.environments)),
+        ("from Atropos", list(&status.atropos_environments)),
         ("hosts", list(&status.hosts)),
         ("workers", list(&status.workers)),
     ];
@@ -51,6 +52,7 @@ pub(crate) async fn status(args: args::Server, terminal: &Terminal) -> Result<()
     json["head"] = json!(status.head);
     json["committed_step"] = json!(committed_step);
     json["environments"] = json!(status.environments);
+    json["atropos_environments"] = json!(status.atropos_environments);
     json["hosts"] = json!(status.hosts);
     json["workers"] = json!(status.workers);
     terminal.say(lines.map(|(label, value)| format!("{label:<13} {value}")).join("\n"), json);

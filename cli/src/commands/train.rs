@@ -4,22 +4,23 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rollcage_proto::client::Server;
 use rollcage_rollout_server::check_batch;
 use rollcage_trainer::{Event, Summary, Trainer, TrainerConfig};
 
 use super::{INTERRUPTED, stop_on_signal};
-use crate::args;
+use crate::args::{self, Ports};
 use crate::recipe::Recipe;
 use crate::roles::{self, LocalServices, Model, WorkerParts};
 use crate::run_folder::RunFolder;
 use crate::terminal::Terminal;
 
-pub(crate) async fn run(args: args::Run, terminal: &Terminal) -> Result<ExitCode> {
+pub(crate) async fn run(args: args::WholeLoop, terminal: &Terminal) -> Result<ExitCode> {
+    let args::WholeLoop { run: args, ports } = args;
     let (recipe, out, start) = prepare(&args)?;
     let events = |event: Event| terminal.event(event, recipe.train.steps);
-    let summary = whole_loop(&recipe, &out, args.restore, terminal, &events).await?;
+    let summary = whole_loop(&recipe, &out, args.restore, ports, terminal, &events).await?;
     Ok(conclude(&summary, &out, start, terminal))
 }
 
@@ -39,15 +40,22 @@ pub(super) async fn whole_loop(
     recipe: &Recipe,
     out: &Path,
     restore: bool,
+    ports: Ports,
     terminal: &Terminal,
     events: &(dyn Fn(Event) + Sync),
 ) -> Result<Summary> {
+    ensure!(
+        !recipe.environments.is_empty() || !recipe.outside.is_empty() || ports.grpc.is_some(),
+        "the recipe has no environment; add a section such as [envs.pairwise_judgement]"
+    );
     let files = roles::fetch(&recipe.model.name, terminal)?;
     check_batch(recipe.train.batch_size, &recipe.profiles(&files)?, recipe.queue)?;
     let worker = WorkerParts::new(&files, None, recipe.worker)?;
     let folder = RunFolder::claim(out.to_owned(), recipe).await?;
+    let listeners = LocalServices::bind(recipe, ports).await?;
     let model = roles::load(&files)?;
-    let mut services = LocalServices::start(recipe, &folder.queue(), &model, worker).await?;
+    let mut services =
+        LocalServices::start(recipe, listeners, &folder.queue(), &model, worker).await?;
     let server = services.server.clone();
     services.supervise(train(recipe, &folder, restore, model, &server, events)).await
 }
@@ -73,7 +81,8 @@ async fn train(
         folder: folder.path.clone(),
         model_name: recipe.model.name.clone(),
         plan: recipe.plan(&model),
-        environments: recipe.entries(),
+        environments: recipe.registrations(),
+        describe: roles::describe,
         lora: recipe.lora.clone(),
         train: recipe.train.clone(),
         grpo: recipe.grpo.clone(),

@@ -1,5 +1,6 @@
 //! `envctl`: what environments there are, and which of them a rollout server runs.
 
+mod cluster;
 mod local;
 
 use anyhow::Result;
@@ -24,12 +25,15 @@ pub(crate) struct Args {
 pub(crate) enum Command {
     #[command(flatten)]
     Local(local::Command),
+    #[command(flatten)]
+    Cluster(cluster::Command),
 }
 
 impl Command {
     pub(crate) async fn run(self, terminal: &Terminal) -> Result<()> {
         match self {
             Self::Local(command) => command.run(terminal).await,
+            Self::Cluster(command) => command.run(terminal).await,
         }
     }
 }

@@ -34,7 +34,7 @@ impl Hasher {
                 Question::Draw(draw) => (states[*row] + (draw.uniform * 1e4) as u32) % 100,
                 Question::Score(target) => target.token,
             };
-            Drawn { token, logprob: -((states[*row] + token) as f32), kept: None }
+            Drawn { token, logprob: -((states[*row] + token) as f32), ..Default::default() }
         };
         step.questions.iter().map(answer).collect()
     }
@@ -44,7 +44,8 @@ fn job(prompt_len: usize, members: Vec<Member>, max_new_tokens: usize) -> Job {
     Job {
         prompt: (0..prompt_len as u32).map(|i| i * 7 % 100).collect(),
         members,
-        distribution: Draw { temperature: 1.0, cut: None, allowed: None, uniform: 0.0 },
+        distribution: Draw { temperature: 1.0, ..Default::default() },
+        watcher: None,
         max_new_tokens,
         stops: Box::new(|tokens| tokens.last() == Some(&0)),
     }
@@ -121,7 +122,9 @@ fn a_nan_fails_its_own_job_and_a_cancelled_job_frees_its_pages() {
     let step = scheduler.plan(|_| true);
     scheduler.record(
         &step,
-        [f32::NAN, -1.0, -1.0].map(|logprob| Drawn { token: 1, logprob, kept: None }).into(),
+        [f32::NAN, -1.0, -1.0]
+            .map(|logprob| Drawn { token: 1, logprob, ..Default::default() })
+            .into(),
     );
     assert_eq!(scheduler.retire(|&tag| tag == 1), [(0, Err(NotFinite))]);
     assert_eq!((scheduler.oldest(), scheduler.free.len()), (Some(&2), 9));

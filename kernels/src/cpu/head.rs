@@ -25,7 +25,7 @@ impl Logits<'_> {
         self.tokens.map_or(index as u32, |tokens| tokens[index])
     }
 
-    fn index(&self, token: u32) -> usize {
+    pub(super) fn index(&self, token: u32) -> usize {
         self.tokens.map_or(token as usize, |tokens| {
             tokens.binary_search(&token).expect("a target lies in its allowed set")
         })

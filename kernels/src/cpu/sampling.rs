@@ -3,7 +3,7 @@
 use super::head::{self, Logits};
 use super::linear::Weight;
 use super::softmax::{log_softmax, scaled_probabilities};
-use crate::{Cut, Draw, Drawn};
+use crate::{Cut, Draw, Drawn, Ranking};
 
 pub(super) fn sample(hidden: &[f32], head: &Weight, draws: &[Draw]) -> Vec<Drawn> {
     let allowed: Vec<_> = draws.iter().map(|draw| draw.allowed.as_deref()).collect();
@@ -20,18 +20,30 @@ fn draw_one(logits: Logits, draw: &Draw) -> Drawn {
     let entropy = log_softmax(logits.values, if greedy { 1.0 } else { draw.temperature });
     let logprobs = &*logits.values;
     if !entropy.is_finite() {
-        return Drawn { token: 0, logprob: f32::NAN, kept: None };
+        return Drawn { logprob: f32::NAN, ..Default::default() };
     }
-    let Some(cut) = draw.cut.filter(|_| !greedy) else {
-        let index = if greedy { first_best(logprobs) } else { invert_cdf(logprobs, draw.uniform) };
-        return Drawn { token: logits.token(index), logprob: logprobs[index], kept: None };
+    let whole = |index: usize| (index, logprobs[index], None);
+    let (index, logprob, kept) = match (draw.forced, draw.cut) {
+        (Some(token), _) => whole(logits.index(token)),
+        _ if greedy => whole(first_best(logprobs)),
+        (None, None) => whole(invert_cdf(logprobs, draw.uniform)),
+        (None, Some(cut)) => {
+            let kept = survivors(logprobs, cut);
+            let mut renormalised: Vec<f32> = kept.iter().map(|&index| logprobs[index]).collect();
+            log_softmax(&mut renormalised, 1.0);
+            let choice = invert_cdf(&renormalised, draw.uniform);
+            let tokens = kept.iter().map(|&index| logits.token(index)).collect();
+            (kept[choice], renormalised[choice], Some(tokens))
+        }
     };
-    let kept = survivors(logprobs, cut);
-    let mut renormalised: Vec<f32> = kept.iter().map(|&index| logprobs[index]).collect();
-    log_softmax(&mut renormalised, 1.0);
-    let choice = invert_cdf(&renormalised, draw.uniform);
-    let tokens: Vec<u32> = kept.into_iter().map(|index| logits.token(index)).collect();
-    Drawn { token: tokens[choice], logprob: renormalised[choice], kept: Some(tokens) }
+    let ranking = draw.ranks.map(|ranks| {
+        let cut = Cut { top_k: Some(ranks), top_p: None, max_kept: ranks };
+        let mut best = if ranks == 0 { Vec::new() } else { survivors(logprobs, cut) };
+        best.sort_by(|&a, &b| logprobs[b].total_cmp(&logprobs[a]));
+        let best = best.into_iter().map(|index| (logits.token(index), logprobs[index])).collect();
+        Ranking { logprob: logprobs[index], best }
+    });
+    Drawn { token: logits.token(index), logprob, kept, ranking }
 }
 
 fn first_best(values: &[f32]) -> usize {
@@ -92,7 +104,7 @@ mod tests {
     }
 
     fn plain(uniform: f64) -> Draw {
-        Draw { temperature: 1.0, cut: None, allowed: None, uniform }
+        Draw { temperature: 1.0, uniform, ..Default::default() }
     }
 
     fn logits_of(probabilities: &[f32]) -> Vec<f32> {

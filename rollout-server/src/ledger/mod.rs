@@ -1,19 +1,32 @@
-//! The protocol's state machine. Each public method is one atomic operation that is harmless to
-//! repeat. There is no state outside the records, and no clock but the store's.
+//! The protocol's state machine. Each public method is one atomic operation. There is no state
+//! outside the records, and no clock but the store's.
+//!
+//! - `presence` knows who is alive; `registry`, which environments there are and how they stand.
+//! - `rounds` opens steps and shares them out as lanes, which `tickets` or an `inbox` fill.
+//! - `training` serves our trainer; `pulling`, an Atropos trainer; `clients`, Atropos environments.
 
+mod clients;
+mod inbox;
+mod presence;
+mod pulling;
 mod records;
 mod registry;
 mod rounds;
-#[cfg(test)]
-mod simulation;
+mod status;
 #[cfg(test)]
 mod tests;
 mod tickets;
 mod training;
 
+use rollcage_proto::GroupLimits;
+use rollcage_proto::v1::Counts;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub(crate) use self::clients::{Admission, Outlook};
+pub(crate) use self::inbox::{Arrival, Key, Payload};
+pub(crate) use self::pulling::Pulled;
+pub(crate) use self::records::{Client, Puller};
 use self::records::{FORMAT, RunRecord, key};
 use crate::store::{Records, Store};
 use crate::{Error, QueueSettings};
@@ -23,7 +36,7 @@ pub(crate) struct Ledger<'a> {
     settings: QueueSettings,
 }
 
-/// Runs `operation` as one transaction, and says whether it changed anything.
+/// Runs `operation` as one transaction, and says whether the store has changed.
 pub(crate) fn apply<T>(
     store: &dyn Store,
     settings: QueueSettings,
@@ -37,6 +50,24 @@ pub(crate) fn apply<T>(
     Ok((answer.expect("a transaction that succeeded ran its operation"), changed))
 }
 
+/// Names appear in keys and in the names of metrics.
+pub(crate) fn check_name(name: &str, what: &str) -> Result<(), Error> {
+    let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
+    if plain && (1..=64).contains(&name.len()) {
+        return Ok(());
+    }
+    let name = String::from_iter(name.chars().take(80));
+    Err(Error::Invalid(format!(
+        "`{name}` cannot name {what}; use 1 to 64 letters, digits, `_` and `-`"
+    )))
+}
+
+impl RunRecord {
+    fn limits(&self) -> GroupLimits {
+        GroupLimits { vocab_size: self.vocab_size, context_length: self.context_length }
+    }
+}
+
 impl Ledger<'_> {
     /// Marks a new store with this format, and refuses one from a later release.
     pub(crate) fn check_format(&mut self) -> Result<(), Error> {
@@ -48,6 +79,23 @@ impl Ledger<'_> {
         }
     }
 
+    /// Whether `id` names this store's folder of weights. The first to ask sets it.
+    pub(crate) fn claim_weight_store(&mut self, id: &str) -> Result<bool, Error> {
+        match self.get::<String>(key::WEIGHT_STORE)? {
+            Some(claimed) => Ok(claimed == id),
+            None => self.put(key::WEIGHT_STORE, &id).map(|()| true),
+        }
+    }
+
+    /// Acts on the passing of time.
+    pub(crate) fn tick(&mut self) -> Result<(), Error> {
+        self.wind_clock()?;
+        self.forget_silent_members()?;
+        self.expire_holds()?;
+        self.expire_keys()?;
+        self.replan()
+    }
+
     fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Error> {
         let parse = |bytes: Vec<u8>| {
             serde_json::from_slice(&bytes)
@@ -56,17 +104,63 @@ impl Ledger<'_> {
         self.records.get(key)?.map(parse).transpose()
     }
 
+    fn get_or_default<T: DeserializeOwned + Default>(&self, key: &str) -> Result<T, Error> {
+        Ok(self.get(key)?.unwrap_or_default())
+    }
+
     /// A record that other records promise is there.
     fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T, Error> {
         self.get(key)?.ok_or_else(|| Error::Storage(format!("the record {key} is missing")))
+    }
+
+    fn has(&self, key: &str) -> Result<bool, Error> {
+        Ok(self.records.get(key)?.is_some())
     }
 
     fn put(&mut self, key: &str, record: &impl Serialize) -> Result<(), Error> {
         self.records.put(key, &serde_json::to_vec(record).map_err(Error::storage)?)
     }
 
+    fn update<R: Serialize + DeserializeOwned + Default, T>(
+        &mut self,
+        key: &str,
+        change: impl FnOnce(&mut R) -> T,
+    ) -> Result<T, Error> {
+        let mut record = self.get_or_default(key)?;
+        let answer = change(&mut record);
+        self.put(key, &record).map(|()| answer)
+    }
+
+    fn count(&mut self, change: impl FnOnce(&mut Counts)) -> Result<(), Error> {
+        self.update(key::COUNTS, change)
+    }
+
+    /// Moves one group from `queued` to `dropped`.
+    fn count_drop(&mut self, reason: &str) -> Result<(), Error> {
+        self.count(|counts| {
+            counts.queued -= 1;
+            counts.dropped += 1;
+            *counts.dropped_by_reason.entry(reason.into()).or_default() += 1;
+        })
+    }
+
+    fn count_arrival(&mut self) -> Result<(), Error> {
+        self.count(|counts| {
+            counts.accepted += 1;
+            counts.queued += 1;
+        })
+    }
+
+    fn first<T: DeserializeOwned>(&self, prefix: &str, limit: usize) -> Result<Vec<T>, Error> {
+        self.records.keys(prefix, limit)?.iter().map(|key| self.require(key)).collect()
+    }
+
     fn all<T: DeserializeOwned>(&self, prefix: &str) -> Result<Vec<T>, Error> {
-        self.records.keys(prefix, usize::MAX)?.iter().map(|key| self.require(key)).collect()
+        self.first(prefix, usize::MAX)
+    }
+
+    fn delete_all(&mut self, prefix: &str) -> Result<(), Error> {
+        self.records.keys(prefix, usize::MAX)?.iter().try_for_each(|key| self.records.delete(key))
     }
 
     fn run(&self) -> Result<Option<RunRecord>, Error> {
@@ -76,7 +170,7 @@ impl Ledger<'_> {
     /// The run, if `token` is its trainer's.
     fn run_of(&self, token: &str) -> Result<RunRecord, Error> {
         match self.run()? {
-            Some(run) if run.token == token => Ok(run),
+            Some(run) if run.puller.is_none() && run.token == token => Ok(run),
             Some(_) => Err(Error::Fenced),
             None => Err(Error::Diverged),
         }

@@ -1,32 +1,63 @@
-//! The stored format: what is kept under which key. Records are JSON; results are protobuf.
+//! The stored format: what is kept under which key. Records are JSON. A body is a protobuf
+//! `TicketResult`, or a group as Atropos's JSON when no Rollcage trainer has the run.
 
 use std::collections::BTreeMap;
 
-use rollcage_proto::v1::{
-    Checkpoint, Counts, Environment, Plan, Profile, Round, TicketId, Version, Worker,
-};
+use rollcage_proto::v1::{Checkpoint, Environment, Profile, Round, TicketId, Version, Worker};
 use serde::{Deserialize, Serialize};
 
 use crate::store::Millis;
 
 pub(super) const FORMAT: u32 = 1;
 
+/// Numbers are padded, so that keys sort as the numbers do.
 pub(super) mod key {
     use super::{Round, TicketId};
 
-    pub(in crate::ledger) const FORMAT: &str = "format";
-    pub(in crate::ledger) const RUN: &str = "run";
-    pub(in crate::ledger) const ENVIRONMENTS: &str = "environment/";
-    pub(in crate::ledger) const HOSTS: &str = "host/";
-    pub(in crate::ledger) const WORKERS: &str = "worker/";
-    pub(in crate::ledger) const ROUNDS: &str = "round/";
-    pub(in crate::ledger) const HOLDS: &str = "hold/";
+    pub(crate) const FORMAT: &str = "format";
+    /// Names the folder of weights that belongs to this store.
+    pub(crate) const WEIGHT_STORE: &str = "weight-store";
+    pub(crate) const CLOCK: &str = "clock";
+    /// Present from a write that found the store full until the next commit.
+    pub(crate) const FULL: &str = "full";
+    pub(crate) const RUN: &str = "run";
+    pub(crate) const PLAN: &str = "plan";
+    pub(crate) const COUNTS: &str = "counts";
+    pub(crate) const REVISION: &str = "revision";
+    pub(crate) const BACKLOG: &str = "backlog";
+    pub(crate) const ENVIRONMENTS: &str = "environment/";
+    pub(crate) const PAUSED: &str = "paused/";
+    pub(crate) const SEEN: &str = "seen/";
+    pub(crate) const CURSORS: &str = "cursor/";
+    pub(crate) const HOSTS: &str = "host/";
+    pub(crate) const WORKERS: &str = "worker/";
+    pub(crate) const CLIENTS: &str = "client/";
+    pub(crate) const ROUNDS: &str = "round/";
+    pub(crate) const LANES: &str = "lane/";
+    pub(crate) const WANTED: &str = "wanted/";
+    pub(crate) const TICKETS: &str = "ticket/";
+    pub(crate) const OPEN: &str = "open/";
+    pub(crate) const HOLDS: &str = "hold/";
+    pub(crate) const SOURCES: &str = "source/";
+    pub(crate) const INBOXES: &str = "inbox/";
+    pub(crate) const ARRIVALS: &str = "arrival/";
+    pub(crate) const USED_KEYS: &str = "used-key/";
+    pub(crate) const KEY_EXPIRIES: &str = "key-expiry/";
 
-    pub(in crate::ledger) fn environment(name: &str) -> String {
-        format!("{ENVIRONMENTS}{name}")
+    /// The record of an environment or source, under one of the prefixes above.
+    pub(crate) fn of(prefix: &str, name: &str) -> String {
+        format!("{prefix}{name}")
     }
 
-    /// Numbers are padded, so that keys sort as the numbers do.
+    /// For a name that may hold any text.
+    pub(crate) fn hashed(prefix: &str, text: &str) -> String {
+        of(prefix, &blake3::hash(text.as_bytes()).to_hex()[..32])
+    }
+
+    pub(crate) fn numbered(prefix: &str, number: u64) -> String {
+        format!("{prefix}{number:020}")
+    }
+
     fn round_name(round: &Round) -> String {
         format!("{:020}/{}", round.step, round.evaluated_digest.as_deref().unwrap_or("train"))
     }
@@ -36,65 +67,111 @@ pub(super) mod key {
         format!("{}/{}/{:020}", round_name(&round), id.environment, id.number)
     }
 
-    pub(in crate::ledger) fn round(round: &Round) -> String {
-        format!("{ROUNDS}{}", round_name(round))
+    pub(crate) fn round(round: &Round) -> String {
+        of(ROUNDS, &round_name(round))
     }
 
-    pub(in crate::ledger) fn tickets(round: &Round) -> String {
-        format!("ticket/{}/", round_name(round))
+    pub(crate) fn lanes(round: &Round) -> String {
+        format!("{LANES}{}/", round_name(round))
     }
 
-    pub(in crate::ledger) fn ticket(id: &TicketId) -> String {
-        format!("ticket/{}", ticket_name(id))
+    pub(crate) fn lane(round: &Round, name: &str) -> String {
+        of(&lanes(round), name)
     }
 
-    pub(in crate::ledger) fn results(round: &Round) -> String {
-        format!("result/{}/", round_name(round))
+    pub(crate) fn wanted_from(name: &str) -> String {
+        format!("{WANTED}{name}/")
     }
 
-    pub(in crate::ledger) fn result(id: &TicketId) -> String {
-        format!("result/{}", ticket_name(id))
+    pub(crate) fn wanted(round: &Round, name: &str) -> String {
+        of(&wanted_from(name), &round_name(round))
     }
 
-    pub(in crate::ledger) fn hold(id: &TicketId) -> String {
-        format!("{HOLDS}{}", ticket_name(id))
+    pub(crate) fn tickets(round: &Round) -> String {
+        format!("{TICKETS}{}/", round_name(round))
     }
 
-    pub(in crate::ledger) fn open_tickets(environment: &str) -> String {
-        format!("open/{environment}/")
+    pub(crate) fn lane_tickets(round: &Round, name: &str) -> String {
+        format!("{}{name}/", tickets(round))
+    }
+
+    pub(crate) fn ticket(id: &TicketId) -> String {
+        of(TICKETS, &ticket_name(id))
+    }
+
+    pub(crate) fn hold(id: &TicketId) -> String {
+        of(HOLDS, &ticket_name(id))
     }
 
     /// Sorts in the order in which tickets are taken.
-    pub(in crate::ledger) fn open(id: &TicketId) -> String {
-        format!(
-            "{}{}/{}",
-            open_tickets(&id.environment),
-            u8::from(!id.is_evaluation()),
-            ticket_name(id)
-        )
+    pub(crate) fn open(id: &TicketId) -> String {
+        format!("{OPEN}{}/{}", u8::from(!id.is_evaluation()), ticket_name(id))
+    }
+
+    pub(crate) fn environment_of_open(key: &str) -> &str {
+        key.rsplit('/').nth(1).unwrap_or_default()
+    }
+
+    pub(crate) fn inbox(source: &str) -> String {
+        format!("{INBOXES}{source}/")
+    }
+
+    pub(crate) fn result_body(id: &TicketId) -> String {
+        of("result/", &ticket_name(id))
+    }
+
+    pub(crate) fn group_body(number: u64) -> String {
+        numbered("group/", number)
     }
 }
 
-#[derive(Serialize, Deserialize)]
+/// Read by almost every operation, so nothing in it grows with the number of environments.
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct RunRecord {
     pub(super) id: String,
-    pub(super) plan: Plan,
     pub(super) token: String,
+    /// Present when the trainer pulls its batches over the Atropos routes.
+    pub(super) puller: Option<Puller>,
+    pub(super) model: String,
+    pub(super) vocab_size: u32,
+    pub(super) context_length: u32,
+    pub(super) batch_size: u32,
+    pub(super) max_staleness: u64,
     pub(super) head: Option<Version>,
     pub(super) committed: Option<Checkpoint>,
     pub(super) stage_end: u64,
     pub(super) last_opened_step: u64,
     /// The largest possible size of all uncommitted batches.
     pub(super) reserved_bytes: u64,
-    pub(super) cursors: BTreeMap<String, Cursor>,
-    pub(super) counts: Counts,
+}
+
+/// What an Atropos trainer registered, and how far it has come.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Puller {
+    pub(crate) wandb_group: String,
+    pub(crate) wandb_project: String,
+    pub(crate) checkpoint_dir: String,
+    pub(crate) checkpoint_interval: i64,
+    pub(crate) max_token_len: i64,
+    pub(crate) num_steps: i64,
+    pub(crate) step: u64,
+    /// Whether it has asked for a batch.
+    pub(crate) started: bool,
+}
+
+/// Silence is not held against anyone for the time that no server was listening.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Clock {
+    pub(super) ticked: Millis,
+    pub(super) listening_since: Millis,
 }
 
 /// How far an environment has come.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct Cursor {
     pub(super) next_number: u64,
-    pub(super) planned_sequences: u64,
+    /// The sequences that it is owed.
+    pub(super) credit: f64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -114,12 +191,26 @@ pub(super) struct Presence<T> {
 pub(super) type HostRecord = Presence<String>;
 pub(super) type WorkerRecord = Presence<Worker>;
 
+/// An Atropos environment that has registered.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Client {
+    pub(crate) id: u64,
+    pub(crate) name: String,
+    /// The inbox that its groups go to.
+    pub(crate) source: String,
+    pub(crate) group_size: u32,
+    pub(crate) weight: f64,
+    pub(crate) min_batch_allocation: f64,
+    pub(crate) max_token_length: i64,
+    pub(crate) disconnected: bool,
+}
+
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct RoundRecord {
     pub(super) round: Round,
     /// The weights under test, in an evaluation.
     pub(super) pinned: Option<Version>,
-    pub(super) lanes: BTreeMap<String, Lane>,
+    /// The groups that its lanes still want.
     pub(super) unsettled: u64,
     pub(super) groups: u64,
     pub(super) reserved_bytes: u64,
@@ -127,21 +218,33 @@ pub(super) struct RoundRecord {
     pub(super) digest: Option<String>,
 }
 
-/// One environment's part in a step.
-#[derive(Serialize, Deserialize)]
+/// One environment's part in a round.
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Lane {
+    pub(super) round: Round,
+    pub(super) name: String,
     pub(super) profile: Profile,
+    /// Filled from an inbox, not through tickets.
+    pub(super) outside: bool,
+    /// In sequences, since groups from outside may be of any size.
+    pub(super) missing: u32,
+    pub(super) filled: u32,
     pub(super) replacements_left: u32,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct TicketRecord {
     pub(super) id: TicketId,
     /// Times taken, which numbers the holds.
     pub(super) holds: u32,
     pub(super) failures: u32,
-    /// The digest of its result, once settled.
-    pub(super) settled: Option<String>,
+    pub(super) settled: Option<Body>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Body {
+    pub(super) key: String,
+    pub(super) digest: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -150,4 +253,44 @@ pub(super) struct HoldRecord {
     pub(super) number: u32,
     pub(super) renewed: Millis,
     pub(super) taken: Millis,
+}
+
+/// A group in an inbox.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Waiting {
+    /// In order of arrival, over all sources.
+    pub(super) number: u64,
+    pub(super) source: String,
+    pub(super) sequences: u32,
+    pub(super) bytes: u64,
+    pub(super) weights_step: u64,
+    pub(super) body: Body,
+}
+
+/// What one inbox holds.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct SourceRecord {
+    pub(super) sequences: u64,
+    pub(super) bytes: u64,
+    /// The largest that it has announced or sent.
+    pub(super) group_size: u32,
+}
+
+/// What all inboxes hold.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Backlog {
+    pub(super) next_number: u64,
+    pub(super) sources: u64,
+    pub(super) bytes: u64,
+    pub(super) groups_by_size: BTreeMap<u32, u64>,
+    /// The body that arrived last, which is kept to be shown.
+    pub(super) latest: Option<String>,
+    /// Whether that is all that it is kept for.
+    pub(super) latest_is_spent: bool,
+}
+
+impl Backlog {
+    pub(super) fn sequences(&self) -> u64 {
+        self.groups_by_size.iter().map(|(&size, groups)| u64::from(size) * groups).sum()
+    }
 }

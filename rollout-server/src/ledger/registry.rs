@@ -1,50 +1,134 @@
-//! Environments, and the hosts and workers that are alive.
+//! The environments and outside sources of a run, and how each of them stands.
 
+use rollcage_proto::OUTSIDE_KIND;
+use rollcage_proto::v1::environment_status::State;
 use rollcage_proto::v1::loaded::Outcome;
 use rollcage_proto::v1::{
-    Environment, HeartbeatRequest, HeartbeatResponse, Loaded, Profile, Registration,
-    StatusResponse, Worker,
+    Environment, EnvironmentStatus, HeartbeatRequest, HeartbeatResponse, Loaded, OutsideSource,
+    Plan, Profile, Registration, TakeRequest,
 };
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
-use super::Ledger;
-use super::records::{EnvironmentRecord, HostRecord, Presence, WorkerRecord, key};
-use crate::Error;
-use crate::store::Millis;
+use super::records::{EnvironmentRecord, RunRecord, SourceRecord, key};
+use super::{Ledger, check_name};
+use crate::settings::check_share;
+use crate::{Error, planner};
 
-/// A host, a worker or a hold that has been silent for this long is taken for dead.
-pub(super) const SILENCE: Millis = 30_000;
-/// Signs of life are written no more often than this, since each write waits for the disk.
-pub(super) const REFRESH: Millis = 5_000;
+const MAX_ENVIRONMENTS: usize = 4096;
+const MAX_OPTIONS_BYTES: usize = 1 << 20;
+/// For a plan whose trainer has not said.
+pub(super) const UNKNOWN_CONTEXT_LENGTH: u32 = 1 << 17;
+
+/// An environment or an outside source, as the planner sees it.
+pub(super) struct Standing {
+    pub(super) name: String,
+    pub(super) state: State,
+    pub(super) profile: Option<Profile>,
+    /// Why it cannot give groups to this run.
+    pub(super) problem: Option<String>,
+    pub(super) outside: bool,
+}
+
+impl Standing {
+    pub(super) fn gives_groups(&self) -> bool {
+        self.state == State::Running && self.problem.is_none()
+    }
+}
 
 impl Ledger<'_> {
+    pub(super) fn plan(&self) -> Result<Plan, Error> {
+        let stand_in = || Plan { context_length: UNKNOWN_CONTEXT_LENGTH, ..Default::default() };
+        Ok(self.get(key::PLAN)?.unwrap_or_else(stand_in))
+    }
+
+    /// Profiles depend on the plan, so every environment is loaded again.
+    pub(super) fn replace_plan(&mut self, plan: Option<&Plan>) -> Result<(), Error> {
+        match plan {
+            Some(plan) => self.put(key::PLAN, plan)?,
+            None => self.records.delete(key::PLAN)?,
+        }
+        let records = self.all::<EnvironmentRecord>(key::ENVIRONMENTS)?;
+        records.iter().try_for_each(|record| self.ask_to_load(&record.environment))
+    }
+
     /// The same environment again changes nothing, unless it failed to load: then hosts retry.
     pub(crate) fn register(&mut self, environment: &Environment) -> Result<(), Error> {
         let name = &environment.name;
-        let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
-        if !plain || !(1..=64).contains(&name.len()) {
-            let rule = "use 1 to 64 letters, digits, `_` and `-`";
-            return Err(Error::Invalid(format!("`{name}` cannot name an environment; {rule}")));
+        check_name(name, "an environment")?;
+        if environment.options_json.len() + environment.kind.len() > MAX_OPTIONS_BYTES {
+            return Err(Error::Invalid("`options_json` is over 1 MiB; name a file instead".into()));
         }
-        let revision = match self.get::<EnvironmentRecord>(&key::environment(name))? {
+        if self.plan()?.outside.iter().any(|source| source.name == *name) {
+            let problem = format!("the run takes `{name}` from outside; choose another name");
+            return Err(Error::Unworkable(problem));
+        }
+        match self.get::<EnvironmentRecord>(&key::of(key::ENVIRONMENTS, name))? {
             Some(old) if old.environment == *environment && !matches!(old.loaded, Some(Err(_))) => {
-                return Ok(());
+                Ok(())
             }
-            Some(old) => old.revision + 1,
-            None => 1,
-        };
+            None if self.records.keys(key::ENVIRONMENTS, MAX_ENVIRONMENTS)?.len()
+                == MAX_ENVIRONMENTS =>
+            {
+                Err(Error::Unworkable(format!(
+                    "{MAX_ENVIRONMENTS} environments are registered; unregister one"
+                )))
+            }
+            _ => self.ask_to_load(environment),
+        }
+    }
+
+    fn ask_to_load(&mut self, environment: &Environment) -> Result<(), Error> {
+        let revision = self.update(key::REVISION, |revision: &mut u64| {
+            *revision += 1;
+            *revision
+        })?;
         let record = EnvironmentRecord { environment: environment.clone(), revision, loaded: None };
-        self.put(&key::environment(name), &record)
+        self.put(&key::of(key::ENVIRONMENTS, &environment.name), &record)
+    }
+
+    /// Its position in its data is kept, in case it comes back.
+    pub(crate) fn unregister(&mut self, name: &str) -> Result<(), Error> {
+        if self.plan()?.outside.iter().any(|source| source.name == name) {
+            let problem = format!("`{name}` is part of the trainer's recipe; pause it instead");
+            return Err(Error::Unworkable(problem));
+        }
+        for prefix in [key::ENVIRONMENTS, key::PAUSED, key::SEEN] {
+            self.records.delete(&key::of(prefix, name))?;
+        }
+        self.replan()
+    }
+
+    pub(crate) fn pause(&mut self, name: &str, paused: bool) -> Result<(), Error> {
+        if !self.standings(None)?.iter().any(|standing| standing.name == name) {
+            return Err(Error::NotFound(format!("no environment is registered as `{name}`")));
+        }
+        match paused {
+            true => self.put(&key::of(key::PAUSED, name), &())?,
+            false => self.records.delete(&key::of(key::PAUSED, name))?,
+        }
+        self.replan()
+    }
+
+    /// Whether a host that asks this has yet to hear of a change.
+    pub(crate) fn is_outdated(&self, request: &TakeRequest) -> Result<bool, Error> {
+        let current: u64 = self.get_or_default(key::REVISION)?;
+        Ok(request.revision.is_some_and(|revision| revision != current))
+    }
+
+    pub(super) fn is_paused(&self, name: &str) -> Result<bool, Error> {
+        self.has(&key::of(key::PAUSED, name))
     }
 
     pub(crate) fn heartbeat(
         &mut self,
         request: &HeartbeatRequest,
     ) -> Result<HeartbeatResponse, Error> {
-        self.mark_alive(&format!("{}{}", key::HOSTS, request.host), request.host.clone())?;
+        self.mark_alive(&key::hashed(key::HOSTS, &request.host), request.host.clone())?;
+        let mut news = false;
         for loaded in &request.loaded {
-            self.record_load(loaded)?;
+            news |= self.record_load(loaded)?;
+        }
+        if news {
+            self.replan()?;
         }
         let mut lost = Vec::new();
         for (index, ticket) in (0..).zip(&request.held) {
@@ -52,122 +136,108 @@ impl Ledger<'_> {
                 lost.push(index);
             }
         }
-        let environments = self.all::<EnvironmentRecord>(key::ENVIRONMENTS)?.into_iter();
+        let registration = |record: EnvironmentRecord| Registration {
+            environment: Some(record.environment),
+            revision: record.revision,
+        };
         Ok(HeartbeatResponse {
-            plan: self.run()?.map(|run| run.plan),
-            registrations: environments
-                .map(|record| Registration {
-                    environment: Some(record.environment),
-                    revision: record.revision,
-                })
-                .collect(),
+            plan: Some(self.plan()?),
+            registrations: self.all(key::ENVIRONMENTS)?.into_iter().map(registration).collect(),
             workers: self.workers()?,
             lost,
+            revision: self.get_or_default(key::REVISION)?,
         })
     }
 
-    /// The first host to succeed sets the profile; a failure stands only until one does.
-    fn record_load(&mut self, loaded: &Loaded) -> Result<(), Error> {
-        let key = key::environment(&loaded.name);
+    /// The first host to succeed sets the profile; a failure stands only until one does. Says
+    /// whether the environment's standing may have changed.
+    fn record_load(&mut self, loaded: &Loaded) -> Result<bool, Error> {
+        let key = key::of(key::ENVIRONMENTS, &loaded.name);
         let record = self.get::<EnvironmentRecord>(&key)?;
-        let pending = |record: &EnvironmentRecord| {
-            record.revision == loaded.revision && !matches!(record.loaded, Some(Ok(_)))
+        let Some(mut record) = record.filter(|record| record.revision == loaded.revision) else {
+            return Ok(false);
         };
-        let (Some(mut record), Some(outcome)) = (record.filter(pending), &loaded.outcome) else {
-            return Ok(());
-        };
-        record.loaded = Some(match outcome {
-            Outcome::Profile(profile) if profile.weight.is_finite() && profile.weight > 0.0 => {
-                Ok(*profile)
+        let outcome = loaded.outcome.as_ref().map(|outcome| match outcome {
+            Outcome::Profile(profile) => {
+                check_share(profile.weight, profile.min_batch_allocation).map(|()| *profile)
             }
-            Outcome::Profile(_) => Err("its weight must be above 0".into()),
             Outcome::Error(error) => Err(error.clone()),
         });
-        self.put(&key, &record)?;
-        self.run()?.map_or(Ok(()), |run| self.save(run))
-    }
-
-    /// The profiles of `names`, or `None` while a host has yet to load one of them.
-    pub(super) fn profiles(&self, names: &[String]) -> Result<Option<Vec<Profile>>, Error> {
-        let profile = |name: &String| {
-            let record = self.get::<EnvironmentRecord>(&key::environment(name))?;
-            let failed = |error| {
-                Error::Unworkable(format!("the environment `{name}` cannot start: {error}"))
-            };
-            record.and_then(|record| record.loaded).transpose().map_err(failed)
-        };
-        let profiles: Vec<Option<Profile>> = names.iter().map(profile).collect::<Result<_, _>>()?;
-        Ok(profiles.into_iter().collect())
-    }
-
-    pub(crate) fn join(&mut self, worker: &Worker) -> Result<(), Error> {
-        if self.run()?.is_some_and(|run| run.plan.model != worker.model) {
-            let problem =
-                "this worker's model is not the one being trained; give it the recipe's model.name";
-            return Err(Error::Unworkable(problem.into()));
+        let mut news = false;
+        if !matches!(outcome, Some(Err(_))) {
+            news = !self.is_heard(&loaded.name)?;
+            self.mark_running(&loaded.name)?;
         }
-        self.mark_alive(&format!("{}{}", key::WORKERS, worker.url), worker.clone())
-    }
-
-    pub(super) fn workers(&self) -> Result<Vec<String>, Error> {
-        let model = self.run()?.map(|run| run.plan.model);
-        let workers = self.all::<WorkerRecord>(key::WORKERS)?.into_iter().map(|record| record.who);
-        Ok(workers
-            .filter(|w| model.as_ref().is_none_or(|model| *model == w.model))
-            .map(|w| w.url)
-            .collect())
-    }
-
-    pub(super) fn hosts(&self) -> Result<Vec<String>, Error> {
-        Ok(self.all::<HostRecord>(key::HOSTS)?.into_iter().map(|record| record.who).collect())
-    }
-
-    fn mark_alive<T: Serialize + DeserializeOwned + PartialEq>(
-        &mut self,
-        key: &str,
-        who: T,
-    ) -> Result<(), Error> {
-        let now = self.records.now();
-        match self.get::<Presence<T>>(key)? {
-            Some(known) if known.who == who && now < known.seen + REFRESH => Ok(()),
-            _ => self.put(key, &Presence { who, seen: now }),
+        if matches!((&record.loaded, &outcome), (None, Some(_)) | (Some(Err(_)), Some(Ok(_)))) {
+            record.loaded = outcome;
+            self.put(&key, &record)?;
+            news = true;
         }
+        Ok(news)
     }
 
-    /// Forgets the hosts and workers that have been silent for `silence`.
-    pub(crate) fn forget_members(&mut self, silence: Millis) -> Result<(), Error> {
-        for prefix in [key::HOSTS, key::WORKERS] {
-            for key in self.records.keys(prefix, usize::MAX)? {
-                let presence: Presence<serde::de::IgnoredAny> = self.require(&key)?;
-                if self.records.now().saturating_sub(presence.seen) >= silence {
-                    self.records.delete(&key)?;
-                }
+    fn standing(
+        &self,
+        record: &EnvironmentRecord,
+        run: Option<&RunRecord>,
+    ) -> Result<Standing, Error> {
+        let name = record.environment.name.clone();
+        let (state, profile, problem) = match &record.loaded {
+            None if self.is_heard(&name)? => (State::Loading, None, None),
+            None => (State::Silent, None, None),
+            Some(Err(error)) => (
+                State::Failed,
+                None,
+                Some(format!("the environment `{name}` cannot start: {error}")),
+            ),
+            Some(Ok(profile)) => {
+                let check = |run: &RunRecord| {
+                    planner::check_batch(run.batch_size, &[(&name, *profile)], self.settings).err()
+                };
+                let state = if self.is_heard(&name)? { State::Running } else { State::Silent };
+                (state, Some(*profile), run.and_then(check).map(|error| error.to_string()))
             }
-        }
-        Ok(())
-    }
-
-    /// Acts on the passing of time.
-    pub(crate) fn tick(&mut self) -> Result<(), Error> {
-        self.forget_members(SILENCE)?;
-        self.expire_holds()
-    }
-
-    pub(crate) fn status(&self) -> Result<StatusResponse, Error> {
-        let environments = self.all::<EnvironmentRecord>(key::ENVIRONMENTS)?;
-        let mut status = StatusResponse {
-            counts: Some(Default::default()),
-            environments: environments.into_iter().map(|record| record.environment.name).collect(),
-            hosts: self.hosts()?,
-            workers: self.workers()?,
-            waiting_for: "a trainer".into(),
-            ..Default::default()
         };
-        if let Some(run) = self.run()? {
-            status.waiting_for = self.bottleneck(&run)?;
-            (status.counts, status.head, status.committed) =
-                (Some(run.counts), run.head, run.committed);
-        }
-        Ok(status)
+        let state = if self.is_paused(&name)? { State::Paused } else { state };
+        Ok(Standing { name, state, profile, problem, outside: false })
+    }
+
+    /// A source that has gone still counts while it has groups waiting.
+    fn outside_standing(&self, source: &OutsideSource) -> Result<Standing, Error> {
+        let OutsideSource { ref name, weight, min_batch_allocation, .. } = *source;
+        let inbox: SourceRecord = self.get_or_default(&key::of(key::SOURCES, name))?;
+        let group_size = inbox.group_size;
+        let profile = Profile { group_size, weight, min_batch_allocation, ..Default::default() };
+        let state = match (group_size > 0, self.is_heard(name)? || inbox.sequences > 0) {
+            _ if self.is_paused(name)? => State::Paused,
+            (false, _) => State::Loading,
+            (true, true) => State::Running,
+            (true, false) => State::Silent,
+        };
+        let profile = (group_size > 0).then_some(profile);
+        Ok(Standing { name: name.clone(), state, profile, problem: None, outside: true })
+    }
+
+    /// Environments by name, and then outside sources.
+    pub(super) fn standings(&self, run: Option<&RunRecord>) -> Result<Vec<Standing>, Error> {
+        let (records, plan) = (self.all::<EnvironmentRecord>(key::ENVIRONMENTS)?, self.plan()?);
+        let own = records.iter().map(|record| self.standing(record, run));
+        own.chain(plan.outside.iter().map(|source| self.outside_standing(source))).collect()
+    }
+
+    pub(crate) fn environments(&self) -> Result<Vec<EnvironmentStatus>, Error> {
+        let status = |Standing { name, state, profile, problem, .. }| {
+            let record = self.get::<EnvironmentRecord>(&key::of(key::ENVIRONMENTS, &name))?;
+            let outside =
+                || Environment { name, kind: OUTSIDE_KIND.into(), options_json: "{}".into() };
+            let environment = Some(record.map_or_else(outside, |record| record.environment));
+            Ok(EnvironmentStatus {
+                environment,
+                state: state.into(),
+                problem: problem.unwrap_or_default(),
+                profile,
+            })
+        };
+        self.standings(self.run()?.as_ref())?.into_iter().map(status).collect()
     }
 }

@@ -1,10 +1,13 @@
-//! Opening steps as credit allows, and closing rounds.
+//! Opening steps as credit allows, sharing them out as lanes, and closing them.
 
+use rollcage_proto::v1::environment_status::State;
 use rollcage_proto::v1::{Profile, Round};
 
 use super::Ledger;
-use super::records::{Lane, RoundRecord, RunRecord, TicketRecord, key};
-use crate::{Error, planner};
+use super::records::{Cursor, Lane, RoundRecord, RunRecord, TicketRecord, key};
+use super::registry::Standing;
+use crate::Error;
+use crate::planner::{self, Claim};
 
 /// A lane replaces flat and failed tickets until it has issued this many times its quota.
 const MAX_QUOTA_MULTIPLE: u32 = 4;
@@ -15,56 +18,122 @@ pub(super) enum Obstacle {
     StageEnd,
     /// Its groups would be stale.
     Staleness,
-    NotLoaded,
+    /// With what is awaited, in words.
+    Environments(String),
     /// Uncommitted batches fill the budget.
     Budget,
     Unworkable(String),
 }
 
-struct NextStep {
-    profiles: Vec<Profile>,
-    quotas: Vec<u32>,
-    /// The largest that its batch can be.
-    reserved_bytes: u64,
+/// An environment's part of some sequences.
+pub(super) struct Portion {
+    pub(super) name: String,
+    pub(super) outside: bool,
+    pub(super) claim: Claim,
+    pub(super) groups: u32,
+}
+
+impl Portion {
+    fn max_bytes(&self) -> u64 {
+        self.claim.profile.max_group_bytes * u64::from(self.groups)
+    }
 }
 
 pub(super) fn training_round(step: u64) -> Round {
     Round { step, evaluated_digest: None }
 }
 
+impl Lane {
+    pub(super) fn missing_groups(&self) -> u32 {
+        self.missing.div_ceil(self.profile.group_size.max(1))
+    }
+}
+
+/// In words, what it would take for any of `standings` to give groups.
+pub(super) fn awaited_environments<'a>(
+    standings: impl IntoIterator<Item = &'a Standing>,
+) -> String {
+    let awaited =
+        |Standing { name, state, problem, outside, profile }: &Standing| match (state, problem) {
+            (State::Paused, _) => format!("`envctl resume {name}`"),
+            (_, Some(problem)) => format!("a fix: {problem}"),
+            _ if *outside => format!("an Atropos environment to connect as `{name}`"),
+            _ if profile.is_none() => format!("a host to load {name}"),
+            _ => format!("a host to run {name}"),
+        };
+    let all = Vec::from_iter(standings.into_iter().take(4).map(awaited));
+    if all.is_empty() {
+        "an environment; add one with `envctl register`".into()
+    } else {
+        all.join(", or ")
+    }
+}
+
 impl Ledger<'_> {
-    fn plan_next_step(&self, run: &RunRecord) -> Result<Result<NextStep, Obstacle>, Error> {
-        let (plan, step) = (&run.plan, run.last_opened_step + 1);
+    /// Divides `sequences` among those of `standings` that can give groups. Nothing is stored.
+    pub(super) fn divide(
+        &self,
+        sequences: u32,
+        standings: &[Standing],
+    ) -> Result<Vec<Portion>, Error> {
+        let givers = Vec::from_iter(standings.iter().filter(|standing| standing.gives_groups()));
+        let claim = |standing: &&Standing| {
+            let Cursor { credit, .. } =
+                self.get_or_default(&key::of(key::CURSORS, &standing.name))?;
+            Ok(Claim { profile: standing.profile.unwrap_or_default(), credit })
+        };
+        let mut claims = givers.iter().map(claim).collect::<Result<Vec<_>, Error>>()?;
+        let quotas = planner::quotas(sequences, &mut claims);
+        let portion = |((standing, claim), groups): ((&Standing, _), _)| Portion {
+            name: standing.name.clone(),
+            outside: standing.outside,
+            claim,
+            groups,
+        };
+        Ok(givers.into_iter().zip(claims).zip(quotas).map(portion).collect())
+    }
+
+    pub(super) fn keep_credit(&mut self, portion: &Portion) -> Result<(), Error> {
+        let credit = portion.claim.credit;
+        self.update(&key::of(key::CURSORS, &portion.name), |cursor: &mut Cursor| {
+            cursor.credit = credit
+        })
+    }
+
+    pub(super) fn plan_next_step(
+        &self,
+        run: &RunRecord,
+    ) -> Result<Result<Vec<Portion>, Obstacle>, Error> {
+        let step = run.last_opened_step + 1;
         let Some(head) = run.head.as_ref().filter(|_| step <= run.stage_end) else {
             return Ok(Err(Obstacle::StageEnd));
         };
-        if head.step.saturating_add(plan.max_staleness) < step - 1 {
+        if head.step.saturating_add(run.max_staleness) < step - 1 {
             return Ok(Err(Obstacle::Staleness));
         }
-        let checked = self.profiles(&plan.environments).and_then(|profiles| {
-            let Some(profiles) = profiles else { return Ok(None) };
-            let named: Vec<_> =
-                plan.environments.iter().map(String::as_str).zip(profiles.clone()).collect();
-            planner::check_batch(plan.batch_size, &named, self.settings).map(|()| Some(profiles))
-        });
-        let profiles = match checked {
-            Ok(Some(profiles)) => profiles,
-            Ok(None) => return Ok(Err(Obstacle::NotLoaded)),
-            Err(Error::Unworkable(why)) => return Ok(Err(Obstacle::Unworkable(why))),
-            Err(error) => return Err(error),
-        };
-        let planned = |name| run.cursors.get(name).map_or(0, |cursor| cursor.planned_sequences);
-        let planned: Vec<u64> = plan.environments.iter().map(planned).collect();
-        let quotas = planner::quotas(plan.batch_size, &profiles, &planned);
-        let bytes = profiles
-            .iter()
-            .zip(&quotas)
-            .map(|(p, &quota)| p.max_group_bytes * u64::from(quota))
-            .sum();
-        if run.reserved_bytes + bytes > self.settings.budget_bytes() {
-            return Ok(Err(Obstacle::Budget));
+        let (standings, plan) = (self.standings(Some(run))?, self.plan()?);
+        // The run starts with all that its recipe names, and later goes on with whatever works.
+        for standing in
+            standings.iter().filter(|s| s.outside || plan.environments.contains(&s.name))
+        {
+            let is_new = !self.has(&key::of(key::CURSORS, &standing.name))?;
+            let may_come = self.is_heard(&standing.name)? || (is_new && !standing.outside);
+            if let Some(problem) = standing.problem.as_ref().filter(|_| is_new) {
+                return Ok(Err(Obstacle::Unworkable(problem.clone())));
+            } else if standing.profile.is_none()
+                && matches!(standing.state, State::Loading | State::Silent)
+                && may_come
+            {
+                return Ok(Err(Obstacle::Environments(awaited_environments([standing]))));
+            }
         }
-        Ok(Ok(NextStep { profiles, quotas, reserved_bytes: bytes }))
+        let portions = self.divide(run.batch_size, &standings)?;
+        if portions.is_empty() {
+            return Ok(Err(Obstacle::Environments(awaited_environments(&standings))));
+        }
+        let bytes: u64 = portions.iter().map(Portion::max_bytes).sum();
+        let fits = run.reserved_bytes + bytes <= self.settings.budget_bytes();
+        Ok(if fits { Ok(portions) } else { Err(Obstacle::Budget) })
     }
 
     /// Opens the next step, or says why not.
@@ -72,72 +141,166 @@ impl Ledger<'_> {
         &mut self,
         run: &mut RunRecord,
     ) -> Result<Option<Obstacle>, Error> {
-        let NextStep { profiles, quotas, reserved_bytes } = match self.plan_next_step(run)? {
-            Ok(planned) => planned,
+        let portions = match self.plan_next_step(run)? {
+            Ok(portions) => portions,
             Err(obstacle) => return Ok(Some(obstacle)),
         };
         run.last_opened_step += 1;
-        run.reserved_bytes += reserved_bytes;
         let round = training_round(run.last_opened_step);
-        let mut record = RoundRecord { round, reserved_bytes, ..Default::default() };
-        for ((name, profile), quota) in
-            run.plan.environments.clone().into_iter().zip(profiles).zip(quotas)
-        {
-            for _ in 0..quota {
-                self.issue_next(run, &mut record, &name)?;
+        self.put(&key::round(&round), &RoundRecord { round: round.clone(), ..Default::default() })?;
+        self.deal(run, &round, &portions).map(|()| None)
+    }
+
+    /// Adds `portions` to a round's lanes, and asks for their groups.
+    fn deal(
+        &mut self,
+        run: &mut RunRecord,
+        round: &Round,
+        portions: &[Portion],
+    ) -> Result<(), Error> {
+        for portion in portions {
+            self.keep_credit(portion)?;
+            let Portion { ref name, outside, claim: Claim { profile, .. }, groups } = *portion;
+            if groups == 0 {
+                continue;
             }
-            let cursor = run.cursors.entry(name.clone()).or_default();
-            cursor.planned_sequences += u64::from(quota * profile.group_size);
-            record.lanes.insert(
-                name,
-                Lane { profile, replacements_left: quota * (MAX_QUOTA_MULTIPLE - 1) },
-            );
+            self.reserve(run, round, portion.max_bytes())?;
+            self.change_lane(round, name, |lane| {
+                (lane.profile, lane.outside) = (profile, outside);
+                lane.missing += groups * profile.group_size;
+                lane.replacements_left += groups * (MAX_QUOTA_MULTIPLE - 1);
+            })?;
+            match outside {
+                true => self.fill_lanes(run, name)?,
+                false => (0..groups).try_for_each(|_| self.issue_next(run, round, name))?,
+            }
         }
-        self.put(&key::round(&record.round), &record)?;
-        Ok(None)
+        Ok(())
+    }
+
+    pub(super) fn reserve(
+        &mut self,
+        run: &mut RunRecord,
+        round: &Round,
+        bytes: u64,
+    ) -> Result<(), Error> {
+        run.reserved_bytes += bytes;
+        self.update(&key::round(round), |record: &mut RoundRecord| record.reserved_bytes += bytes)
+    }
+
+    /// Keeps the round's count and the index of wanting lanes in step with the change.
+    pub(super) fn change_lane<T>(
+        &mut self,
+        round: &Round,
+        name: &str,
+        change: impl FnOnce(&mut Lane) -> T,
+    ) -> Result<T, Error> {
+        let new = || Lane { round: round.clone(), name: name.into(), ..Default::default() };
+        let mut lane = self.get(&key::lane(round, name))?.unwrap_or_else(new);
+        let before = lane.missing_groups();
+        let answer = change(&mut lane);
+        self.put(&key::lane(round, name), &lane)?;
+        match lane.missing {
+            0 => self.records.delete(&key::wanted(round, name))?,
+            _ => self.put(&key::wanted(round, name), &key::lane(round, name))?,
+        }
+        self.update(&key::round(round), |record: &mut RoundRecord| {
+            record.unsettled =
+                record.unsettled + u64::from(lane.missing_groups()) - u64::from(before);
+        })?;
+        Ok(answer)
+    }
+
+    /// The lanes that still want groups, under `prefix` of [`key::WANTED`], lowest step first for
+    /// each environment.
+    pub(super) fn wanting_lanes(&self, prefix: &str, limit: usize) -> Result<Vec<Lane>, Error> {
+        self.first::<String>(prefix, limit)?.iter().map(|key| self.require(key)).collect()
+    }
+
+    /// Brings the open work into line with how the environments stand now.
+    pub(super) fn replan(&mut self) -> Result<(), Error> {
+        let Some(mut run) = self.run()? else { return Ok(()) };
+        let standings = self.standings(Some(&run))?;
+        if run.puller.is_some() {
+            return self.replenish(&run, &standings);
+        }
+        // With nobody to take over, the work waits.
+        if standings.iter().any(Standing::gives_groups) {
+            let mut lanes = self.wanting_lanes(key::WANTED, usize::MAX)?;
+            lanes.sort_by_key(|lane| lane.round.step);
+            let mut freed: Vec<(Round, u32)> = Vec::new();
+            for lane in lanes {
+                if let Some(why) = self.why_abandoned(&lane, &standings)? {
+                    self.abandon(&lane, &format!("`{}` {why}", lane.name))?;
+                    match freed.last_mut() {
+                        _ if lane.round.evaluated_digest.is_some() => {}
+                        Some((round, sequences)) if *round == lane.round => {
+                            *sequences += lane.missing
+                        }
+                        _ => freed.push((lane.round, lane.missing)),
+                    }
+                }
+            }
+            for (round, sequences) in freed {
+                let portions = self.divide(sequences, &standings)?;
+                self.deal(&mut run, &round, &portions)?;
+            }
+        }
+        self.save(run)
+    }
+
+    fn why_abandoned(
+        &self,
+        lane: &Lane,
+        standings: &[Standing],
+    ) -> Result<Option<&'static str>, Error> {
+        let Some(standing) = standings.iter().find(|standing| standing.name == lane.name) else {
+            return Ok(Some("was unregistered"));
+        };
+        let shape = |profile: Profile| (profile.group_size, profile.max_group_bytes);
+        let is_ticketed = !lane.outside && lane.round.evaluated_digest.is_none();
+        Ok(match standing.state {
+            State::Paused => Some("was paused"),
+            State::Failed => Some("could not be loaded again"),
+            State::Loading if self.is_heard(&lane.name)? => None,
+            State::Running
+                if is_ticketed && standing.profile.map(shape) != Some(shape(lane.profile)) =>
+            {
+                Some("was registered again with other options")
+            }
+            State::Running => None,
+            _ => Some("fell silent"),
+        })
+    }
+
+    fn abandon(&mut self, lane: &Lane, reason: &str) -> Result<(), Error> {
+        self.change_lane(&lane.round, &lane.name, |lane| lane.replacements_left = 0)?;
+        for ticket in self.all::<TicketRecord>(&key::lane_tickets(&lane.round, &lane.name))? {
+            if ticket.settled.is_none() {
+                self.fail(ticket, reason)?;
+            }
+        }
+        self.change_lane(&lane.round, &lane.name, |lane| lane.missing = 0)
     }
 
     /// Deletes a round with its tickets and results, and counts its groups as trained.
     pub(super) fn free(&mut self, run: &mut RunRecord, record: &RoundRecord) -> Result<(), Error> {
-        for TicketRecord { id, .. } in self.all(&key::tickets(&record.round))? {
-            for key in [key::ticket(&id), key::result(&id), key::open(&id), key::hold(&id)] {
-                self.records.delete(&key)?;
+        for TicketRecord { id, settled, .. } in self.all(&key::tickets(&record.round))? {
+            self.records.delete(&key::ticket(&id))?;
+            match settled {
+                Some(body) => self.release_body(&body.key)?,
+                None => self.withdraw(&id)?,
             }
         }
-        run.counts.leased -= record.groups;
-        run.counts.trained += record.groups;
+        for lane in self.all::<Lane>(&key::lanes(&record.round))? {
+            self.records.delete(&key::lane(&lane.round, &lane.name))?;
+            self.records.delete(&key::wanted(&lane.round, &lane.name))?;
+        }
+        self.count(|counts| {
+            counts.leased -= record.groups;
+            counts.trained += record.groups;
+        })?;
         run.reserved_bytes -= record.reserved_bytes;
         self.records.delete(&key::round(&record.round))
-    }
-
-    /// In words, what keeps a round's tickets from settling.
-    pub(super) fn awaited_by(&self, record: &RoundRecord) -> Result<String, Error> {
-        Ok(if self.hosts()?.is_empty() {
-            "an environment host".into()
-        } else if self.workers()?.is_empty() {
-            "an inference worker".into()
-        } else {
-            let kind = if record.pinned.is_some() { "the evaluation at step" } else { "step" };
-            format!("{} rollouts of {kind} {}", record.unsettled, record.round.step)
-        })
-    }
-
-    /// In words, what the run as a whole is waiting for.
-    pub(super) fn bottleneck(&self, run: &RunRecord) -> Result<String, Error> {
-        let rounds = self.all::<RoundRecord>(key::ROUNDS)?;
-        if let Some(unfinished) = rounds.iter().find(|record| record.unsettled > 0) {
-            return self.awaited_by(unfinished);
-        }
-        let finished =
-            run.committed.as_ref().is_some_and(|checkpoint| checkpoint.step() >= run.stage_end);
-        Ok(match self.plan_next_step(run)? {
-            Err(Obstacle::StageEnd) if finished => "nothing: the run is complete".into(),
-            Err(Obstacle::NotLoaded) => {
-                format!("a host to load {}", run.plan.environments.join(", "))
-            }
-            Err(Obstacle::Budget) => "a checkpoint, to make room in the queue".into(),
-            Err(Obstacle::Unworkable(why)) => format!("a fix: {why}"),
-            _ => "the trainer".into(),
-        })
     }
 }

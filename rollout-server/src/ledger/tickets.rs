@@ -1,14 +1,15 @@
 //! A ticket's life: open ⇄ taken → settled.
 
+use std::collections::BTreeSet;
+
 use prost::Message;
 use rollcage_proto::v1::push_request::Outcome as Pushed;
 use rollcage_proto::v1::ticket_result::Outcome;
-use rollcage_proto::v1::{PushRequest, Scored, TakeRequest, Ticket, TicketId, TicketResult};
-use rollcage_proto::{GroupLimits, ValidGroup, weights};
+use rollcage_proto::v1::{PushRequest, Round, Scored, TakeRequest, Ticket, TicketId, TicketResult};
+use rollcage_proto::{ValidGroup, weights};
 
 use super::Ledger;
-use super::records::{HoldRecord, RoundRecord, RunRecord, TicketRecord, key};
-use super::registry::{REFRESH, SILENCE};
+use super::records::{Body, Cursor, HoldRecord, Lane, RoundRecord, RunRecord, TicketRecord, key};
 use crate::Error;
 
 /// Errors and lapses after which a ticket fails.
@@ -17,51 +18,69 @@ const MAX_TAKE: usize = 1024;
 const MAX_REPORT_BYTES: usize = 4 << 20;
 const MAX_REASON_CHARS: usize = 2000;
 
+pub(super) fn round_of(id: &TicketId) -> Round {
+    id.round.clone().unwrap_or_default()
+}
+
 impl Ledger<'_> {
     pub(super) fn issue(
         &mut self,
         run: &RunRecord,
-        round: &mut RoundRecord,
-        environment: &str,
+        round: &Round,
+        name: &str,
         number: u64,
     ) -> Result<(), Error> {
         let id = TicketId {
             run: run.id.clone(),
-            round: Some(round.round.clone()),
-            environment: environment.to_owned(),
+            round: Some(round.clone()),
+            environment: name.into(),
             number,
         };
-        round.unsettled += 1;
         self.put(&key::open(&id), &id)?;
-        self.put(&key::ticket(&id), &TicketRecord { id, holds: 0, failures: 0, settled: None })
+        self.put(&key::ticket(&id), &TicketRecord { id, ..Default::default() })
     }
 
     /// Issues a ticket for the environment's next item.
     pub(super) fn issue_next(
         &mut self,
-        run: &mut RunRecord,
-        round: &mut RoundRecord,
-        environment: &str,
+        run: &RunRecord,
+        round: &Round,
+        name: &str,
     ) -> Result<(), Error> {
-        let cursor = run.cursors.entry(environment.to_owned()).or_default();
-        let number = cursor.next_number;
-        cursor.next_number += 1;
-        self.issue(run, round, environment, number)
+        let number = self.update(&key::of(key::CURSORS, name), |cursor: &mut Cursor| {
+            cursor.next_number += 1;
+            cursor.next_number - 1
+        })?;
+        self.issue(run, round, name, number)
+    }
+
+    /// The keys of the first open tickets that a host with `environments` may take.
+    fn takeable(&self, environments: &[String], limit: usize) -> Result<Vec<String>, Error> {
+        let paused = self.records.keys(key::PAUSED, usize::MAX)?;
+        let mut names = BTreeSet::from_iter(environments.iter().map(String::as_str));
+        for key in &paused {
+            names.remove(&key[key::PAUSED.len()..]);
+        }
+        let mut window = limit;
+        loop {
+            let mut keys = self.records.keys(key::OPEN, window)?;
+            let is_all = keys.len() < window;
+            keys.retain(|key| names.contains(key::environment_of_open(key)));
+            if is_all || keys.len() >= limit {
+                keys.truncate(limit);
+                return Ok(keys);
+            }
+            window *= 8;
+        }
     }
 
     pub(crate) fn take(&mut self, request: &TakeRequest) -> Result<Vec<Ticket>, Error> {
-        let Some(run) = self.run()? else { return Ok(Vec::new()) };
-        let limit = MAX_TAKE.min(request.limit as usize);
-        let mut open: Vec<(String, String)> = Vec::new();
-        for prefix in request.environments.iter().map(|name| key::open_tickets(name)) {
-            let keys = self.records.keys(&prefix, limit)?.into_iter();
-            open.extend(keys.map(|key| (key[prefix.len()..].to_owned(), key)));
+        let open = self.takeable(&request.environments, MAX_TAKE.min(request.limit as usize))?;
+        if open.is_empty() {
+            return Ok(Vec::new());
         }
-        open.sort();
-        open.dedup();
-
-        let now = self.records.now();
-        let take_one = |(_, open_key): (String, String)| {
+        let (head, now) = (self.head()?, self.records.now());
+        let take_one = |open_key: String| {
             let id: TicketId = self.require(&open_key)?;
             let mut ticket: TicketRecord = self.require(&key::ticket(&id))?;
             ticket.holds += 1;
@@ -70,16 +89,19 @@ impl Ledger<'_> {
             let hold =
                 HoldRecord { id: id.clone(), number: ticket.holds, renewed: now, taken: now };
             self.put(&key::hold(&id), &hold)?;
-            let weights = self.round_of(&id)?.pinned.or(run.head.clone());
+            let weights = match id.is_evaluation() {
+                true => self.require::<RoundRecord>(&key::round(&round_of(&id)))?.pinned,
+                false => head.clone(),
+            };
             Ok(Ticket { id: Some(id), weights, hold: ticket.holds })
         };
-        open.into_iter().take(limit).map(take_one).collect()
+        open.into_iter().map(take_one).collect()
     }
 
     /// Whether the caller still holds the ticket.
     pub(super) fn renew(&mut self, ticket: &Ticket) -> Result<bool, Error> {
         let Some(mut hold) = self.current_hold(ticket)? else { return Ok(false) };
-        if self.records.now() >= hold.renewed + REFRESH {
+        if self.records.now() >= hold.renewed + self.settings.refresh() {
             hold.renewed = self.records.now();
             self.put(&key::hold(&hold.id), &hold)?;
         }
@@ -114,12 +136,13 @@ impl Ledger<'_> {
 
     pub(super) fn expire_holds(&mut self) -> Result<(), Error> {
         let (now, timeout) = (self.records.now(), self.settings.rollout_timeout_seconds);
+        let is_silent = self.silence_test()?;
         for hold in self.all::<HoldRecord>(key::HOLDS)? {
             let reason = if now >= hold.taken + 1000 * u64::from(timeout.get()) {
                 format!(
                     "a rollout took over {timeout} seconds; raise queue.rollout_timeout_seconds"
                 )
-            } else if now >= hold.renewed + SILENCE {
+            } else if is_silent(hold.renewed) {
                 "the environment's host stopped answering".to_owned()
             } else {
                 continue;
@@ -137,8 +160,10 @@ impl Ledger<'_> {
         Ok(())
     }
 
-    fn round_of(&self, id: &TicketId) -> Result<RoundRecord, Error> {
-        self.require(&key::round(&id.round.clone().unwrap_or_default()))
+    /// Makes a ticket neither open nor held.
+    pub(super) fn withdraw(&mut self, id: &TicketId) -> Result<(), Error> {
+        self.records.delete(&key::hold(id))?;
+        self.records.delete(&key::open(id))
     }
 
     fn current_hold(&self, ticket: &Ticket) -> Result<Option<HoldRecord>, Error> {
@@ -155,12 +180,13 @@ impl Ledger<'_> {
         scored: &Scored,
     ) -> Result<TicketResult, Error> {
         let invalid = |problem: String| Err(Error::Invalid(problem));
-        let Some(report) =
-            scored.report.clone().filter(|report| report.encoded_len() <= MAX_REPORT_BYTES)
+        let Some(report) = scored.report.clone().filter(|r| r.encoded_len() <= MAX_REPORT_BYTES)
         else {
             return invalid("`report` is missing or over 4 MiB".into());
         };
-        let (run, round): (RunRecord, _) = (self.require(key::RUN)?, self.round_of(id)?);
+        if !report.scores.iter().all(|score| score.is_finite()) {
+            return invalid("`report.scores` must be finite".into());
+        }
         let sampled_at = ticket.weights.as_ref().map_or(0, |weights| weights.step);
         let result = |outcome: Outcome, group| TicketResult {
             outcome: outcome.into(),
@@ -168,29 +194,27 @@ impl Ledger<'_> {
             scored: Some(Scored { group, report: Some(report) }),
             ..Default::default()
         };
-        let Some(lane) = round.lanes.get(&id.environment) else {
+        if id.is_evaluation() {
             return Ok(result(Outcome::Filled, None));
-        };
-        let age = (round.round.step - 1).checked_sub(sampled_at);
-        if age.is_none_or(|age| age > run.plan.max_staleness) {
+        }
+        let (run, round): (RunRecord, _) = (self.require(key::RUN)?, round_of(id));
+        let age = round.step.checked_sub(sampled_at.saturating_add(1));
+        if run.puller.is_none() && age.is_none_or(|age| age > run.max_staleness) {
+            let step = round.step;
             return invalid(format!(
-                "`ticket.weights` of step {sampled_at} cannot serve step {}",
-                round.round.step
+                "`ticket.weights` of step {sampled_at} cannot serve step {step}"
             ));
         }
+        let Lane { profile, .. } = self.require(&key::lane(&round, &id.environment))?;
         let group = scored.group.clone().unwrap_or_default();
-        if group.encoded_len() as u64 > lane.profile.max_group_bytes
-            || group.trajectories.len() > lane.profile.group_size as usize
+        if group.encoded_len() as u64 > profile.max_group_bytes
+            || group.trajectories.len() > profile.group_size as usize
         {
             return invalid("`group` is larger than its environment's profile allows".into());
         }
-        let limits = GroupLimits {
-            vocab_size: run.plan.vocab_size,
-            context_length: run.plan.context_length,
-        };
-        match ValidGroup::new(group, limits) {
+        match ValidGroup::new(group, run.limits()) {
             Err(error) => invalid(error.to_string()),
-            Ok(group) if lane.profile.drop_flat_groups && group.is_flat() => {
+            Ok(group) if profile.drop_flat_groups && group.is_flat() => {
                 Ok(result(Outcome::Flat, None))
             }
             Ok(group) => Ok(result(Outcome::Filled, Some(group.into_inner()))),
@@ -200,9 +224,13 @@ impl Ledger<'_> {
     fn fail_once(&mut self, mut record: TicketRecord, reason: &str) -> Result<(), Error> {
         record.failures += 1;
         match record.failures {
-            MAX_FAILURES.. => self.settle(record, without_group(Outcome::Failed, reason)),
+            MAX_FAILURES.. => self.fail(record, reason),
             _ => self.reopen(record),
         }
+    }
+
+    pub(super) fn fail(&mut self, record: TicketRecord, reason: &str) -> Result<(), Error> {
+        self.settle(record, without_group(Outcome::Failed, reason))
     }
 
     fn reopen(&mut self, record: TicketRecord) -> Result<(), Error> {
@@ -212,41 +240,42 @@ impl Ledger<'_> {
     }
 
     fn settle(&mut self, mut record: TicketRecord, result: TicketResult) -> Result<(), Error> {
-        let (id, outcome) = (record.id.clone(), result.outcome());
-        let body =
-            TicketResult { environment: id.environment.clone(), number: id.number, ..result }
-                .encode_to_vec();
-        record.settled = Some(weights::digest(&body));
-        self.records.put(&key::result(&id), &body)?;
-        self.put(&key::ticket(&id), &record)?;
-        self.records.delete(&key::hold(&id))?;
-        self.records.delete(&key::open(&id))?;
-
-        let mut round = self.round_of(&id)?;
-        round.unsettled -= 1;
-        if let Some(lane) = round.lanes.get_mut(&id.environment) {
-            let mut run: RunRecord = self.require(key::RUN)?;
-            let counts = &mut run.counts;
-            match outcome {
-                Outcome::Filled => {
-                    counts.accepted += 1;
-                    counts.queued += 1;
-                    round.groups += 1;
-                }
-                Outcome::Flat => {
-                    counts.accepted += 1;
-                    counts.dropped += 1;
-                    *counts.dropped_by_reason.entry("flat".into()).or_default() += 1;
-                }
-                _ => counts.failed_tickets += 1,
-            }
-            if outcome != Outcome::Filled && lane.replacements_left > 0 {
-                lane.replacements_left -= 1;
-                self.issue_next(&mut run, &mut round, &id.environment)?;
-            }
-            self.put(key::RUN, &run)?;
+        let (id, round, outcome) = (record.id.clone(), round_of(&record.id), result.outcome());
+        let run: RunRecord = self.require(key::RUN)?;
+        self.withdraw(&id)?;
+        if run.puller.is_some() {
+            return self.settle_for_puller(&run, &id, result);
         }
-        self.put(&key::round(&round.round), &round)
+        let body =
+            TicketResult { environment: id.environment.clone(), number: id.number, ..result };
+        let (key, body) = (key::result_body(&id), body.encode_to_vec());
+        self.records.put_body(&key, &body)?;
+        record.settled = Some(Body { key, digest: weights::digest(&body) });
+        self.put(&key::ticket(&id), &record)?;
+
+        if !id.is_evaluation() {
+            self.count_outcome(outcome)?;
+            if outcome == Outcome::Filled {
+                self.update(&key::round(&round), |record: &mut RoundRecord| record.groups += 1)?;
+            }
+        }
+        let replaced = self.change_lane(&round, &id.environment, |lane| {
+            let replaced = outcome != Outcome::Filled && lane.replacements_left > 0;
+            match replaced {
+                true => lane.replacements_left -= 1,
+                false => lane.missing -= lane.profile.group_size,
+            }
+            replaced
+        })?;
+        if replaced { self.issue_next(&run, &round, &id.environment) } else { Ok(()) }
+    }
+
+    pub(super) fn count_outcome(&mut self, outcome: Outcome) -> Result<(), Error> {
+        match outcome {
+            Outcome::Filled => self.count_arrival(),
+            Outcome::Flat => self.count_arrival().and_then(|()| self.count_drop("flat")),
+            _ => self.count(|counts| counts.failed_tickets += 1),
+        }
     }
 }
 

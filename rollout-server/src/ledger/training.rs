@@ -7,10 +7,13 @@ use rollcage_proto::v1::{
     Round, TicketResult, Version,
 };
 
-use super::Ledger;
-use super::records::{Cursor, RoundRecord, RunRecord, TicketRecord, key};
-use super::rounds::{Obstacle, training_round};
+use super::records::{Body, Cursor, RoundRecord, RunRecord, TicketRecord, key};
+use super::registry::Standing;
+use super::rounds::{Obstacle, awaited_environments, training_round};
+use super::{Ledger, check_name};
 use crate::Error;
+use crate::planner;
+use crate::settings::check_source;
 
 const MAX_EVALUATION_ITEMS: u64 = 1_000_000;
 
@@ -33,35 +36,60 @@ impl RunRecord {
 impl Ledger<'_> {
     /// `token` must be new and unguessable. The first one also names the run.
     pub(crate) fn attach(&mut self, plan: &Plan, token: &str) -> Result<AttachResponse, Error> {
-        if plan.environments.is_empty() {
-            return Err(Error::Invalid("the plan names no environment".into()));
-        }
+        let elsewhere =
+            "start a server on an empty --data folder, or another --namespace, for this one";
         let run = match self.run()? {
-            Some(run) if run.plan != *plan => {
-                return Err(Error::Unworkable(
-                    "this rollout server holds a run with another model, seed, batch or environments; \
-                     start a server on an empty --data folder for this one"
-                        .into(),
-                ));
+            Some(run) if run.puller.is_none() && self.plan()? == *plan => run,
+            Some(RunRecord { puller: None, .. }) => {
+                return Err(Error::Unworkable(format!(
+                    "this rollout server holds a run with another model, seed, batch or environments; {elsewhere}"
+                )));
             }
-            Some(run) => RunRecord { token: token.to_owned(), ..run },
-            None => RunRecord {
-                id: blake3::hash(token.as_bytes()).to_hex()[..16].to_owned(),
-                plan: plan.clone(),
-                token: token.to_owned(),
-                head: None,
-                committed: None,
-                stage_end: 0,
-                last_opened_step: 0,
-                reserved_bytes: 0,
-                cursors: Default::default(),
-                counts: Default::default(),
-            },
+            None if !self.has(key::BACKLOG)? => self.begin(plan, token)?,
+            _ => {
+                return Err(Error::Unworkable(format!(
+                    "this rollout server holds an Atropos trainer's run; {elsewhere}"
+                )));
+            }
         };
         self.release_holds()?;
         let response = AttachResponse { token: token.to_owned(), committed: run.committed.clone() };
-        self.save(run)?;
+        self.save(RunRecord { token: token.to_owned(), ..run })?;
         Ok(response)
+    }
+
+    fn begin(&mut self, plan: &Plan, token: &str) -> Result<RunRecord, Error> {
+        planner::check_batch(plan.batch_size, &[], self.settings)?;
+        for source in &plan.outside {
+            check_name(&source.name, "an environment")?;
+            check_source(source).map_err(Error::Invalid)?;
+            if self.has(&key::of(key::ENVIRONMENTS, &source.name))? {
+                let name = &source.name;
+                return Err(Error::Unworkable(format!(
+                    "`{name}` is registered already; run `envctl unregister {name}`"
+                )));
+            }
+            self.open_inbox(&source.name, 0)?;
+            // The first step gives it the usual time to show up.
+            self.mark_running(&source.name)?;
+        }
+        self.replace_plan(Some(plan))?;
+        let Plan { vocab_size, context_length, batch_size, max_staleness, .. } = *plan;
+        let (id, model) = (key::hashed("", token)[..16].to_owned(), plan.model.clone());
+        Ok(RunRecord {
+            id,
+            model,
+            vocab_size,
+            context_length,
+            batch_size,
+            max_staleness,
+            ..Default::default()
+        })
+    }
+
+    /// A write has found the store full.
+    pub(crate) fn note_full(&mut self) -> Result<(), Error> {
+        self.put(key::FULL, &())
     }
 
     pub(crate) fn check_token(&self, token: &str) -> Result<(), Error> {
@@ -82,7 +110,8 @@ impl Ledger<'_> {
         }
     }
 
-    pub(crate) fn lease(&mut self, request: &LeaseRequest) -> Result<State, Error> {
+    /// What is awaited is put into words only if `explain`, since that reads every environment.
+    pub(crate) fn lease(&mut self, request: &LeaseRequest, explain: bool) -> Result<State, Error> {
         let mut run = self.run_of(&request.token)?;
         let previous = request.step.checked_sub(1).ok_or(Error::Diverged)?;
         if self.history_at(&run, previous)?.as_ref() != Some(&request.history) {
@@ -97,27 +126,48 @@ impl Ledger<'_> {
                 Some(Obstacle::Unworkable(why)) => Err(Error::Unworkable(why)),
                 // The trainer has published the step before, so the store has lost that.
                 Some(Obstacle::Staleness | Obstacle::StageEnd) => Err(Error::Diverged),
-                Some(Obstacle::NotLoaded) | None => self.bottleneck(&run).map(State::Waiting),
+                Some(Obstacle::Environments(_)) | None => self.bottleneck(&run).map(State::Waiting),
             };
         };
         if let Some(digest) = record.digest {
             return Ok(State::Ready(digest));
         }
         if record.unsettled > 0 {
-            return self.awaited_by(&record).map(State::Waiting);
+            let can_free =
+                run.committed.as_ref().is_some_and(|committed| committed.step() < previous);
+            if can_free && self.has(key::FULL)? {
+                return Ok(State::CheckpointFirst(Done {}));
+            }
+            return self.waiting(&run, &record, explain);
         }
         let mut hasher = blake3::Hasher::new();
         hasher.update(request.history.as_bytes());
-        for ticket in self.all::<TicketRecord>(&key::tickets(&round))? {
-            hasher.update(ticket.settled.unwrap_or_default().as_bytes());
+        for body in self.bodies(&round)? {
+            hasher.update(body.digest.as_bytes());
         }
         let digest = hasher.finalize().to_hex().to_string();
         record.digest = Some(digest.clone());
-        run.counts.queued -= record.groups;
-        run.counts.leased += record.groups;
+        self.count(|counts| {
+            counts.queued -= record.groups;
+            counts.leased += record.groups;
+        })?;
         self.put(&key::round(&round), &record)?;
-        self.put(key::RUN, &run)?;
         Ok(State::Ready(digest))
+    }
+
+    fn waiting(
+        &self,
+        run: &RunRecord,
+        record: &RoundRecord,
+        explain: bool,
+    ) -> Result<State, Error> {
+        Ok(State::Waiting(if explain { self.awaited_by(run, record)? } else { String::new() }))
+    }
+
+    /// By environment and number.
+    fn bodies(&self, round: &Round) -> Result<Vec<Body>, Error> {
+        let tickets = self.all::<TicketRecord>(&key::tickets(round))?;
+        Ok(tickets.into_iter().filter_map(|ticket| ticket.settled).collect())
     }
 
     pub(crate) fn publish(&mut self, request: &PublishRequest) -> Result<(), Error> {
@@ -131,51 +181,80 @@ impl Ledger<'_> {
         self.save(run)
     }
 
-    pub(crate) fn evaluate(&mut self, request: &EvaluateRequest) -> Result<State, Error> {
+    pub(crate) fn evaluate(
+        &mut self,
+        request: &EvaluateRequest,
+        explain: bool,
+    ) -> Result<State, Error> {
         let (run, weights) = (self.run_of(&request.token)?, required(&request.weights, "weights")?);
         let round = Round { step: weights.step, evaluated_digest: Some(weights.digest.clone()) };
-        let record = match self.get::<RoundRecord>(&key::round(&round))? {
-            Some(record) => record,
-            None => {
-                let names = &request.environments;
-                let Some(profiles) = self.profiles(names)? else {
-                    return Ok(State::Waiting(format!("a host to load {}", names.join(", "))));
-                };
-                let mut record =
-                    RoundRecord { round, pinned: Some(weights.clone()), ..Default::default() };
-                for (name, profile) in names.iter().zip(profiles) {
-                    if profile.evaluation_items > MAX_EVALUATION_ITEMS {
-                        let problem = format!(
-                            "`{name}` has over {MAX_EVALUATION_ITEMS} held-out items; use fewer"
-                        );
-                        return Err(Error::Unworkable(problem));
-                    }
-                    for item in 0..profile.evaluation_items {
-                        self.issue(&run, &mut record, name, item)?;
-                    }
+        if !self.has(&key::round(&round))? {
+            let mut standings = self.standings(None)?;
+            standings.retain(|standing| {
+                !standing.outside && request.environments.contains(&standing.name)
+            });
+            for Standing { name, problem, .. } in &standings {
+                // Once it has worked, a later failure does not end the run.
+                if let Some(problem) = problem
+                    && !self.has(&key::of(key::CURSORS, name))?
+                {
+                    return Err(Error::Unworkable(problem.clone()));
                 }
-                self.put(&key::round(&record.round), &record)?;
-                record
             }
-        };
-        match record.unsettled {
-            0 => Ok(State::Ready(String::new())),
-            _ => self.awaited_by(&record).map(State::Waiting),
+            standings.retain(|standing| standing.problem.is_none());
+            if let Some(loading) = standings.iter().find(|standing| standing.profile.is_none()) {
+                return Ok(State::Waiting(awaited_environments([loading])));
+            }
+            let pinned = Some(weights.clone());
+            self.put(
+                &key::round(&round),
+                &RoundRecord { round: round.clone(), pinned, ..Default::default() },
+            )?;
+            for Standing { name, profile, .. } in standings {
+                self.open_evaluation(
+                    &run,
+                    &round,
+                    &name,
+                    profile.unwrap_or_default().evaluation_items,
+                )?;
+            }
         }
+        match self.require::<RoundRecord>(&key::round(&round))? {
+            RoundRecord { unsettled: 0, .. } => Ok(State::Ready(String::new())),
+            record => self.waiting(&run, &record, explain),
+        }
+    }
+
+    fn open_evaluation(
+        &mut self,
+        run: &RunRecord,
+        round: &Round,
+        name: &str,
+        items: u64,
+    ) -> Result<(), Error> {
+        if items > MAX_EVALUATION_ITEMS {
+            let problem =
+                format!("`{name}` has over {MAX_EVALUATION_ITEMS} held-out items; use fewer");
+            return Err(Error::Unworkable(problem));
+        }
+        self.change_lane(round, name, |lane| {
+            (lane.profile.group_size, lane.missing) = (1, items as u32)
+        })?;
+        (0..items).try_for_each(|item| self.issue(run, round, name, item))
     }
 
     /// Keys for [`Self::read_result`], by environment and number.
     pub(crate) fn result_keys(&self, round: &Round) -> Result<Vec<String>, Error> {
         match self.get::<RoundRecord>(&key::round(round))? {
             Some(record) if record.unsettled == 0 => {
-                self.records.keys(&key::results(round), usize::MAX)
+                Ok(self.bodies(round)?.into_iter().map(|body| body.key).collect())
             }
             _ => Err(Error::Diverged),
         }
     }
 
-    pub(crate) fn read_result(&self, key: &str) -> Result<TicketResult, Error> {
-        let body = self.records.get(key)?.ok_or(Error::Diverged)?;
+    pub(crate) fn read_result(&mut self, key: &str) -> Result<TicketResult, Error> {
+        let body = self.records.body(key)?.ok_or(Error::Diverged)?;
         TicketResult::decode(&body[..]).map_err(Error::storage)
     }
 
@@ -194,21 +273,20 @@ impl Ledger<'_> {
                 {
                     return Err(Error::Diverged);
                 }
-                needed_from = committed.step().saturating_sub(run.plan.max_staleness);
-                for record in self.all::<RoundRecord>(key::ROUNDS)? {
-                    if record.round.step <= weights.step {
-                        self.free(&mut run, &record)?;
-                    }
+                needed_from = committed.step().saturating_sub(run.max_staleness);
+                while let Some(oldest) = self.first::<RoundRecord>(key::ROUNDS, 1)?.pop()
+                    && oldest.round.step <= weights.step
+                {
+                    self.free(&mut run, &oldest)?;
                 }
+                self.records.delete(key::FULL)?;
             }
             None if request.previous.is_empty() => {
                 run.last_opened_step = weights.step;
-                let cursor = |&next_number| Cursor { next_number, planned_sequences: 0 };
-                run.cursors = checkpoint
-                    .positions
-                    .iter()
-                    .map(|(name, at)| (name.clone(), cursor(at)))
-                    .collect();
+                for (name, &next_number) in &checkpoint.positions {
+                    check_name(name, "an environment")?;
+                    self.put(&key::of(key::CURSORS, name), &Cursor { next_number, credit: 0.0 })?;
+                }
             }
             None => return Err(Error::Diverged),
         }

@@ -1,18 +1,12 @@
 //! Hosts and trainers on a seeded, faulty network. Requests are reordered, lost, repeated late and
 //! cut off by server crashes; replies are lost; hosts die; trainers are replaced and keep going.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use rollcage_proto::v1::progress::State;
-use rollcage_proto::v1::ticket_result::Outcome;
-use rollcage_proto::v1::*;
 
-use super::Ledger;
-use super::rounds::training_round;
-use super::tests::{Queue, broken, commit_of, scored, weights};
-use crate::Error;
+use super::*;
 
 const STEPS: u64 = 12;
 
@@ -84,7 +78,8 @@ impl World {
         let mut environments = self.queue.plan.environments.clone();
         // The first environment is far quicker than the second.
         environments.truncate(if self.chance(0.7) { 1 } else { 2 });
-        let request = TakeRequest { environments, limit: self.random.random_range(1..4) };
+        let request =
+            TakeRequest { environments, limit: self.random.random_range(1..4), revision: None };
         let tickets = self.call(|ledger| ledger.take(&request));
         self.held.extend(tickets.into_iter().flat_map(Result::unwrap));
     }
@@ -133,6 +128,7 @@ impl World {
         self.attached += 1;
         let (plan, token) = (self.queue.plan.clone(), self.attached.to_string());
         let Some(answer) = self.call(|ledger| ledger.attach(&plan, &token)) else { return };
+        self.queue.heartbeat();
         let committed = answer.unwrap().committed.map(|checkpoint| checkpoint.name);
         let learned =
             committed.as_ref().map(|name| self.checkpoints[name].clone()).unwrap_or_default();
@@ -170,7 +166,7 @@ impl World {
             }
         } else if step < STEPS {
             let request = LeaseRequest { token, step: step + 1, history };
-            match self.call(|ledger| ledger.lease(&request)).transpose()? {
+            match self.call(|ledger| ledger.lease(&request, true)).transpose()? {
                 Some(State::Ready(digest)) => self.train(trainer, digest)?,
                 Some(State::CheckpointFirst(_)) => trainer.must_commit = true,
                 _ => {}
@@ -227,8 +223,8 @@ impl World {
     }
 
     /// Runs to the end, and returns the groups in the last checkpoint's history.
-    fn run(seed: u64, max_staleness: u64, faulty: bool) -> Vec<GroupId> {
-        let mut queue = Queue::new(&["quick", "slow"], max_staleness);
+    fn run(store: NewStore, seed: u64, max_staleness: u64, faulty: bool) -> Vec<GroupId> {
+        let mut queue = Queue::new(store, &["quick", "slow"], max_staleness);
         queue.settings.budget_mib = (2 + seed as u32 % 6).try_into().unwrap();
         let mut world = Self {
             queue,
@@ -256,26 +252,29 @@ impl World {
         assert_eq!(BTreeSet::from_iter(&world.acknowledged).len(), world.acknowledged.len());
         let counts = world.queue.counts();
         assert_eq!((counts.queued, counts.leased, counts.trained), (0, 0, trained.len() as u64));
-        let leftovers = ["round/", "ticket/", "result/", "open/", "hold/"]
+        let leftovers = ["round/", "ticket/", "lane/", "wanted/", "open/", "hold/"]
             .map(|prefix| world.queue.ok(|ledger| ledger.records.keys(prefix, 1)));
         assert_eq!(leftovers.concat(), [""; 0]);
         trained
     }
 }
 
-#[test]
-fn no_group_is_lost_stale_or_trained_twice_under_faults() {
-    for seed in 0..60 {
-        let trained = World::run(seed, seed % 3, true);
+fn no_group_is_lost_stale_or_trained_twice_under_faults(store: NewStore) {
+    for seed in 0..if store().is_shared() { 9 } else { 60 } {
+        let trained = World::run(store, seed, seed % 3, true);
         let slow = trained.iter().filter(|(environment, _)| environment == "slow").count() as u64;
         assert!((2 * STEPS - 2..=2 * STEPS).contains(&slow), "the slow environment lost its share");
     }
 }
 
-#[test]
-fn on_policy_batches_do_not_depend_on_timing() {
-    let expected = World::run(0, 0, false);
+fn on_policy_batches_do_not_depend_on_timing(store: NewStore) {
+    let expected = World::run(store, 0, 0, false);
     for seed in 1..10 {
-        assert_eq!(World::run(seed, 0, false), expected);
+        assert_eq!(World::run(store, seed, 0, false), expected);
     }
 }
+
+on_both_stores!(
+    no_group_is_lost_stale_or_trained_twice_under_faults,
+    on_policy_batches_do_not_depend_on_timing
+);

@@ -1,0 +1,73 @@
+//! What the run is waiting for, in words.
+
+use rollcage_proto::v1::StatusResponse;
+
+use super::Ledger;
+use super::records::{Lane, RoundRecord, RunRecord, key};
+use super::rounds::{Obstacle, awaited_environments};
+use crate::Error;
+
+impl Ledger<'_> {
+    pub(crate) fn status(&self) -> Result<StatusResponse, Error> {
+        let run = self.run()?;
+        let clients = self.live_clients()?.into_iter();
+        Ok(StatusResponse {
+            counts: Some(self.get_or_default(key::COUNTS)?),
+            environments: self.standings(None)?.into_iter().map(|standing| standing.name).collect(),
+            hosts: self.hosts()?,
+            workers: self.workers()?,
+            atropos_environments: clients
+                .map(|client| format!("{}#{}", client.name, client.id))
+                .collect(),
+            waiting_for: run.as_ref().map_or(Ok("a trainer".into()), |run| self.bottleneck(run))?,
+            head: run.as_ref().and_then(|run| run.head.clone()),
+            committed: run.and_then(|run| run.committed),
+        })
+    }
+
+    /// What keeps a round from being ready.
+    pub(super) fn awaited_by(
+        &self,
+        run: &RunRecord,
+        record: &RoundRecord,
+    ) -> Result<String, Error> {
+        let mut lanes = self.all::<Lane>(&key::lanes(&record.round))?;
+        lanes.retain(|lane| lane.missing > 0);
+        let mut stuck = self.standings(Some(run))?;
+        stuck.retain(|s| !s.gives_groups() && lanes.iter().any(|lane| lane.name == s.name));
+        let has_tickets = lanes.iter().any(|lane| !lane.outside);
+        Ok(if self.has(key::FULL)? {
+            format!("room in the store: {}", Error::StoreFull)
+        } else if has_tickets && self.hosts()?.is_empty() {
+            "an environment host".into()
+        } else if has_tickets && self.workers()?.is_empty() {
+            "an inference worker".into()
+        } else if record.pinned.is_none() && !stuck.is_empty() {
+            awaited_environments(&stuck)
+        } else {
+            let kind = if record.pinned.is_some() { "the evaluation at step" } else { "step" };
+            let things = if has_tickets { "rollouts" } else { "outside groups" };
+            format!("{} {things} of {kind} {}", record.unsettled, record.round.step)
+        })
+    }
+
+    /// What the run as a whole is waiting for.
+    pub(super) fn bottleneck(&self, run: &RunRecord) -> Result<String, Error> {
+        if run.puller.is_some() {
+            return Ok(self.choose_batch(run)?.err().unwrap_or_else(|| "the trainer".into()));
+        }
+        let rounds = self.all::<RoundRecord>(key::ROUNDS)?;
+        if let Some(unfinished) = rounds.iter().find(|record| record.unsettled > 0) {
+            return self.awaited_by(run, unfinished);
+        }
+        let finished =
+            run.committed.as_ref().is_some_and(|checkpoint| checkpoint.step() >= run.stage_end);
+        Ok(match self.plan_next_step(run)? {
+            Err(Obstacle::StageEnd) if finished => "nothing: the run is complete".into(),
+            Err(Obstacle::Environments(awaited)) => awaited,
+            Err(Obstacle::Budget) => "a checkpoint, to make room in the queue".into(),
+            Err(Obstacle::Unworkable(why)) => format!("a fix: {why}"),
+            _ => "the trainer".into(),
+        })
+    }
+}

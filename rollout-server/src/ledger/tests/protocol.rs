@@ -1,0 +1,169 @@
+//! Tickets, leases and commits.
+
+use super::*;
+
+fn steps_of(tickets: &[Ticket]) -> Vec<u64> {
+    tickets.iter().map(|ticket| ticket.id.clone().unwrap().round.unwrap().step).collect()
+}
+
+fn tickets_open_only_as_far_as_staleness_and_the_stage_allow(store: NewStore) {
+    assert_eq!(steps_of(&Queue::started(store, 0, 9).take_all()), [1, 1]);
+    assert_eq!(steps_of(&Queue::started(store, 2, 9).take_all()), [1, 1, 2, 2, 3, 3]);
+    assert_eq!(steps_of(&Queue::started(store, 2, 2).take_all()), [1, 1, 2, 2]);
+}
+
+fn a_checkpoint_starts_an_empty_store_where_it_left_off(store: NewStore) {
+    let queue = Queue::new(store, &["a"], 1);
+    queue.ok(|l| l.attach(&queue.plan, "t"));
+    queue.heartbeat();
+    let mut request = commit_of("t", "", 100, "h", 200);
+    request.checkpoint.as_mut().unwrap().positions.insert("a".into(), 777);
+    queue.ok(|l| l.commit(&request));
+    let tickets = queue.take_all();
+    assert_eq!(steps_of(&tickets), [101, 101, 102, 102]);
+    assert_eq!(tickets[0].id.as_ref().unwrap().number, 777);
+}
+
+fn a_repeated_push_is_stored_once_even_after_its_step_is_committed(store: NewStore) {
+    let queue = Queue::started(store, 0, 9);
+    let pushes: Vec<_> = queue.take_all().iter().map(|ticket| scored(ticket, [0.0, 1.0])).collect();
+    let answers = [0, 0, 1].map(|index| queue.ok(|l| l.push(&pushes[index])));
+    assert_eq!(answers, [true, false, true]);
+    let history = queue.train(1, "");
+    queue.ok(|l| l.commit(&commit_of("t", "step-0", 1, &history, 9)));
+    assert!(!queue.ok(|l| l.push(&pushes[0])));
+    assert_eq!((queue.counts().accepted, queue.counts().trained), (2, 2));
+}
+
+fn flat_groups_are_replaced_up_to_a_limit_and_counted(store: NewStore) {
+    let queue = Queue::started(store, 0, 9);
+    while let tickets @ [_, ..] = &queue.take_all()[..] {
+        tickets
+            .iter()
+            .for_each(|ticket| assert!(queue.ok(|l| l.push(&scored(ticket, [5.0, 5.0])))));
+    }
+    assert!(matches!(queue.lease(1, ""), Ok(State::Ready(_))));
+    let counts = queue.counts();
+    assert_eq!((counts.accepted, counts.dropped_by_reason["flat"], counts.leased), (8, 8, 0));
+}
+
+fn an_error_is_retried_and_then_fails_the_ticket_without_a_score(store: NewStore) {
+    let queue = Queue::started(store, 0, 9);
+    let one = TakeRequest { environments: vec!["a".into()], limit: 1, revision: None };
+    for _ in 0..3 {
+        let ticket = queue.ok(|l| l.take(&one)).remove(0);
+        assert_eq!(ticket.id.as_ref().unwrap().number, 0);
+        assert_eq!([(); 2].map(|()| queue.ok(|l| l.push(&broken(&ticket)))), [true, false]);
+    }
+    queue.train(1, "");
+    let results = queue.results(&training_round(1)).unwrap();
+    let outcomes: Vec<_> = results.iter().map(TicketResult::outcome).collect();
+    assert_eq!(outcomes, [Outcome::Failed, Outcome::Filled, Outcome::Filled]);
+    assert_eq!((&results[0].reason[..], &results[0].scored), ("the judge is down", &None));
+}
+
+fn a_hold_lapses_unless_renewed_and_ends_at_the_timeout_regardless(store: NewStore) {
+    let mut queue = Queue::started(store, 0, 9);
+    queue.settings.rollout_timeout_seconds = 50.try_into().unwrap();
+    let tickets = queue.take_all();
+    let renew = |held: &[Ticket]| {
+        queue
+            .ok(|l| l.heartbeat(&HeartbeatRequest { held: held.into(), ..Default::default() }))
+            .lost
+    };
+    queue.pass_time(20);
+    assert!(renew(&tickets[..1]).is_empty());
+    queue.pass_time(20);
+    assert_eq!(renew(&tickets), [1]);
+    queue.pass_time(20);
+    assert_eq!(renew(&tickets), [0, 1]);
+}
+
+fn bad_groups_are_refused_and_cost_nothing(store: NewStore) {
+    let queue = Queue::started(store, 0, 9);
+    queue.train(1, "");
+    let ticket = queue.take_all().remove(0);
+    let stale = Ticket { weights: Some(weights(0)), ..ticket.clone() };
+    for (push, field) in
+        [(scored(&ticket, [0.0, f32::NAN]), "score"), (scored(&stale, [0.0, 1.0]), "weights")]
+    {
+        assert!(queue.try_(|l| l.push(&push)).unwrap_err().to_string().contains(field));
+    }
+    assert!(queue.ok(|l| l.push(&scored(&ticket, [0.0, 1.0]))));
+}
+
+fn a_full_budget_asks_for_a_checkpoint_and_a_commit_frees_everything(store: NewStore) {
+    let mut queue = Queue::started(store, 0, 9);
+    queue.settings.budget_mib = 1.try_into().unwrap();
+    let history = queue.train(2, &queue.train(1, ""));
+    assert!(queue.take_all().is_empty());
+    assert_eq!(queue.lease(3, &history).unwrap(), State::CheckpointFirst(Done {}));
+    queue.ok(|l| l.commit(&commit_of("t", "step-0", 2, &history, 9)));
+    assert_eq!(steps_of(&queue.take_all()), [3, 3]);
+    assert_eq!(queue.ok(|l| l.records.keys(key::TICKETS, 9)), [""; 0]);
+}
+
+fn a_replaced_trainer_is_fenced_and_a_wrong_history_is_caught(store: NewStore) {
+    let queue = Queue::started(store, 0, 9);
+    let history = queue.train(1, "");
+    assert!(matches!(queue.lease(2, "other"), Err(Error::Diverged)));
+    assert!(matches!(
+        queue.try_(|l| l.commit(&commit_of("t", "other", 1, &history, 9))),
+        Err(Error::Diverged)
+    ));
+    assert_eq!(queue.ok(|l| l.attach(&queue.plan, "new")).committed.unwrap().step(), 0);
+    assert!(matches!(
+        queue.try_(|l| l.commit(&commit_of("t", "step-0", 1, &history, 9))),
+        Err(Error::Fenced)
+    ));
+}
+
+fn evaluations_go_first_on_their_own_weights_and_enter_no_batch(store: NewStore) {
+    let queue = Queue::started(store, 0, 9);
+    let request = EvaluateRequest {
+        token: "t".into(),
+        weights: Some(weights(7)),
+        environments: vec!["a".into()],
+    };
+    assert!(matches!(queue.ok(|l| l.evaluate(&request, true)), State::Waiting(_)));
+    let tickets = queue.take_all();
+    let pinned: Vec<_> =
+        tickets.iter().map(|ticket| ticket.weights.as_ref().unwrap().step).collect();
+    assert_eq!(pinned, [7, 7, 7, 0, 0]);
+    tickets.iter().for_each(|ticket| assert!(queue.ok(|l| l.push(&scored(ticket, [0.0, 1.0])))));
+    assert!(matches!(queue.ok(|l| l.evaluate(&request, true)), State::Ready(_)));
+    assert_eq!(queue.counts().accepted, 2);
+}
+
+fn status_names_what_is_awaited(store: NewStore) {
+    let queue = Queue::started(store, 0, 9);
+    assert_eq!(queue.awaited(), "an inference worker");
+    let stranger = Worker { url: "w".into(), model: "another".into() };
+    assert!(matches!(queue.try_(|l| l.join(&stranger)), Err(Error::Unworkable(_))));
+    queue.ok(|l| l.join(&Worker { url: "w".into(), model: String::new() }));
+    assert_eq!(queue.awaited(), "2 rollouts of step 1");
+    queue.hosted.take();
+    queue.pass_time(60);
+    assert_eq!(queue.awaited(), "an environment host");
+}
+
+fn a_store_from_a_later_release_is_refused(store: NewStore) {
+    let queue = Queue::new(store, &["a"], 0);
+    queue.ok(|l| l.put(key::FORMAT, &2));
+    assert!(queue.try_(|l| l.check_format()).unwrap_err().to_string().contains("upgrade"));
+}
+
+on_both_stores!(
+    tickets_open_only_as_far_as_staleness_and_the_stage_allow,
+    a_checkpoint_starts_an_empty_store_where_it_left_off,
+    a_repeated_push_is_stored_once_even_after_its_step_is_committed,
+    flat_groups_are_replaced_up_to_a_limit_and_counted,
+    an_error_is_retried_and_then_fails_the_ticket_without_a_score,
+    a_hold_lapses_unless_renewed_and_ends_at_the_timeout_regardless,
+    bad_groups_are_refused_and_cost_nothing,
+    a_full_budget_asks_for_a_checkpoint_and_a_commit_frees_everything,
+    a_replaced_trainer_is_fenced_and_a_wrong_history_is_caught,
+    evaluations_go_first_on_their_own_weights_and_enter_no_batch,
+    status_names_what_is_awaited,
+    a_store_from_a_later_release_is_refused,
+);

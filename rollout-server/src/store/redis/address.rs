@@ -1,0 +1,135 @@
+//! Where Redis is: one server, or whichever one the Sentinels name.
+
+use std::fmt;
+use std::time::Duration;
+
+use redis::{Client, Connection, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, RedisError};
+
+use crate::Error;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+const SENTINEL_PORT: u16 = 26379;
+
+/// Displays without its password.
+pub(super) struct Address {
+    /// The server, or each Sentinel.
+    servers: Vec<ConnectionInfo>,
+    master_name: Option<String>,
+}
+
+impl Address {
+    pub(super) fn parse(url: &str) -> Result<Self, Error> {
+        Self::try_parse(url).ok_or_else(|| {
+            Error::Invalid(
+                "--redis is not a Redis address; write it like redis://:PASSWORD@HOST:6379/0, with \
+                 rediss:// for TLS, or like redis+sentinel://:PASSWORD@HOST1,HOST2/MASTER, and \
+                 percent-encode the password"
+                    .into(),
+            )
+        })
+    }
+
+    fn try_parse(url: &str) -> Option<Self> {
+        let Some((scheme, rest)) = url.split_once("+sentinel://") else {
+            return Some(Self {
+                servers: vec![url.into_connection_info().ok()?],
+                master_name: None,
+            });
+        };
+        let (credentials, rest) = rest.split_at(rest.rfind('@').map_or(0, |at| at + 1));
+        let (hosts, path) = rest.split_once('/')?;
+        let (name, database) = path.split_once('/').unwrap_or((path, ""));
+        let sentinel = |host: &str| {
+            let has_port = host.rsplit_once(':').is_some_and(|(_, port)| !port.ends_with(']'));
+            let port = if has_port { String::new() } else { format!(":{SENTINEL_PORT}") };
+            format!("{scheme}://{credentials}{host}{port}/{database}").into_connection_info().ok()
+        };
+        let servers = hosts.split(',').map(sentinel).collect::<Option<_>>()?;
+        (!name.is_empty()).then(|| Self { servers, master_name: Some(name.into()) })
+    }
+
+    pub(super) fn risk(&self) -> Option<String> {
+        self.master_name.as_ref().map(|_| {
+            "a Sentinel failover can lose the last acknowledged writes: tickets are then sampled \
+             again, but groups from outside are gone"
+                .into()
+        })
+    }
+
+    pub(super) fn connect(&mut self) -> Result<Connection, RedisError> {
+        let mut tries = self.servers.len();
+        loop {
+            let first = self.servers[0].clone();
+            let connection = match &self.master_name {
+                Some(name) => master(first, name),
+                None => connect(first),
+            };
+            tries -= 1;
+            if connection.is_ok() || tries == 0 {
+                return connection;
+            }
+            self.servers.rotate_left(1);
+        }
+    }
+}
+
+fn connect(server: ConnectionInfo) -> Result<Connection, RedisError> {
+    let connection = Client::open(server)?.get_connection_with_timeout(CONNECT_TIMEOUT)?;
+    connection.set_read_timeout(Some(ANSWER_TIMEOUT))?;
+    connection.set_write_timeout(Some(ANSWER_TIMEOUT))?;
+    Ok(connection)
+}
+
+/// The crate's own Sentinel client has no timeouts, so one silent Sentinel would hang the queue.
+fn master(sentinel: ConnectionInfo, name: &str) -> Result<Connection, RedisError> {
+    let ask = |settings| {
+        let mut connection = connect(sentinel.clone().set_redis_settings(settings))?;
+        redis::cmd("SENTINEL").arg("get-master-addr-by-name").arg(name).query(&mut connection)
+    };
+    // Sentinels often have no password, though the master does.
+    let found: Option<(String, u16)> =
+        ask(Default::default()).or_else(|error: RedisError| match error.code() {
+            Some("NOAUTH") => ask(sentinel.redis_settings().clone().set_db(0)),
+            _ => Err(error),
+        })?;
+    let unusable = |why: &str| RedisError::from(std::io::Error::other(format!("`{name}` {why}")));
+    let (host, port) = found.ok_or_else(|| unusable("is not a master that the Sentinels know"))?;
+    let address = match sentinel.addr().clone() {
+        ConnectionAddr::TcpTls { insecure, tls_params, .. } => {
+            ConnectionAddr::TcpTls { host, port, insecure, tls_params }
+        }
+        _ => ConnectionAddr::Tcp(host, port),
+    };
+    let mut connection = connect(sentinel.set_addr(address))?;
+    let role: Vec<redis::Value> = redis::cmd("ROLE").query(&mut connection)?;
+    match role.first() {
+        Some(redis::Value::BulkString(role)) if role == b"master" => Ok(connection),
+        _ => Err(unusable("is failing over")),
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let servers = Vec::from_iter(self.servers.iter().map(|server| server.addr().to_string()));
+        out.write_str(&servers.join(","))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_are_read_whole_and_shown_without_the_password() {
+        let address = Address::parse("rediss+sentinel://me:p%40ss@a,b:1/queue/3").unwrap();
+        assert_eq!(address.to_string(), "a:26379,b:1");
+        assert_eq!(address.master_name.as_deref(), Some("queue"));
+        let settings = address.servers[1].redis_settings();
+        assert_eq!((settings.password(), settings.db()), (Some("p@ss"), 3));
+        for wrong in ["localhost", "http://:secret@a", "redis+sentinel://:secret@a"] {
+            let message = Address::parse(wrong).err().unwrap().to_string();
+            assert!(message.contains("write it like") && !message.contains("secret"));
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! A store in Redis, which any number of servers can share.
+//!
+//! Each server mirrors the small records. A transaction runs on the mirror, and one script applies
+//! it only if the mirror was current; if not, the script's answer brings the mirror up to date and
+//! the transaction runs again. Bodies stay in Redis alone.
+
+mod address;
+mod audit;
+mod mirror;
+
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use redis::{Connection, RedisError, Script};
+
+use self::address::Address;
+use self::mirror::{Attempt, Mirror, Writes};
+use super::{Millis, Operation, Store};
+use crate::Error;
+
+/// Conflicts after which a transaction asks the other servers to stand back.
+const PATIENT_TRIES: u32 = 3;
+const CONFLICT_DEADLINE: Duration = Duration::from_secs(30);
+/// After a failure, calls that were already waiting fail at once instead of each timing out.
+const REST_AFTER_FAILURE: Duration = Duration::from_millis(100);
+
+pub(crate) struct RedisStore {
+    /// Head, records, bodies, journal and turn.
+    keys: [String; 5],
+    /// Refused when Redis is out of memory, so it is for transactions that add a body.
+    growing: Script,
+    /// For the rest, which have to go on so that a commit can free memory.
+    other: Script,
+    id: u64,
+    link: Mutex<Link>,
+}
+
+struct Link {
+    address: Address,
+    connection: Option<Connection>,
+    failure: Option<(Instant, String)>,
+    mirror: Mirror,
+    /// Redis's clock, and when it was read.
+    clock: Option<(Millis, Instant)>,
+}
+
+type Answer = (String, Millis, u64, String, Vec<(String, Vec<u8>)>);
+
+impl RedisStore {
+    pub(crate) fn open(url: &str, namespace: &str) -> Result<Self, Error> {
+        let keys = ["head", "records", "bodies", "journal", "turn"];
+        let script = |flags| Script::new(&format!("#!lua{flags}\n{}", include_str!("commit.lua")));
+        let mut address = Address::parse(url)?;
+        let mut connection = address.connect().map_err(|error| {
+            Error::Unworkable(format!("cannot reach Redis at {address}: {error}; check --redis"))
+        })?;
+        audit::check_version(&mut connection)?;
+        let connection = Some(connection);
+        Ok(Self {
+            keys: keys.map(|key| format!("rollcage:{{{namespace}}}:{key}")),
+            growing: script(""),
+            other: script(" flags=allow-oom"),
+            id: rand::random(),
+            link: Mutex::new(Link {
+                address,
+                connection,
+                failure: None,
+                mirror: Mirror::default(),
+                clock: None,
+            }),
+        })
+    }
+
+    /// What Redis's settings put at risk.
+    pub(crate) fn risks(&self, budget_bytes: u64) -> Vec<String> {
+        let link = &mut *self.link.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut risks = Vec::from_iter(link.address.risk());
+        risks
+            .extend(link.connection.iter_mut().flat_map(|redis| audit::risks(redis, budget_bytes)));
+        risks
+    }
+
+    fn submit(
+        &self,
+        redis: &mut Connection,
+        mirror: &Mirror,
+        writes: &Writes,
+        wants_turn: bool,
+    ) -> Result<Answer, RedisError> {
+        let grows = writes.bodies.values().any(Option::is_some);
+        let mut call = if grows { &self.growing } else { &self.other }.prepare_invoke();
+        call.key(&self.keys).arg(mirror.number).arg(&mirror.nonce);
+        call.arg(rand::random::<u64>()).arg(self.id).arg(wants_turn).arg(writes.records.len());
+        for (key, value) in writes.records.iter().chain(&writes.bodies) {
+            call.arg(key).arg(value.as_deref().unwrap_or_default());
+        }
+        call.invoke(redis)
+    }
+
+    /// The outer error is Redis's, the inner one the operation's.
+    fn try_transact(
+        &self,
+        link: &mut Link,
+        operation: &mut Operation,
+    ) -> Result<Result<bool, Error>, RedisError> {
+        let Link { address, connection, mirror, clock, .. } = link;
+        let redis = match connection {
+            Some(redis) => redis,
+            None => connection.insert(address.connect()?),
+        };
+        let (start, mut fetched, mut caught_up) = (Instant::now(), Default::default(), false);
+        for tries in 0.. {
+            let (mut writes, mut outcome) = (Writes::default(), None);
+            if let Some((then, read)) = *clock {
+                let now = then + read.elapsed().as_millis() as Millis;
+                let mut attempt = Attempt::new(mirror, now, redis, &self.keys[2], &mut fetched);
+                let result = operation(&mut attempt);
+                let missed_a_body;
+                (writes, missed_a_body) = attempt.finish()?;
+                if result.is_err() {
+                    writes = Writes::default();
+                }
+                // The mirror was current during this call, which is all that a read needs.
+                if caught_up && writes.is_empty() && !missed_a_body {
+                    return Ok(result.map(|()| true));
+                }
+                outcome = Some(result);
+            }
+            let wants_turn = tries >= PATIENT_TRIES && !writes.is_empty();
+            let (verdict, now, number, nonce, changes) =
+                self.submit(redis, mirror, &writes, wants_turn)?;
+            *clock = Some((now, Instant::now()));
+            (mirror.number, mirror.nonce) = (number, nonce);
+            match (verdict.as_str(), outcome) {
+                ("current", Some(result)) => {
+                    let changed = caught_up || !writes.is_empty();
+                    mirror.apply(writes.records);
+                    return Ok(result.map(|()| changed));
+                }
+                ("wait", _) => std::thread::sleep(Duration::from_millis(1)),
+                ("reload", _) => {
+                    mirror.clear();
+                    fetched = Default::default();
+                }
+                _ => {}
+            }
+            let present = |value: Vec<u8>| Some(value).filter(|value| !value.is_empty());
+            mirror.apply(changes.into_iter().map(|(key, value)| (key, present(value))));
+            caught_up = true;
+            if start.elapsed() > CONFLICT_DEADLINE {
+                break;
+            }
+        }
+        Ok(Err(Error::storage("other rollout servers keep changing the queue first")))
+    }
+}
+
+impl Store for RedisStore {
+    fn transact(&self, operation: &mut Operation) -> Result<bool, Error> {
+        let link = &mut *self.link.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, why)) = link.failure.as_ref().filter(|f| f.0.elapsed() < REST_AFTER_FAILURE)
+        {
+            return Err(Error::storage(why));
+        }
+        // Whether a write that got no answer was applied is unknown, so it is not repeated here.
+        self.try_transact(link, operation).unwrap_or_else(|error| {
+            if error.code() == Some("OOM") {
+                return Err(Error::StoreFull);
+            }
+            let why = format!("Redis at {}: {error}", link.address);
+            (link.connection, link.failure) = (None, Some((Instant::now(), why.clone())));
+            Err(Error::Storage(why))
+        })
+    }
+
+    fn is_shared(&self) -> bool {
+        true
+    }
+}
