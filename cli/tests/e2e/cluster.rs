@@ -1,11 +1,7 @@
 //! The four roles as separate processes.
 
-use std::io::{Read, Write};
-use std::net::TcpStream;
-
-use serde_json::Value;
-
 use crate::harness::*;
+use crate::services::Http;
 
 const STEPS: &str = "train.steps=30";
 
@@ -43,26 +39,6 @@ impl<'a> Cluster<'a> {
             set,
         ])
     }
-
-    fn status(&self) -> Value {
-        json_lines(
-            &self
-                .workspace
-                .start(&["status", "--server", &self.address, "--json"])
-                .succeeds()
-                .stdout(),
-        )
-        .remove(0)
-    }
-}
-
-fn is_healthy(process: &mut Process) -> bool {
-    let mut stream =
-        TcpStream::connect(process.says("health at http://").trim_end_matches("/health")).unwrap();
-    stream.write_all(b"GET /health HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n").unwrap();
-    let mut reply = String::new();
-    stream.read_to_string(&mut reply).unwrap();
-    reply.starts_with("HTTP/1.1 200")
 }
 
 #[test]
@@ -71,9 +47,11 @@ fn four_processes_train_exactly_like_one_even_when_each_is_killed() {
     workspace.run("single", &[STEPS]).succeeds();
 
     let mut cluster = Cluster::start(&workspace);
-    assert!(is_healthy(&mut cluster.server) && is_healthy(&mut cluster.worker));
     let mut trainer = cluster.trainer("cluster", STEPS);
     trainer.says("step  3/");
+    for role in [&mut cluster.server, &mut cluster.worker] {
+        Http::of(role).get("/health");
+    }
     drop(cluster.server);
     cluster.server = workspace.rollout_server(&cluster.address);
     trainer.says("step  9/");
@@ -85,7 +63,7 @@ fn four_processes_train_exactly_like_one_even_when_each_is_killed() {
     cluster.trainer("cluster", STEPS).succeeds();
     assert_eq!(workspace.outcome("cluster"), workspace.outcome("single"));
 
-    let status = cluster.status();
+    let status = workspace.status(&cluster.address);
     let [trained, flat] = ["groups/trained", "groups/dropped_flat"]
         .map(|name| workspace.series("cluster", name).iter().sum::<f64>());
     let counts = ["accepted", "queued", "leased", "trained", "dropped"]

@@ -82,6 +82,14 @@ impl Process {
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
     }
 
+    pub(crate) fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub(crate) fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     pub(crate) fn exit(&mut self) -> ExitStatus {
         wait_until("a process to end", || self.child.try_wait().unwrap())
     }
@@ -177,9 +185,21 @@ impl Workspace {
     }
 
     pub(crate) fn start_with(&self, args: &[&str], variables: &[(&str, &str)]) -> Process {
+        self.spawn(env!("CARGO_BIN_EXE_rollcage"), args, variables)
+    }
+
+    pub(crate) fn envctl(&self, args: &[&str]) -> Process {
+        self.envctl_with(args, &[])
+    }
+
+    pub(crate) fn envctl_with(&self, args: &[&str], variables: &[(&str, &str)]) -> Process {
+        self.spawn(env!("CARGO_BIN_EXE_envctl"), args, variables)
+    }
+
+    fn spawn(&self, program: &str, args: &[&str], variables: &[(&str, &str)]) -> Process {
         let output = tempfile::tempdir().unwrap();
         let [out, err] = ["out", "err"].map(|name| File::create(output.path().join(name)).unwrap());
-        let mut command = Command::new(env!("CARGO_BIN_EXE_rollcage"));
+        let mut command = Command::new(program);
         command
             .args(args)
             .envs(variables.iter().copied())
@@ -207,6 +227,18 @@ impl Workspace {
             ]
             .concat(),
         )
+    }
+
+    pub(crate) fn launch(&self, command: &mut Command) -> Process {
+        let output = tempfile::tempdir().unwrap();
+        let [out, err] = ["out", "err"].map(|name| File::create(output.path().join(name)).unwrap());
+        let child = command.current_dir(&self.0).stdout(out).stderr(err).spawn();
+        Process { child: child.unwrap_or_else(|error| panic!("{command:?}: {error}")), output }
+    }
+
+    pub(crate) fn status(&self, server: &str) -> Value {
+        json_lines(&self.start(&["status", "--server", server, "--json"]).succeeds().stdout())
+            .remove(0)
     }
 
     /// Without the timings.

@@ -1,11 +1,17 @@
 //! The `rollcage` binary as users run it: real processes, real gRPC and real models.
 #![cfg(unix)]
 
+mod atropos_clients;
+mod atropos_routes;
 mod cluster;
 mod download;
 mod errors;
+mod faults;
 mod harness;
 mod real_model;
+mod redis_servers;
+mod registrations;
 mod runs;
 mod sampling;
+mod services;
 mod weights;

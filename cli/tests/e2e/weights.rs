@@ -32,8 +32,7 @@ impl Publisher {
         let base =
             Transformer::<Cpu>::load(&files, &Default::default()).unwrap().fingerprint().to_owned();
         let server = Server::new(&address).unwrap();
-        let plan =
-            Plan { model: base.clone(), environments: vec!["none".into()], ..Default::default() };
+        let plan = Plan { model: base.clone(), batch_size: 2, ..Default::default() };
         let token = rpc!(server, attach, plan).await.unwrap().token;
         let adapter = Adapter::load(&folder.join("adapter"), &files.architecture).unwrap();
         Self { server, address, token, adapter, base, _process: process }

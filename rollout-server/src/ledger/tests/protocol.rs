@@ -98,9 +98,11 @@ fn a_full_budget_asks_for_a_checkpoint_and_a_commit_frees_everything(store: NewS
     let history = queue.train(2, &queue.train(1, ""));
     assert!(queue.take_all().is_empty());
     assert_eq!(queue.lease(3, &history).unwrap(), State::CheckpointFirst(Done {}));
+    let bodies = [1, 2].map(|step| queue.ok(|l| l.result_keys(&training_round(step)))).concat();
+    assert_eq!(bodies.len(), 4);
     queue.ok(|l| l.commit(&commit_of("t", "step-0", 2, &history, 9)));
     assert_eq!(steps_of(&queue.take_all()), [3, 3]);
-    assert_eq!(queue.ok(|l| l.records.keys(key::TICKETS, 9)), [""; 0]);
+    assert!(bodies.iter().all(|key| queue.ok(|l| l.records.body(key)).is_none()));
 }
 
 fn a_replaced_trainer_is_fenced_and_a_wrong_history_is_caught(store: NewStore) {

@@ -1,0 +1,97 @@
+//! atroposlib and the openai package, unpatched, against real processes.
+
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::harness::*;
+use crate::services::Http;
+
+fn python(workspace: &Workspace, script: &str, args: &[&str]) -> Process {
+    let script = format!("{}/../tests/atropos/{script}", env!("CARGO_MANIFEST_DIR"));
+    let mut command = Command::new(from_test_script("TEST_ATROPOS_PYTHON"));
+    workspace.launch(
+        command.arg(script).args(args).env("HF_HUB_OFFLINE", "1").env("NO_PROXY", "127.0.0.1"),
+    )
+}
+
+/// A tiny model whose tokenizer the transformers 4 that atroposlib needs can load.
+fn model(workspace: &Workspace) -> String {
+    let model = workspace.copy_model("qwen3");
+    workspace.edit_json("model/tokenizer_config.json", |config| {
+        config["tokenizer_class"] = json!("PreTrainedTokenizerFast");
+    });
+    model
+}
+
+#[test]
+fn our_trainer_raises_the_reward_of_two_atropos_environments() {
+    let workspace = Workspace::new();
+    let model = model(&workspace);
+    let recipe = format!(
+        "model.name = {model:?}\ntrain = {{ steps = 60, batch_size = 64 }}\noptimizer.learning_rate = 5e-3\n\
+         envs.digits.type = 'atropos'\nenvs.capitals.type = 'atropos'\nqueue.silence_seconds = 300"
+    );
+    workspace.write("outside.toml", &recipe);
+    let mut run = workspace.start(&[
+        "run",
+        "outside.toml",
+        "--out",
+        "run",
+        "--http",
+        ANY_PORT,
+        "--worker-http",
+        ANY_PORT,
+    ]);
+    let flags = run.says("start Atropos environments with: ");
+    let flags = Vec::from_iter(flags.split(' '));
+    let value = |flag| flags[flags.iter().position(|&given| given == flag).unwrap() + 1];
+
+    // One takes the flags that the run prints, and the other the file that the manual gives.
+    let _digits =
+        python(&workspace, "environments.py", &[&["digits", "serve"], &flags[..]].concat());
+    let server = json!({"base_url": value("--openai.base_url"), "server_type": "vllm", "tokenizer_name": model, "api_key": "x"});
+    let env = json!({"rollout_server_url": value("--env.rollout_server_url"), "tokenizer_name": model, "use_wandb": false});
+    workspace.write(
+        "capitals.yaml",
+        &json!({"env": env, "openai": [server, server], "slurm": false}).to_string(),
+    );
+    let _capitals =
+        python(&workspace, "environments.py", &["capitals", "serve", "--config", "capitals.yaml"]);
+    let run = run.succeeds();
+
+    assert!(!run.stderr().contains("refused"), "{}", run.stderr());
+    for name in ["digits", "capitals"] {
+        let rewards = workspace.series("run", &format!("{name}/train/reward"));
+        let [first, last] =
+            [&rewards[..5], &rewards[55..]].map(|part| part.iter().sum::<f64>() / 5.0);
+        println!("{name}: reward from {first:.2} to {last:.2}");
+        assert!(last > first + 0.2, "{name}: {rewards:?}");
+    }
+    assert!(workspace.series("run", "train/sampler_gap_max")[0] < 1e-3);
+}
+
+#[test]
+fn a_python_trainer_pulls_correct_batches_that_our_environment_made() {
+    let workspace = Workspace::new();
+    let mut server = workspace.rollout_server(ANY_PORT);
+    let (address, model) = (server.grpc_address(), model(&workspace));
+    let mut worker = workspace.worker(&model, &["--server", &address]);
+    let options =
+        ["group_size=4", "prompt_words=5", "train_max_tokens=6"].map(|option| ["--set", option]);
+    let mut host = workspace.envctl(
+        &[&["register", "synthetic", "--run", "--server", &address], options.as_flattened()]
+            .concat(),
+    );
+    host.says("running");
+    let args = [Http::of(&mut server).0, Http::of(&mut worker).0, format!("{model}/adapter")];
+    python(&workspace, "trainer_loop.py", &args.each_ref().map(String::as_str)).succeeds();
+}
+
+#[test]
+fn the_openai_client_and_each_of_atroposs_work_against_the_worker() {
+    let workspace = Workspace::new();
+    let model = model(&workspace);
+    let mut worker = workspace.worker(&model, &[]);
+    python(&workspace, "clients.py", &[&Http::of(&mut worker).0, &model]).succeeds();
+}

@@ -1,0 +1,379 @@
+//! A real cluster under seeded faults. `FAULT_GROUPS` and `FAULT_SEED` make it longer, or another.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::process::Command;
+use std::thread::sleep;
+use std::time::Duration;
+
+use rand::seq::SliceRandom;
+use rand::{RngExt, SeedableRng};
+use rollcage_proto::client::Server;
+use rollcage_proto::rpc;
+use rollcage_proto::v1::*;
+use tokio::task::block_in_place;
+
+use crate::harness::*;
+use crate::services::{Proxy, Redis, free_port};
+
+const GROUPS_PER_STEP: u64 = 20;
+const STEPS_PER_FAULT: u64 = 4;
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    KillServer,
+    KillWorker,
+    KillHost,
+    KillTrainer,
+    ReplaceFrozenTrainer,
+    CutRequests,
+    CutReplies,
+    FillStore,
+    KillRedis,
+    CutRedisRequests,
+    CutRedisReplies,
+}
+
+const ON_ANY_STORE: [Fault; 8] = {
+    use Fault::*;
+    [
+        KillServer,
+        KillWorker,
+        KillHost,
+        KillTrainer,
+        ReplaceFrozenTrainer,
+        CutRequests,
+        CutReplies,
+        FillStore,
+    ]
+};
+const ON_REDIS: [Fault; 3] = [Fault::KillRedis, Fault::CutRedisRequests, Fault::CutRedisReplies];
+
+/// With Redis there are two servers: the trainer's, and everyone else's.
+struct Cluster {
+    workspace: Workspace,
+    redis: Option<(Redis, Proxy)>,
+    servers: Vec<(u16, Proxy, Option<Process>)>,
+    workers: [(u16, Option<Process>); 2],
+    host: Option<Process>,
+    trainer: Option<Process>,
+    /// A frozen trainer keeps its folder locked, so its successor works on a copy.
+    folder: u32,
+    /// By number. Each was told to a host as newly stored.
+    acknowledged: Vec<u64>,
+    /// What the workers answered to one question, by the digest that they named.
+    answers: BTreeMap<String, Vec<f32>>,
+}
+
+impl Cluster {
+    fn start(on_redis: bool, steps: u64) -> Self {
+        let workspace = Workspace::new();
+        let recipe = format!(
+            "model.name = {:?}\noptimizer.learning_rate = 1e-3\n\
+             train = {{ steps = {steps}, batch_size = {}, max_staleness = 2, checkpoint_every = 3 }}\n\
+             envs.synthetic = {{ group_size = 2, prompt_words = 3, train_max_tokens = 3 }}",
+            tiny_model("qwen3"),
+            2 * GROUPS_PER_STEP
+        );
+        workspace.write("faults.toml", &recipe);
+        let behind_proxy = |port| Proxy::to(format!("127.0.0.1:{port}"));
+        let redis = on_redis
+            .then(|| Redis::start(&workspace, &[]))
+            .map(|redis| (behind_proxy(redis.port), redis));
+        let server = |_| Some(free_port()).map(|port| (port, behind_proxy(port), None)).unwrap();
+        let mut cluster = Self {
+            servers: (0..=u8::from(on_redis)).map(server).collect(),
+            redis: redis.map(|(proxy, redis)| (redis, proxy)),
+            workers: [(); 2].map(|()| (free_port(), None)),
+            workspace,
+            host: None,
+            trainer: None,
+            folder: 0,
+            acknowledged: Vec::new(),
+            answers: BTreeMap::new(),
+        };
+        (0..cluster.servers.len()).for_each(|index| cluster.restart_server(index));
+        (0..2).for_each(|index| cluster.restart_worker(index));
+        cluster.restart_host();
+        cluster.restart_trainer();
+        cluster
+    }
+
+    fn address(&self) -> &str {
+        &self.servers[self.servers.len() - 1].1.address
+    }
+
+    /// Around the proxies.
+    fn direct(&self) -> Server {
+        Server::new(&format!("127.0.0.1:{}", self.servers[0].0)).unwrap()
+    }
+
+    fn restart_server(&mut self, index: usize) {
+        self.servers[index].2 = None;
+        let redis =
+            self.redis.iter().map(|(_, proxy)| format!("--redis redis://{}", proxy.address));
+        // A write past the limit on file sizes then fails as on a full disk, instead of ending it.
+        let script = format!(
+            "trap '' XFSZ; exec \"$0\" rollout-server --grpc 127.0.0.1:{} --http {ANY_PORT} --silence-seconds 3 {}",
+            self.servers[index].0,
+            String::from_iter(redis)
+        );
+        let process = self.workspace.launch(Command::new("sh").args([
+            "-c",
+            &script,
+            env!("CARGO_BIN_EXE_rollcage"),
+        ]));
+        self.servers[index].2.insert(process).grpc_address();
+    }
+
+    fn restart_worker(&mut self, index: usize) {
+        self.workers[index].1 = None;
+        let (model, grpc) = (tiny_model("qwen3"), format!("127.0.0.1:{}", self.workers[index].0));
+        let args = [
+            "inference-worker",
+            "--model",
+            &model,
+            "--grpc",
+            &grpc,
+            "--http",
+            ANY_PORT,
+            "--server",
+            self.address(),
+            "--threads",
+            "1",
+        ];
+        self.workers[index].1 = Some(self.workspace.start(&args));
+    }
+
+    fn stop_host(&mut self) {
+        if let Some(mut host) = self.host.take() {
+            host.signal("KILL");
+            host.exit();
+            let log = host.stderr();
+            let stored = log
+                .split_inclusive('\n')
+                .filter_map(|line| line.strip_suffix('\n')?.split_once("stored synthetic/"));
+            self.acknowledged.extend(stored.map(|(_, number)| number.parse::<u64>().unwrap()));
+        }
+    }
+
+    fn restart_host(&mut self) {
+        self.stop_host();
+        self.host = Some(self.workspace.start(&[
+            "env-host",
+            "--server",
+            self.address(),
+            "--log",
+            "rollcage_envs=debug",
+        ]));
+    }
+
+    fn restart_trainer(&mut self) {
+        self.trainer = None;
+        let (server, out) = (&self.servers[0].1.address, self.folder.to_string());
+        self.trainer = Some(self.workspace.start(&[
+            "trainer",
+            "faults.toml",
+            "--server",
+            server,
+            "--out",
+            &out,
+            "--threads",
+            "1",
+        ]));
+    }
+
+    fn replace_frozen_trainer(&mut self) {
+        let frozen = self.trainer.take().unwrap();
+        frozen.signal("STOP");
+        let [old, new] = [self.folder, self.folder + 1].map(|folder| folder.to_string());
+        self.workspace.launch(Command::new("cp").args(["-R", &old, &new])).succeeds();
+        self.folder += 1;
+        self.restart_trainer();
+        self.trainer.as_mut().unwrap().says("tokens/s");
+        frozen.signal("CONT");
+        frozen.fails_with(&["another trainer has attached"]);
+    }
+
+    fn limit_store(&self, is_full: bool) {
+        if let Some((redis, _)) = &self.redis {
+            return redis.configure("maxmemory", if is_full { "1" } else { "0" });
+        }
+        let limit = format!("--fsize={}:", if is_full { "8192" } else { "unlimited" });
+        let id = self.servers[0].2.as_ref().unwrap().id().to_string();
+        self.workspace.launch(Command::new("prlimit").args(["--pid", &id, &limit])).succeeds();
+    }
+
+    fn inject(&mut self, fault: Fault, random: &mut impl RngExt) {
+        let pause = Duration::from_millis(random.random_range(100..700));
+        match fault {
+            Fault::KillServer => self.restart_server(random.random_range(0..self.servers.len())),
+            Fault::KillWorker => self.restart_worker(random.random_range(0..2)),
+            Fault::KillHost => self.restart_host(),
+            Fault::KillTrainer => self.restart_trainer(),
+            Fault::ReplaceFrozenTrainer => self.replace_frozen_trainer(),
+            Fault::CutRequests => self.servers.iter().for_each(|(_, proxy, _)| proxy.cut(false)),
+            Fault::CutReplies => self.servers.iter().for_each(|(_, proxy, _)| proxy.cut(true)),
+            Fault::CutRedisRequests => self.redis.as_ref().unwrap().1.cut(false),
+            Fault::CutRedisReplies => self.redis.as_ref().unwrap().1.cut(true),
+            Fault::FillStore => {
+                self.limit_store(true);
+                sleep(pause);
+                self.limit_store(false);
+            }
+            Fault::KillRedis => {
+                let (redis, _) = self.redis.as_mut().unwrap();
+                redis.kill();
+                sleep(pause);
+                redis.restart(&self.workspace);
+            }
+        }
+    }
+
+    /// Acts as a second host, whose every push arrives twice, as after a lost reply.
+    async fn push_twice(&mut self) {
+        let server = Server::new(self.address()).unwrap();
+        let request =
+            TakeRequest { environments: vec!["synthetic".into()], limit: 1, revision: None };
+        for ticket in rpc!(server, take, request).await.unwrap().tickets {
+            let trajectory =
+                |score| Trajectory { tokens: vec![5], score: Some(score), ..Default::default() };
+            let group = ScoredDataGroup {
+                prompt: vec![4],
+                trajectories: [0.0, 1.0].map(trajectory).into(),
+                temperature: 1.0,
+                ..Default::default()
+            };
+            let outcome = Some(push_request::Outcome::Scored(Scored {
+                group: Some(group),
+                report: Some(Report::default()),
+            }));
+            let (number, push) =
+                (ticket.id.as_ref().unwrap().number, PushRequest { ticket: Some(ticket), outcome });
+            for _ in 0..2 {
+                let accepted = rpc!(server, push, push.clone()).await.unwrap().accepted;
+                self.acknowledged.extend(accepted.then_some(number));
+            }
+        }
+    }
+
+    async fn question_workers(&mut self) {
+        for (port, _) in &self.workers {
+            let request = ScoreRequest {
+                prompt: Some(Prompt { kind: Some(ids(&[7])) }),
+                continuations: vec![Tokens { ids: vec![8, 9, 10] }],
+                ..Default::default()
+            };
+            let mut worker = rollcage_proto::client::worker(&format!("127.0.0.1:{port}")).unwrap();
+            if let Ok(mut answer) = worker.score(request).await.map(tonic::Response::into_inner) {
+                let values = answer.continuations.remove(0).values;
+                assert_eq!(
+                    *self.answers.entry(answer.weights_digest).or_insert(values.clone()),
+                    values,
+                    "a torn adapter"
+                );
+            }
+        }
+    }
+
+    async fn run_until(&mut self, step: u64) {
+        let (server, start) = (self.direct(), std::time::Instant::now());
+        loop {
+            let status = rpc!(server, status, StatusRequest {}).await.unwrap();
+            let Counts { accepted, queued, leased, trained, dropped, .. } = status.counts.unwrap();
+            assert_eq!(accepted, queued + leased + trained + dropped);
+            let trainer = self.trainer.as_mut().unwrap();
+            assert!(
+                !trainer.has_ended() && start.elapsed().as_secs() < 120,
+                "stuck waiting for {}: {}",
+                status.waiting_for,
+                trainer.stderr()
+            );
+            if let Some(head) = status.head {
+                self.question_workers().await;
+                if head.step >= step {
+                    return;
+                }
+            }
+            tokio::time::sleep(Duration::from_millis(15)).await;
+        }
+    }
+}
+
+async fn survive_faults(on_redis: bool) {
+    let setting =
+        |name, default| std::env::var(name).map_or(default, |value: String| value.parse().unwrap());
+    let (steps, seed) = (setting("FAULT_GROUPS", 1600) / GROUPS_PER_STEP, setting("FAULT_SEED", 0));
+    let mut random = rand::rngs::StdRng::seed_from_u64(seed);
+    let (mut cluster, mut deck, mut faults) = (Cluster::start(on_redis, steps), Vec::new(), 0);
+    // The last steps are left alone, so that the run does not end in the middle of a fault.
+    for step in (1..steps - 20).step_by(STEPS_PER_FAULT as usize) {
+        if deck.is_empty() {
+            deck = [&ON_ANY_STORE[..], if on_redis { &ON_REDIS } else { &[] }].concat();
+            deck.shuffle(&mut random);
+        }
+        cluster.run_until(step).await;
+        let fault = deck.pop().unwrap();
+        println!("step {step}: {fault:?}");
+        sleep(Duration::from_millis(random.random_range(0..30)));
+        block_in_place(|| cluster.inject(fault, &mut random));
+        faults += 1;
+        tokio::time::timeout(Duration::from_secs(60), cluster.push_twice()).await.unwrap();
+    }
+    cluster.trainer.take().unwrap().succeeds();
+    cluster.stop_host();
+
+    let history = json_lines(
+        &std::fs::read_to_string(
+            cluster.workspace.path(&format!("{}/batches.jsonl", cluster.folder)),
+        )
+        .unwrap(),
+    );
+    assert!(history.iter().map(|batch| parse::<u64>(&batch["step"])).eq(1..=steps));
+    let trained = Vec::from_iter(
+        history.iter().flat_map(|batch| parse::<Vec<u64>>(&batch["groups"]["synthetic"])),
+    );
+    let (distinct, acknowledged) =
+        (BTreeSet::from_iter(trained.clone()), BTreeSet::from_iter(cluster.acknowledged.clone()));
+    assert_eq!(distinct.len(), trained.len(), "a group was trained twice");
+    assert_eq!(acknowledged.len(), cluster.acknowledged.len(), "a group was stored twice");
+    assert!(acknowledged.is_subset(&distinct), "an acknowledged group was lost");
+    assert!(
+        10 * acknowledged.len() > 9 * trained.len(),
+        "too few acknowledgements were seen to tell"
+    );
+    let counts = rpc!(cluster.direct(), status, StatusRequest {}).await.unwrap().counts.unwrap();
+    let total = steps * GROUPS_PER_STEP;
+    assert_eq!([counts.accepted, counts.trained, trained.len() as u64], [total; 3]);
+    assert_eq!([counts.queued, counts.leased, counts.dropped], [0; 3]);
+
+    // Besides these, only the untrained adapter was ever published.
+    let published =
+        BTreeSet::from_iter(history.iter().map(|batch| parse::<String>(&batch["weights"])));
+    assert!(cluster.answers.keys().filter(|digest| !published.contains(*digest)).count() <= 1);
+    let last = parse::<String>(&history[history.len() - 1]["weights"]);
+    while !cluster.answers.contains_key(&last) {
+        cluster.question_workers().await;
+    }
+    let fresh = Sampler::new(
+        cluster
+            .workspace
+            .worker(&tiny_model("qwen3"), &["--adapter", &format!("{}/adapter", cluster.folder)]),
+    );
+    assert_eq!(fresh.score(ids(&[7]), &[vec![8, 9, 10]]).await.1, cluster.answers[&last]);
+    println!(
+        "{faults} faults, {total} groups, {} seen acknowledged, {} versions questioned",
+        acknowledged.len(),
+        cluster.answers.len()
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn nothing_is_lost_or_trained_twice_on_redis() {
+    survive_faults(true).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[cfg(target_os = "linux")]
+async fn nothing_is_lost_or_trained_twice_on_the_embedded_store() {
+    survive_faults(false).await;
+}
