@@ -12,7 +12,7 @@ use rollcage_kernels::cpu::Cpu;
 use rollcage_model::{Adapter, ModelFiles, Tokenizer, Transformer};
 use rollcage_proto::client::Server;
 use rollcage_proto::server::{Listeners, ServeError};
-use rollcage_proto::v1::{Environment, Plan, Profile};
+use rollcage_proto::v1::{Environment, OutsideSource, Plan, Profile};
 use rollcage_rollout_server::RolloutServer;
 use rollcage_trainer::{EnvironmentEntry, Split};
 use tokio::task::{JoinSet, block_in_place};
@@ -136,13 +136,14 @@ impl LocalServices {
         if ports.grpc.is_some() {
             tracing::info!("gRPC at {}", server.grpc_url());
         }
-        if !recipe.outside.is_empty() {
+        for OutsideSource { name, .. } in &recipe.outside {
+            let (model, server, worker) =
+                (&recipe.model.name, server.http_address, worker.http_address);
             tracing::info!(
-                "start Atropos environments with: --env.rollout_server_url http://{} --env.tokenizer_name {} \
-                 --openai.base_url http://{}/v1 --openai.server_type vllm --slurm false",
-                server.http_address,
-                recipe.model.name,
-                worker.http_address
+                "start the Atropos environment for `{name}` with: --env.wandb_name {name} \
+                 --env.rollout_server_url http://{server} --env.tokenizer_name {model} \
+                 --openai.base_url http://{worker}/v1 --openai.server_type vllm \
+                 --openai.tokenizer_name {model} --slurm false"
             );
         }
         Ok([server, worker])

@@ -43,21 +43,29 @@ fn our_trainer_raises_the_reward_of_two_atropos_environments() {
         "--worker-http",
         ANY_PORT,
     ]);
-    let flags = run.says("start Atropos environments with: ");
+    let flags = run.says("for `digits` with: ");
     let flags = Vec::from_iter(flags.split(' '));
     let value = |flag| flags[flags.iter().position(|&given| given == flag).unwrap() + 1];
 
     // One takes the flags that the run prints, and the other the file that the manual gives.
-    let _digits =
+    let digits =
         python(&workspace, "environments.py", &[&["digits", "serve"], &flags[..]].concat());
     let server = json!({"base_url": value("--openai.base_url"), "server_type": "vllm", "tokenizer_name": model, "api_key": "x"});
-    let env = json!({"rollout_server_url": value("--env.rollout_server_url"), "tokenizer_name": model, "use_wandb": false});
+    let env = json!({"rollout_server_url": value("--env.rollout_server_url"), "tokenizer_name": model, "wandb_name": "capitals", "use_wandb": false});
     workspace.write(
         "capitals.yaml",
         &json!({"env": env, "openai": [server, server], "slurm": false}).to_string(),
     );
-    let _capitals =
+    let capitals =
         python(&workspace, "environments.py", &["capitals", "serve", "--config", "capitals.yaml"]);
+    let mut environments = [digits, capitals];
+    wait_until("the last step", || {
+        let ended =
+            environments.iter_mut().filter_map(|e| e.has_ended().then(|| e.stderr())).next();
+        let is_over = run.stdout().contains("step 60/");
+        assert!(is_over || ended.is_none(), "{}", ended.unwrap());
+        (is_over || run.has_ended()).then_some(())
+    });
     let run = run.succeeds();
 
     assert!(!run.stderr().contains("refused"), "{}", run.stderr());

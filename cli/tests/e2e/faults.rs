@@ -346,10 +346,12 @@ async fn survive_faults(on_redis: bool) {
     assert_eq!([counts.accepted, counts.trained, trained.len() as u64], [total; 3]);
     assert_eq!([counts.queued, counts.leased, counts.dropped], [0; 3]);
 
-    // Besides these, only the untrained adapter was ever published.
+    // Besides these, there are only the base model and the untrained adapter.
     let published =
         BTreeSet::from_iter(history.iter().map(|batch| parse::<String>(&batch["weights"])));
-    assert!(cluster.answers.keys().filter(|digest| !published.contains(*digest)).count() <= 1);
+    let others =
+        cluster.answers.keys().filter(|digest| !digest.is_empty() && !published.contains(*digest));
+    assert!(others.count() <= 1, "a worker served weights that are not in the history");
     let last = parse::<String>(&history[history.len() - 1]["weights"]);
     while !cluster.answers.contains_key(&last) {
         cluster.question_workers().await;

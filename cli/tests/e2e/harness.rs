@@ -216,7 +216,17 @@ impl Workspace {
     }
 
     pub(crate) fn rollout_server(&self, grpc: &str) -> Process {
-        self.start(&["rollout-server", "--grpc", grpc, "--http", ANY_PORT, "--data", "queue"])
+        self.start(&[
+            "rollout-server",
+            "--grpc",
+            grpc,
+            "--http",
+            ANY_PORT,
+            "--data",
+            "queue",
+            "--silence-seconds",
+            "10",
+        ])
     }
 
     pub(crate) fn worker(&self, model: &str, more: &[&str]) -> Process {

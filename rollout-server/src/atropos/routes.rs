@@ -133,7 +133,11 @@ async fn register_env(State(api): Api, Json(environment): Json<EnvironmentRegist
         return Err(Error::Invalid("`min_batch_allocation` must be from 0 to 1".into()).into());
     }
     Ok(reply(match api.patiently(move |ledger| ledger.connect(&client)).await? {
-        Admission::Wait(why) => json!({"status": why}),
+        Admission::Early => json!({"status": "wait for trainer to start"}),
+        Admission::Unwanted(why) => {
+            api.warn(format!("the Atropos environment {name:?} is kept waiting"), &why);
+            json!({"status": why})
+        }
         Admission::Admitted { id, namesakes, run } => {
             tracing::info!("the Atropos environment {name:?} has connected, with env_id {id}");
             json!({

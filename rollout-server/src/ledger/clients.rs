@@ -18,9 +18,14 @@ const LEAST_WEIGHT: f64 = 0.01;
 
 pub(crate) enum Admission {
     /// With the number of earlier environments of its name.
-    Admitted { id: u64, namesakes: usize, run: Puller },
+    Admitted {
+        id: u64,
+        namesakes: usize,
+        run: Puller,
+    },
+    Early,
     /// With the reason, which the environment logs as it keeps asking.
-    Wait(String),
+    Unwanted(String),
 }
 
 /// The answer to `/status-env`.
@@ -103,7 +108,7 @@ impl Ledger<'_> {
     /// `client` needs no id or source.
     pub(crate) fn connect(&mut self, client: &Client) -> Result<Admission, Error> {
         let Some(run) = self.run()?.filter(|run| run.as_registered().started) else {
-            return Ok(Admission::Wait("wait for trainer to start".into()));
+            return Ok(Admission::Early);
         };
         let earlier = self.all::<Client>(key::CLIENTS)?;
         if earlier.len() >= MAX_CLIENTS {
@@ -115,7 +120,7 @@ impl Ledger<'_> {
         let source = match self.own_run(&run)?.as_ref().map(|own| own.source_for(&client.name)) {
             None => format!("#{id}"),
             Some(Ok(source)) => source.name.clone(),
-            Some(Err(problem)) => return Ok(Admission::Wait(problem)),
+            Some(Err(problem)) => return Ok(Admission::Unwanted(problem)),
         };
         // One that is too large for a batch finds that out from /info, and exits.
         if client.group_size <= run.batch_size {

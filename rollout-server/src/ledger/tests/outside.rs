@@ -33,7 +33,8 @@ impl Queue {
         };
         match self.ok(|l| l.connect(&client)) {
             Admission::Admitted { id, .. } => Ok(id),
-            Admission::Wait(why) => Err(why),
+            Admission::Early => Err("early".into()),
+            Admission::Unwanted(why) => Err(why),
         }
     }
 

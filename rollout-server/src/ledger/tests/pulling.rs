@@ -7,7 +7,7 @@ fn registered(store: NewStore, batch_size: u32) -> Queue {
     let queue = Queue::new(store, &[], 0);
     assert!(matches!(queue.ok(|l| l.pull()), Pulled::Refused(_)));
     queue.ok(|l| l.register_puller(batch_size, &Puller { step: 5, ..Default::default() }, "run"));
-    assert_eq!(queue.connect("early", 2, 0.0), Err("wait for trainer to start".into()));
+    assert_eq!(queue.connect("early", 2, 0.0), Err("early".into()));
     assert!(queue.pull().is_err());
     queue
 }
