@@ -59,6 +59,8 @@ pub(crate) enum Command {
     Bench(Bench),
     /// Check this machine, and every kernel against its plain reference
     Doctor(Doctor),
+    /// Run a program with no network, no files but its own, and limits on what it uses
+    Sandbox(crate::commands::sandbox::Args),
 }
 
 #[derive(clap::Args)]

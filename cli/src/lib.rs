@@ -27,6 +27,9 @@ pub fn rollcage() -> ExitCode {
         match command {
             Command::Run(args) => return commands::train::run(args, terminal).await,
             Command::Trainer(args) => return commands::train::trainer(args, terminal).await,
+            Command::Sandbox(args) => {
+                return commands::sandbox::sandbox(args, output.json, terminal);
+            }
             Command::RolloutServer(args) => commands::serve::rollout_server(args).await,
             Command::InferenceWorker(args) => {
                 commands::serve::inference_worker(args, terminal).await

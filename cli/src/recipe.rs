@@ -1,7 +1,6 @@
 //! Loading a recipe, applying `--set`, and saying clearly what is wrong with it.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -15,9 +14,18 @@ use rollcage_trainer::{GrpoSettings, OptimizerSettings, TrainSettings};
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
-const BUILT_IN: [(&str, &str); 4] = [
+const BUILT_IN: [(&str, &str); 13] = [
     ("quickstart", include_str!("../../recipes/quickstart.toml")),
     ("quickstart-free", include_str!("../../recipes/quickstart-free.toml")),
+    ("math", include_str!("../../recipes/math.toml")),
+    ("math-tool", include_str!("../../recipes/math-tool.toml")),
+    ("code", include_str!("../../recipes/code.toml")),
+    ("rubric", include_str!("../../recipes/rubric.toml")),
+    ("command", include_str!("../../recipes/command.toml")),
+    ("mixed", include_str!("../../recipes/mixed.toml")),
+    ("qwen-judge", include_str!("../../recipes/qwen-judge.toml")),
+    ("qwen-math", include_str!("../../recipes/qwen-math.toml")),
+    ("qwen-code", include_str!("../../recipes/qwen-code.toml")),
     ("bench-judge", include_str!("../../recipes/bench-judge.toml")),
     ("bench-reason", include_str!("../../recipes/bench-reason.toml")),
 ];
@@ -68,7 +76,7 @@ impl Recipe {
             set(&mut table, assignment).with_context(|| format!("--set {assignment}"))?;
         }
         serde_path_to_error::deserialize::<_, Self>(table)
-            .map_err(|error| explain("", &error))?
+            .map_err(|error| explain(&error.path().to_string(), &error.inner().to_string()))?
             .resolve()
     }
 
@@ -132,8 +140,10 @@ fn kind(name: &str, table: &Table) -> String {
 
 fn resolve_outside(name: &str, table: &mut Table) -> Result<OutsideSource> {
     table.remove("type");
-    let settings: OutsideSettings = serde_path_to_error::deserialize(table.clone())
-        .map_err(|error| explain(&format!("envs.{name}."), &error))?;
+    let settings: OutsideSettings =
+        serde_path_to_error::deserialize(table.clone()).map_err(|error| {
+            explain(&format!("envs.{name}.{}", error.path()), &error.inner().to_string())
+        })?;
     *table = Table::from_iter([("type".to_owned(), OUTSIDE_KIND.into())]);
     table.extend(Table::try_from(settings)?);
     settings.source(name).map_err(|problem| anyhow!("envs.{name}.{problem}"))
@@ -146,7 +156,9 @@ fn resolve_environment(name: &str, table: &mut Table) -> Result<EnvironmentOptio
     let options =
         EnvironmentOptions::parse(&kind, &serde_json::to_value(&table)?).map_err(|error| {
             match error {
-                OptionsError::Malformed(error) => explain(&format!("envs.{name}."), &error),
+                OptionsError::Malformed { key, problem } => {
+                    explain(&format!("envs.{name}.{key}"), &problem)
+                }
                 OptionsError::Invalid(problem) => anyhow!("envs.{name}.{problem}"),
                 OptionsError::UnknownKind(_) => anyhow!("envs.{name}: {error}"),
             }
@@ -186,10 +198,8 @@ fn set(mut table: &mut Table, assignment: &str) -> Result<()> {
 }
 
 /// serde lists the known keys in its message, which is where the nearest one is found.
-fn explain(prefix: &str, error: &serde_path_to_error::Error<impl Display>) -> anyhow::Error {
-    let key = format!("{prefix}{}", error.path());
-    let (key, message) = (key.trim_end_matches('.'), error.inner().to_string());
-    let message = message.lines().next().unwrap_or_default();
+fn explain(key: &str, message: &str) -> anyhow::Error {
+    let (key, message) = (key.trim_end_matches('.'), message.lines().next().unwrap_or_default());
     let mut quoted = message.split('`').skip(1).step_by(2);
     let named = quoted.next().unwrap_or_default();
     if message.starts_with("missing field") {

@@ -94,15 +94,17 @@ impl Recipe {
 }
 
 /// An environment of a type that this build does not know gets the common metrics alone.
-pub(crate) fn describe(environment: Environment) -> EnvironmentEntry {
+pub(crate) fn describe(model_name: &str, environment: Environment) -> EnvironmentEntry {
+    let model_name = model_name.to_owned();
     let options = serde_json::from_str(&environment.options_json).unwrap_or_default();
     let options = EnvironmentOptions::parse(&environment.kind, &options).ok();
     EnvironmentEntry {
         environment,
         steps_per_eval: options.as_ref().and_then(EnvironmentOptions::steps_per_eval),
+        logged_groups: options.as_ref().map_or(usize::MAX, EnvironmentOptions::logged_groups),
         summarise: Box::new(move |split, results| match (&options, split) {
             (Some(options), Split::Train) => options.training_metrics(results),
-            (Some(options), Split::Eval) => options.evaluation_metrics(results),
+            (Some(options), Split::Eval) => options.record_evaluation(&model_name, results),
             (None, _) => Default::default(),
         }),
     }

@@ -1,91 +1,175 @@
-//! The types of environment, and their options.
+//! The types of environment, and the options that all of them have.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rollcage_proto::v1::{self, Profile, TicketResult};
-use serde_json::{Value, json};
+use rollcage_proto::v1::{self, Profile, Report, Scored, TicketResult};
+use serde_json::{Map, Value};
 
-use crate::environment::{Context, Environment};
-use crate::{LoadError, pairwise_judgement, synthetic};
+use crate::data::{BUILT_IN, DataOptions, Purpose};
+use crate::environment::{Blueprint, Context, Environment, RolloutError};
+use crate::options::{OptionHelp, OptionsError, Reader, section};
+use crate::policy::Policy;
+use crate::records::{self, RecordOptions, Records};
+use crate::tasks::{self, ReadReward};
+use crate::{LoadError, code, command, math, pairwise_judgement, rubric, synthetic};
 
-const KINDS: [&str; 2] = ["pairwise_judgement", "synthetic"];
+/// A type of environment.
+#[derive(Clone, Copy, Debug)]
+pub struct EnvironmentType {
+    pub name: &'static str,
+    pub summary: &'static str,
+    read: Read,
+}
 
-#[derive(Debug, thiserror::Error)]
-pub enum OptionsError {
-    #[error("there is no environment type `{0}`; the types are {kinds}", kinds = KINDS.join(", "))]
-    UnknownKind(String),
-    #[error("{0}")]
-    Malformed(#[from] serde_path_to_error::Error<serde_json::Error>),
-    /// Starts with the option's name.
-    #[error("{0}")]
-    Invalid(String),
+#[derive(Clone, Copy, Debug)]
+enum Read {
+    Whole(fn(&mut Reader) -> Result<Arc<dyn Blueprint>, OptionsError>),
+    /// Prompts from a data set, scored by this.
+    Reward(ReadReward),
+}
+
+const TYPES: [EnvironmentType; 6] = [
+    EnvironmentType {
+        name: "pairwise_judgement",
+        summary: "The policy picks the best of several answers",
+        read: Read::Whole(pairwise_judgement::read),
+    },
+    EnvironmentType {
+        name: "math",
+        summary: "The final answer is checked, with Python as an optional tool",
+        read: Read::Reward(math::read),
+    },
+    EnvironmentType {
+        name: "code",
+        summary: "The reply's program is tested in a sandbox",
+        read: Read::Reward(code::read),
+    },
+    EnvironmentType {
+        name: "rubric",
+        summary: "A judge model scores the reply against a rubric",
+        read: Read::Reward(rubric::read),
+    },
+    EnvironmentType {
+        name: "command",
+        summary: "Your own program scores the reply",
+        read: Read::Reward(command::read),
+    },
+    EnvironmentType {
+        name: "synthetic",
+        summary: "Random rewards, for measuring speed",
+        read: Read::Whole(synthetic::read),
+    },
+];
+
+pub(crate) fn names() -> String {
+    TYPES.map(|kind| kind.name).join(", ")
+}
+
+/// The types that can be part of a sum of rewards.
+pub(crate) fn rewards() -> impl Iterator<Item = (&'static str, ReadReward)> {
+    TYPES.into_iter().filter_map(|kind| match kind.read {
+        Read::Reward(read) => Some((kind.name, read)),
+        Read::Whole(_) => None,
+    })
+}
+
+section! {
+    struct Share {
+        /// Batches are shared among environments in proportion to this
+        weight: f64 = 1.0,
+        /// The least share of each batch that this environment gets, from 0 to 1
+        min_batch_allocation: f64 = 0.0,
+    }
+}
+
+impl EnvironmentType {
+    pub fn all() -> &'static [Self] {
+        &TYPES
+    }
+
+    pub fn named(name: &str) -> Result<Self, OptionsError> {
+        let found = TYPES.into_iter().find(|kind| kind.name == name);
+        found.ok_or_else(|| OptionsError::UnknownKind(name.into()))
+    }
+
+    pub fn options(self) -> Vec<OptionHelp> {
+        let mut reader = Reader::default();
+        self.read(&mut reader).expect("the defaults are well formed");
+        reader.into_help()
+    }
+
+    fn read(self, reader: &mut Reader) -> Result<EnvironmentOptions, OptionsError> {
+        let blueprint = match self.read {
+            Read::Whole(read) => read(reader)?,
+            Read::Reward(read) => tasks::read(self.name, read, reader)?,
+        };
+        // Atropos's name for the weight, and its default for this type.
+        reader.accept_alias("inference_weight", "weight");
+        let min_batch_allocation = if self.name == "pairwise_judgement" { 0.1 } else { 0.0 };
+        let share = reader.read_over(Share { min_batch_allocation, ..Share::default() })?;
+        reader.require("weight", share.weight > 0.0, "be above 0");
+        let is_share = (0.0..=1.0).contains(&share.min_batch_allocation);
+        reader.require("min_batch_allocation", is_share, "be from 0 to 1");
+        reader.refuse("total_steps", "set train.steps for the whole run");
+        reader.refuse("batch_size", "set train.batch_size for the whole run");
+        let records = reader.read()?;
+        Ok(EnvironmentOptions { kind: self.name, blueprint, share, records, resolved: Map::new() })
+    }
 }
 
 /// An environment's checked options. Holding them loads no data.
 #[derive(Clone, Debug)]
-pub struct EnvironmentOptions(Kind);
-
-#[derive(Clone, Debug)]
-enum Kind {
-    PairwiseJudgement(Box<pairwise_judgement::Options>),
-    Synthetic(synthetic::Options),
+pub struct EnvironmentOptions {
+    kind: &'static str,
+    pub(crate) blueprint: Arc<dyn Blueprint>,
+    share: Share,
+    records: RecordOptions,
+    resolved: Map<String, Value>,
 }
 
 impl EnvironmentOptions {
     pub fn parse(kind: &str, options: &Value) -> Result<Self, OptionsError> {
-        let kind = match kind {
-            "pairwise_judgement" => {
-                Kind::PairwiseJudgement(serde_path_to_error::deserialize(options)?)
-            }
-            "synthetic" => Kind::Synthetic(serde_path_to_error::deserialize(options)?),
-            other => return Err(OptionsError::UnknownKind(other.into())),
-        };
-        let checked = match &kind {
-            Kind::PairwiseJudgement(options) => options.validate(),
-            Kind::Synthetic(options) => options.validate(),
-        };
-        checked.map(|()| Self(kind)).map_err(OptionsError::Invalid)
+        let mut reader = Reader::new(options)?;
+        let options = EnvironmentType::named(kind)?.read(&mut reader)?;
+        Ok(Self { resolved: reader.finish()?, ..options })
     }
 
     /// The registration of an environment called `name`, with every default written out.
     pub fn registration(&self, name: &str) -> v1::Environment {
-        let (kind, mut options) = match &self.0 {
-            Kind::PairwiseJudgement(options) => (KINDS[0], json!(options)),
-            Kind::Synthetic(options) => (KINDS[1], json!(options)),
-        };
-        if let Value::Object(options) = &mut options {
-            options.retain(|_, value| !value.is_null());
-        }
-        v1::Environment { name: name.into(), kind: kind.into(), options_json: options.to_string() }
+        let options_json = Value::Object(self.resolved.clone()).to_string();
+        v1::Environment { name: name.into(), kind: self.kind.into(), options_json }
     }
 
     /// `None` when there are no held-out items.
     pub fn steps_per_eval(&self) -> Option<u64> {
-        match &self.0 {
-            Kind::PairwiseJudgement(options) => options.steps_per_eval(),
-            Kind::Synthetic(_) => None,
-        }
+        self.blueprint.data()?.steps_per_eval()
+    }
+
+    /// How many of a step's groups have their samples logged.
+    pub fn logged_groups(&self) -> usize {
+        self.blueprint.replies().map_or(0, |replies| replies.num_rollouts_to_keep)
     }
 
     /// The environment's own metrics for its results in one batch.
     pub fn training_metrics(&self, results: &[TicketResult]) -> BTreeMap<String, f64> {
-        match &self.0 {
-            Kind::PairwiseJudgement(options) => {
-                pairwise_judgement::training_metrics(options, results)
-            }
-            Kind::Synthetic(_) => BTreeMap::new(),
-        }
+        self.blueprint.metrics(Purpose::Training, results)
     }
 
-    /// The environment's own metrics for its results in one evaluation.
-    pub fn evaluation_metrics(&self, results: &[TicketResult]) -> BTreeMap<String, f64> {
-        match &self.0 {
-            Kind::PairwiseJudgement(options) => {
-                pairwise_judgement::evaluation_metrics(options, results)
-            }
-            Kind::Synthetic(_) => BTreeMap::new(),
+    /// The environment's own metrics for its results in one evaluation of `model_name`. They are
+    /// also saved with the samples, where the options ask for that.
+    pub fn record_evaluation(
+        &self,
+        model_name: &str,
+        results: &[TicketResult],
+    ) -> BTreeMap<String, f64> {
+        let metrics = self.blueprint.metrics(Purpose::Evaluation, results);
+        let parameters = self.blueprint.generation_parameters();
+        if let Err(error) = self.records.save_evaluation(model_name, parameters, &metrics, results)
+        {
+            tracing::warn!("cannot write to data_dir_to_save_evals: {error}");
         }
+        metrics
     }
 
     /// Loads the data, to find its faults before anything slow starts.
@@ -94,11 +178,63 @@ impl EnvironmentOptions {
     }
 
     pub(crate) fn load(&self, context: Context) -> Result<Arc<dyn Environment>, LoadError> {
-        Ok(match self.0.clone() {
-            Kind::PairwiseJudgement(options) => {
-                Arc::new(pairwise_judgement::Judging::load(*options, context)?)
-            }
-            Kind::Synthetic(options) => Arc::new(synthetic::Synthetic { options, context }),
-        })
+        if self.blueprint.data().is_some_and(DataOptions::is_empty) {
+            return Err(LoadError(format!(
+                "train_dataset must be set for `{}`: a file, a folder, hf://datasets/OWNER/NAME or \"{BUILT_IN}\"",
+                self.kind
+            )));
+        }
+        let (inner, records) = (self.blueprint.load(context)?, self.records.open()?);
+        Ok(Arc::new(Loaded { inner, options: self.clone(), records }))
+    }
+}
+
+/// Any type's environment, with the options that all types have.
+struct Loaded {
+    inner: Box<dyn Environment>,
+    options: EnvironmentOptions,
+    records: Records,
+}
+
+impl Loaded {
+    fn logged(&self, policy: Policy, purpose: Purpose, number: u64) -> Policy {
+        let name = || format!("{} {} item {number}", self.options.kind, purpose.adjective());
+        policy.logged_as(self.options.records.full_debug.then(name))
+    }
+}
+
+#[tonic::async_trait]
+impl Environment for Loaded {
+    fn profile(&self) -> Profile {
+        let Share { weight, min_batch_allocation } = self.options.share;
+        Profile { weight, min_batch_allocation, ..self.inner.profile() }
+    }
+
+    fn notes(&self) -> &[String] {
+        self.inner.notes()
+    }
+
+    fn preview(&self, purpose: Purpose, number: u64) -> Option<Value> {
+        self.inner.preview(purpose, number)
+    }
+
+    async fn train(&self, number: u64, policy: Policy) -> Result<Scored, RolloutError> {
+        let scored =
+            self.inner.train(number, self.logged(policy, Purpose::Training, number)).await?;
+        let is_dropped =
+            self.profile().drop_flat_groups && scored.report.iter().all(Report::is_flat);
+        if let Some(group) = scored.group.as_ref().filter(|_| !is_dropped)
+            && let Err(error) = self.records.save_group(number, group)
+        {
+            tracing::warn!("cannot write to data_path_to_save_groups: {error}");
+        }
+        Ok(scored)
+    }
+
+    async fn evaluate(&self, item: u64, policy: Policy) -> Result<Report, RolloutError> {
+        let (start, policy) = (records::now(), self.logged(policy, Purpose::Evaluation, item));
+        let mut report = self.inner.evaluate(item, policy).await?;
+        self.records.note_time(&mut report, start);
+        Ok(report)
     }
 }

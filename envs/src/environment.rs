@@ -1,11 +1,18 @@
 //! What an environment is, and the parts of a result that all of them build alike.
 
+use std::fmt::Debug;
+
 use rollcage_proto::v1::{
-    GenerateResponse, Profile, Report, Sampling, Scored, ScoredDataGroup, Trajectory,
+    ChatMessage, GenerateResponse, Profile, Report, Sampling, Scored, ScoredDataGroup,
+    TicketResult, Trajectory,
 };
+use serde_json::{Value, json};
 use tonic::{Code, Status};
 
+use crate::data::{DataOptions, Purpose, Row};
+use crate::metrics::Metrics;
 use crate::policy::Policy;
+use crate::sampling::SamplingOptions;
 
 /// An environment cannot start. The message names the cause and the fix.
 #[derive(Debug, thiserror::Error)]
@@ -21,6 +28,12 @@ pub(crate) enum RolloutError {
     Failed(String),
 }
 
+impl RolloutError {
+    pub(crate) fn missing_item() -> Self {
+        Self::Failed("this host has no such item; give every host the same data".into())
+    }
+}
+
 impl From<Status> for RolloutError {
     fn from(status: Status) -> Self {
         match status.code() {
@@ -28,6 +41,37 @@ impl From<Status> for RolloutError {
             _ => Self::Failed(status.message().into()),
         }
     }
+}
+
+/// A type's checked options. Holding them loads no data, so the trainer has them too.
+pub(crate) trait Blueprint: Debug + Send + Sync {
+    fn load(&self, context: Context) -> Result<Box<dyn Environment>, LoadError>;
+    /// `None` for a type that reads no items.
+    fn data(&self) -> Option<&DataOptions> {
+        None
+    }
+    /// `None` for a type that has sampling options of its own.
+    fn replies(&self) -> Option<&SamplingOptions> {
+        None
+    }
+    /// The type's own metrics, from its results in one batch or one evaluation.
+    fn metrics(&self, _: Purpose, _: &[TicketResult]) -> Metrics {
+        Metrics::new()
+    }
+    /// How held-out replies are sampled, for the saved evaluations.
+    fn generation_parameters(&self) -> Value {
+        json!(self.replies().map(SamplingOptions::evaluation_parameters))
+    }
+    fn scorer(&self) -> Result<Box<dyn Scorer>, LoadError> {
+        Err(LoadError("this type's rewards do not depend on the reply".into()))
+    }
+}
+
+/// The reward alone, with no data set and no policy.
+#[tonic::async_trait]
+pub(crate) trait Scorer: Send + Sync {
+    /// An object with `reward` in it.
+    async fn score(&self, item: &Row, completion: &str) -> Result<Value, LoadError>;
 }
 
 /// The item must be a pure function of the seed, the data and the ticket's number, so that any
@@ -39,6 +83,8 @@ pub(crate) trait Environment: Send + Sync {
     fn notes(&self) -> &[String] {
         &[]
     }
+    /// What the policy is shown for a ticket's number, and an `item` that a [`Scorer`] can read.
+    fn preview(&self, purpose: Purpose, number: u64) -> Option<Value>;
     async fn train(&self, number: u64, policy: Policy) -> Result<Scored, RolloutError>;
     async fn evaluate(&self, item: u64, policy: Policy) -> Result<Report, RolloutError>;
 }
@@ -59,7 +105,7 @@ impl Context {
         limits.fold(self.context_length, u32::min)
     }
 
-    /// An upper bound on the encoded size of a group of single-turn replies.
+    /// An upper bound on the encoded size of a group.
     pub(crate) fn max_group_bytes(self, sampling: &Sampling, group_size: u32) -> u64 {
         const ID_BYTES: u64 = 4;
         const OVERHEAD: u64 = 64;
@@ -69,30 +115,30 @@ impl Context {
         } else {
             0
         };
-        let reply = u64::from(self.reply_limit(sampling)) * (2 + kept) * ID_BYTES + OVERHEAD;
+        // An id, a log-probability, the kept set, and a byte of mask.
+        let token = (2 + kept) * ID_BYTES + 1;
+        let reply = u64::from(self.reply_limit(sampling)) * token + OVERHEAD;
         let shared = u64::from(self.context_length)
             + (sampling.allowed_ids.len() + sampling.allowed_texts.len()) as u64;
         u64::from(group_size) * reply + shared * ID_BYTES + OVERHEAD
     }
 
-    /// The worker's own ids and log-probabilities, with a score for each completion.
+    /// The worker's own ids and log-probabilities, with the score of each completion that has one.
     pub(crate) fn scored(
         self,
         response: GenerateResponse,
         sampling: &Sampling,
-        scores: Vec<f32>,
+        scores: &[Option<f32>],
     ) -> (ScoredDataGroup, Report) {
         let trajectories = response
             .completions
             .into_iter()
             .map(|completion| completion.trajectory.unwrap_or_default());
-        let trajectories: Vec<_> = trajectories
-            .zip(&scores)
-            .map(|(t, &score)| Trajectory { score: Some(score), ..t })
-            .collect();
+        let trajectories: Vec<_> =
+            trajectories.zip(scores).map(|(t, &score)| Trajectory { score, ..t }).collect();
         let max_new_tokens = self.reply_limit(sampling);
         let report = Report {
-            scores,
+            scores: scores.iter().flatten().copied().collect(),
             completions: trajectories.len() as u32,
             truncated: trajectories.iter().filter(|trajectory| trajectory.is_truncated()).count()
                 as u32,
@@ -110,10 +156,14 @@ impl Context {
     }
 }
 
-/// The first of `(option, holds, rule)` that does not hold, as a message that starts with its name.
-pub(crate) fn first_broken(rules: &[(&str, bool, &str)]) -> Result<(), String> {
-    match rules.iter().find(|(_, holds, _)| !holds) {
-        Some((option, _, rule)) => Err(format!("{option} must {rule}")),
-        None => Ok(()),
-    }
+pub(crate) fn message(role: &str, content: impl Into<String>) -> ChatMessage {
+    ChatMessage { role: role.into(), content: content.into(), ..Default::default() }
+}
+
+pub(crate) fn messages_json(messages: &[ChatMessage]) -> Value {
+    Value::from_iter(messages.iter().map(|m| json!({"role": m.role, "content": m.content})))
+}
+
+pub(crate) fn finish_reason(trajectory: &Trajectory) -> &'static str {
+    if trajectory.is_truncated() { "length" } else { "stop" }
 }

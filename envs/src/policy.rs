@@ -15,6 +15,8 @@ use serde_json::{Map, Value};
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
+use crate::environment::finish_reason;
+
 /// How long a call may go on finding every worker away or full.
 const PATIENCE: Duration = Duration::from_secs(300);
 
@@ -48,12 +50,15 @@ impl Workers {
     }
 }
 
+#[derive(Clone, Default)]
 pub(crate) struct Policy {
     workers: Arc<Workers>,
     weights: Option<Version>,
     template_kwargs: Map<String, Value>,
     seed: u64,
     calls: u64,
+    /// What to call this rollout in the log, if its requests are logged.
+    logged_as: Option<String>,
 }
 
 impl Policy {
@@ -67,8 +72,34 @@ impl Policy {
             weights: ticket.weights.clone(),
             template_kwargs: serde_json::from_str(&plan.template_kwargs_json).unwrap_or_default(),
             seed: derive_seed(&label, &[plan.seed, id.number]),
-            calls: 0,
+            ..Self::default()
         }
+    }
+
+    /// Whatever the worker at `url` is serving.
+    pub(crate) fn of_worker(url: &str) -> Self {
+        let policy = Self::default();
+        policy.workers.set(&[url.to_owned()]);
+        policy
+    }
+
+    /// The same workers without the adapter that is being trained.
+    pub(crate) fn untrained(&self) -> Self {
+        Self { weights: Some(Version::default()), ..self.clone() }
+    }
+
+    /// For work that runs side by side. Its random streams are those of no other `branch`.
+    pub(crate) fn fork(&self, branch: usize) -> Self {
+        let seed = derive_seed("fork", &[self.seed, self.calls, branch as u64]);
+        Self { seed, calls: 0, ..self.clone() }
+    }
+
+    pub(crate) fn logged_as(self, name: Option<String>) -> Self {
+        Self { logged_as: name, ..self }
+    }
+
+    pub(crate) fn worker_count(&self) -> usize {
+        self.workers.0.lock().unwrap_or_else(PoisonError::into_inner).len()
     }
 
     /// The run's template variables as JSON, with `own` on top.
@@ -110,13 +141,39 @@ impl Policy {
                             format!("the worker at {url} did not answer ({})", status.message());
                         *failures.entry(url).or_default() += 1;
                     }
-                    answer => return answer.map(tonic::Response::into_inner),
+                    answer => {
+                        let answer = answer.map(tonic::Response::into_inner);
+                        self.logged_as.iter().for_each(|name| log(name, sampling, &answer));
+                        return answer;
+                    }
                 }
             }
             if first_failure.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
                 return Err(Status::unavailable(problem));
             }
             backoff.pause().await;
+        }
+    }
+}
+
+fn log(name: &str, sampling: &Sampling, answer: &Result<GenerateResponse, Status>) {
+    const SHOWN: usize = 100;
+    let ends = |text: &str| match &Vec::from_iter(text.chars())[..] {
+        all if all.len() <= 2 * SHOWN => text.to_owned(),
+        all => {
+            String::from_iter(all[..SHOWN].iter().chain(&['…']).chain(&all[all.len() - SHOWN..]))
+        }
+    };
+    let Sampling { temperature, max_new_tokens, .. } = sampling;
+    let request = format!("{name}, temperature {temperature}, up to {max_new_tokens} tokens");
+    match answer {
+        Err(status) => tracing::info!("{request}: failed: {}", status.message()),
+        Ok(response) => {
+            tracing::info!("{request}: {:?}", ends(&response.prompt_text));
+            for completion in &response.completions {
+                let reason = completion.trajectory.as_ref().map_or("", finish_reason);
+                tracing::info!("{name}, reply ({reason}): {:?}", ends(&completion.text));
+            }
         }
     }
 }

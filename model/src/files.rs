@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
+use rollcage_hub::{DownloadProgress, stays_inside};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::hub::{self, DownloadProgress};
-use crate::{Architecture, Error};
+use crate::{Architecture, Error, hub};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
@@ -57,10 +57,6 @@ pub(crate) fn shards(folder: &Path) -> Result<BTreeSet<String>, Error> {
         Some(name) => Err(Error::file(&path, format!("`{name}` is outside the model's folder"))),
         None => Ok(shards),
     }
-}
-
-pub(crate) fn stays_inside(relative: &str) -> bool {
-    Path::new(relative).components().all(|part| matches!(part, Component::Normal(_)))
 }
 
 /// Without a byte-order mark.

@@ -19,7 +19,7 @@ pub use adapter::{Adapter, AdapterShape, LayerLora, Module};
 pub use architecture::Architecture;
 pub use error::Error;
 pub use files::ModelFiles;
-pub use hub::DownloadProgress;
+pub use rollcage_hub::DownloadProgress;
 pub use settings::{Device, LoraSettings, ModelSettings};
 pub use template::Message;
 pub use tokenizer::Tokenizer;

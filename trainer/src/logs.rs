@@ -25,12 +25,12 @@ impl Logs {
         Ok(Self([metrics?, train?, eval?, batches?]))
     }
 
-    pub(crate) fn append(
+    pub(crate) fn append<'a>(
         &mut self,
         step: u64,
         split: Split,
         metrics: &Metrics,
-        results: &[TicketResult],
+        results: impl IntoIterator<Item = &'a TicketResult>,
     ) -> Result<(), WriteError> {
         let [metrics_log, train, eval, _] = &mut self.0;
         let samples = if split == Split::Train { train } else { eval };

@@ -18,6 +18,8 @@ pub struct EnvironmentEntry {
     pub environment: Environment,
     /// `None` when it has no held-out items.
     pub steps_per_eval: Option<u64>,
+    /// How many of its groups in a batch have their samples logged, counting from the last.
+    pub logged_groups: usize,
     /// The environment's own metrics, from its results in one round.
     pub summarise: Box<Summarise>,
 }
@@ -38,7 +40,8 @@ impl Evaluation {
     ) -> Self {
         let mut metrics = own_metrics(Split::Eval, environments, results);
         let tally = Tally(results);
-        let unscored = results.len() - tally.reports().count();
+        let unscored =
+            results.len() - tally.reports().filter(|report| !report.scores.is_empty()).count();
         metrics.extend([
             ("eval/reward".into(), tally.mean_reward()),
             ("eval/unscored_items".into(), unscored as f64),
@@ -46,6 +49,7 @@ impl Evaluation {
         metrics.retain(|_, value| value.is_finite());
         let incomplete = tally
             .first_reason()
+            .or((unscored > 0).then_some("a request failed every attempt"))
             .map(|why| format!("{unscored} of {} items have no score: {why}", results.len()));
         Self { step, metrics, incomplete }
     }
@@ -70,6 +74,17 @@ fn own_metrics(
         }
     }
     metrics
+}
+
+/// The results in a batch whose samples are logged.
+pub(crate) fn logged<'a>(
+    environments: &'a [EnvironmentEntry],
+    results: &'a [TicketResult],
+) -> impl Iterator<Item = &'a TicketResult> {
+    results.chunk_by(|a, b| a.environment == b.environment).flat_map(|own| {
+        let entry = environments.iter().find(|entry| entry.environment.name == own[0].environment);
+        &own[own.len().saturating_sub(entry.map_or(0, |entry| entry.logged_groups))..]
+    })
 }
 
 /// One round's results.

@@ -18,7 +18,7 @@ use crate::checkpoint::{Checkpoints, Position};
 use crate::learner::{Learner, LearnerState};
 use crate::logs::Logs;
 use crate::queue::{Leased, Queue};
-use crate::report::Tally;
+use crate::report::{Tally, logged};
 use crate::{
     EnvironmentEntry, Error, Evaluation, Event, Split, Summary, Trainer, TrainerConfig, update,
 };
@@ -184,7 +184,7 @@ impl<'a> Session<'a> {
         ];
         metrics.extend(own.map(|(name, value)| (name.to_owned(), value)));
         metrics.retain(|_, value| value.is_finite());
-        self.logs.append(step, Split::Train, &metrics, &results)?;
+        self.logs.append(step, Split::Train, &metrics, logged(&self.environments, &results))?;
         self.logs.append_batch(&self.weights, &results)?;
         events(Event::Stepped { step, metrics: &metrics });
 
@@ -219,7 +219,8 @@ impl<'a> Session<'a> {
             let takes_part = is_own
                 || status.profile.is_some()
                 || config.plan.outside.iter().any(|s| s.name == status.name());
-            let entry = (config.describe)(status.environment.filter(|_| takes_part)?);
+            let entry =
+                (config.describe)(&config.model_name, status.environment.filter(|_| takes_part)?);
             Some(EnvironmentEntry {
                 steps_per_eval: entry.steps_per_eval.filter(|_| answers),
                 ..entry

@@ -25,8 +25,8 @@ pub struct TrainerConfig {
     pub plan: Plan,
     /// The recipe's own, which the trainer registers.
     pub environments: Vec<Environment>,
-    /// For these, and for any that someone else registers.
-    pub describe: fn(Environment) -> EnvironmentEntry,
+    /// For these, and for any that someone else registers. It is given the model's name too.
+    pub describe: fn(&str, Environment) -> EnvironmentEntry,
     pub lora: LoraSettings,
     pub train: TrainSettings,
     pub grpo: GrpoSettings,

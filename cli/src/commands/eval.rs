@@ -23,7 +23,9 @@ pub(crate) async fn eval(args: args::Eval, terminal: &Terminal) -> Result<()> {
     let (server, plan, entries) = (
         services.server.clone(),
         recipe.plan(&model),
-        Vec::from_iter(recipe.registrations().into_iter().map(roles::describe)),
+        Vec::from_iter(
+            recipe.registrations().into_iter().map(|e| roles::describe(&recipe.model.name, e)),
+        ),
     );
     let evaluation = services
         .supervise(async { Ok(rollcage_trainer::evaluate(&server, &plan, &entries).await?) })

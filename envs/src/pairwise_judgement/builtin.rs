@@ -4,10 +4,9 @@
 use rand::SeedableRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand_chacha::ChaCha8Rng;
+use serde_json::json;
 
-use super::items::{Item, Purpose};
-
-pub(super) const NAME: &str = "builtin:easy";
+use crate::data::BuiltIn;
 
 const HELD_OUT: usize = 100;
 
@@ -111,26 +110,16 @@ fn facts() -> Vec<(&'static str, String, String)> {
 }
 
 /// The same items whatever the run's seed. No held-out question is among the training ones.
-pub(super) fn items(purpose: Purpose) -> Vec<Item> {
+pub(super) fn rows() -> BuiltIn {
     let (mut facts, mut random) = (facts(), ChaCha8Rng::seed_from_u64(0));
     facts.shuffle(&mut random);
-    let items = (0..).zip(facts).map(|(row, (subset, prompt, answer))| {
+    let rows = facts.into_iter().map(|(subset, prompt, answer)| {
         let mut others = OFF_TOPIC;
         others.shuffle(&mut random);
-        let rejected =
-            REFUSALS.choose(&mut random).into_iter().chain(&others).map(|&text| text.to_owned());
-        Item {
-            row,
-            id: row.to_string(),
-            subset: subset.into(),
-            prompt,
-            answers: [answer].into_iter().chain(rejected).collect(),
-        }
+        let rejected = Vec::from_iter(REFUSALS.choose(&mut random).into_iter().chain(&others));
+        json!({"subset": subset, "prompt": prompt, "chosen": answer, "rejected": rejected})
     });
-    match purpose {
-        Purpose::Evaluation => items.take(HELD_OUT).collect(),
-        Purpose::Training => items.skip(HELD_OUT).collect(),
-    }
+    BuiltIn { rows: rows.collect(), held_out: HELD_OUT }
 }
 
 #[cfg(test)]
@@ -141,8 +130,14 @@ mod tests {
 
     #[test]
     fn training_and_held_out_questions_are_disjoint() {
-        let all = [items(Purpose::Training), items(Purpose::Evaluation)].concat();
-        assert_eq!(BTreeSet::from_iter(all.iter().map(|item| &item.prompt)).len(), all.len());
-        assert!(all.len() > 3 * HELD_OUT && all.iter().all(|item| item.answers.len() == 26));
+        let all = rows().rows;
+        assert_eq!(
+            BTreeSet::from_iter(all.iter().map(|row| row["prompt"].as_str())).len(),
+            all.len()
+        );
+        assert!(
+            all.len() > 3 * HELD_OUT
+                && all.iter().all(|row| row["rejected"].as_array().unwrap().len() == 25)
+        );
     }
 }

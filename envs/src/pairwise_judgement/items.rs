@@ -1,16 +1,24 @@
 //! Preference rows, in the shapes that common data sets use, as items.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
+use rollcage_proto::v1::ChatMessage;
 use serde_json::Value;
 
-use super::builtin;
+use super::options::Options;
+use super::ties;
 use crate::LoadError;
-use crate::data::{self, Row};
+use crate::data::{Purpose, Row, RowSet, conversation};
 
-/// RewardBench 2's rows with several right answers, which cannot be asked as a choice.
-const TIES: &str = "Ties";
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Mode {
+    /// The first answer is the right one.
+    Choice,
+    /// The first `right` answers are right, and each answer is rated alone.
+    Ties { key: ties::Key, right: usize },
+    /// It has a blank prompt or too few answers.
+    Unusable,
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Item {
@@ -19,131 +27,94 @@ pub(super) struct Item {
     pub(super) id: String,
     pub(super) subset: String,
     pub(super) prompt: String,
-    /// The chosen answer, then rejected ones. Empty when the row has no chosen answer.
+    /// Chosen, then rejected.
     pub(super) answers: Vec<String>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Purpose {
-    Training,
-    Evaluation,
+    pub(super) mode: Mode,
 }
 
 #[derive(Default)]
 pub(super) struct ItemSet {
+    /// Unusable ones stay among held-out items, so that each evaluation reports them.
     pub(super) items: Vec<Item>,
     pub(super) rows: usize,
-    /// Rows of the selected subsets that cannot be used.
-    pub(super) skipped: usize,
-    pub(super) note: String,
+    pub(super) note: Option<String>,
 }
 
 impl ItemSet {
-    pub(super) fn load(
-        source: &str,
+    pub(super) fn new(
+        set: Option<RowSet>,
         purpose: Purpose,
-        choices: usize,
-        subsets: Option<&[String]>,
+        options: &Options,
     ) -> Result<Self, LoadError> {
-        let mut all = match source {
-            builtin::NAME => builtin::items(purpose),
-            path => (0..)
-                .zip(data::read_rows(Path::new(path))?)
-                .map(|(n, row)| item(n, &row))
-                .collect::<Result<_, _>>()?,
-        };
-        let rows = all.len();
-        if let Some(subsets) = subsets {
-            if let Some(absent) =
-                subsets.iter().find(|name| all.iter().all(|item| item.subset != **name))
-            {
+        let Some(RowSet { source, rows }) = set else { return Ok(Self::default()) };
+        let mut items =
+            rows.iter().map(|row| item(row, purpose, options)).collect::<Result<Vec<_>, _>>()?;
+        if let (Purpose::Evaluation, Some(subsets)) = (purpose, &options.own.eval_categories) {
+            let is_absent = |name: &&String| items.iter().all(|item| item.subset != **name);
+            if let Some(absent) = subsets.iter().find(is_absent) {
                 return Err(LoadError(format!(
                     "{source} has no subset `{absent}`; take it out of eval_categories"
                 )));
             }
-            all.retain(|item| subsets.contains(&item.subset));
+            items.retain(|item| subsets.contains(&item.subset));
         }
-
-        let (mut set, mut counts, mut most_answers) =
-            (Self { rows, ..Default::default() }, BTreeMap::new(), 0);
-        for mut item in all {
-            if let (Purpose::Training, Some(chosen)) = (purpose, item.answers.first().cloned()) {
-                item.answers.retain(|answer| *answer != chosen);
-                item.answers.insert(0, chosen);
-            }
-            let askable = !item.prompt.trim().is_empty()
-                && (purpose == Purpose::Training || item.subset != TIES);
-            let answers = if askable { item.answers.len() } else { 0 };
-            most_answers = most_answers.max(answers);
-            let [usable, skipped] = counts.entry(item.subset.clone()).or_insert([0, 0]);
-            if answers >= choices {
-                *usable += 1;
-                item.answers.truncate(choices);
-                set.items.push(item);
-            } else {
-                *skipped += 1;
-                set.skipped += 1;
-            }
-        }
-        if set.items.is_empty() {
-            return Err(LoadError(match most_answers {
-                0 | 1 => format!(
-                    "{source} has no usable row; each needs a `prompt`, a `chosen` answer and a different `rejected` one"
-                ),
-                most => format!(
+        if items.iter().all(|item| item.mode == Mode::Unusable) {
+            let choices = options.choices(purpose);
+            return Err(LoadError(match items.iter().map(|item| item.answers.len()).max() {
+                Some(most @ 2..) if most < choices => format!(
                     "no row of {source} has the {} rejected answers that {choices} choices need; set num_choices = {most}",
                     choices - 1
                 ),
+                _ => format!(
+                    "{source} has no usable row; each needs a `prompt`, a `chosen` answer and a different `rejected` one"
+                ),
             }));
         }
-        let describe = |(subset, [usable, skipped]): (String, [usize; 2])| match skipped {
-            0 => format!("{subset} {usable}"),
-            _ => format!("{subset} {usable} ({skipped} skipped)"),
-        };
-        let kind = if purpose == Purpose::Training { "training" } else { "held-out" };
-        set.note = format!(
-            "{} {kind} items: {}",
-            set.items.len(),
-            Vec::from_iter(counts.into_iter().map(describe)).join(", ")
-        );
-        Ok(set)
+        let note = Some(describe(&items, purpose, &source));
+        items.retain(|item| purpose == Purpose::Evaluation || item.mode != Mode::Unusable);
+        Ok(Self { items, rows: rows.len(), note })
     }
 }
 
-/// (role, content)
-type Turn<'a> = (&'a str, &'a str);
-
-/// `None` unless `value` is a list of chat messages.
-fn conversation(value: &Value) -> Option<Vec<Turn<'_>>> {
-    let turns = value.as_array().filter(|list| !list.is_empty())?.iter().map(|message| {
-        let text = |name| data::field(message.as_object()?, name).ok()??.as_str();
-        Some((text("role")?, text("content")?))
+fn describe(items: &[Item], purpose: Purpose, source: &str) -> String {
+    let mut counts = BTreeMap::new();
+    for item in items {
+        counts.entry(&item.subset).or_insert([0, 0])[usize::from(item.mode == Mode::Unusable)] += 1;
+    }
+    let total: usize = counts.values().map(|[usable, _]| usable).sum();
+    let subsets = counts.into_iter().map(|(subset, [usable, skipped])| match skipped {
+        0 => format!("{subset} {usable}"),
+        _ => format!("{subset} {usable} ({skipped} skipped)"),
     });
-    turns.collect()
+    format!(
+        "{total} {} items from {source}: {}",
+        purpose.adjective(),
+        Vec::from_iter(subsets).join(", ")
+    )
 }
 
-fn transcript(turns: &[Turn]) -> String {
+fn transcript(turns: &[ChatMessage]) -> String {
     match turns {
-        [(role, content)] if role.eq_ignore_ascii_case("user") => (*content).to_owned(),
-        _ => Vec::from_iter(turns.iter().map(|(role, content)| format!("{role}: {content}")))
+        [only] if only.role == "user" => only.content.clone(),
+        _ => Vec::from_iter(turns.iter().map(|turn| format!("{}: {}", turn.role, turn.content)))
             .join("\n\n"),
     }
 }
 
 fn answers(row: &Row, column: &str) -> Result<Vec<String>, LoadError> {
-    let Some(value) = row.get(column)? else { return Ok(Vec::new()) };
-    match conversation(value).as_deref() {
-        Some([.., (role, content)]) if role.eq_ignore_ascii_case("assistant") => {
-            Ok(vec![(*content).to_owned()])
-        }
+    let Some(value) = row.structured(column)? else { return Ok(Vec::new()) };
+    match conversation(&value).as_deref() {
+        Some([.., last]) if last.role == "assistant" => Ok(vec![last.content.clone()]),
         Some(_) => {
             Err(row.error(format!("the last message in `{column}` must be the assistant's")))
         }
         None => {
-            let list = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-            let texts: Option<_> =
-                list.iter().map(|answer| answer.as_str().map(str::to_owned)).collect();
-            texts.ok_or_else(|| {
+            let listed = value.as_array().and_then(|list| {
+                list.iter().map(|answer| answer.as_str().map(str::to_owned)).collect()
+            });
+            // A cell of CSV may be an answer that happens to be JSON.
+            let single = row.get(column)?.and_then(Value::as_str).map(|text| vec![text.to_owned()]);
+            listed.or(single).ok_or_else(|| {
                 row.error(format!(
                     "`{column}` must be a string, a list of strings or a list of messages"
                 ))
@@ -152,37 +123,43 @@ fn answers(row: &Row, column: &str) -> Result<Vec<String>, LoadError> {
     }
 }
 
-fn item(number: u64, row: &Row) -> Result<Item, LoadError> {
-    let prompt = match row.get("prompt")? {
-        Some(Value::String(text)) => Some(text.clone()),
-        Some(other) => conversation(other).map(|turns| transcript(&turns)),
-        None => row
-            .get("chosen")?
-            .and_then(conversation)
-            .map(|turns| transcript(&turns[..turns.len() - 1])),
-    };
-    let label = |column| {
-        row.get(column)?
-            .map(|value| match value {
-                Value::String(text) => Ok(text.clone()),
-                Value::Number(number) => Ok(number.to_string()),
-                _ => Err(row.error(format!("`{column}` must be a string or a number"))),
-            })
-            .transpose()
-    };
-    let (mut all, rejected) = (answers(row, "chosen")?, answers(row, "rejected")?);
-    all.truncate(1);
-    if !all.is_empty() {
-        all.extend(rejected);
+fn prompt(row: &Row) -> Result<String, LoadError> {
+    let turns =
+        |column| Ok::<_, LoadError>(row.structured(column)?.and_then(|value| conversation(&value)));
+    match (turns("prompt")?, row.get("prompt")?) {
+        (Some(turns), _) => Ok(transcript(&turns)),
+        (None, Some(Value::String(text))) => Ok(text.clone()),
+        (None, Some(_)) => Err(row.error("`prompt` must be a string or a list of messages")),
+        (None, None) => {
+            let turns = turns("chosen")?.ok_or_else(|| row.missing("prompt"))?;
+            Ok(transcript(&turns[..turns.len() - 1]))
+        }
     }
-    Ok(Item {
-        row: number,
-        id: label("id")?.or(label("prompt_id")?).unwrap_or_else(|| number.to_string()),
-        subset: label("subset")?.unwrap_or_else(|| "unknown".into()),
-        prompt: prompt
-            .ok_or_else(|| row.error("`prompt` must be a string or a list of messages"))?,
-        answers: all,
-    })
+}
+
+fn item(row: &Row, purpose: Purpose, options: &Options) -> Result<Item, LoadError> {
+    let (id, subset, prompt) = (row.id()?, row.subset()?, prompt(row)?);
+    let (mut chosen, mut rejected) = (answers(row, "chosen")?, answers(row, "rejected")?);
+    if chosen.is_empty() || prompt.trim().is_empty() {
+        rejected.clear();
+    }
+    let (mode, fewest, most) = if purpose == Purpose::Evaluation && subset == ties::SUBSET {
+        let malformed =
+            || row.error("a Ties row's `id` must be ref:K or tied:K, with K a whole number");
+        let (key, right) = (ties::Key::parse(&id).ok_or_else(malformed)?, chosen.len());
+        (
+            Mode::Ties { key, right },
+            1,
+            options.own.max_ties_responses.get().saturating_sub(right).max(1),
+        )
+    } else {
+        chosen.truncate(1);
+        rejected.retain(|answer| purpose == Purpose::Evaluation || !chosen.contains(answer));
+        (Mode::Choice, options.choices(purpose) - 1, options.choices(purpose) - 1)
+    };
+    rejected.truncate(most);
+    let mode = if rejected.len() < fewest { Mode::Unusable } else { mode };
+    Ok(Item { row: row.number, id, subset, prompt, answers: [chosen, rejected].concat(), mode })
 }
 
 #[cfg(test)]
@@ -191,16 +168,17 @@ mod tests {
 
     use super::*;
 
-    fn load(
-        rows: Value,
-        purpose: Purpose,
-        choices: usize,
-        subsets: Option<&[String]>,
-    ) -> Result<ItemSet, String> {
+    fn load(rows: Value, purpose: Purpose, options: Value) -> Result<ItemSet, String> {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, rows.to_string()).unwrap();
-        ItemSet::load(file.path().to_str().unwrap(), purpose, choices, subsets)
-            .map_err(|error| error.0)
+        let rows = crate::data::read_file(file.path(), "rows").unwrap();
+        let rows = (0..).zip(rows).map(|(number, mut row)| {
+            row.number = number;
+            row
+        });
+        let options = Options::read(&mut crate::options::Reader::new(&options).unwrap()).unwrap();
+        let set = RowSet { source: "rows".into(), rows: rows.collect() };
+        ItemSet::new(Some(set), purpose, &options).map_err(|error| error.0)
     }
 
     #[test]
@@ -214,7 +192,7 @@ mod tests {
             {"prompt": [user], "chosen": [good], "rejected": [bad]},
             {"chosen": [user, good], "rejected": [user, bad]},
         ]);
-        let items = load(rows, Purpose::Training, 2, None).unwrap().items;
+        let items = load(rows, Purpose::Training, json!({"num_choices": 2})).unwrap().items;
         assert_eq!(Vec::from_iter(items.iter().map(|item| &item.id)), ["7", "1", "x", "3", "4"]);
         assert!(items.iter().all(|item| item.prompt == "Q" && item.answers == ["good", "bad"]));
     }
@@ -225,24 +203,32 @@ mod tests {
             {"prompt": "Q", "chosen": "", "rejected": ["a", "b"], "subset": "Math"},
             {"prompt": " ", "chosen": "c", "rejected": ["a", "b"], "subset": "Math"},
             {"prompt": "Q", "chosen": [], "rejected": ["a", "b", "c"], "subset": "Math"},
-            {"prompt": "Q", "chosen": "c", "rejected": ["a", "b"], "subset": "Ties"},
+            {"prompt": "Q", "chosen": ["c", "d"], "rejected": [], "subset": "Ties", "id": "ref:1"},
+            {"prompt": "Q", "chosen": ["c", "d"], "rejected": ["a", "b"], "subset": "Ties", "id": "tied:1"},
         ]);
-        let set = load(rows.clone(), Purpose::Evaluation, 3, None).unwrap();
-        assert_eq!(set.note, "1 held-out items: Math 1 (2 skipped), Ties 0 (1 skipped)");
-        assert_eq!(load(rows, Purpose::Evaluation, 3, Some(&["Math".into()])).unwrap().skipped, 2);
+        let options = json!({"num_choices": 3, "max_ties_responses": 2});
+        let set = load(rows.clone(), Purpose::Evaluation, options).unwrap();
+        assert_eq!(
+            set.note.unwrap(),
+            "2 held-out items from rows: Math 1 (2 skipped), Ties 1 (1 skipped)"
+        );
+        assert_eq!(set.items[4].answers, ["c", "d", "a"]);
+        let only_math = json!({"num_choices": 3, "eval_categories": ["Math"]});
+        assert_eq!(load(rows, Purpose::Evaluation, only_math).unwrap().items.len(), 3);
     }
 
     #[test]
     fn errors_name_the_row_or_the_setting_that_would_work() {
         let pair = json!([{"prompt": "Q", "chosen": "a", "rejected": "b"}]);
-        let refusal = |rows, choices, subsets: Option<&[String]>| {
-            load(rows, Purpose::Evaluation, choices, subsets).err().unwrap()
-        };
-        assert!(refusal(pair.clone(), 4, None).ends_with("set num_choices = 2"));
-        assert!(refusal(pair, 2, Some(&["Math".to_owned()][..])).contains("no subset `Math`"));
+        let refusal = |rows, options| load(rows, Purpose::Evaluation, options).err().unwrap();
+        assert!(refusal(pair.clone(), json!({})).ends_with("set num_choices = 2"));
+        assert!(refusal(pair, json!({"eval_categories": ["Math"]})).contains("no subset `Math`"));
         assert!(
-            refusal(json!([{"chosen": "a", "rejected": "b"}]), 2, None)
-                .contains("item 1: `prompt` must be")
+            refusal(json!([{"chosen": "a", "rejected": "b"}]), json!({}))
+                .contains("item 1: there is no `prompt`")
         );
+        let ties =
+            json!([{"prompt": "Q", "chosen": "a", "rejected": "b", "subset": "Ties", "id": "7"}]);
+        assert!(refusal(ties, json!({})).contains("item 1: a Ties row's `id` must be"));
     }
 }

@@ -1,23 +1,33 @@
 //! The environment's metrics, from what each rollout observed. Names are those of Atropos.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use rollcage_proto::v1::TicketResult;
-use rollcage_proto::v1::ticket_result::Outcome;
 use serde::{Deserialize, Serialize};
 
-use super::Options;
+use super::options::Options;
+use super::ties::{self, NO_RATING, Rated};
 use super::verdict::letters;
+use crate::data::Purpose;
+use crate::metrics::{Metrics, Seen, count, mean, mean_and_deviation, named};
+
+/// RewardBench 2's subsets besides Ties. Each is a choice out of four.
+const BEST_OF_FOUR: [&str; 5] = ["Factuality", "Precise IF", "Math", "Safety", "Focus"];
 
 /// One item, and what the judge made of it.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Observation {
     pub(super) subset: String,
-    pub(super) correct: char,
-    pub(super) replies: Vec<Reply>,
+    pub(super) asked: Asked,
     /// Of the whole held-out file. Metrics are computed where the file is not at hand.
     pub(super) dataset_rows: usize,
-    pub(super) unusable_rows: usize,
+    pub(super) failed_requests: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Asked {
+    Choice { correct: char, replies: Vec<Reply> },
+    Ties(Rated),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -31,139 +41,118 @@ pub(super) struct Reply {
     pub(super) thought: bool,
 }
 
-struct Seen {
-    observations: Vec<Observation>,
-    failed: f64,
-    skipped: f64,
-}
+/// Replies to choices, each with its correct letter.
+struct Choices<'a>(Vec<(char, &'a Reply)>);
 
-impl Seen {
-    fn new(results: &[TicketResult]) -> Self {
-        let reports = results.iter().filter_map(TicketResult::report);
-        let count =
-            |outcome| results.iter().filter(|result| result.outcome() == outcome).count() as f64;
-        Self {
-            observations: reports
-                .filter_map(|report| serde_json::from_str(&report.observation_json).ok())
-                .collect(),
-            failed: count(Outcome::Failed),
-            skipped: count(Outcome::Skipped),
+impl<'a> Choices<'a> {
+    fn new(observations: impl IntoIterator<Item = &'a Observation>) -> Self {
+        let mut all = Vec::new();
+        for observation in observations {
+            if let Asked::Choice { correct, replies } = &observation.asked {
+                all.extend(replies.iter().map(|reply| (*correct, reply)));
+            }
         }
+        Self(all)
     }
 
-    fn replies(&self) -> impl Iterator<Item = (&Observation, &Reply)> {
-        self.observations
-            .iter()
-            .flat_map(|seen| seen.replies.iter().map(move |reply| (seen, reply)))
+    fn count(&self, picks: impl Fn(char, &Reply) -> bool) -> f64 {
+        count(self.0.iter().filter(|(correct, reply)| picks(*correct, reply)))
     }
 
-    fn count(&self, picks: impl Fn(&Observation, &Reply) -> bool) -> f64 {
-        self.replies().filter(|(seen, reply)| picks(seen, reply)).count() as f64
+    fn total(&self) -> f64 {
+        self.0.len() as f64
+    }
+
+    fn right(&self) -> f64 {
+        self.count(|correct, reply| reply.verdict == Some(correct))
+    }
+
+    fn with_verdict(&self) -> f64 {
+        self.count(|_, reply| reply.verdict.is_some())
+    }
+
+    fn given(&self, letter: char) -> f64 {
+        self.count(|_, reply| reply.verdict == Some(letter))
+    }
+
+    fn rightly_given(&self, letter: char) -> f64 {
+        self.count(|correct, reply| correct == letter && reply.verdict == Some(letter))
     }
 
     fn values(&self, value: impl Fn(&Reply) -> usize) -> Vec<f64> {
-        self.replies().map(|(_, reply)| value(reply) as f64).collect()
+        self.0.iter().map(|(_, reply)| value(reply) as f64).collect()
     }
 }
 
-fn is_right(seen: &Observation, reply: &Reply) -> bool {
-    reply.verdict == Some(seen.correct)
-}
-
-fn mean_and_deviation(values: &[f64]) -> (f64, f64) {
-    let count = values.len() as f64;
-    let mean = values.iter().sum::<f64>() / count;
-    (mean, (values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / count).sqrt())
+fn rated<'a>(observations: impl IntoIterator<Item = &'a Observation>) -> Vec<&'a Rated> {
+    let rows = observations.into_iter().filter_map(|observation| match &observation.asked {
+        Asked::Ties(rated) => Some(rated),
+        Asked::Choice { .. } => None,
+    });
+    rows.collect()
 }
 
 fn entropy(shares: &[f64]) -> f64 {
     shares.iter().filter(|&&share| share != 0.0).fold(0.0, |sum, share| sum - share * share.ln())
 }
 
-/// Leaves out what has no denominator.
-fn named<N: AsRef<str>>(
-    prefix: &str,
-    values: impl IntoIterator<Item = (N, f64)>,
-) -> BTreeMap<String, f64> {
-    let finite = values.into_iter().filter(|(_, value)| value.is_finite());
-    finite.map(|(name, value)| (format!("{prefix}/{}", name.as_ref()), value)).collect()
-}
-
-pub(crate) fn training_metrics(
-    options: &Options,
-    results: &[TicketResult],
-) -> BTreeMap<String, f64> {
-    let seen = Seen::new(results);
-    let (total, with_verdict) =
-        (seen.count(|_, _| true), seen.count(|_, reply| reply.verdict.is_some()));
-    let (mut metrics, mut shares) = (BTreeMap::new(), Vec::new());
-    for letter in letters(options.num_choices) {
-        let given = seen.count(|_, reply| reply.verdict == Some(letter));
-        let right = seen.count(|seen, reply| seen.correct == letter && is_right(seen, reply));
-        shares.push(given / with_verdict);
-        if with_verdict > 0.0 {
-            let own = [("freq", given / with_verdict), ("acc", right / given.max(1.0))];
-            metrics.extend(named(
-                "train",
-                own.map(|(name, value)| (format!("judgment_{name}_{letter}"), value)),
-            ));
-        }
+pub(super) fn training_metrics(options: &Options, results: &[TicketResult]) -> Metrics {
+    let seen = Seen::<Observation>::new(results);
+    let (choices, num_choices) = (Choices::new(&seen.observations), options.own.num_choices);
+    let (total, with_verdict) = (choices.total(), choices.with_verdict());
+    let shares = Vec::from_iter(letters(num_choices).map(|x| choices.given(x) / with_verdict));
+    let mut metrics = seen.common_training_metrics(&choices.values(|reply| reply.tokens));
+    for (letter, &share) in letters(num_choices).zip(&shares).filter(|_| with_verdict > 0.0) {
+        let accuracy = choices.rightly_given(letter) / choices.given(letter).max(1.0);
+        let own = [("freq", share), ("acc", accuracy)];
+        metrics.extend(named(
+            "train",
+            own.map(|(name, value)| (format!("judgment_{name}_{letter}"), value)),
+        ));
     }
-    let lengths = seen.values(|reply| reply.tokens);
-    let (mean, deviation) = mean_and_deviation(&lengths);
-    let flat =
-        results.iter().filter_map(TicketResult::report).filter(|report| report.is_flat()).count();
     metrics.extend(named(
         "train",
         [
-            ("percent_correct", seen.count(is_right) / total),
+            ("percent_correct", choices.right() / total),
             ("judgment_entropy", entropy(&shares)),
-            ("judgment_balance", entropy(&shares) / (options.num_choices as f64).ln()),
+            ("judgment_balance", entropy(&shares) / (num_choices as f64).ln()),
             ("error_rate", (total - with_verdict) / total),
             ("format_compliance_rate", with_verdict / total),
             ("total_judgments", total),
-            ("thinking_mode_enabled", f64::from(u8::from(options.thinking_mode))),
-            ("completion_lengths", mean),
-            ("completion_lengths_std", deviation),
-            ("completion_lengths_min", lengths.iter().copied().fold(f64::NAN, f64::min)),
-            ("completion_lengths_max", lengths.iter().copied().fold(f64::NAN, f64::max)),
-            ("completion_lengths_p95", seen.count(|_, reply| reply.near_limit) / total),
-            ("flat_group_rate", flat as f64 / seen.observations.len() as f64),
-            ("skipped_items", seen.skipped),
-            ("failed_groups", seen.failed),
+            ("thinking_mode_enabled", f64::from(options.own.thinking_mode)),
+            ("completion_lengths_p95", choices.count(|_, reply| reply.near_limit) / total),
         ],
     ));
     metrics.extend(named(
         "config",
         [
-            ("group_size", f64::from(options.group_size)),
-            ("num_choices", options.num_choices as f64),
-            ("max_token_length", f64::from(options.max_token_length)),
-            ("train_max_tokens", f64::from(options.train_max_tokens)),
-            ("eval_max_tokens", f64::from(options.eval_max_tokens)),
+            ("group_size", f64::from(options.replies.group_size)),
+            ("num_choices", num_choices as f64),
+            ("max_token_length", f64::from(options.replies.max_token_length)),
+            ("train_max_tokens", f64::from(options.replies.train_max_tokens)),
+            ("eval_max_tokens", f64::from(options.replies.eval_max_tokens)),
         ],
     ));
     metrics
 }
 
-/// A request that failed stays in the overall denominator, as a reply with no verdict.
-pub(crate) fn evaluation_metrics(
-    options: &Options,
-    results: &[TicketResult],
-) -> BTreeMap<String, f64> {
-    let seen = Seen::new(results);
-    let (total, right) = (seen.count(|_, _| true) + seen.failed, seen.count(is_right));
-    let compliant = seen.count(|_, reply| reply.verdict.is_some());
-    let given = |letter| seen.count(|_, reply| reply.verdict == Some(letter));
-    let counts = letters(options.eval_num_choices()).map(given).chain([total - compliant]);
-    let shares: Vec<f64> = counts.map(|count| count / total).collect();
-    let wrong_with_a = seen.count(|seen, reply| reply.verdict == Some('A') && seen.correct != 'A');
-    let (mean, deviation) = mean_and_deviation(&seen.values(|reply| reply.characters));
-    let subsets = BTreeSet::from_iter(seen.observations.iter().map(|seen| &seen.subset));
-    let (rows, unusable) = seen
-        .observations
-        .first()
-        .map_or((f64::NAN, 0.0), |seen| (seen.dataset_rows as f64, seen.unusable_rows as f64));
+/// A ticket that failed outright stays in the overall denominators, as a choice with no verdict.
+pub(super) fn evaluation_metrics(options: &Options, results: &[TicketResult]) -> Metrics {
+    let seen = Seen::<Observation>::new(results);
+    let (choices, ties) = (Choices::new(&seen.observations), rated(&seen.observations));
+    let (choice_rows, ties_rows) = (choices.total() + seen.failed, ties.len() as f64);
+    let total = choice_rows + ties_rows;
+    let right = choices.right() + count(ties.iter().filter(|row| row.is_correct()));
+    let compliant = (choices.with_verdict(), count(ties.iter().filter(|row| row.is_compliant())));
+    let (wrong, no_verdict) = (choice_rows - choices.right(), choice_rows - compliant.0);
+    let wrong_with_a = choices.given('A') - choices.rightly_given('A');
+    let num_choices = options.choices(Purpose::Evaluation);
+    let counts = letters(num_choices).map(|letter| choices.given(letter)).chain([no_verdict]);
+    let shares = Vec::from_iter(counts.map(|count| count / choice_rows));
+    let (length, deviation) = mean_and_deviation(&choices.values(|reply| reply.characters));
+    let rows = seen.observations.first().map_or(f64::NAN, |seen| seen.dataset_rows as f64);
+    let failed_requests: u32 = seen.observations.iter().map(|seen| seen.failed_requests).sum();
+    let thinking = choices.count(|_, reply| reply.thought) / choice_rows;
 
     let mut metrics = named(
         "eval",
@@ -174,39 +163,91 @@ pub(crate) fn evaluation_metrics(
             ("evaluated_items", total),
             ("total_samples", total),
             ("valid_scores", total),
-            ("choice_samples", total),
             ("correct_samples", right),
-            ("subset_count", subsets.len() as f64),
-            ("skipped_items", unusable + seen.skipped),
-            ("failed_requests", seen.failed),
-            ("format_compliance_rate", compliant / total),
-            ("choice_format_compliance_rate", compliant / total),
-            ("format_error_rate", (total - compliant) / total),
+            ("choice_samples", choice_rows),
+            ("ties_samples", ties_rows),
+            ("skipped_items", seen.skipped),
+            ("failed_requests", seen.failed + f64::from(failed_requests)),
+            ("format_compliance_rate", (compliant.0 + compliant.1) / total),
+            ("choice_format_compliance_rate", compliant.0 / choice_rows),
+            ("ties_format_compliance_rate", compliant.1 / ties_rows),
+            ("format_error_rate", no_verdict / choice_rows),
             ("judgment_entropy", entropy(&shares)),
             ("most_common_judgment_freq", shares.iter().copied().fold(f64::NAN, f64::max)),
-            ("wrong_answer_total_count", total - right),
+            ("wrong_answer_total_count", wrong),
             ("wrong_answer_a_count", wrong_with_a),
-            ("wrong_answer_a_bias_rate", wrong_with_a / (total - right).max(1.0)),
-            ("avg_response_length", mean),
+            ("wrong_answer_a_bias_rate", wrong_with_a / wrong.max(1.0)),
+            ("avg_response_length", length),
             ("response_length_std", deviation),
+            (
+                "thinking_utilization_rate",
+                if options.own.thinking_mode { thinking } else { f64::NAN },
+            ),
         ],
     );
-    if options.thinking_mode {
-        metrics.extend(named(
-            "eval",
-            [("thinking_utilization_rate", seen.count(|_, reply| reply.thought) / total)],
+    metrics.extend(by_position(&choices, num_choices));
+    metrics.extend(by_rating(&ties));
+    metrics.extend(by_subset(&seen.observations, num_choices));
+    metrics
+}
+
+/// A judge with no preference for a position is right as often wherever the right answer stands.
+fn by_position(choices: &Choices, num_choices: usize) -> Metrics {
+    let (mut values, mut accuracies) = (Vec::new(), Vec::new());
+    for letter in letters(num_choices) {
+        let accuracy =
+            choices.rightly_given(letter) / choices.count(|correct, _| correct == letter);
+        accuracies.push(accuracy);
+        values.push((format!("position_accuracy_{letter}"), accuracy));
+        values.push((
+            format!("judgment_freq_{letter}"),
+            choices.given(letter) / choices.with_verdict(),
         ));
     }
-    let by_subset = subsets.into_iter().map(|subset| {
-        let right = seen.count(|seen, reply| seen.subset == *subset && is_right(seen, reply));
-        (format!("percent_correct_{subset}"), right / seen.count(|seen, _| seen.subset == *subset))
-    });
-    metrics.extend(named("eval", by_subset));
-    metrics
+    values.push(("position_bias".into(), mean_and_deviation(&accuracies).1));
+    named("eval", values)
+}
+
+fn by_rating(rows: &[&Rated]) -> Metrics {
+    let all = || rows.iter().flat_map(|row| row.all());
+    let share = |value| mean(all().map(|rating| rating == value));
+    let frequencies = (1..=10).map(|value| (format!("ties_rating_freq_{value}"), share(value)));
+    let overall = [
+        ("avg_ties_rating".into(), mean(all().filter(|&rating| rating != NO_RATING))),
+        ("ties_error_rate".into(), share(NO_RATING)),
+    ];
+    named("eval", frequencies.chain(overall))
+}
+
+fn by_subset(observations: &[Observation], num_choices: usize) -> Metrics {
+    let mut subsets = BTreeMap::<&str, Vec<_>>::new();
+    observations.iter().for_each(|seen| subsets.entry(&seen.subset).or_default().push(seen));
+    let (mut values, mut official) =
+        (vec![("subset_count".into(), subsets.len() as f64)], Vec::new());
+    for (subset, own) in subsets {
+        let (choices, ties) = (Choices::new(own.iter().copied()), rated(own.iter().copied()));
+        let right = choices.right() + count(ties.iter().filter(|row| row.is_correct()));
+        values.push((format!("percent_correct_{subset}"), right / own.len() as f64));
+        let score = match subset {
+            ties::SUBSET => ties::score(&ties),
+            // No verdict earns what a guess would.
+            _ if BEST_OF_FOUR.contains(&subset) && num_choices == 4 => {
+                (right + 0.25 * (choices.total() - choices.with_verdict())) / choices.total()
+            }
+            _ => continue,
+        };
+        values.push((format!("rb2_score_{subset}"), score));
+        official.push(score);
+    }
+    if official.len() == BEST_OF_FOUR.len() + 1 {
+        values.push(("rb2_score".into(), mean(official)));
+    }
+    named("eval", values)
 }
 
 #[cfg(test)]
 mod tests {
+    use rollcage_proto::v1::ticket_result::Outcome;
     use rollcage_proto::v1::{Report, Scored};
     use serde_json::json;
 
@@ -225,13 +266,9 @@ mod tests {
             thought: false,
         };
         let replies = verdicts.clone().map(reply).collect();
-        let seen = Observation {
-            subset: subset.into(),
-            correct,
-            replies,
-            dataset_rows: 9,
-            unusable_rows: 2,
-        };
+        let asked = Asked::Choice { correct, replies };
+        let seen =
+            Observation { subset: subset.into(), asked, dataset_rows: 9, failed_requests: 0 };
         let scores = verdicts.map(|verdict| reward(verdict, correct)).collect();
         let report =
             Report { scores, observation_json: json!(seen).to_string(), ..Default::default() };
@@ -280,10 +317,23 @@ mod tests {
             ("percent_correct_y z", 1.0),
             ("format_error_rate", 0.25),
             ("wrong_answer_a_bias_rate", 0.5),
-            ("skipped_items", 3.0),
+            ("skipped_items", 1.0),
             ("total_items", 9.0),
         ] {
             assert_eq!(metrics[&format!("eval/{name}")], expected, "{name}");
         }
+    }
+
+    #[test]
+    fn a_judge_that_always_says_a_shows_its_position_bias() {
+        let bias = |verdict: fn(char) -> char| {
+            let results =
+                ['A', 'B', 'C', 'D'].map(|right| result("x", right, &verdict(right).to_string()));
+            let metrics = evaluation_metrics(&Options::default(), &results);
+            ["position_bias", "position_accuracy_A", "position_accuracy_C", "judgment_freq_A"]
+                .map(|name| metrics[&format!("eval/{name}")])
+        };
+        assert_eq!(bias(|_| 'A'), [0.1875f64.sqrt(), 1.0, 0.0, 1.0]);
+        assert_eq!(bias(|right| right), [0.0, 1.0, 1.0, 0.25]);
     }
 }

@@ -2,48 +2,110 @@
 //! the one that is known to be best.
 
 mod builtin;
+mod evaluation;
 mod items;
 mod metrics;
 mod options;
+mod pacing;
 mod prompt;
 #[cfg(test)]
 mod tests;
+mod ties;
 mod verdict;
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Arc;
+use std::time::Duration;
 
-pub(crate) use metrics::{evaluation_metrics, training_metrics};
-pub(crate) use options::Options;
 use rollcage_proto::derive_seed;
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::{
-    Chat, FinishReason, GenerateResponse, Profile, Report, Sampling, Scored, ScoredDataGroup,
+    Chat, ChatMessage, FinishReason, GenerateResponse, Profile, Report, Sampling, Scored,
+    ScoredDataGroup, TicketResult,
 };
-use serde_json::json;
+use serde_json::{Value, json};
+use tonic::{Code, Status};
 
-use self::items::{ItemSet, Purpose};
-use self::metrics::{Observation, Reply};
-use self::prompt::{Question, permutation};
-use self::verdict::{OPEN_THINK, reward, split_thinking, verdict};
+use self::items::{Item, ItemSet, Mode};
+use self::metrics::{Asked, Observation, Reply};
+use self::options::Options;
+use self::pacing::Pacer;
+use self::prompt::{Question, rating_messages};
+use self::verdict::{OPEN_THINK, letters, reward, split_thinking, verdict};
 use crate::LoadError;
-use crate::environment::{Context, Environment, RolloutError};
+use crate::data::{DataOptions, Order, Purpose, Row, permutation};
+use crate::environment::{Blueprint, Context, Environment, RolloutError, Scorer, messages_json};
+use crate::metrics::Metrics;
+use crate::options::{OptionsError, Reader};
 use crate::policy::Policy;
+use crate::sampling::SamplingOptions;
 
-pub(crate) struct Judging {
+pub(crate) fn read(reader: &mut Reader) -> Result<Arc<dyn Blueprint>, OptionsError> {
+    Ok(Arc::new(Options::read(reader)?))
+}
+
+impl Blueprint for Options {
+    fn load(&self, context: Context) -> Result<Box<dyn Environment>, LoadError> {
+        Ok(Box::new(Judging::load(self.clone(), context)?))
+    }
+
+    fn data(&self) -> Option<&DataOptions> {
+        Some(&self.data)
+    }
+
+    fn metrics(&self, purpose: Purpose, results: &[TicketResult]) -> Metrics {
+        match purpose {
+            Purpose::Training => metrics::training_metrics(self, results),
+            Purpose::Evaluation => metrics::evaluation_metrics(self, results),
+        }
+    }
+
+    fn replies(&self) -> Option<&SamplingOptions> {
+        Some(&self.replies)
+    }
+
+    fn generation_parameters(&self) -> Value {
+        let mut parameters = self.replies.evaluation_parameters();
+        parameters["thinking_mode"] = self.own.thinking_mode.into();
+        parameters
+    }
+
+    fn scorer(&self) -> Result<Box<dyn Scorer>, LoadError> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+/// An item is the correct letter as `answer`, and `thinking` if the mode is not the options'.
+#[tonic::async_trait]
+impl Scorer for Options {
+    async fn score(&self, item: &Row, completion: &str) -> Result<Value, LoadError> {
+        let (choices, answer) = (self.own.num_choices, item.text(&["answer"])?.unwrap_or_default());
+        let answer = letters(choices).find(|x| answer.trim().eq_ignore_ascii_case(&x.to_string()));
+        let answer = answer.ok_or_else(|| {
+            item.error(format!("the item's `answer` must be one of the first {choices} letters"))
+        })?;
+        let thinking = item.get("thinking")?.map_or(Some(self.own.thinking_mode), Value::as_bool);
+        let thinking = thinking.ok_or_else(|| item.error("`thinking` must be true or false"))?;
+        let verdict = verdict(&self.whole_reply(completion), choices, thinking);
+        Ok(json!({"reward": reward(verdict, answer)}))
+    }
+}
+
+struct Judging {
     options: Options,
     context: Context,
     seed: u64,
     training: ItemSet,
     held_out: ItemSet,
     notes: Vec<String>,
-    /// The latest epoch and its order of items.
-    order: Mutex<Option<(u64, Vec<usize>)>>,
+    order: Order,
+    pacer: Pacer,
 }
 
 /// A question's completions, scored.
 struct Judged {
     group: ScoredDataGroup,
     report: Report,
+    observation: Observation,
     prompt_text: String,
     /// Each reply as it was parsed, and its verdict.
     replies: Vec<(String, Option<char>)>,
@@ -53,43 +115,33 @@ fn shown(verdict: Option<char>) -> String {
     verdict.map_or("format_error".into(), String::from)
 }
 
+/// Whether the request itself is at fault, so that no attempt at it can work.
+fn is_refusal(status: &Status) -> bool {
+    matches!(status.code(), Code::OutOfRange | Code::InvalidArgument)
+}
+
 impl Judging {
-    pub(crate) fn load(options: Options, context: Context) -> Result<Self, LoadError> {
-        let load = |source: &Option<String>, purpose, choices, subsets| {
-            source.as_ref().map_or(Ok(ItemSet::default()), |source| {
-                ItemSet::load(source, purpose, choices, subsets)
-            })
-        };
-        let training = load(&options.train_dataset, Purpose::Training, options.num_choices, None)?;
-        let subsets = options.eval_categories.as_deref();
-        let held_out =
-            load(&options.eval_dataset, Purpose::Evaluation, options.eval_num_choices(), subsets)?;
-        let notes = [&training.note, &held_out.note]
-            .into_iter()
-            .filter(|note| !note.is_empty())
-            .cloned()
-            .collect();
+    fn load(options: Options, context: Context) -> Result<Self, LoadError> {
+        let seed = options.data.seed.unwrap_or(context.seed);
+        let rows = options.data.load(seed, builtin::rows)?;
+        let training = ItemSet::new(rows.training, Purpose::Training, &options)?;
+        let mut held_out = ItemSet::new(rows.held_out, Purpose::Evaluation, &options)?;
+        options.data.limit_held_out(&mut held_out.items, seed);
         Ok(Self {
-            seed: options.seed.unwrap_or(context.seed),
+            notes: training.note.iter().chain(&held_out.note).cloned().collect(),
+            order: Order::new(training.items.len(), seed),
+            pacer: Pacer::new(options.pacing.clone()),
             options,
             context,
+            seed,
             training,
             held_out,
-            notes,
-            order: Mutex::default(),
         })
     }
 
-    /// Each epoch visits every item once, in an order of its own.
     fn training_question(&self, number: u64) -> Option<Question<'_>> {
-        let items = &self.training.items;
-        let epoch = number.checked_div(items.len() as u64)?;
-        let mut latest = self.order.lock().unwrap_or_else(PoisonError::into_inner);
-        latest.take_if(|(known, _)| *known != epoch);
-        let (_, order) = latest.get_or_insert_with(|| {
-            (epoch, permutation(items.len(), derive_seed("items", &[self.seed, epoch])))
-        });
-        let item = &items[order[(number % items.len() as u64) as usize]];
+        let (epoch, index) = self.order.at(number)?;
+        let item = &self.training.items[index];
         // Each run of as many items as there are letters has every letter right once. Otherwise the
         // gradient of a small batch mostly chases whichever letter happened to be frequent in it.
         let choices = item.answers.len() as u64;
@@ -99,32 +151,44 @@ impl Judging {
         Some(Question::new(item, place, derive_seed("answers", &[self.seed, epoch, item.row])))
     }
 
-    fn held_out_question(&self, index: u64) -> Option<Question<'_>> {
-        let item = self.held_out.items.get(index as usize)?;
-        let place =
-            permutation(item.answers.len(), derive_seed("held-out places", &[self.seed, item.row]))
-                [0];
-        Some(Question::new(item, place, derive_seed("held-out answers", &[self.seed, item.row])))
+    fn held_out_question<'a>(&self, item: &'a Item) -> Question<'a> {
+        let places =
+            permutation(item.answers.len(), derive_seed("held-out places", &[self.seed, item.row]));
+        Question::new(item, places[0], derive_seed("held-out answers", &[self.seed, item.row]))
     }
 
-    async fn ask(
+    /// Every attempt has the same seed, so a retry changes no reply.
+    async fn request(
         &self,
-        question: &Question<'_>,
-        sampling: Sampling,
+        (messages, reply_prefix): (Vec<ChatMessage>, &str),
+        sampling: &Sampling,
         count: u32,
-        mut policy: Policy,
-    ) -> Result<Judged, RolloutError> {
-        let chat = Chat {
-            messages: question.messages(&self.options),
-            template_kwargs_json: policy
-                .template_kwargs([("enable_thinking", self.options.thinking_mode.into())]),
-            reply_prefix: self.options.reply_prefix().into(),
-        };
-        Ok(self.judge(
-            question,
-            &sampling,
-            policy.generate(Kind::Chat(chat), &sampling, count).await?,
-        ))
+        policy: &Policy,
+    ) -> Result<GenerateResponse, Status> {
+        let own = &self.options.own;
+        let template_kwargs_json =
+            policy.template_kwargs([("enable_thinking", own.thinking_mode.into())]);
+        let chat = Chat { messages, template_kwargs_json, reply_prefix: reply_prefix.into() };
+        for _ in 1..own.max_retries.get() {
+            match policy.clone().generate(Kind::Chat(chat.clone()), sampling, count).await {
+                Err(status) if !is_refusal(&status) => {
+                    tokio::time::sleep(Duration::from_secs_f64(own.retry_delay)).await;
+                }
+                answer => return answer,
+            }
+        }
+        policy.clone().generate(Kind::Chat(chat), sampling, count).await
+    }
+
+    /// A think block that the chat template left open is the start of the reply.
+    fn opening(&self, prompt_text: &str) -> &'static str {
+        let opened = self.options.own.thinking_mode && prompt_text.trim_end().ends_with(OPEN_THINK);
+        if opened { OPEN_THINK } else { "" }
+    }
+
+    fn observation(&self, item: &Item, asked: Asked) -> Observation {
+        let (subset, dataset_rows) = (item.subset.clone(), self.held_out.rows);
+        Observation { subset, asked, dataset_rows, failed_requests: 0 }
     }
 
     fn judge(
@@ -133,93 +197,103 @@ impl Judging {
         sampling: &Sampling,
         mut response: GenerateResponse,
     ) -> Judged {
-        let Options { thinking_mode, verdict_only, .. } = self.options;
-        let opened = thinking_mode && response.prompt_text.trim_end().ends_with(OPEN_THINK);
-        let (start, end) =
-            (if opened { OPEN_THINK } else { "" }, if verdict_only { "]]" } else { "" });
+        let (own, opening) = (&self.options.own, self.opening(&response.prompt_text));
         let total_limit = sampling.max_total_tokens.min(self.context.context_length) as usize;
         let limit = (self.context.reply_limit(sampling) as usize)
             .min(total_limit.saturating_sub(response.prompt.len()));
 
         let (mut replies, mut observed) = (Vec::new(), Vec::new());
         for completion in &mut response.completions {
+            let text = match &completion.trajectory {
+                Some(_) => format!("{opening}{}", self.options.whole_reply(&completion.text)),
+                None => String::new(),
+            };
             let trajectory = completion.trajectory.get_or_insert_default();
-            if verdict_only {
+            if own.verdict_only {
                 // The one token is the whole reply, so nothing was cut off.
                 trajectory.set_finish_reason(FinishReason::Stop);
             }
-            let text = format!("{start}{}{}{end}", self.options.reply_prefix(), completion.text);
-            let verdict = verdict(&text, question.answers.len(), thinking_mode);
+            let verdict = verdict(&text, question.answers.len(), own.thinking_mode);
             observed.push(Reply {
                 verdict,
                 tokens: trajectory.tokens.len(),
                 characters: text.chars().count(),
-                near_limit: !verdict_only && trajectory.tokens.len() * 100 > limit * 95,
+                near_limit: !own.verdict_only && trajectory.tokens.len() * 100 > limit * 95,
                 thought: split_thinking(&text)
                     .is_some_and(|(thinking, _)| !thinking.trim().is_empty()),
             });
             replies.push((text, verdict));
         }
-        let observation = Observation {
-            subset: question.item.subset.clone(),
-            correct: question.correct,
-            replies: observed,
-            dataset_rows: self.held_out.rows,
-            unusable_rows: self.held_out.skipped,
-        };
+        let asked = Asked::Choice { correct: question.correct, replies: observed };
         let scores =
-            replies.iter().map(|(_, verdict)| reward(*verdict, question.correct)).collect();
+            Vec::from_iter(replies.iter().map(|(_, v)| Some(reward(*v, question.correct))));
         let mut prompt_text = std::mem::take(&mut response.prompt_text);
-        prompt_text.truncate(prompt_text.rfind(start).unwrap_or(prompt_text.len()));
-        let (group, report) = self.context.scored(response, sampling, scores);
+        prompt_text.truncate(prompt_text.rfind(opening).unwrap_or(prompt_text.len()));
+        let (group, report) = self.context.scored(response, sampling, &scores);
         Judged {
             group,
-            report: Report { observation_json: json!(observation).to_string(), ..report },
+            report,
+            observation: self.observation(question.item, asked),
             prompt_text,
             replies,
         }
     }
-}
 
-fn missing_item() -> RolloutError {
-    RolloutError::Failed("this host has no such item; give every host the same data".into())
+    async fn ask(
+        &self,
+        question: &Question<'_>,
+        purpose: Purpose,
+        policy: &Policy,
+    ) -> Result<Judged, Status> {
+        let (options, sampling) = (&self.options, self.options.sampling(purpose));
+        let count = if purpose == Purpose::Training { options.replies.group_size } else { 1 };
+        let prompt = (question.messages(options), options.reply_prefix());
+        Ok(self.judge(question, &sampling, self.request(prompt, &sampling, count, policy).await?))
+    }
 }
 
 #[tonic::async_trait]
 impl Environment for Judging {
     fn profile(&self) -> Profile {
-        let group_size = if self.training.items.is_empty() { 0 } else { self.options.group_size };
-        Profile {
-            group_size,
-            weight: self.options.inference_weight,
-            max_group_bytes: self
-                .context
-                .max_group_bytes(&self.options.train_sampling(), group_size),
-            drop_flat_groups: self.options.ensure_scores_are_not_same,
-            evaluation_items: self.held_out.items.len() as u64,
-            min_batch_allocation: 0.0,
-        }
+        let items = [self.training.items.len(), self.held_out.items.len()];
+        self.options.replies.profile(self.context, &self.options.sampling(Purpose::Training), items)
     }
 
     fn notes(&self) -> &[String] {
         &self.notes
     }
 
+    fn preview(&self, purpose: Purpose, number: u64) -> Option<Value> {
+        let question = match (purpose, self.held_out.items.get(number as usize)) {
+            (Purpose::Training, _) => self.training_question(number)?,
+            (_, Some(item @ Item { mode: Mode::Choice, .. })) => self.held_out_question(item),
+            (_, Some(Item { mode: Mode::Ties { .. }, id, prompt, answers, .. })) => {
+                let messages = rating_messages(&self.options, prompt, &answers[0]);
+                return Some(json!({"messages": messages_json(&messages), "item": {"id": id}}));
+            }
+            _ => return None,
+        };
+        Some(json!({
+            "messages": messages_json(&question.messages(&self.options)),
+            "reply_prefix": self.options.reply_prefix(),
+            "item": {"id": question.item.id, "answer": question.correct},
+        }))
+    }
+
     async fn train(&self, number: u64, policy: Policy) -> Result<Scored, RolloutError> {
-        let (options, question) =
-            (&self.options, self.training_question(number).ok_or_else(missing_item)?);
-        let Judged { group, mut report, prompt_text, replies } =
-            self.ask(&question, options.train_sampling(), options.group_size, policy).await?;
-        let logged =
-            usize::try_from(options.num_rollouts_per_group_for_logging).unwrap_or(usize::MAX);
-        for (text, verdict) in replies.into_iter().take(logged) {
+        let question = self.training_question(number).ok_or_else(RolloutError::missing_item)?;
+        let _room = self.pacer.start_group(policy.worker_count()).await;
+        let Judged { group, mut report, observation, prompt_text, replies } =
+            self.ask(&question, Purpose::Training, &policy).await?;
+        report.observation_json = json!(observation).to_string();
+        for (text, verdict) in replies.into_iter().take(self.options.replies.logged_replies()) {
             let row = json!({
                 "full_text": format!("{prompt_text}{text}"),
                 "score": reward(verdict, question.correct),
                 "ground_truth": question.correct,
                 "predicted_judgment": shown(verdict),
                 "question_info": question.item.prompt,
-                "mode": if options.thinking_mode { "thinking" } else { "direct" },
+                "mode": if self.options.own.thinking_mode { "thinking" } else { "direct" },
                 "dataset_item_id": question.item.id,
             });
             report.samples_json.push(row.to_string());
@@ -228,34 +302,8 @@ impl Environment for Judging {
     }
 
     async fn evaluate(&self, item: u64, policy: Policy) -> Result<Report, RolloutError> {
-        let (options, question) =
-            (&self.options, self.held_out_question(item).ok_or_else(missing_item)?);
-        let Judged { group, mut report, replies, .. } =
-            self.ask(&question, options.eval_sampling(), 1, policy).await?;
-        for ((text, verdict), trajectory) in replies.into_iter().zip(group.trajectories) {
-            let asked = question
-                .messages(options)
-                .into_iter()
-                .map(|m| json!({"role": m.role, "content": m.content}));
-            let correct = verdict == Some(question.correct);
-            let row = json!({
-                "evaluation_mode": "choice",
-                "dataset_item_id": question.item.id,
-                "dataset_subset": question.item.subset,
-                "question": question.item.prompt,
-                "messages": Vec::from_iter(asked.chain([json!({"role": "assistant", "content": text})])),
-                "answer_choices": std::collections::BTreeMap::from_iter(question.answers.iter().copied()),
-                "num_choices": question.answers.len(),
-                "ground_truth": question.correct,
-                "predicted_judgment": shown(verdict),
-                "score": u8::from(correct),
-                "correct": correct,
-                "format_compliant": verdict.is_some(),
-                "finish_reason": if trajectory.is_truncated() { "length" } else { "stop" },
-                "thinking_mode": options.thinking_mode,
-            });
-            report.samples_json.push(row.to_string());
-        }
-        Ok(report)
+        let item = self.held_out.items.get(item as usize).ok_or_else(RolloutError::missing_item)?;
+        let _room = self.pacer.start_evaluation().await;
+        self.evaluate_item(item, &policy).await
     }
 }

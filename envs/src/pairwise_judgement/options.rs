@@ -1,161 +1,97 @@
 //! The environment's options. Their names are those of Atropos, where it has them.
 
-use std::num::NonZeroU64;
+use std::num::{NonZeroU32, NonZeroUsize};
 
-use rollcage_proto::MAX_KEPT_TOKENS;
 use rollcage_proto::v1::Sampling;
-use serde::{Deserialize, Serialize};
 
+use super::pacing::Pacing;
 use super::verdict::letters;
-use crate::environment::first_broken;
+use crate::data::{DataOptions, Purpose};
+use crate::options::{OptionsError, Reader, section};
+use crate::sampling::SamplingOptions;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, default)]
-pub(crate) struct Options {
-    pub(super) train_dataset: Option<String>,
-    pub(super) eval_dataset: Option<String>,
-    pub(super) num_choices: usize,
-    eval_num_choices: Option<usize>,
-    pub(super) thinking_mode: bool,
-    pub(super) verdict_only: bool,
-    reply_prefix: Option<String>,
-    pub(super) custom_judgment_prompt: Option<String>,
-    pub(super) custom_thinking_prompt: Option<String>,
-    pub(super) custom_system_prompt: Option<String>,
-    pub(super) seed: Option<u64>,
-    pub(super) group_size: u32,
-    rollout_temperature: f64,
-    rollout_top_k: Option<u32>,
-    rollout_top_p: Option<f64>,
-    eval_temperature: f64,
-    pub(super) train_max_tokens: u32,
-    pub(super) eval_max_tokens: u32,
-    pub(super) max_token_length: u32,
-    pub(super) ensure_scores_are_not_same: bool,
-    pub(super) inference_weight: f64,
-    steps_per_eval: NonZeroU64,
-    pub(super) eval_categories: Option<Vec<String>>,
-    /// -1 logs every completion.
-    pub(super) num_rollouts_per_group_for_logging: i64,
+const COLUMNS: [&str; 5] = ["prompt", "chosen", "rejected", "subset", "id"];
+
+section! {
+    pub(super) struct Own {
+        /// Answers shown, from 2 to 26
+        pub(super) num_choices: usize = 4,
+        /// The same in evaluation, if it differs
+        eval_num_choices: Option<usize> = None,
+        /// The verdict must follow one think block. Also sets the chat template's enable_thinking
+        pub(super) thinking_mode: bool = false,
+        /// Prefill `[[` and sample one letter: the quickest way to train
+        pub(super) verdict_only: bool = false,
+        /// Replaces that part of the system message
+        pub(super) custom_judgment_prompt: Option<String> = None,
+        /// Replaces that part of the system message
+        pub(super) custom_thinking_prompt: Option<String> = None,
+        /// The subsets to evaluate; all unless set
+        pub(super) eval_categories: Option<Vec<String>> = None,
+        /// The most answers rated in a Ties row. Every right one and one wrong one always stay
+        pub(super) max_ties_responses: NonZeroUsize = const { NonZeroUsize::new(100).unwrap() },
+        /// Attempts at a request that fails, in all
+        pub(super) max_retries: NonZeroU32 = const { NonZeroU32::new(3).unwrap() },
+        /// Seconds between them
+        pub(super) retry_delay: f64 = 1.0,
+    }
 }
 
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            train_dataset: None,
-            eval_dataset: None,
-            num_choices: 4,
-            eval_num_choices: None,
-            thinking_mode: false,
-            verdict_only: false,
-            reply_prefix: None,
-            custom_judgment_prompt: None,
-            custom_thinking_prompt: None,
-            custom_system_prompt: None,
-            seed: None,
-            group_size: 16,
-            rollout_temperature: 0.8,
-            rollout_top_k: None,
-            rollout_top_p: None,
-            eval_temperature: 0.0,
-            train_max_tokens: 4096,
-            eval_max_tokens: 4096,
-            max_token_length: 16384,
-            ensure_scores_are_not_same: true,
-            inference_weight: 1.0,
-            steps_per_eval: const { NonZeroU64::new(25).unwrap() },
-            eval_categories: None,
-            num_rollouts_per_group_for_logging: 1,
-        }
-    }
+#[derive(Clone, Debug, Default)]
+pub(super) struct Options {
+    pub(super) data: DataOptions,
+    pub(super) own: Own,
+    pub(super) replies: SamplingOptions,
+    pub(super) pacing: Pacing,
 }
 
 impl Options {
-    pub(crate) fn validate(&self) -> Result<(), String> {
-        let has_data = self.train_dataset.is_some() || self.eval_dataset.is_some();
-        let is_temperature = |value| (1e-3..=100.0).contains(&value);
-        first_broken(&[
-            ("train_dataset", has_data, "be set: a file, a folder or \"builtin:easy\""),
-            ("num_choices", (2..=26).contains(&self.num_choices), "be from 2 to 26"),
-            ("eval_num_choices", (2..=26).contains(&self.eval_num_choices()), "be from 2 to 26"),
-            (
-                "verdict_only",
-                !(self.verdict_only && self.thinking_mode),
-                "be false when thinking_mode is true",
-            ),
-            (
-                "verdict_only",
-                !(self.verdict_only && self.reply_prefix.is_some()),
-                "be false when reply_prefix is set",
-            ),
-            (
-                "group_size",
-                (2..=4096).contains(&self.group_size),
-                "be from 2 to 4096, since a reply is judged against its group; try 16",
-            ),
-            (
-                "rollout_temperature",
-                is_temperature(self.rollout_temperature),
-                "be from 0.001 to 100, since greedy replies do not differ",
-            ),
-            (
-                "rollout_top_k",
-                self.rollout_top_k.is_none_or(|k| (1..=MAX_KEPT_TOKENS).contains(&k)),
-                "be from 1 to 1024",
-            ),
-            (
-                "rollout_top_p",
-                self.rollout_top_p.is_none_or(|p| p > 0.0 && p <= 1.0),
-                "be above 0 and at most 1",
-            ),
-            (
-                "eval_temperature",
-                self.eval_temperature == 0.0 || is_temperature(self.eval_temperature),
-                "be 0, or from 0.001 to 100",
-            ),
-            ("max_token_length", self.max_token_length > 1, "be at least 2"),
-            ("inference_weight", self.inference_weight > 0.0, "be above 0"),
-            (
-                "num_rollouts_per_group_for_logging",
-                self.num_rollouts_per_group_for_logging >= -1,
-                "be -1 for all, or 0 or more",
-            ),
-        ])
+    pub(super) fn read(reader: &mut Reader) -> Result<Self, OptionsError> {
+        let options = Self {
+            data: DataOptions::read(reader, Some(&COLUMNS))?,
+            own: reader.read()?,
+            replies: SamplingOptions::read(reader)?,
+            pacing: Pacing::read(reader)?,
+        };
+        let Own { verdict_only, thinking_mode, retry_delay, .. } = options.own;
+        for (option, purpose) in
+            [("num_choices", Purpose::Training), ("eval_num_choices", Purpose::Evaluation)]
+        {
+            reader.require(option, (2..=26).contains(&options.choices(purpose)), "be from 2 to 26");
+        }
+        let has_prefix = options.replies.reply_prefix.is_some();
+        for (clashes, rule) in [
+            (thinking_mode, "be false when thinking_mode is true"),
+            (has_prefix, "be false when reply_prefix is set"),
+        ] {
+            reader.require("verdict_only", !(verdict_only && clashes), rule);
+        }
+        reader.require("retry_delay", (0.0..=3600.0).contains(&retry_delay), "be from 0 to 3600");
+        Ok(options)
     }
 
-    pub(crate) fn steps_per_eval(&self) -> Option<u64> {
-        self.eval_dataset.as_ref().map(|_| self.steps_per_eval.get())
-    }
-
-    pub(super) fn eval_num_choices(&self) -> usize {
-        self.eval_num_choices.unwrap_or(self.num_choices)
+    pub(super) fn choices(&self, purpose: Purpose) -> usize {
+        let in_evaluation = self.own.eval_num_choices.filter(|_| purpose == Purpose::Evaluation);
+        in_evaluation.unwrap_or(self.own.num_choices)
     }
 
     pub(super) fn reply_prefix(&self) -> &str {
-        if self.verdict_only { "[[" } else { self.reply_prefix.as_deref().unwrap_or_default() }
+        let own = self.replies.reply_prefix.as_deref().unwrap_or_default();
+        if self.own.verdict_only { "[[" } else { own }
     }
 
-    pub(super) fn train_sampling(&self) -> Sampling {
-        Sampling {
-            top_k: self.rollout_top_k,
-            top_p: self.rollout_top_p.filter(|&p| p < 1.0).map(|p| p as f32),
-            ..self.sampling(self.rollout_temperature, self.train_max_tokens, self.num_choices)
+    /// The whole reply to a choice, of which the policy wrote `sampled`.
+    pub(super) fn whole_reply(&self, sampled: &str) -> String {
+        format!("{}{sampled}{}", self.reply_prefix(), if self.own.verdict_only { "]]" } else { "" })
+    }
+
+    /// For a choice.
+    pub(super) fn sampling(&self, purpose: Purpose) -> Sampling {
+        let mut sampling = self.replies.sampling(purpose);
+        if self.own.verdict_only {
+            sampling.max_new_tokens = 1;
+            sampling.allowed_texts = letters(self.choices(purpose)).map(String::from).collect();
         }
-    }
-
-    pub(super) fn eval_sampling(&self) -> Sampling {
-        self.sampling(self.eval_temperature, self.eval_max_tokens, self.eval_num_choices())
-    }
-
-    fn sampling(&self, temperature: f64, max_tokens: u32, choices: usize) -> Sampling {
-        Sampling {
-            temperature: temperature as f32,
-            max_new_tokens: if self.verdict_only { 1 } else { max_tokens },
-            max_total_tokens: self.max_token_length,
-            allowed_texts: letters(if self.verdict_only { choices } else { 0 })
-                .map(String::from)
-                .collect(),
-            ..Default::default()
-        }
+        sampling
     }
 }

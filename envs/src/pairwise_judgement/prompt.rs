@@ -1,29 +1,24 @@
 //! What the judge is shown.
 
-use rand::SeedableRng;
-use rand::seq::SliceRandom;
-use rand_chacha::ChaCha8Rng;
 use rollcage_proto::v1::ChatMessage;
 
-use super::Options;
 use super::items::Item;
+use super::options::Options;
 use super::verdict::letters;
+use crate::data::permutation;
+use crate::environment::message;
 
 const THINKING_PROMPT: &str =
     "Reason for as long as you need, inside one <think></think> block. Give your reply after it.";
+const RATING_PROMPT: &str = "Judge impartially how helpful, relevant and accurate this answer is. It need not be \
+    deep or detailed. Explain your judgement briefly. Then end with a rating from 1 to 10, as a bare whole number \
+    with no Markdown and nothing after it.";
 
 /// An item with its answers in the order shown.
 pub(super) struct Question<'a> {
     pub(super) item: &'a Item,
     pub(super) answers: Vec<(char, &'a str)>,
     pub(super) correct: char,
-}
-
-/// `0..len` in an order drawn from `seed`.
-pub(super) fn permutation(len: usize, seed: u64) -> Vec<usize> {
-    let mut order: Vec<usize> = (0..len).collect();
-    order.shuffle(&mut ChaCha8Rng::seed_from_u64(seed));
-    order
 }
 
 impl<'a> Question<'a> {
@@ -43,24 +38,31 @@ impl<'a> Question<'a> {
         for (letter, answer) in &self.answers {
             user += &format!("\n<{letter}>{answer}</{letter}>");
         }
-        let message =
-            |role: &str, content| ChatMessage { role: role.into(), content, ..Default::default() };
         vec![message("system", system_prompt(options, self.answers.len())), message("user", user)]
     }
 }
 
+/// Asks for a rating of one answer.
+pub(super) fn rating_messages(options: &Options, question: &str, answer: &str) -> Vec<ChatMessage> {
+    let system = thinking_prompt(options).map(|prompt| message("system", prompt));
+    let user = format!("Question: {question}\n<answer>{answer}</answer>\n\n{RATING_PROMPT}");
+    system.into_iter().chain([message("user", user)]).collect()
+}
+
+fn thinking_prompt(options: &Options) -> Option<&str> {
+    let prompt = options.own.custom_thinking_prompt.as_deref().unwrap_or(THINKING_PROMPT);
+    options.own.thinking_mode.then_some(prompt)
+}
+
 fn system_prompt(options: &Options, choices: usize) -> String {
-    if let Some(custom) = &options.custom_system_prompt {
+    if let Some(custom) = &options.replies.custom_system_prompt {
         return custom.clone();
     }
     let judgment =
-        options.custom_judgment_prompt.clone().unwrap_or_else(|| judgment_prompt(choices));
-    match options.thinking_mode {
-        true => format!(
-            "{}\n\n{judgment}",
-            options.custom_thinking_prompt.as_deref().unwrap_or(THINKING_PROMPT)
-        ),
-        false => judgment,
+        options.own.custom_judgment_prompt.clone().unwrap_or_else(|| judgment_prompt(choices));
+    match thinking_prompt(options) {
+        Some(thinking) => format!("{thinking}\n\n{judgment}"),
+        None => judgment,
     }
 }
 

@@ -14,9 +14,13 @@ pub(super) fn split_thinking(reply: &str) -> Option<(&str, &str)> {
     reply.split_once(OPEN_THINK)?.1.split_once(CLOSE_THINK)
 }
 
+pub(super) fn judged_part(reply: &str, thinking: bool) -> Option<&str> {
+    if thinking { Some(split_thinking(reply)?.1) } else { Some(reply) }
+}
+
 /// The letter that every `[[X]]` in the judged part names. Marks that disagree are no verdict.
 pub(super) fn verdict(reply: &str, choices: usize, thinking: bool) -> Option<char> {
-    let judged = if thinking { split_thinking(reply)?.1 } else { reply };
+    let judged = judged_part(reply, thinking)?;
     let mut marked = letters(choices).filter(|letter| judged.contains(&format!("[[{letter}]]")));
     marked.next().filter(|_| marked.next().is_none())
 }

@@ -1,0 +1,180 @@
+//! A row as a programming task, in the shapes that common data sets use.
+
+use serde_json::Value;
+
+use crate::LoadError;
+use crate::data::{Row, field};
+
+pub(super) const COLUMNS: [&str; 13] = [
+    "test",
+    "test_list",
+    "test_setup_code",
+    "test_imports",
+    "entry_point",
+    "inputs",
+    "outputs",
+    "input_output",
+    "fn_name",
+    "language",
+    "files",
+    "test_command",
+    "solution_file",
+];
+
+pub(super) enum Task {
+    UnitTests(UnitTests),
+    /// Standard input, and the output that it should give.
+    Pairs(Vec<(String, String)>),
+    Project(Project),
+}
+
+pub(super) struct UnitTests {
+    /// The prompt, where it is code for the solution to complete.
+    pub(super) preamble: String,
+    pub(super) entry_point: Option<String>,
+    pub(super) setup: String,
+    pub(super) tests: Vec<String>,
+}
+
+pub(super) struct Project {
+    pub(super) files: Vec<(String, String)>,
+    pub(super) solution_file: String,
+    /// For `sh -c`.
+    pub(super) test_command: String,
+}
+
+fn texts(row: &Row, column: &str) -> Result<Vec<String>, LoadError> {
+    let Some(value) = row.structured(column)? else { return Ok(Vec::new()) };
+    let list = value.as_array().map_or(std::slice::from_ref(&*value), Vec::as_slice);
+    let texts: Option<Vec<_>> = list.iter().map(|text| text.as_str().map(str::to_owned)).collect();
+    let mut texts = texts
+        .ok_or_else(|| row.error(format!("`{column}` must be a string or a list of strings")))?;
+    texts.retain(|text| !text.trim().is_empty());
+    Ok(texts)
+}
+
+/// The name goes into Python source.
+fn identifier(row: &Row, name: String) -> Result<String, LoadError> {
+    let name = name.trim();
+    match name.chars().all(|c| c.is_alphanumeric() || c == '_') {
+        true => Ok(name.to_owned()),
+        false => Err(row.error(format!("`{name}` is not the name of a function"))),
+    }
+}
+
+impl Task {
+    pub(super) fn new(row: &Row) -> Result<Self, LoadError> {
+        if let Some(test_command) = row.text(&["test_command"])? {
+            return project(row, test_command).map(Self::Project);
+        }
+        if let Some(tests) = unit_tests(row)? {
+            return Ok(Self::UnitTests(tests));
+        }
+        // APPS keeps its cases as JSON in a string.
+        let nested = match row.structured("input_output")?.as_deref() {
+            Some(Value::String(text)) => serde_json::from_str(text).unwrap_or_default(),
+            other => other.cloned().unwrap_or_default(),
+        };
+        let part = |name| {
+            let own = row.structured(name)?.map(|value| value.into_owned());
+            Ok::<_, LoadError>(own.or_else(|| field(&nested, name).cloned()))
+        };
+        let (Some(Value::Array(inputs)), Some(Value::Array(outputs))) =
+            (part("inputs")?, part("outputs")?)
+        else {
+            return Err(row.error(
+                "the task has no tests; give it `test`, `test_list`, lists of `inputs` and `outputs`, or `test_command`",
+            ));
+        };
+        if inputs.len() != outputs.len() || inputs.is_empty() {
+            let (inputs, outputs) = (inputs.len(), outputs.len());
+            return Err(row.error(format!("it has {inputs} inputs and {outputs} outputs; give at least one pair, and whole pairs")));
+        }
+        let pairs = inputs.iter().zip(&outputs);
+        match part("fn_name")?.as_ref().and_then(Value::as_str).filter(|name| !name.is_empty()) {
+            None => Ok(Self::Pairs(
+                pairs.map(|(input, output)| (lines(input), lines(output))).collect(),
+            )),
+            Some(name) => Ok(Self::UnitTests(calls(identifier(row, name.into())?, pairs))),
+        }
+    }
+}
+
+fn lines(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Array(all) => Vec::from_iter(all.iter().map(lines)).join("\n"),
+        other => other.to_string(),
+    }
+}
+
+/// Cases that are a function's arguments and its result, which APPS often wraps in a list.
+fn calls<'a>(name: String, pairs: impl Iterator<Item = (&'a Value, &'a Value)>) -> UnitTests {
+    let setup = format!(
+        "import json as _json\n\
+         def _case(text):\n    \
+             arguments, expected = _json.loads(bytes.fromhex(text))\n    \
+             result = _json.loads(_json.dumps({name}(*arguments)))\n    \
+             assert expected in (result, [result])"
+    );
+    let tests = pairs.map(|pair| {
+        let case = serde_json::json!(pair).to_string();
+        format!("_case('{}')", String::from_iter(case.bytes().map(|byte| format!("{byte:02x}"))))
+    });
+    UnitTests { preamble: String::new(), entry_point: Some(name), setup, tests: tests.collect() }
+}
+
+fn unit_tests(row: &Row) -> Result<Option<UnitTests>, LoadError> {
+    let mut tests = texts(row, "test_list")?;
+    if tests.is_empty() {
+        tests = texts(row, "test")?;
+    }
+    if tests.is_empty() {
+        return Ok(None);
+    }
+    let entry_point = row.text(&["entry_point"])?.map(|name| identifier(row, name)).transpose()?;
+    let mut preamble = String::new();
+    if let Some(name) = &entry_point {
+        let defines = |code: &str, name: &str| {
+            code.lines().any(|line| line.starts_with(&format!("def {name}(")))
+        };
+        for test in tests.iter_mut().filter(|test| defines(test, "check")) {
+            *test += &format!("\ncheck({name})");
+        }
+        let prompt = row.get("prompt")?.and_then(Value::as_str);
+        preamble.extend(prompt.filter(|prompt| defines(prompt, name) && is_source(prompt)));
+    }
+    let setup = [texts(row, "test_imports")?, texts(row, "test_setup_code")?].concat().join("\n");
+    Ok(Some(UnitTests { preamble, entry_point, setup, tests }))
+}
+
+/// As against prose that quotes a signature.
+fn is_source(prompt: &str) -> bool {
+    let first = prompt.lines().find(|line| !line.trim().is_empty()).unwrap_or_default();
+    let openings = ["def ", "class ", "import ", "from ", "#", "@", "\"\"\"", "'''"];
+    !prompt.contains("\n```")
+        && (openings.iter().any(|opening| first.starts_with(opening)) || first.contains(" = "))
+}
+
+fn project(row: &Row, test_command: String) -> Result<Project, LoadError> {
+    let solution_file = row.text(&["solution_file"])?.unwrap_or_else(|| "solution.py".into());
+    let table = row.structured("files")?;
+    let files = table.as_deref().map_or(Some(Vec::new()), |table| {
+        // Parquet gives every row the names of all rows' files, with null for the absent ones.
+        let present = table.as_object()?.iter().filter(|(_, text)| !text.is_null());
+        present.map(|(name, text)| Some((name.clone(), text.as_str()?.to_owned()))).collect()
+    });
+    let files = files.ok_or_else(|| row.error("`files` must be an object from path to text"))?;
+    let names = Vec::from_iter(files.iter().map(|(name, _)| name).chain([&solution_file]));
+    match names
+        .into_iter()
+        .find(|name| name.is_empty() || !rollcage_hub::stays_inside(name))
+        .cloned()
+    {
+        Some(name) => {
+            Err(row
+                .error(format!("the file `{name}` must have a relative path with no `..` or `./`")))
+        }
+        None => Ok(Project { files, solution_file, test_command }),
+    }
+}

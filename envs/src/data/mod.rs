@@ -1,0 +1,196 @@
+//! The one reader of items, for every environment.
+//!
+//! - `source` finds the files, here or on the hub; `formats` turns one into `row`s.
+//! - `order` is the seeded order in which training visits them.
+
+mod formats;
+mod order;
+mod row;
+mod source;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::num::{NonZeroU64, NonZeroUsize};
+
+pub(crate) use formats::read_file;
+pub(crate) use order::{Order, permutation};
+use rollcage_proto::derive_seed;
+pub(crate) use row::{Row, conversation, field};
+use serde_json::Value;
+
+use crate::LoadError;
+use crate::options::{OptionsError, Reader, section};
+
+/// The name of a type's generated demonstration items.
+pub(crate) const BUILT_IN: &str = "builtin:easy";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Training,
+    Evaluation,
+}
+
+impl Purpose {
+    pub(crate) fn adjective(self) -> &'static str {
+        if self == Self::Training { "training" } else { "held-out" }
+    }
+}
+
+/// Generated rows, of which the first few are held out.
+pub(crate) struct BuiltIn {
+    pub(crate) rows: Vec<Value>,
+    pub(crate) held_out: usize,
+}
+
+section! {
+    pub(crate) struct DataOptions {
+        /// A file, a folder, a pattern with `*`, `hf://datasets/OWNER/NAME`, or `builtin:easy`
+        pub(crate) train_dataset: Option<String> = None,
+        /// The held-out items, in the same forms. Without any there is no evaluation
+        pub(crate) eval_dataset: Option<String> = None,
+        /// In place of eval_dataset, hold out this share of train_dataset
+        eval_split: Option<f64> = None,
+        /// Evaluate on a fixed random sample of this many items
+        max_eval_items: Option<NonZeroUsize> = None,
+        /// The data's own name for a column, as in `{ answer = "reward_model.ground_truth" }`
+        columns: BTreeMap<String, String> = BTreeMap::new(),
+        /// Drives shuffling and splits; the run's seed unless set
+        pub(crate) seed: Option<u64> = None,
+        /// Steps between evaluations. The untrained model and the last step are evaluated too
+        steps_per_eval: NonZeroU64 = const { NonZeroU64::new(25).unwrap() },
+    }
+}
+
+/// An environment's rows. A set that was not asked for is `None`.
+pub(crate) struct Rows {
+    pub(crate) training: Option<RowSet>,
+    pub(crate) held_out: Option<RowSet>,
+}
+
+pub(crate) struct RowSet {
+    /// Where they came from, for messages.
+    pub(crate) source: String,
+    pub(crate) rows: Vec<Row>,
+}
+
+impl DataOptions {
+    /// `columns` are those that the environment reads; `None` is any.
+    pub(crate) fn read(
+        reader: &mut Reader,
+        columns: Option<&[&str]>,
+    ) -> Result<Self, OptionsError> {
+        let options: Self = reader.read()?;
+        if let Some(share) = options.eval_split {
+            reader.require("eval_split", share > 0.0 && share < 1.0, "be above 0 and below 1");
+            reader.require(
+                "eval_split",
+                options.train_dataset.is_some() && options.eval_dataset.is_none(),
+                "be set with train_dataset and without eval_dataset",
+            );
+        }
+        for (name, known) in options.columns.keys().filter_map(|name| Some((name, columns?))) {
+            let rule = format!("be a column that this type reads: {}", known.join(", "));
+            reader.require(&format!("columns.{name}"), known.contains(&&name[..]), &rule);
+        }
+        Ok(options)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.train_dataset.is_none() && self.eval_dataset.is_none()
+    }
+
+    pub(crate) fn steps_per_eval(&self) -> Option<u64> {
+        (self.eval_dataset.is_some() || self.eval_split.is_some())
+            .then_some(self.steps_per_eval.get())
+    }
+
+    pub(crate) fn load(
+        &self,
+        seed: u64,
+        built_in: impl Fn() -> BuiltIn,
+    ) -> Result<Rows, LoadError> {
+        let read = |source: &Option<String>, purpose| {
+            source.as_ref().map(|source| self.rows(source, purpose, &built_in)).transpose()
+        };
+        let mut training = read(&self.train_dataset, Purpose::Training)?;
+        let mut held_out = read(&self.eval_dataset, Purpose::Evaluation)?;
+        if let (Some(RowSet { source, rows }), Some(share)) = (&mut training, self.eval_split) {
+            let count = (rows.len() as f64 * share).round().max(1.0) as usize;
+            if count >= rows.len() {
+                return Err(LoadError(format!(
+                    "eval_split leaves none of the {} rows of {source} to train on; lower it",
+                    rows.len()
+                )));
+            }
+            let rows = draw(rows, count, derive_seed("split", &[seed]));
+            held_out = Some(RowSet { source: source.clone(), rows });
+        }
+        Ok(Rows { training, held_out })
+    }
+
+    /// Applies `max_eval_items`.
+    pub(crate) fn limit_held_out<T>(&self, items: &mut Vec<T>, seed: u64) {
+        if let Some(count) = self.max_eval_items {
+            *items = draw(items, count.get(), derive_seed("held-out sample", &[seed]));
+        }
+    }
+
+    /// Applies `columns`, and says which of them `row` has.
+    pub(crate) fn map_columns(&self, row: &mut Row) -> Result<Vec<bool>, LoadError> {
+        let found = self.columns.values().map(|path| Ok(row.at_path(path)?.cloned()));
+        let found = found.collect::<Result<Vec<_>, LoadError>>()?;
+        let set =
+            |(name, value): (&String, Option<Value>)| value.map(|v| row.set(name, v)).is_some();
+        Ok(self.columns.keys().zip(found).map(set).collect())
+    }
+
+    fn rows(
+        &self,
+        source: &str,
+        purpose: Purpose,
+        built_in: impl Fn() -> BuiltIn,
+    ) -> Result<RowSet, LoadError> {
+        let (mut rows, mut wanted, mut description) =
+            (Vec::new(), 0..usize::MAX, source.to_owned());
+        if source == BUILT_IN {
+            let BuiltIn { rows: values, held_out } = built_in();
+            rows = formats::listed(values, &row::Origin::new(source, false))?;
+            wanted = if purpose == Purpose::Training { held_out..usize::MAX } else { 0..held_out };
+        } else {
+            let files = source::files(source, purpose)?;
+            match &files[..] {
+                [only] => description.clone_from(&only.label),
+                [first, rest @ ..] => {
+                    description = format!("{} and {} more", first.label, rest.len())
+                }
+                [] => {}
+            }
+            for file in files {
+                rows.extend(read_file(&file.path, &file.label)?);
+            }
+        }
+        if rows.is_empty() {
+            return Err(LoadError(format!("{description} has no rows")));
+        }
+        let mut seen = vec![false; self.columns.len()];
+        for (number, row) in (0..).zip(&mut rows) {
+            row.number = number;
+            seen.iter_mut().zip(self.map_columns(row)?).for_each(|(seen, has)| *seen |= has);
+        }
+        if let Some(((name, path), _)) = self.columns.iter().zip(seen).find(|(_, seen)| !seen) {
+            return Err(LoadError(format!(
+                "no row of {description} has the column `{path}`; set columns.{name} to one of: {}",
+                rows[0].column_names()
+            )));
+        }
+        rows.retain(|row| wanted.contains(&(row.number as usize)));
+        Ok(RowSet { source: description, rows })
+    }
+}
+
+/// Takes `count` items out at random. Both parts keep their order.
+fn draw<T>(items: &mut Vec<T>, count: usize, seed: u64) -> Vec<T> {
+    let mut ranks = permutation(items.len(), seed).into_iter();
+    items.extract_if(.., |_| ranks.next().is_some_and(|rank| rank < count)).collect()
+}

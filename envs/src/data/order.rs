@@ -1,0 +1,39 @@
+//! Which item a ticket's number means. It needs no saved state, so it survives any restart.
+
+use std::sync::{Mutex, PoisonError};
+
+use rand::SeedableRng;
+use rand::seq::SliceRandom;
+use rand_chacha::ChaCha8Rng;
+use rollcage_proto::derive_seed;
+
+/// `0..len` in an order drawn from `seed`.
+pub(crate) fn permutation(len: usize, seed: u64) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..len).collect();
+    order.shuffle(&mut ChaCha8Rng::seed_from_u64(seed));
+    order
+}
+
+/// Each epoch visits every item once, in an order of its own.
+pub(crate) struct Order {
+    len: usize,
+    seed: u64,
+    latest: Mutex<Option<(u64, Vec<usize>)>>,
+}
+
+impl Order {
+    pub(crate) fn new(len: usize, seed: u64) -> Self {
+        Self { len, seed, latest: Mutex::default() }
+    }
+
+    /// The epoch, and the item's index. `None` when there are no items.
+    pub(crate) fn at(&self, number: u64) -> Option<(u64, usize)> {
+        let epoch = number.checked_div(self.len as u64)?;
+        let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        latest.take_if(|(known, _)| *known != epoch);
+        let (_, order) = latest.get_or_insert_with(|| {
+            (epoch, permutation(self.len, derive_seed("items", &[self.seed, epoch])))
+        });
+        Some((epoch, order[(number % self.len as u64) as usize]))
+    }
+}

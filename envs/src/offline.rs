@@ -1,0 +1,52 @@
+//! Looking at an environment's items and rewards, with no model and no server.
+
+use std::path::Path;
+
+use futures::{Stream, StreamExt, stream};
+use serde_json::Value;
+
+use crate::data::{Purpose, Row, read_file};
+use crate::environment::{Context, Scorer};
+use crate::{EnvironmentOptions, LoadError};
+
+/// Enough to keep every core, or a judge's endpoint, busy.
+const SCORED_AT_ONCE: usize = 256;
+
+impl EnvironmentOptions {
+    /// The first `count` training items of a run with seed 0, or held-out items if there are no
+    /// others. What there is to say about the data is logged.
+    pub fn preview(&self, count: u64) -> Result<Vec<Value>, LoadError> {
+        let environment = self.load(Context { seed: 0, context_length: u32::MAX })?;
+        environment.notes().iter().for_each(|note| tracing::info!("{note}"));
+        let (purpose, numbers) = match environment.profile() {
+            profile if profile.group_size == 0 => (Purpose::Evaluation, profile.evaluation_items),
+            _ => (Purpose::Training, count),
+        };
+        let items = (0..numbers).filter_map(|number| environment.preview(purpose, number));
+        Ok(items.take(count as usize).collect())
+    }
+
+    /// For each row of `file`, which has an `item` and a `completion`, an object with `reward` in it.
+    pub fn score(
+        &self,
+        file: &Path,
+    ) -> Result<impl Stream<Item = Result<Value, LoadError>>, LoadError> {
+        let rows = read_file(file, &file.display().to_string())?;
+        let scorer = std::sync::Arc::<dyn Scorer>::from(self.blueprint.scorer()?);
+        let scores = stream::iter(rows).map(move |row| {
+            let scorer = scorer.clone();
+            async move {
+                let (item, completion) = self.case(&row)?;
+                scorer.score(&item, completion).await
+            }
+        });
+        Ok(scores.buffered(SCORED_AT_ONCE))
+    }
+
+    fn case<'a>(&self, row: &'a Row) -> Result<(Row, &'a str), LoadError> {
+        let mut item = row.inner("item")?;
+        self.blueprint.data().map(|data| data.map_columns(&mut item)).transpose()?;
+        let completion = row.get("completion")?.and_then(Value::as_str);
+        Ok((item, completion.ok_or_else(|| row.error("`completion` must be a string"))?))
+    }
+}

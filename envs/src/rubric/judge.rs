@@ -1,0 +1,230 @@
+//! Getting a verdict out of a judge model, wherever it runs.
+
+use std::num::{NonZeroU16, NonZeroU32};
+use std::time::Duration;
+
+use rollcage_proto::client::is_transient;
+use rollcage_proto::v1::prompt::Kind;
+use rollcage_proto::v1::{Chat, ChatMessage, Completion, Sampling};
+use serde_json::json;
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+
+use super::endpoint::Endpoint;
+use crate::LoadError;
+use crate::environment::messages_json;
+use crate::options::{OptionsError, Reader, TIMEOUT_RULE, is_timeout, section};
+use crate::policy::Policy;
+use crate::reply::after_thinking;
+
+/// A greedy judge that gave no verdict would give none again.
+const RETRY_TEMPERATURE: f32 = 0.7;
+const LONGEST_WAIT: Duration = Duration::from_secs(300);
+
+section! {
+    pub(super) struct JudgeOptions {
+        /// An OpenAI-compatible endpoint, such as http://localhost:8080/v1
+        judge_url: Option<String> = None,
+        /// The model to ask it for
+        judge_model: Option<String> = None,
+        /// The environment variable that holds its API key
+        judge_key_variable: Option<String> = None,
+        /// An inference worker's gRPC address. With neither address, the run's untrained model judges
+        judge_worker: Option<String> = None,
+        /// Prefill `[[` and take the likeliest verdict, which a small judge needs. Not with judge_url
+        judge_verdict_only: bool = false,
+        /// The longest that the judge's reply may be
+        judge_max_tokens: NonZeroU32 = const { NonZeroU32::new(1024).unwrap() },
+        /// Requests in flight on a host
+        judge_concurrency: NonZeroU16 = const { NonZeroU16::new(16).unwrap() },
+        /// For one request
+        timeout_seconds: f64 = 120.0,
+        /// Attempts at a verdict, in all
+        max_retries: NonZeroU32 = const { NonZeroU32::new(3).unwrap() },
+        /// Seconds before the second attempt. They double after that, and Retry-After wins
+        retry_delay: f64 = 1.0,
+    }
+}
+
+pub(super) struct Failure {
+    pub(super) why: String,
+    /// Whether another attempt may work.
+    pub(super) may_pass: bool,
+    /// How long the judge asked to be left alone.
+    pub(super) wait: Option<Duration>,
+}
+
+impl Failure {
+    pub(super) fn passing(why: String) -> Self {
+        Self { why, may_pass: true, wait: None }
+    }
+}
+
+impl JudgeOptions {
+    pub(super) fn read(reader: &mut Reader) -> Result<Self, OptionsError> {
+        let options: Self = reader.read()?;
+        let (url, worker) = (options.judge_url.as_deref(), options.judge_worker.as_deref());
+        let is_http = |url: &str| url.starts_with("http://") || url.starts_with("https://");
+        // Building a client needs a runtime, which the reading of options does not have.
+        let is_grpc =
+            |url: &str| url.parse::<tonic::transport::Uri>().is_ok() && !url.starts_with("https");
+        for (option, holds, rule) in [
+            ("judge_url", url.is_none_or(is_http), "start with http:// or https://"),
+            (
+                "judge_model",
+                url.is_some() == options.judge_model.is_some(),
+                "be set with judge_url, and only with it",
+            ),
+            (
+                "judge_key_variable",
+                url.is_some() || options.judge_key_variable.is_none(),
+                "be set only with judge_url",
+            ),
+            (
+                "judge_worker",
+                url.is_none() || worker.is_none(),
+                "be left out when judge_url is set",
+            ),
+            ("judge_worker", worker.is_none_or(is_grpc), "be like http://127.0.0.1:50052"),
+            (
+                "judge_verdict_only",
+                url.is_none() || !options.judge_verdict_only,
+                "be false when judge_url is set",
+            ),
+            ("timeout_seconds", is_timeout(options.timeout_seconds), TIMEOUT_RULE),
+            ("retry_delay", (0.0..=3600.0).contains(&options.retry_delay), "be from 0 to 3600"),
+        ] {
+            reader.require(option, holds, rule);
+        }
+        Ok(options)
+    }
+
+    pub(super) fn load(&self) -> Result<Judge, LoadError> {
+        let (timeout, key) =
+            (Duration::from_secs_f64(self.timeout_seconds), self.judge_key_variable.as_deref());
+        Ok(Judge {
+            endpoint: self
+                .judge_url
+                .as_deref()
+                .map(|url| Endpoint::new(url, key, timeout))
+                .transpose()?,
+            worker: self.judge_worker.as_deref().map(Policy::of_worker),
+            turns: Semaphore::new(self.judge_concurrency.get().into()),
+            timeout,
+            options: self.clone(),
+        })
+    }
+}
+
+pub(super) struct Judge {
+    options: JudgeOptions,
+    endpoint: Option<Endpoint>,
+    worker: Option<Policy>,
+    turns: Semaphore,
+    timeout: Duration,
+}
+
+/// The judge's last mark, if nothing but punctuation follows it. An earlier one may be a quotation.
+fn final_mark(reply: &str, marks: &[&str]) -> Option<usize> {
+    let (before, after) = after_thinking(reply).rsplit_once("]]")?;
+    let mark = before.rsplit_once("[[")?.1;
+    marks.iter().position(|known| *known == mark).filter(|_| !after.contains(char::is_alphanumeric))
+}
+
+impl Judge {
+    /// Which of `marks` the judge ends with. `policy` is the run's, if there is a run.
+    pub(super) async fn verdict(
+        &self,
+        messages: &[ChatMessage],
+        marks: &[&str],
+        policy: Option<&Policy>,
+    ) -> Result<usize, String> {
+        // Held through the waits too, so that a judge that asks for a pause gets one.
+        let _turn = self.turns.acquire().await;
+        let (mut delay, mut temperature) = (Duration::from_secs_f64(self.options.retry_delay), 0.0);
+        let mut attempts = 0;
+        loop {
+            attempts += 1;
+            let reply = match &self.endpoint {
+                Some(endpoint) => self.ask_endpoint(endpoint.clone(), messages, temperature).await,
+                None => {
+                    let worker = self.worker.clone().or_else(|| policy.map(Policy::untrained));
+                    let worker = worker
+                        .ok_or("there is no judge outside a run; set judge_url or judge_worker")?;
+                    self.ask_worker(worker.fork(attempts as usize), messages, marks, temperature)
+                        .await
+                }
+            };
+            let failure = match reply.map(|reply| reply.map(|text| final_mark(&text, marks))) {
+                Ok(Some(Some(verdict))) => return Ok(verdict),
+                Ok(unread) => {
+                    temperature = RETRY_TEMPERATURE;
+                    let why = match unread {
+                        Some(_) => "the judge's reply did not end with a verdict",
+                        None => "the judge's reply was cut off; raise judge_max_tokens",
+                    };
+                    Failure { wait: Some(Duration::ZERO), ..Failure::passing(why.into()) }
+                }
+                Err(failure) => failure,
+            };
+            if !failure.may_pass || attempts == self.options.max_retries.get() {
+                return Err(failure.why);
+            }
+            sleep(failure.wait.unwrap_or(delay).min(LONGEST_WAIT)).await;
+            delay = delay.saturating_mul(2);
+        }
+    }
+
+    async fn ask_endpoint(
+        &self,
+        endpoint: Endpoint,
+        messages: &[ChatMessage],
+        temperature: f32,
+    ) -> Result<Option<String>, Failure> {
+        let body = json!({
+            "model": self.options.judge_model,
+            "messages": messages_json(messages),
+            "temperature": temperature,
+            "max_tokens": self.options.judge_max_tokens,
+        });
+        let answer = tokio::task::spawn_blocking(move || endpoint.complete(&body)).await;
+        answer.map_err(|error| Failure::passing(error.to_string()))?
+    }
+
+    async fn ask_worker(
+        &self,
+        mut worker: Policy,
+        messages: &[ChatMessage],
+        marks: &[&str],
+        temperature: f32,
+    ) -> Result<Option<String>, Failure> {
+        let mut chat = Chat { messages: messages.into(), ..Default::default() };
+        let mut sampling = Sampling {
+            temperature,
+            max_new_tokens: self.options.judge_max_tokens.get(),
+            ..Default::default()
+        };
+        let verdict_only = self.options.judge_verdict_only;
+        if verdict_only {
+            chat.template_kwargs_json = json!({"enable_thinking": false}).to_string();
+            (chat.reply_prefix, sampling.max_new_tokens) = ("[[".into(), 1);
+            sampling.allowed_texts = marks.iter().map(|&mark| mark.into()).collect();
+        }
+        let answer = timeout(self.timeout, worker.generate(Kind::Chat(chat), &sampling, 1)).await;
+        let late = |_| {
+            Failure::passing(format!(
+                "the judge gave no answer in {:?}; check its worker, or raise timeout_seconds",
+                self.timeout
+            ))
+        };
+        let mut response = answer.map_err(late)?.map_err(|status| Failure {
+            may_pass: is_transient(&status),
+            ..Failure::passing(format!("the judge's worker refused: {}", status.message()))
+        })?;
+        let Completion { trajectory, text } = response.completions.pop().unwrap_or_default();
+        Ok(match verdict_only {
+            true => Some(format!("[[{text}]]")),
+            false => Some(text).filter(|_| !trajectory.unwrap_or_default().is_truncated()),
+        })
+    }
+}

@@ -1,0 +1,41 @@
+//! Generated questions with short answers, for trying a reward before there is data for it.
+
+use serde_json::json;
+
+use crate::data::BuiltIn;
+
+const HELD_OUT: usize = 16;
+const THINGS: [&str; 24] = [
+    "a river",
+    "a piano",
+    "a bridge",
+    "a volcano",
+    "a library",
+    "a bicycle",
+    "a glacier",
+    "a compass",
+    "a lighthouse",
+    "a telescope",
+    "a desert",
+    "a windmill",
+    "a beehive",
+    "a submarine",
+    "a forest",
+    "a clock",
+    "a harbour",
+    "a magnet",
+    "a rainbow",
+    "a camera",
+    "an island",
+    "an engine",
+    "an orchard",
+    "a kite",
+];
+const FORMS: [&str; 4] =
+    ["What is {}?", "Describe {}.", "Tell me about {}.", "Explain {} to a child."];
+
+/// The things that are held out appear in no training question.
+pub(super) fn questions() -> BuiltIn {
+    let prompts = THINGS.iter().flat_map(|thing| FORMS.map(|form| form.replace("{}", thing)));
+    BuiltIn { rows: prompts.map(|prompt| json!({"prompt": prompt})).collect(), held_out: HELD_OUT }
+}

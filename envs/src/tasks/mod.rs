@@ -1,0 +1,297 @@
+//! The environment for any task that is a prompt and a [`Reward`].
+//!
+//! - `prompt` opens an episode and `episode` carries it through its tool calls.
+//! - `reward` scores it, and `metrics` sums up a round.
+
+mod builtin;
+mod episode;
+mod metrics;
+mod prompt;
+mod reward;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+pub(crate) use episode::Tool;
+use futures::future::try_join_all;
+pub(crate) use reward::{Attempt, Grade, ReadReward, Reward, RewardOptions};
+use rollcage_proto::v1::prompt::Kind;
+use rollcage_proto::v1::{
+    Chat, ChatMessage, Completion, Profile, Report, Sampling, Scored, TicketResult,
+};
+use serde_json::{Value, json};
+
+use self::episode::Episode;
+use self::metrics::{Observation, Reply};
+use self::reward::{Sum, SumOptions};
+use crate::LoadError;
+use crate::data::{DataOptions, Order, Purpose, Row, RowSet};
+use crate::environment::{
+    Blueprint, Context, Environment, RolloutError, Scorer, finish_reason, message, messages_json,
+};
+use crate::metrics::Metrics;
+use crate::options::{OptionsError, Reader};
+use crate::policy::Policy;
+use crate::sampling::SamplingOptions;
+
+#[derive(Clone, Debug)]
+struct Options {
+    rewards: SumOptions,
+    data: DataOptions,
+    replies: SamplingOptions,
+}
+
+pub(crate) fn read(
+    kind: &str,
+    read: ReadReward,
+    reader: &mut Reader,
+) -> Result<Arc<dyn Blueprint>, OptionsError> {
+    let rewards = SumOptions::read(kind, read, reader)?;
+    let columns = rewards.columns().map(|own| [&["prompt", "id", "subset"], &own[..]].concat());
+    let data = DataOptions::read(reader, columns.as_deref())?;
+    Ok(Arc::new(Options { data, replies: SamplingOptions::read(reader)?, rewards }))
+}
+
+impl Blueprint for Options {
+    fn load(&self, context: Context) -> Result<Box<dyn Environment>, LoadError> {
+        let seed = self.data.seed.unwrap_or(context.seed);
+        let rows = self.data.load(seed, || self.rewards.own().built_in())?;
+        let (sum, mut notes) = (self.rewards.load()?, Vec::new());
+        let mut items = |set: Option<RowSet>, purpose: Purpose| {
+            let Some(RowSet { source, rows }) = set else { return Ok(Vec::new()) };
+            let items = rows.into_iter().map(|row| self.item(row, &sum));
+            let mut items = items.collect::<Result<Vec<_>, LoadError>>()?;
+            if purpose == Purpose::Evaluation {
+                self.data.limit_held_out(&mut items, seed);
+            }
+            notes.push(format!("{} {} items from {source}", items.len(), purpose.adjective()));
+            Ok::<_, LoadError>(items)
+        };
+        let training = items(rows.training, Purpose::Training)?;
+        let held_out = items(rows.held_out, Purpose::Evaluation)?;
+        let (replies, order) = (self.replies.clone(), Order::new(training.len(), seed));
+        Ok(Box::new(Tasks { replies, context, sum, training, held_out, order, notes }))
+    }
+
+    fn data(&self) -> Option<&DataOptions> {
+        Some(&self.data)
+    }
+
+    fn metrics(&self, purpose: Purpose, results: &[TicketResult]) -> Metrics {
+        metrics::metrics(purpose, results)
+    }
+
+    fn replies(&self) -> Option<&SamplingOptions> {
+        Some(&self.replies)
+    }
+
+    fn scorer(&self) -> Result<Box<dyn Scorer>, LoadError> {
+        let prefix = self.replies.reply_prefix.clone().unwrap_or_default();
+        Ok(Box::new(Offline { sum: self.rewards.load()?, prefix }))
+    }
+}
+
+impl Options {
+    fn item(&self, row: Row, sum: &Sum) -> Result<Item, LoadError> {
+        let messages =
+            prompt::opening(&row, sum.own(), self.replies.custom_system_prompt.as_deref())?;
+        sum.check(&row)?;
+        Ok(Item { id: row.id()?, subset: row.subset()?, messages, row })
+    }
+}
+
+struct Offline {
+    sum: Sum,
+    prefix: String,
+}
+
+#[tonic::async_trait]
+impl Scorer for Offline {
+    async fn score(&self, item: &Row, completion: &str) -> Result<Value, LoadError> {
+        self.sum.check(item)?;
+        let messages = prompt::stated(item, self.sum.own())?.unwrap_or_default();
+        let reply = format!("{}{completion}", self.prefix);
+        let attempt = Attempt { row: item, messages: &messages, reply: &reply, policy: None };
+        Ok(match self.sum.grade(&attempt).await {
+            Ok(grade) => json!(grade),
+            Err(why) => json!({"reward": null, "error": why}),
+        })
+    }
+}
+
+struct Item {
+    row: Row,
+    id: String,
+    subset: String,
+    messages: Vec<ChatMessage>,
+}
+
+struct Tasks {
+    replies: SamplingOptions,
+    context: Context,
+    sum: Sum,
+    training: Vec<Item>,
+    held_out: Vec<Item>,
+    order: Order,
+    notes: Vec<String>,
+}
+
+impl Tasks {
+    fn item(&self, purpose: Purpose, number: u64) -> Option<&Item> {
+        match purpose {
+            Purpose::Training => self.training.get(self.order.at(number)?.1),
+            Purpose::Evaluation => self.held_out.get(number as usize),
+        }
+    }
+
+    fn tools(&self) -> Option<Value> {
+        Some(json!([self.sum.own().tool()?.declaration()?]))
+    }
+
+    async fn roll_out(
+        &self,
+        purpose: Purpose,
+        number: u64,
+        mut policy: Policy,
+    ) -> Result<Scored, RolloutError> {
+        let item = self.item(purpose, number).ok_or_else(RolloutError::missing_item)?;
+        let (sampling, is_training) =
+            (self.replies.sampling(purpose), purpose == Purpose::Training);
+        let opening = Chat {
+            messages: item.messages.clone(),
+            template_kwargs_json: policy
+                .template_kwargs(self.tools().map(|tools| ("tools", tools))),
+            reply_prefix: self.replies.reply_prefix.clone().unwrap_or_default(),
+        };
+        let count = if is_training { self.replies.group_size } else { 1 };
+        let mut response = policy.generate(Kind::Chat(opening.clone()), &sampling, count).await?;
+
+        let whole =
+            self.context.reply_limit(&sampling).saturating_add(response.prompt.len() as u32);
+        let later =
+            Sampling { max_total_tokens: whole.min(sampling.max_total_tokens), ..sampling.clone() };
+        let firsts = std::mem::take(&mut response.completions).into_iter().enumerate();
+        let finished = try_join_all(firsts.map(|(member, first)| {
+            self.finish(
+                item,
+                Episode::new(&opening, first),
+                &response.prompt,
+                &later,
+                policy.fork(member),
+            )
+        }))
+        .await?;
+
+        let faults = Vec::from_iter(finished.iter().filter_map(|(_, grade)| grade.as_ref().err()));
+        match faults.first() {
+            Some(why) if faults.len() == finished.len() => {
+                return Err(RolloutError::Failed((*why).clone()));
+            }
+            Some(why) => tracing::warn!(
+                "{} of {count} replies to item {} have no score: {why}",
+                faults.len(),
+                item.id
+            ),
+            None => {}
+        }
+        let logged = if is_training { self.replies.logged_replies() } else { 1 };
+        let samples_json = finished
+            .iter()
+            .take(logged)
+            .map(|(episode, grade)| sample(item, episode, grade))
+            .collect();
+        let (mut scores, mut replies) = (Vec::new(), Vec::new());
+        for (Episode { trajectory, .. }, grade) in finished {
+            let tokens =
+                (0..trajectory.tokens.len()).filter(|&at| trajectory.is_trained(at)).count();
+            scores.push(grade.as_ref().ok().map(|grade| grade.reward as f32));
+            replies.push(Reply { tokens: tokens as u32, grade: grade.ok() });
+            response
+                .completions
+                .push(Completion { trajectory: Some(trajectory), text: String::new() });
+        }
+        let (group, report) = self.context.scored(response, &sampling, &scores);
+        let observation_json =
+            json!(Observation { subset: item.subset.clone(), replies }).to_string();
+        Ok(Scored {
+            group: Some(group),
+            report: Some(Report { observation_json, samples_json, ..report }),
+        })
+    }
+
+    async fn finish(
+        &self,
+        item: &Item,
+        mut episode: Episode,
+        prompt: &[u32],
+        sampling: &Sampling,
+        policy: Policy,
+    ) -> Result<(Episode, Result<Grade, String>), RolloutError> {
+        let tool = self.sum.own().tool();
+        if let Some(tool) = tool {
+            episode.go_on(tool, prompt, sampling, policy.clone()).await?;
+        }
+        let (messages, policy) = (&episode.chat.messages, Some(policy));
+        let grade = match episode.fault.take() {
+            Some(why) => Err(why),
+            None => {
+                self.sum
+                    .grade(&Attempt { row: &item.row, messages, reply: &episode.reply, policy })
+                    .await
+            }
+        };
+        let calls = episode.tool_calls;
+        Ok((
+            episode,
+            grade.map(|grade| if tool.is_some() { grade.with("tool_calls", calls) } else { grade }),
+        ))
+    }
+}
+
+fn sample(item: &Item, episode: &Episode, grade: &Result<Grade, String>) -> String {
+    let messages = [&episode.chat.messages[..], &[message("assistant", &episode.reply)]].concat();
+    let mut row = json!({
+        "dataset_item_id": item.id,
+        "dataset_subset": item.subset,
+        "messages": messages_json(&messages),
+        "finish_reason": finish_reason(&episode.trajectory),
+        "score": grade.as_ref().ok().map(|grade| grade.reward),
+    });
+    match grade {
+        Ok(grade) => row["metrics"] = json!(grade.metrics),
+        Err(why) => row["error"] = json!(why),
+    }
+    row.to_string()
+}
+
+#[tonic::async_trait]
+impl Environment for Tasks {
+    fn profile(&self) -> Profile {
+        let items = [self.training.len(), self.held_out.len()];
+        self.replies.profile(self.context, &self.replies.sampling(Purpose::Training), items)
+    }
+
+    fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    fn preview(&self, purpose: Purpose, number: u64) -> Option<Value> {
+        let item = self.item(purpose, number)?;
+        let mut shown = json!({
+            "messages": messages_json(&item.messages),
+            "reply_prefix": self.replies.reply_prefix.as_deref().unwrap_or_default(),
+            "item": item.row.to_item(),
+        });
+        self.tools().into_iter().for_each(|tools| shown["tools"] = tools);
+        Some(shown)
+    }
+
+    async fn train(&self, number: u64, policy: Policy) -> Result<Scored, RolloutError> {
+        self.roll_out(Purpose::Training, number, policy).await
+    }
+
+    async fn evaluate(&self, item: u64, policy: Policy) -> Result<Report, RolloutError> {
+        Ok(self.roll_out(Purpose::Evaluation, item, policy).await?.report.unwrap_or_default())
+    }
+}

@@ -1,0 +1,188 @@
+//! What a reward is, and weighted sums of them.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use futures::future::try_join_all;
+use rollcage_proto::v1::ChatMessage;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::Tool;
+use crate::data::{BuiltIn, Row};
+use crate::metrics::Metrics;
+use crate::options::{OptionsError, Reader, section};
+use crate::policy::Policy;
+use crate::{LoadError, catalog};
+
+pub(crate) type ReadReward = fn(&mut Reader) -> Result<Arc<dyn RewardOptions>, OptionsError>;
+
+/// A reward's checked options.
+pub(crate) trait RewardOptions: Debug + Send + Sync {
+    fn load(&self) -> Result<Box<dyn Reward>, LoadError>;
+    /// The columns that it reads, besides the prompt. `None` is any.
+    fn columns(&self) -> Option<&[&str]>;
+    fn built_in(&self) -> BuiltIn {
+        super::builtin::questions()
+    }
+}
+
+#[tonic::async_trait]
+pub(crate) trait Reward: Send + Sync {
+    /// Called for every row at the start, so that a bad one stops the run before it begins.
+    fn check(&self, _: &Row) -> Result<(), LoadError> {
+        Ok(())
+    }
+    /// The system message, for rows that have none.
+    fn instructions(&self) -> Option<String> {
+        None
+    }
+    /// The user's message, for a row whose prompt is plain text.
+    fn pose(&self, _: &Row, prompt: String) -> Result<String, LoadError> {
+        Ok(prompt)
+    }
+    fn tool(&self) -> Option<&dyn Tool> {
+        None
+    }
+    /// An error leaves the reply unscored. It is for faults that are not the policy's.
+    async fn grade(&self, attempt: &Attempt<'_>) -> Result<Grade, String>;
+}
+
+pub(crate) struct Attempt<'a> {
+    pub(crate) row: &'a Row,
+    /// The conversation before `reply`, tool calls and their results included.
+    pub(crate) messages: &'a [ChatMessage],
+    /// The policy's last message.
+    pub(crate) reply: &'a str,
+    /// Absent outside a run.
+    pub(crate) policy: Option<Policy>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Grade {
+    pub(crate) reward: f64,
+    /// Each is averaged over the replies that have it, and logged.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) metrics: Metrics,
+}
+
+impl Grade {
+    pub(crate) fn new(reward: impl Into<f64>) -> Self {
+        Self { reward: reward.into(), metrics: Metrics::new() }
+    }
+
+    pub(crate) fn with(mut self, metric: &str, value: impl Into<f64>) -> Self {
+        self.metrics.insert(metric.into(), value.into());
+        self
+    }
+}
+
+section! {
+    struct Extras {
+        /// Rewards to add, by name. Each has a `type`, a `weight` and that type's own options
+        extra_rewards: BTreeMap<String, Map<String, Value>> = BTreeMap::new(),
+    }
+}
+
+section! {
+    struct Term {
+        /// What the reward is multiplied by
+        weight: f64 = 1.0,
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Part<T> {
+    name: String,
+    weight: f64,
+    reward: T,
+}
+
+/// The environment's own reward, then the extra ones.
+#[derive(Clone, Debug)]
+pub(super) struct SumOptions(Vec<Part<Arc<dyn RewardOptions>>>);
+
+/// With the table that it resolves to.
+fn read_extra(
+    name: &str,
+    mut table: Map<String, Value>,
+) -> Result<(Part<Arc<dyn RewardOptions>>, Value), OptionsError> {
+    let kind = table.shift_remove("type").unwrap_or_else(|| name.into());
+    let Some((_, read)) = catalog::rewards().find(|(known, _)| kind == *known) else {
+        let kinds = Vec::from_iter(catalog::rewards().map(|(kind, _)| kind)).join(", ");
+        return Err(OptionsError::Invalid(format!("type must be one of: {kinds}")));
+    };
+    let mut reader = Reader::new(&table.into())?;
+    reader.resolve("type", kind);
+    let Term { weight } = reader.read()?;
+    let part = Part { name: name.into(), weight, reward: read(&mut reader)? };
+    Ok((part, reader.finish()?.into()))
+}
+
+impl SumOptions {
+    pub(super) fn read(
+        kind: &str,
+        read: ReadReward,
+        reader: &mut Reader,
+    ) -> Result<Self, OptionsError> {
+        let mut parts = vec![Part { name: kind.into(), weight: 1.0, reward: read(reader)? }];
+        let mut resolved = Map::new();
+        for (name, table) in reader.read::<Extras>()?.extra_rewards {
+            let key = format!("extra_rewards.{name}");
+            reader.require(&key, name != kind, "have another name than the environment's type");
+            let (part, table) = read_extra(&name, table).map_err(|error| error.under(&key))?;
+            parts.push(part);
+            resolved.insert(name, table);
+        }
+        reader.resolve("extra_rewards", resolved.into());
+        Ok(Self(parts))
+    }
+
+    pub(super) fn own(&self) -> &dyn RewardOptions {
+        &*self.0[0].reward
+    }
+
+    pub(super) fn columns(&self) -> Option<Vec<&str>> {
+        let each: Option<Vec<_>> = self.0.iter().map(|part| part.reward.columns()).collect();
+        Some(each?.concat())
+    }
+
+    pub(super) fn load(&self) -> Result<Sum, LoadError> {
+        let load = |Part { name, weight, reward }: Part<Arc<dyn RewardOptions>>| {
+            Ok(Part { name, weight, reward: reward.load()? })
+        };
+        self.0.iter().cloned().map(load).collect::<Result<_, _>>().map(Sum)
+    }
+}
+
+pub(super) struct Sum(Vec<Part<Box<dyn Reward>>>);
+
+impl Sum {
+    pub(super) fn own(&self) -> &dyn Reward {
+        &*self.0[0].reward
+    }
+
+    pub(super) fn check(&self, row: &Row) -> Result<(), LoadError> {
+        self.0.iter().try_for_each(|part| part.reward.check(row))
+    }
+
+    /// If any part has no score, neither has the sum.
+    pub(super) async fn grade(&self, attempt: &Attempt<'_>) -> Result<Grade, String> {
+        let grades = try_join_all(self.0.iter().map(|part| part.reward.grade(attempt))).await?;
+        let mut sum = Grade { reward: 0.0, metrics: grades[0].metrics.clone() };
+        for (index, (Part { name, weight, .. }, grade)) in self.0.iter().zip(&grades).enumerate() {
+            sum.reward += weight * grade.reward;
+            if grades.len() > 1 {
+                sum.metrics.insert(format!("rewards/{name}"), grade.reward);
+            }
+            for (metric, &value) in grade.metrics.iter().filter(|_| index > 0) {
+                sum.metrics.insert(format!("rewards/{name}/{metric}"), value);
+            }
+        }
+        match (sum.reward as f32).is_finite() {
+            true => Ok(sum),
+            false => Err(format!("the reward {:e} is too large to train on", sum.reward)),
+        }
+    }
+}

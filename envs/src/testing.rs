@@ -1,0 +1,163 @@
+//! What the tests of several environments share.
+
+use std::sync::{Arc, Mutex};
+
+use futures::TryStreamExt;
+use rollcage_proto::server::Listeners;
+use rollcage_proto::v1::inference_server::{Inference, InferenceServer};
+use rollcage_proto::v1::prompt::Kind;
+use rollcage_proto::v1::ticket_result::Outcome;
+use rollcage_proto::v1::*;
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
+use tonic::{Request, Response, Status};
+
+use crate::EnvironmentOptions;
+use crate::environment::{Context, Environment, RolloutError};
+use crate::policy::Policy;
+
+pub(crate) const CONTEXT: Context = Context { seed: 1, context_length: 4096 };
+
+pub(crate) fn file_of(rows: Value) -> NamedTempFile {
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(&file, rows.to_string()).unwrap();
+    file
+}
+
+/// What `envctl score` prints for each item and completion.
+pub(crate) async fn try_scores(
+    kind: &str,
+    options: Value,
+    cases: &[(&Value, &str)],
+) -> Result<Vec<Value>, String> {
+    let file = file_of(
+        cases.iter().map(|(item, text)| json!({"item": item, "completion": text})).collect(),
+    );
+    let options = EnvironmentOptions::parse(kind, &options).map_err(|error| error.to_string())?;
+    options
+        .score(file.path())
+        .map_err(|error| error.0)?
+        .try_collect()
+        .await
+        .map_err(|error| error.0)
+}
+
+pub(crate) async fn scores(kind: &str, options: Value, cases: &[(&Value, &str)]) -> Vec<Value> {
+    try_scores(kind, options, cases).await.unwrap()
+}
+
+pub(crate) fn load(kind: &str, options: Value) -> (EnvironmentOptions, Arc<dyn Environment>) {
+    let options = EnvironmentOptions::parse(kind, &options).unwrap();
+    let environment = options.load(CONTEXT).unwrap();
+    (options, environment)
+}
+
+/// As the rollout server would store it.
+pub(crate) fn result(scored: Result<Scored, RolloutError>) -> TicketResult {
+    let (outcome, reason, scored) = match scored {
+        Ok(scored) => (Outcome::Filled, String::new(), Some(scored)),
+        Err(RolloutError::Skipped(why)) => (Outcome::Skipped, why, None),
+        Err(RolloutError::Failed(why)) => (Outcome::Failed, why, None),
+    };
+    TicketResult { outcome: outcome.into(), reason, scored, ..Default::default() }
+}
+
+pub(crate) async fn evaluate_all(
+    environment: &dyn Environment,
+    policy: &Policy,
+) -> Vec<TicketResult> {
+    let items = (0..environment.profile().evaluation_items).map(async |item| {
+        let report = environment.evaluate(item, policy.clone()).await;
+        result(report.map(|report| Scored { group: None, report: Some(report) }))
+    });
+    futures::future::join_all(items).await
+}
+
+/// Given a conversation and the number of a completion.
+type Script = dyn Fn(&Chat, u32) -> Result<String, Status> + Send + Sync;
+
+/// A gRPC worker whose replies are scripted, and whose tokens are bytes.
+pub(crate) struct ScriptedWorker {
+    script: Box<Script>,
+    pub(crate) url: String,
+    pub(crate) requests: Mutex<Vec<GenerateRequest>>,
+}
+
+impl ScriptedWorker {
+    pub(crate) async fn start(
+        script: impl Fn(&Chat, u32) -> Result<String, Status> + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        let listeners = Listeners::any().await.unwrap();
+        let worker = Arc::new(Self {
+            script: Box::new(script),
+            url: listeners.grpc_url(),
+            requests: Mutex::default(),
+        });
+        tokio::spawn(listeners.serve(
+            InferenceServer::from_arc(worker.clone()),
+            Default::default(),
+            tokio::sync::watch::channel(true).1,
+        ));
+        worker
+    }
+
+    pub(crate) fn policy(&self) -> Policy {
+        Policy::of_worker(&self.url)
+    }
+}
+
+pub(crate) fn last_message(chat: &Chat) -> &str {
+    &chat.messages.last().unwrap().content
+}
+
+#[tonic::async_trait]
+impl Inference for ScriptedWorker {
+    async fn generate(
+        &self,
+        request: Request<GenerateRequest>,
+    ) -> Result<Response<GenerateResponse>, Status> {
+        let request = request.into_inner();
+        self.requests.lock().unwrap().push(request.clone());
+        let (mut prompt, chat, added) = match request.prompt.unwrap().kind.unwrap() {
+            Kind::Chat(chat) => (Vec::new(), chat.clone(), chat.messages.len()),
+            Kind::NextTurn(NextTurn { ids, chat, added }) => (ids, chat.unwrap(), added as usize),
+            other => panic!("{other:?}"),
+        };
+        let added = &chat.messages[chat.messages.len() - added..];
+        let prompt_text =
+            String::from_iter(added.iter().map(|m| format!("<{}>{}", m.role, m.content)));
+        prompt.extend(prompt_text.bytes().map(u32::from));
+        let sampling = request.sampling.unwrap();
+        if (1..=prompt.len()).contains(&(sampling.max_total_tokens as usize)) {
+            return Err(Status::out_of_range(format!("the prompt has {} tokens", prompt.len())));
+        }
+        let complete = |member| {
+            let text = (self.script)(&chat, member)?;
+            let tokens = Vec::from_iter(text.bytes().map(u32::from));
+            let kept = tokens
+                .iter()
+                .filter(|_| sampling.top_k.is_some())
+                .map(|&id| TokenSet { ids: vec![id] });
+            let (logprobs, kept, finish_reason) =
+                (vec![-0.5; tokens.len()], kept.collect(), FinishReason::Stop.into());
+            let trajectory =
+                Trajectory { tokens, logprobs, kept, finish_reason, ..Default::default() };
+            Ok(Completion { trajectory: Some(trajectory), text })
+        };
+        let completions = (0..request.completions).map(complete).collect::<Result<_, Status>>()?;
+        Ok(Response::new(GenerateResponse {
+            prompt,
+            prompt_text,
+            completions,
+            ..Default::default()
+        }))
+    }
+
+    async fn decode(&self, _: Request<Tokens>) -> Result<Response<Text>, Status> {
+        Err(Status::unimplemented("no environment decodes"))
+    }
+
+    async fn score(&self, _: Request<ScoreRequest>) -> Result<Response<ScoreResponse>, Status> {
+        Err(Status::unimplemented("a script has no probabilities"))
+    }
+}
