@@ -11,23 +11,26 @@ const PREPARE: &str = "\
 import marshal, sys
 assert sys.version_info >= (3, 10), 'Python 3.10 or later is needed'
 code = compile(open('checker.py').read(), 'checker.py', 'exec', optimize=2)
-print(marshal.dumps(([folder for folder in sys.path if folder], code)).hex())";
+sys.stdout.buffer.write(marshal.dumps(([folder for folder in sys.path if folder], code)))";
 /// Takes the solution's folder off the search path, so that no test imports a file from it.
 const START: &str = "\
-import marshal, sys
-sys.path[:], code = marshal.loads(bytes.fromhex(sys.argv.pop()))
+import marshal, posix, sys
+sys.path[:], code = marshal.loads(posix.read(0, int(posix.read(0, 12))))
 exec(code)";
 
-pub(super) struct Checker(Job);
+pub(super) struct Checker {
+    job: Job,
+    /// The first part of every check's input.
+    prepared: Vec<u8>,
+}
 
 impl Checker {
     pub(super) fn prepare(sandbox: &Sandbox, python: &Toolchain) -> Result<Self, LoadError> {
         let mut job = sandbox.job(python).with_arguments(["-c", PREPARE]);
         job.files.push(("checker.py".into(), CHECKER.into()));
         let prepared = sandbox.require_success(&job, "Python")?.stdout;
-        let prepared = String::from_utf8_lossy(&prepared);
-        let job = sandbox.job(python).with_arguments(["-S", "-c", START, prepared.trim()]);
-        Ok(Self(Job { private_stdout: true, ..job }))
+        let job = sandbox.job(python).with_arguments(["-S", "-c", START]);
+        Ok(Self { job: Job { private_stdout: true, ..job }, prepared })
     }
 
     pub(super) fn check(
@@ -45,9 +48,13 @@ impl Checker {
         let (entry_point, count) =
             (entry_point.clone().unwrap_or_default(), tests.len().to_string());
         let texts = [preamble, &entry_point, &source, setup, &count].into_iter().chain(tests);
-        let input = String::from_iter(texts.map(|text| format!("{:012}{text}", text.len())));
+        let mut input = Vec::new();
+        for part in [&self.prepared[..]].into_iter().chain(texts.map(String::as_bytes)) {
+            input.extend(format!("{:012}", part.len()).as_bytes());
+            input.extend(part);
+        }
 
-        let outcome = sandbox.run(&self.0, input.as_bytes())?;
+        let outcome = sandbox.run(&self.job, &input)?;
         match &outcome.stdout[..] {
             [b'R', .., b'U'] => {
                 let stderr = String::from_utf8_lossy(&outcome.stderr);

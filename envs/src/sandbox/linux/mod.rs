@@ -64,6 +64,8 @@ pub(super) fn run(job: &Job, input: Input) -> io::Result<Outcome> {
     let mut keeper = Command::new("/proc/self/exe")
         .arg0("rollcage-sandbox-keeper")
         .env(KEEPER_VARIABLE, "1")
+        // Clearing a huge page, and copying it at the fork, would be much of a keeper's cost.
+        .env("MIMALLOC_ALLOW_THP", "0")
         .process_group(0)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
