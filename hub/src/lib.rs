@@ -65,6 +65,13 @@ fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
+type Request = ureq::RequestBuilder<ureq::typestate::WithoutBody>;
+
+fn url(route: &str) -> String {
+    let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+    format!("{}/{route}", endpoint.trim_end_matches('/'))
+}
+
 fn home() -> PathBuf {
     variable("HF_HOME").map(PathBuf::from).unwrap_or_else(|| {
         let cache = variable("XDG_CACHE_HOME").map(PathBuf::from);
@@ -165,8 +172,9 @@ impl<'a> Repository<'a> {
 
     /// The main branch's commit, which the hub names in its answer for any `file`.
     pub fn latest_commit(&self, file: &str) -> Result<String, Error> {
-        // The commit is named by the hub's own answer, not by the file server it redirects to.
-        let response = self.ask(&self.file_route("main", file), file, false)?;
+        // Some mirrors name it only for a HEAD, and the file server that a redirect leads to never does.
+        let response =
+            self.ask(self.prepared(self.agent.head(url(&self.file_route("main", file))), 0), file)?;
         let commit = response.headers().get("x-repo-commit").and_then(|value| value.to_str().ok());
         commit
             .filter(|commit| is_commit(commit))
@@ -193,7 +201,7 @@ impl<'a> Repository<'a> {
             return Ok(known);
         }
         let route = format!("api/{}/{}/revision/{revision}", self.kind, self.name);
-        let mut response = self.ask(&route, WHAT, true)?;
+        let mut response = self.ask(self.get(&route), WHAT)?;
         let body = response.body_mut().with_config().limit(MAX_LISTING_BYTES).read_to_vec();
         let answer = serde_json::from_slice::<Answer>(&body.map_err(|e| failure(WHAT, e))?)
             .ok()
@@ -232,25 +240,24 @@ impl<'a> Repository<'a> {
         format!("{kind}{}/resolve/{revision}/{}", self.name, escaped(file, b"-_./"))
     }
 
-    fn ask(&self, route: &str, what: &str, follow: bool) -> Result<Response<Body>, Error> {
-        let response = self.get(route, 0, follow).map_err(|cause| failure(what, cause))?;
+    fn ask(&self, request: Request, what: &str) -> Result<Response<Body>, Error> {
+        let response = request.call().map_err(|cause| failure(what, cause))?;
         match response.status().as_u16() {
             401 | 403 | 404 => Err(Error::NotFound),
             _ => Ok(response),
         }
     }
 
-    fn get(&self, route: &str, from: u64, follow: bool) -> Result<Response<Body>, ureq::Error> {
-        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
-        let mut request = self.agent.get(format!("{}/{route}", endpoint.trim_end_matches('/')));
+    fn get(&self, route: &str) -> Request {
+        self.prepared(self.agent.get(url(route)), 10)
+    }
+
+    fn prepared(&self, mut request: Request, max_redirects: u32) -> Request {
         if let Some(token) = &self.token {
             request = request.header("Authorization", format!("Bearer {token}"));
         }
-        if from > 0 {
-            request = request.header("Range", format!("bytes={from}-"));
-        }
-        let config = request.config().max_redirects(if follow { 10 } else { 0 });
-        config.redirect_auth_headers(ureq::config::RedirectAuthHeaders::SameHost).build().call()
+        let config = request.config().max_redirects(max_redirects);
+        config.redirect_auth_headers(ureq::config::RedirectAuthHeaders::SameHost).build()
     }
 
     /// Continues from byte `received`.
@@ -261,7 +268,11 @@ impl<'a> Repository<'a> {
         out: &mut impl Write,
         received: &mut u64,
     ) -> Result<bool, Box<dyn std::error::Error>> {
-        let response = self.get(&self.file_route(commit, file), *received, true)?;
+        let mut request = self.get(&self.file_route(commit, file));
+        if *received > 0 {
+            request = request.header("Range", format!("bytes={received}-"));
+        }
+        let response = request.call()?;
         match (response.status().as_u16(), *received) {
             (404, _) => return Ok(false),
             (200, 0) | (206, _) => {}

@@ -8,7 +8,8 @@ use std::{fs, thread};
 use crate::harness::*;
 
 /// Serves `acme/tiny` to the holder of a token. Weights are behind a redirect, and a transfer
-/// that starts from their first byte breaks half way.
+/// that starts from their first byte breaks half way. Like some mirrors, it names the commit
+/// only in answer to a HEAD.
 fn answer(mut stream: TcpStream, log: &Mutex<Vec<String>>) {
     let lines: Vec<String> = BufReader::new(&stream)
         .lines()
@@ -34,10 +35,15 @@ fn answer(mut stream: TcpStream, log: &Mutex<Vec<String>>) {
         Ok(bytes) => ("200 OK".into(), bytes),
         Err(_) => ("404 Not Found".into(), Vec::new()),
     };
+    let (commit, body) = if lines[0].starts_with("HEAD") {
+        ("X-Repo-Commit: abc123\r\n", Vec::new())
+    } else {
+        ("", body)
+    };
     let sent =
         if name.starts_with("model-00001") && from == 0 { body.len() / 2 } else { body.len() };
     let head = format!(
-        "HTTP/1.1 {status}\r\nX-Repo-Commit: abc123\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
+        "HTTP/1.1 {status}\r\n{commit}Content-Length: {}\r\nConnection: close\r\n\r\n",
         body.len()
     );
     stream.write_all(&[head.as_bytes(), &body[..sent]].concat()).ok();
