@@ -22,13 +22,15 @@ class Common(BaseEnv):
         pass
 
     async def get_next_item(self):
-        return [{"role": "user", "content": f"Answer with nothing but {self.name}."}]
+        # A tiny random model tells two prompts apart only if they differ in most of their tokens.
+        return [{"role": "user", "content": self.example * 3}]
 
 
 class Digits(Common):
     """Tokenises the reply's text again, so it sends no log-probabilities."""
 
     name = "digits"
+    example = "0123456789"
 
     @classmethod
     def config_init(cls):
@@ -51,6 +53,7 @@ class Capitals(Common):
     """Sends the sampler's own ids and log-probabilities. It keeps Atropos's default servers."""
 
     name = "capitals"
+    example = "ABCDEFGHIJ"
 
     async def collect_trajectories(self, item):
         async with self.server.managed_server(tokenizer=self.tokenizer) as managed:
