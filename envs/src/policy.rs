@@ -5,12 +5,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use rollcage_proto::client::{self, Backoff, is_transient};
-use rollcage_proto::derive_seed;
 use rollcage_proto::v1::inference_client::InferenceClient;
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::{
     GenerateRequest, GenerateResponse, Plan, Prompt, Sampling, Ticket, Version,
 };
+use rollcage_proto::{BASE_WEIGHTS, derive_seed};
 use serde_json::{Map, Value};
 use tonic::transport::Channel;
 use tonic::{Code, Status};
@@ -85,7 +85,8 @@ impl Policy {
 
     /// The same workers without the adapter that is being trained.
     pub(crate) fn untrained(&self) -> Self {
-        Self { weights: Some(Version::default()), ..self.clone() }
+        let weights = Version { digest: BASE_WEIGHTS.into(), ..Default::default() };
+        Self { weights: Some(weights), ..self.clone() }
     }
 
     /// For work that runs side by side. Its random streams are those of no other `branch`.

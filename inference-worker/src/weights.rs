@@ -8,7 +8,7 @@ use std::time::Duration;
 use rollcage_model::{Adapter, Architecture};
 use rollcage_proto::client::{Backoff, Server, is_transient};
 use rollcage_proto::v1::{Version, WatchWeightsRequest, Worker};
-use rollcage_proto::{rpc, weights};
+use rollcage_proto::{BASE_WEIGHTS, rpc, weights};
 use tokio::sync::{Mutex, watch};
 use tonic::Status;
 
@@ -79,6 +79,9 @@ impl Library {
     /// Exactly the weights that are named, or an error; never a substitute. With none named it
     /// waits until the worker has the current ones.
     pub(crate) async fn get(&self, version: Option<&Version>) -> Result<Arc<Weights>, Status> {
+        if version.is_some_and(|version| version.digest == BASE_WEIGHTS) {
+            return Ok(Weights::local(None, &self.fingerprint));
+        }
         if version.is_none_or(|version| version.digest.is_empty()) {
             self.readiness().wait_for(|&ready| ready).await.ok();
         }

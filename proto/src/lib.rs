@@ -26,6 +26,9 @@ pub const MAX_KEPT_TOKENS: u32 = 1024;
 /// The type of an environment that runs outside Rollcage.
 pub const OUTSIDE_KIND: &str = "atropos";
 
+/// In place of a digest, names the model with no adapter.
+pub const BASE_WEIGHTS: &str = "base";
+
 /// A 64-bit seed that depends on every one of `parts`, the same on all machines and releases.
 pub fn derive_seed(label: &str, parts: &[u64]) -> u64 {
     let mut hasher = blake3::Hasher::new();

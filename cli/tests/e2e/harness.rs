@@ -197,16 +197,7 @@ impl Workspace {
     }
 
     fn spawn(&self, program: &str, args: &[&str], variables: &[(&str, &str)]) -> Process {
-        let output = tempfile::tempdir().unwrap();
-        let [out, err] = ["out", "err"].map(|name| File::create(output.path().join(name)).unwrap());
-        let mut command = Command::new(program);
-        command
-            .args(args)
-            .envs(variables.iter().copied())
-            .current_dir(&self.0)
-            .stdout(out)
-            .stderr(err);
-        Process { child: command.spawn().unwrap(), output }
+        self.launch(Command::new(program).args(args).envs(variables.iter().copied()))
     }
 
     /// `rollcage run tiny.toml`

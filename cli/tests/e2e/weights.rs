@@ -106,6 +106,24 @@ fn question(weights: Option<&Version>, tokens: u32) -> GenerateRequest {
 }
 
 #[tokio::test]
+async fn the_base_model_can_be_asked_for_whatever_the_head_is() {
+    let workspace = Workspace::new();
+    let publisher = Publisher::start(&workspace).await;
+    publisher.publish(1.0).await;
+    let (follower, plain) = (
+        publisher.follower(&workspace).await,
+        Sampler::new(workspace.worker(&tiny_model("qwen3"), &[])),
+    );
+    let base = Version { digest: rollcage_proto::BASE_WEIGHTS.into(), ..Default::default() };
+    let expected = plain.generate(question(None, 5)).await.unwrap();
+    assert_eq!(follower.generate(question(Some(&base), 5)).await.unwrap(), expected);
+    assert_ne!(
+        follower.generate(question(None, 5)).await.unwrap().completions,
+        expected.completions
+    );
+}
+
+#[tokio::test]
 async fn a_late_worker_joins_with_the_head_and_old_requests_keep_their_version() {
     let workspace = Workspace::new();
     let publisher = Publisher::start(&workspace).await;

@@ -166,6 +166,6 @@ async fn with_no_address_the_untrained_model_judges() {
     let asked = worker.requests.lock().unwrap().pop().unwrap();
     assert_eq!(
         (asked.weights.unwrap().digest, asked.sampling.unwrap().allowed_texts.len()),
-        (String::new(), 5)
+        (rollcage_proto::BASE_WEIGHTS.into(), 5)
     );
 }
