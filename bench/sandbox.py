@@ -3,7 +3,8 @@
 usage: python sandbox.py ENVCTL [HUMANEVAL_JSONL]
 
 Without a file it uses generated tasks with no imports, which is the hardest case for the ratio. The bare side
-is the interpreter itself, not a version manager's shim. Linux only.
+is the interpreter itself, not a version manager's shim, and skips the start-up hooks of installed packages
+(`-S`), as the checker does. Linux only.
 """
 
 import json
@@ -46,7 +47,7 @@ def compare(name: str, envctl: str, cases: list[tuple[dict[str, Any], str, str]]
             start = time.perf_counter()
             for number in range(len(cases)):
                 program = folder / f"{number}.py"
-                subprocess.run([python, program], input=b"1\n", capture_output=True, check=True)
+                subprocess.run([python, "-S", program], input=b"1\n", capture_output=True, check=True)
             return time.perf_counter() - start
 
         def sandboxed(allowed: set[int]) -> float:
