@@ -1,7 +1,7 @@
 //! Atropos environments and an Atropos trainer that do no work. Like the real ones they gzip large
 //! bodies, and connect anew for each request.
 
-use std::io::{Read, Write};
+use std::io::{BufReader, Read, Write};
 
 use anyhow::{Result, ensure};
 use flate2::Compression;
@@ -66,7 +66,10 @@ impl Client {
         struct Reply {
             batch: Option<Vec<IgnoredAny>>,
         }
-        let reply: Reply = serde_json::from_slice(&self.ask("GET", "/batch", json!({}))?)?;
+        // A server that closes with a body unread resets the connection, and cuts its own reply short.
+        let response = self.agent.get(format!("{}/batch", self.url)).call()?;
+        let reply: Reply =
+            serde_json::from_reader(BufReader::new(response.into_body().into_reader()))?;
         Ok(reply.batch.unwrap_or_default().len())
     }
 }
