@@ -1,12 +1,15 @@
 /// Messages that are also kept in the store's records or printed as JSON.
-const WITH_SERDE: [&str; 11] = [
+const WITH_SERDE: [&str; 14] = [
     "Checkpoint",
     "Counts",
     "Environment",
+    "Errand",
     "OutsideSource",
     "Plan",
     "Profile",
+    "Question",
     "Round",
+    "Stage",
     "StatusResponse",
     "TicketId",
     "Version",

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
 
-use clap::builder::BoolishValueParser;
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use clap::{Parser, Subcommand, ValueEnum};
 use rollcage_inference_worker::WorkerSettings;
 use rollcage_rollout_server::QueueSettings;
@@ -45,6 +45,8 @@ pub(crate) enum Command {
     Run(WholeLoop),
     /// Evaluate the base model, or an adapter, on a recipe's held-out items
     Eval(Eval),
+    /// Search for proofs of a recipe's held-out problems, or else of its training ones, and train nothing
+    Search(Eval),
     /// Keep the queue of scored groups and the published weights
     RolloutServer(RolloutServer),
     /// Sample from a model, following the trainer's weights
@@ -152,6 +154,9 @@ pub(crate) struct Eval {
     /// A PEFT adapter, such as a run's adapter/
     #[arg(long, value_name = "DIR", env = "ROLLCAGE_ADAPTER")]
     pub(crate) adapter: Option<PathBuf>,
+    /// An empty folder for the samples and the metrics
+    #[arg(long, value_name = "DIR")]
+    pub(crate) out: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -202,6 +207,12 @@ pub(crate) struct InferenceWorker {
     /// The rollout server to join and take weights from
     #[arg(long, value_name = "URL", env = "ROLLCAGE_SERVER")]
     pub(crate) server: Option<String>,
+    /// Serve as a teacher, a target or a judge: keep these weights, whatever the trainer publishes
+    #[arg(long, env = "ROLLCAGE_FROZEN", value_parser = BoolishValueParser::new())]
+    pub(crate) frozen: bool,
+    /// The frozen model as the recipe names it [default: MODEL, or MODEL+ADAPTER]
+    #[arg(long, value_name = "NAME", env = "ROLLCAGE_POOL", requires = "frozen", value_parser = NonEmptyStringValueParser::new())]
+    pub(crate) pool: Option<String>,
     /// Where environment hosts reach this worker [default: the --grpc address]
     #[arg(long, value_name = "URL", env = "ROLLCAGE_ADVERTISE")]
     pub(crate) advertise: Option<String>,

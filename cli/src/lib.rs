@@ -6,6 +6,7 @@
 mod args;
 mod commands;
 mod envctl;
+mod feedback;
 mod machine;
 mod recipe;
 mod roles;
@@ -36,6 +37,7 @@ pub fn rollcage() -> ExitCode {
             }
             Command::EnvHost(args) => commands::serve::env_host(args).await,
             Command::Eval(args) => commands::eval::eval(args, terminal).await,
+            Command::Search(args) => commands::eval::search(args, terminal).await,
             Command::Status(args) => commands::status::status(args, terminal).await,
             Command::Bench(args) => commands::bench::bench(args, terminal).await,
             Command::Doctor(_) => commands::doctor::doctor(terminal),

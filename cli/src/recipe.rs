@@ -1,5 +1,7 @@
 //! Loading a recipe, applying `--set`, and saying clearly what is wrong with it.
 
+mod phases;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -10,11 +12,15 @@ use rollcage_model::{LoraSettings, ModelSettings};
 use rollcage_proto::OUTSIDE_KIND;
 use rollcage_proto::v1::OutsideSource;
 use rollcage_rollout_server::{OutsideSettings, QueueSettings};
-use rollcage_trainer::{GrpoSettings, OptimizerSettings, TrainSettings};
+use rollcage_trainer::{
+    Course, GateSettings, GrpoSettings, OptimizerSettings, PpoSettings, RefineSettings,
+    TrainSettings,
+};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
-const BUILT_IN: [(&str, &str); 13] = [
+const BUILT_IN: [(&str, &str); 22] = [
     ("quickstart", include_str!("../../recipes/quickstart.toml")),
     ("quickstart-free", include_str!("../../recipes/quickstart-free.toml")),
     ("math", include_str!("../../recipes/math.toml")),
@@ -23,6 +29,15 @@ const BUILT_IN: [(&str, &str); 13] = [
     ("rubric", include_str!("../../recipes/rubric.toml")),
     ("command", include_str!("../../recipes/command.toml")),
     ("mixed", include_str!("../../recipes/mixed.toml")),
+    ("sft", include_str!("../../recipes/sft.toml")),
+    ("sft-then-grpo", include_str!("../../recipes/sft-then-grpo.toml")),
+    ("distill", include_str!("../../recipes/distill.toml")),
+    ("prompt-golf", include_str!("../../recipes/prompt-golf.toml")),
+    ("prompt-golf-mock", include_str!("../../recipes/prompt-golf-mock.toml")),
+    ("quickstart-ppo", include_str!("../../recipes/quickstart-ppo.toml")),
+    ("refine", include_str!("../../recipes/refine.toml")),
+    ("proof", include_str!("../../recipes/proof.toml")),
+    ("proof-search", include_str!("../../recipes/proof-search.toml")),
     ("qwen-judge", include_str!("../../recipes/qwen-judge.toml")),
     ("qwen-math", include_str!("../../recipes/qwen-math.toml")),
     ("qwen-code", include_str!("../../recipes/qwen-code.toml")),
@@ -42,9 +57,16 @@ pub(crate) struct Recipe {
     #[serde(default)]
     pub(crate) train: TrainSettings,
     #[serde(default)]
-    pub(crate) optimizer: OptimizerSettings,
+    optimizer: OptimizerSettings,
     #[serde(default)]
-    pub(crate) grpo: GrpoSettings,
+    grpo: GrpoSettings,
+    #[serde(default)]
+    ppo: PpoSettings,
+    gate: Option<GateSettings>,
+    refine: Option<RefineSettings>,
+    /// In the order in which they run.
+    #[serde(default, skip_serializing_if = "Table::is_empty")]
+    phases: Table,
     #[serde(default)]
     pub(crate) worker: WorkerSettings,
     #[serde(default)]
@@ -55,6 +77,8 @@ pub(crate) struct Recipe {
     pub(crate) environments: BTreeMap<String, EnvironmentOptions>,
     #[serde(skip)]
     pub(crate) outside: Vec<OutsideSource>,
+    #[serde(skip)]
+    pub(crate) course: Course,
 }
 
 impl Recipe {
@@ -73,22 +97,20 @@ impl Recipe {
             anyhow!("{source}, line {line}: {}; a recipe must be valid TOML", error.message())
         })?;
         for assignment in overrides {
+            phases::give_way(&mut table, assignment);
             set(&mut table, assignment).with_context(|| format!("--set {assignment}"))?;
         }
-        serde_path_to_error::deserialize::<_, Self>(table)
-            .map_err(|error| explain(&error.path().to_string(), &error.inner().to_string()))?
-            .resolve()
+        parse::<Self>("", table.clone())?.resolve(&table)
     }
 
-    fn resolve(mut self) -> Result<Self> {
+    /// `written` is the recipe with no default filled in.
+    fn resolve(mut self, written: &Table) -> Result<Self> {
         self.lora
             .validate()
-            .and(self.optimizer.validate())
-            .and(self.grpo.validate())
             .and(self.queue.validate())
+            .and(self.gate.as_ref().map_or(Ok(()), GateSettings::validate))
+            .and(self.refine.as_ref().map_or(Ok(()), RefineSettings::validate))
             .map_err(anyhow::Error::msg)?;
-        self.grpo = self.grpo.resolved();
-
         for (name, table) in &mut self.envs {
             if kind(name, table) == OUTSIDE_KIND {
                 self.outside.push(resolve_outside(name, table)?);
@@ -96,14 +118,17 @@ impl Recipe {
                 self.environments.insert(name.clone(), resolve_environment(name, table)?);
             }
         }
+        self.resolve_course(written)?;
         Ok(self)
     }
 
     /// The first key that differs from `other` and that a run's queue or checkpoints depend on.
     pub(crate) fn first_conflict(&self, other: &Self) -> Result<Option<String>> {
-        const FIXED: [&str; 7] = [
+        const FIXED: [&str; 9] = [
             "seed",
             "model.name",
+            "model.adapter",
+            "gate.every",
             "model.chat_template_kwargs.",
             "lora.",
             "train.batch_size",
@@ -118,7 +143,8 @@ impl Recipe {
                 && !key.ends_with(".steps_per_eval")
                 && ours.get(*key) != theirs.get(*key)
         };
-        Ok(ours.keys().chain(theirs.keys()).find(conflicts).cloned())
+        let conflict = ours.keys().chain(theirs.keys()).find(conflicts).cloned();
+        Ok(conflict.or_else(|| phases::first_conflict(&self.course, &other.course)))
     }
 }
 
@@ -132,6 +158,12 @@ pub(crate) fn environment(name: &str, overrides: &[String]) -> Result<Environmen
     resolve_environment(name, &mut table)
 }
 
+/// `place` is where `table` is in the recipe, up to its last dot.
+fn parse<T: DeserializeOwned>(place: &str, table: Table) -> Result<T> {
+    serde_path_to_error::deserialize(table)
+        .map_err(|error| explain(&format!("{place}{}", error.path()), &error.inner().to_string()))
+}
+
 fn kind(name: &str, table: &Table) -> String {
     table
         .get("type")
@@ -140,10 +172,7 @@ fn kind(name: &str, table: &Table) -> String {
 
 fn resolve_outside(name: &str, table: &mut Table) -> Result<OutsideSource> {
     table.remove("type");
-    let settings: OutsideSettings =
-        serde_path_to_error::deserialize(table.clone()).map_err(|error| {
-            explain(&format!("envs.{name}.{}", error.path()), &error.inner().to_string())
-        })?;
+    let settings: OutsideSettings = parse(&format!("envs.{name}."), table.clone())?;
     *table = Table::from_iter([("type".to_owned(), OUTSIDE_KIND.into())]);
     table.extend(Table::try_from(settings)?);
     settings.source(name).map_err(|problem| anyhow!("envs.{name}.{problem}"))
@@ -163,7 +192,7 @@ fn resolve_environment(name: &str, table: &mut Table) -> Result<EnvironmentOptio
                 OptionsError::UnknownKind(_) => anyhow!("envs.{name}: {error}"),
             }
         })?;
-    *table = Table::from_iter([("type".to_owned(), kind.into())]);
+    *table = Table::from_iter([("type".to_owned(), options.kind().into())]);
     table.extend(serde_json::from_str::<Table>(&options.registration(name).options_json)?);
     Ok(options)
 }

@@ -1,18 +1,20 @@
 //! Building the roles from a recipe, and running the three services inside this process.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
-use rollcage_envs::EnvironmentOptions;
+use rollcage_envs::{EnvironmentOptions, Inspection};
 use rollcage_inference_worker::{HttpSettings, InferenceWorker, WorkerSettings};
 use rollcage_kernels::Kernels;
 use rollcage_kernels::cpu::Cpu;
 use rollcage_model::{Adapter, ModelFiles, Tokenizer, Transformer};
+use rollcage_proto::FrozenModel;
 use rollcage_proto::client::Server;
 use rollcage_proto::server::{Listeners, ServeError};
-use rollcage_proto::v1::{Environment, OutsideSource, Plan, Profile};
+use rollcage_proto::v1::{Environment, OutsideSource, Plan};
 use rollcage_rollout_server::RolloutServer;
 use rollcage_trainer::{EnvironmentEntry, Split};
 use tokio::task::{JoinSet, block_in_place};
@@ -64,14 +66,48 @@ impl WorkerParts {
     }
 }
 
+/// The workers of the models that environments need beside the policy, before their weights load.
+pub(crate) struct FrozenParts(Vec<(FrozenModel, ModelFiles, WorkerParts)>);
+
+impl FrozenParts {
+    pub(crate) fn new(
+        inspections: &[(&str, Inspection)],
+        settings: WorkerSettings,
+        terminal: &Terminal,
+    ) -> Result<Self> {
+        let parts = |model: &FrozenModel| {
+            let files = fetch(&model.name, terminal)?;
+            Ok((
+                model.clone(),
+                files.clone(),
+                WorkerParts::new(&files, model.adapter.as_deref(), settings)?,
+            ))
+        };
+        let models = BTreeSet::from_iter(
+            inspections.iter().flat_map(|(_, inspection)| &inspection.frozen_models),
+        );
+        models.into_iter().map(parts).collect::<Result<_>>().map(Self)
+    }
+}
+
 impl Recipe {
-    /// Reads each environment's data, so that a fault in it shows before the model loads.
-    pub(crate) fn profiles(&self, files: &ModelFiles) -> Result<Vec<(&str, Profile)>> {
+    /// Reads each environment's data, so that a fault in it shows before any model loads.
+    pub(crate) fn inspect(&self, files: &ModelFiles) -> Result<Vec<(&str, Inspection)>> {
         let context_length = files.architecture.context_length as u32;
         self.environments
             .iter()
-            .map(|(name, options)| Ok((name.as_str(), options.profile(context_length)?)))
+            .map(|(name, options)| Ok((name.as_str(), options.inspect(context_length)?)))
             .collect()
+    }
+
+    /// The weights that training starts from, if they are not new ones.
+    pub(crate) fn start(&self, files: &ModelFiles) -> Result<Option<Adapter>> {
+        Ok(self
+            .model
+            .adapter
+            .as_deref()
+            .map(|folder| Adapter::load(folder, &files.architecture))
+            .transpose()?)
     }
 
     pub(crate) fn plan(&self, model: &Model) -> Plan {
@@ -85,6 +121,7 @@ impl Recipe {
             environments: self.environments.keys().cloned().collect(),
             template_kwargs_json: serde_json::json!(self.model.chat_template_kwargs).to_string(),
             outside: self.outside.clone(),
+            exclude_held_out: self.course.gate.is_some(),
         }
     }
 
@@ -110,7 +147,7 @@ pub(crate) fn describe(model_name: &str, environment: Environment) -> Environmen
     }
 }
 
-/// A rollout server, a worker and a host on loopback ports. They stop when this is dropped.
+/// A rollout server, workers and a host on loopback ports. They stop when this is dropped.
 pub(crate) struct LocalServices {
     pub(crate) server: Server,
     tasks: JoinSet<Result<()>>,
@@ -156,7 +193,7 @@ impl LocalServices {
         [server_ports, worker_ports]: [Listeners; 2],
         queue: &Path,
         model: &Model,
-        worker: WorkerParts,
+        (worker, frozen): (WorkerParts, FrozenParts),
     ) -> Result<Self> {
         let (server, worker_url) =
             (Server::new(&server_ports.grpc_url())?, worker_ports.grpc_url());
@@ -167,8 +204,24 @@ impl LocalServices {
         let mut tasks = JoinSet::new();
         tasks.spawn(async move { Ok(rollout_server.serve(server_ports).await?) });
         tasks.spawn(async move { Ok(worker.serve(worker_ports, worker_url, http).await?) });
+        let mut loaded = BTreeMap::from([(recipe.model.name.clone(), model.clone())]);
+        for (frozen, files, parts) in frozen.0 {
+            let base = loaded.get(&frozen.name).cloned().map_or_else(|| load(&files), Ok)?;
+            loaded.insert(frozen.name.clone(), base.clone());
+            let (worker, ports) = (
+                parts.build(base, Some(server.clone()))?.frozen(frozen.pool()),
+                Listeners::any().await?,
+            );
+            let (url, http) =
+                (ports.grpc_url(), HttpSettings { model_name: frozen.name, adapter_root: None });
+            tasks.spawn(async move { Ok(worker.serve(ports, url, http).await?) });
+        }
         tasks.spawn(host(host_server, GROUPS_PER_WORKER.get(), None));
         Ok(Self { server, tasks })
+    }
+
+    pub(crate) fn add(&mut self, service: impl Future<Output = Result<()>> + Send + 'static) {
+        self.tasks.spawn(service);
     }
 
     /// Runs `work`, unless a service ends first.

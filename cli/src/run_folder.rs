@@ -13,8 +13,19 @@ const FORMAT: u64 = 1;
 const MARKER: &str = "run.json";
 const RECIPE: &str = "recipe.toml";
 const QUEUE: &str = "queue";
-const CONTENTS: [&str; 7] =
-    [QUEUE, "checkpoints", "adapter", "samples", "metrics.jsonl", "batches.jsonl", RECIPE];
+const CONTENTS: [&str; 11] = [
+    QUEUE,
+    "checkpoints",
+    "adapter",
+    "samples",
+    "metrics.jsonl",
+    "batches.jsonl",
+    "rounds.jsonl",
+    "replay.jsonl",
+    "kept",
+    "FINAL_POLICY.txt",
+    RECIPE,
+];
 
 /// The claim ends when this is dropped, or when the process dies.
 pub(crate) struct RunFolder {

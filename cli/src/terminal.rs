@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use rollcage_model::DownloadProgress;
-use rollcage_trainer::{Evaluation, Event, Summary};
+use rollcage_trainer::{Decision, Evaluation, Event, FinalPolicy, Summary, Verdict};
 use serde_json::{Value, json};
 
 /// The time left is estimated from this many of the latest steps.
@@ -39,6 +39,11 @@ fn style(template: &str) -> ProgressStyle {
     ProgressStyle::with_template(template).expect("the template is valid").progress_chars("=> ")
 }
 
+/// Text from data or a model must not be able to drive the terminal.
+pub(crate) fn harmless(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{fffd}")
+}
+
 fn clock(seconds: f64) -> String {
     match seconds.round() as u64 {
         seconds @ 3600.. => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
@@ -49,6 +54,24 @@ fn clock(seconds: f64) -> String {
 fn row(step: u64, metrics: &BTreeMap<String, f64>) -> Value {
     let values = metrics.iter().map(|(name, &value)| (name.clone(), value.into()));
     Value::Object([("step".to_owned(), step.into())].into_iter().chain(values).collect())
+}
+
+fn with_error(value: f64, error: Option<f64>) -> String {
+    error.map_or(format!("{value:.3}"), |error| format!("{value:.3} ± {error:.3}"))
+}
+
+fn decided(decision: &Decision) -> String {
+    let (round, score) = (decision.round, with_error(decision.score, decision.score_error));
+    let change = with_error(decision.change, decision.change_error);
+    match decision.decision {
+        Verdict::Base => format!("gate {round}: the start scores {score}"),
+        Verdict::Keep => {
+            format!("gate {round}: kept, at {score} ({change} against the best before)")
+        }
+        Verdict::Revert => {
+            format!("gate {round}: rolled back, at {score} ({change} against the best)")
+        }
+    }
 }
 
 /// Each accuracy with its subsets' in brackets, or the mean reward where there is none.
@@ -66,6 +89,16 @@ fn headline(evaluation: &Evaluation) -> String {
         let detail =
             if subsets.len() > 1 { format!(" ({})", subsets.join(", ")) } else { String::new() };
         parts.push(format!("{}{} correct{detail}", environment.replace('/', " "), percent(value)));
+    }
+    let metric = |name| evaluation.metrics.get(name);
+    if let (Some(kl), error) = (metric("eval/teacher_kl"), metric("eval/teacher_kl_error")) {
+        parts.push(format!("teacher KL {}", with_error(*kl, error.copied())));
+    }
+    parts.extend(metric("eval/loss").map(|loss| format!("loss {loss:.3}")));
+    if let (Some(score), Some(tokens)) =
+        (metric("eval/raw_task_score"), metric("eval/submitted_tokens"))
+    {
+        parts.push(format!("the target scores {score:.3} with prompts of {tokens:.1} tokens"));
     }
     if parts.is_empty() {
         parts.extend(
@@ -103,25 +136,31 @@ impl Terminal {
         writeln!(io::stderr(), "error{}", line.replace('\n', " ")).ok();
     }
 
+    pub(crate) fn bar(&self) -> ProgressBar {
+        self.bar.clone()
+    }
+
     pub(crate) fn end_progress(&self) {
         self.bar.set_style(style(""));
         self.bar.finish_and_clear();
     }
 
-    pub(crate) fn event(&self, event: Event, last_step: u64) {
+    pub(crate) fn event(&self, event: Event) {
         match event {
             Event::Started { step } => {
                 if step > 0 {
                     tracing::info!("resuming after step {step}");
                 }
                 self.bar.reset();
-                self.bar.set_style(style("[{bar:30}] {pos}/{len} steps  {wide_msg}"));
-                self.bar.set_length(last_step);
-                self.bar.set_position(step);
+                self.bar.set_style(style("{wide_msg}"));
                 self.bar.set_message("");
             }
             Event::Waiting(what) => self.bar.set_message(format!("waiting for {what}")),
-            Event::Stepped { step, metrics } => self.step(step, last_step, metrics),
+            Event::Began { round, part } => {
+                self.say(format!("round {round}: {part}"), json!({"round": round, "part": part}))
+            }
+            Event::Decided(decision) => self.say(decided(decision), json!({"gate": decision})),
+            Event::Stepped { step, last_step, metrics, .. } => self.step(step, last_step, metrics),
             Event::Evaluated(evaluation) => self.evaluation(evaluation),
             _ => {}
         }
@@ -137,12 +176,17 @@ impl Terminal {
         };
         let width = last_step.to_string().len();
         let text = format!(
-            "step {step:>width$}/{last_step}  reward {:>6}  loss {:>7}  {:>5.0} tokens/s  {} left",
+            "step {step:>width$}/{last_step}  reward {:>6}  loss {:>7}{}  {:>5.0} tokens/s  {} left",
             signed("train/reward", 3),
             signed("train/loss", 4),
+            metrics
+                .get("train/teacher_kl")
+                .map_or(String::new(), |kl| format!("  teacher KL {kl:.3}")),
             metrics["time/tokens_per_second"],
             clock(left)
         );
+        self.bar.set_style(style("[{bar:30}] {pos}/{len} steps  {wide_msg}"));
+        self.bar.set_length(last_step);
         self.bar.set_position(step);
         self.bar.set_message("");
         self.say(text, row(step, metrics));
@@ -183,6 +227,16 @@ impl Terminal {
         for evaluation in summary.first_evaluation.iter().chain(last) {
             text +=
                 &format!("\n  {:<9} {}", format!("step {}", evaluation.step), headline(evaluation));
+        }
+        if let Some(FinalPolicy { adapter, round, score, base_score, .. }) = &summary.final_policy {
+            text += &match score > base_score {
+                true => format!(
+                    "\n  best      {adapter}, of round {round}: {score:.3}, from {base_score:.3}"
+                ),
+                false => format!(
+                    "\n  best      {adapter}: nothing improved on the start's {base_score:.3}"
+                ),
+            };
         }
         let (adapter, metrics) = (folder.join("adapter"), folder.join("metrics.jsonl"));
         text += &format!("\n  adapter   {}\n  metrics   {}", adapter.display(), metrics.display());

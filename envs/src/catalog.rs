@@ -1,18 +1,25 @@
 //! The types of environment, and the options that all of them have.
 
+mod loaded;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rollcage_proto::v1::{self, Profile, Report, Scored, TicketResult};
+use rollcage_proto::FrozenModel;
+use rollcage_proto::v1::{self, Profile, TicketResult};
 use serde_json::{Map, Value};
 
+use self::loaded::Loaded;
 use crate::data::{BUILT_IN, DataOptions, Purpose};
-use crate::environment::{Blueprint, Context, Environment, RolloutError};
+use crate::environment::{Blueprint, Context, Environment};
 use crate::options::{OptionHelp, OptionsError, Reader, section};
-use crate::policy::Policy;
-use crate::records::{self, RecordOptions, Records};
+use crate::records::RecordOptions;
 use crate::tasks::{self, ReadReward};
-use crate::{LoadError, code, command, math, pairwise_judgement, rubric, synthetic};
+use crate::teacher::Teacher;
+use crate::{
+    LoadError, code, command, distill, golf, math, pairwise_judgement, proof, refine, rubric, sft,
+    synthetic,
+};
 
 /// A type of environment.
 #[derive(Clone, Copy, Debug)]
@@ -29,7 +36,7 @@ enum Read {
     Reward(ReadReward),
 }
 
-const TYPES: [EnvironmentType; 6] = [
+const TYPES: [EnvironmentType; 12] = [
     EnvironmentType {
         name: "pairwise_judgement",
         summary: "The policy picks the best of several answers",
@@ -54,6 +61,36 @@ const TYPES: [EnvironmentType; 6] = [
         name: "command",
         summary: "Your own program scores the reply",
         read: Read::Reward(command::read),
+    },
+    EnvironmentType {
+        name: "sft",
+        summary: "Conversations to imitate",
+        read: Read::Whole(sft::read),
+    },
+    EnvironmentType {
+        name: "distill",
+        summary: "A teacher rates each token of the policy's replies",
+        read: Read::Whole(distill::read),
+    },
+    EnvironmentType {
+        name: "prompt_golf",
+        summary: "The policy writes the shortest prompt that steers a frozen model",
+        read: Read::Whole(golf::read),
+    },
+    EnvironmentType {
+        name: "refine",
+        summary: "Tasks scored by type, with documents and revisions to distil",
+        read: Read::Reward(refine::read),
+    },
+    EnvironmentType {
+        name: "proof",
+        summary: "Coq or Dafny checks the reply's proof",
+        read: Read::Reward(proof::read_reward),
+    },
+    EnvironmentType {
+        name: "proof_search",
+        summary: "A tree search grows a proof, and each step is rewarded",
+        read: Read::Whole(proof::read_search),
     },
     EnvironmentType {
         name: "synthetic",
@@ -89,7 +126,7 @@ impl EnvironmentType {
     }
 
     pub fn named(name: &str) -> Result<Self, OptionsError> {
-        let found = TYPES.into_iter().find(|kind| kind.name == name);
+        let found = TYPES.into_iter().find(|kind| kind.name == name.replace('-', "_"));
         found.ok_or_else(|| OptionsError::UnknownKind(name.into()))
     }
 
@@ -114,7 +151,15 @@ impl EnvironmentType {
         reader.refuse("total_steps", "set train.steps for the whole run");
         reader.refuse("batch_size", "set train.batch_size for the whole run");
         let records = reader.read()?;
-        Ok(EnvironmentOptions { kind: self.name, blueprint, share, records, resolved: Map::new() })
+        let teacher = Teacher::read(reader, &*blueprint, self.name == "distill")?;
+        Ok(EnvironmentOptions {
+            kind: self.name,
+            blueprint,
+            share,
+            records,
+            teacher,
+            resolved: Map::new(),
+        })
     }
 }
 
@@ -125,6 +170,7 @@ pub struct EnvironmentOptions {
     pub(crate) blueprint: Arc<dyn Blueprint>,
     share: Share,
     records: RecordOptions,
+    teacher: Option<Teacher>,
     resolved: Map<String, Value>,
 }
 
@@ -143,12 +189,32 @@ impl EnvironmentOptions {
 
     /// `None` when there are no held-out items.
     pub fn steps_per_eval(&self) -> Option<u64> {
-        self.blueprint.data()?.steps_per_eval()
+        self.blueprint.steps_per_eval()
+    }
+
+    pub fn kind(&self) -> &'static str {
+        self.kind
+    }
+
+    /// The one objective that can train on its groups, if they are not replies to compare.
+    pub fn objective(&self) -> Option<&'static str> {
+        self.blueprint.objective()
+    }
+
+    /// Whether it puts questions to a person.
+    pub fn asks_for_feedback(&self) -> bool {
+        self.resolved.get("feedback").is_some_and(|feedback| feedback == "human")
+    }
+
+    /// Whether a group of its holds one reply and nothing else to learn from, so that GRPO cannot use it.
+    pub fn has_lone_replies(&self) -> bool {
+        self.teacher.is_none()
+            && self.blueprint.replies().is_some_and(|replies| replies.group_size == 1)
     }
 
     /// How many of a step's groups have their samples logged.
     pub fn logged_groups(&self) -> usize {
-        self.blueprint.replies().map_or(0, |replies| replies.num_rollouts_to_keep)
+        self.blueprint.replies().map_or(usize::MAX, |replies| replies.num_rollouts_to_keep)
     }
 
     /// The environment's own metrics for its results in one batch.
@@ -173,8 +239,12 @@ impl EnvironmentOptions {
     }
 
     /// Loads the data, to find its faults before anything slow starts.
-    pub fn profile(&self, context_length: u32) -> Result<Profile, LoadError> {
-        Ok(self.load(Context { seed: 0, context_length })?.profile())
+    pub fn inspect(&self, context_length: u32) -> Result<Inspection, LoadError> {
+        let environment = self.load(Context::new(0, context_length))?;
+        Ok(Inspection {
+            profile: environment.profile(),
+            frozen_models: environment.frozen_models(),
+        })
     }
 
     pub(crate) fn load(&self, context: Context) -> Result<Arc<dyn Environment>, LoadError> {
@@ -185,56 +255,14 @@ impl EnvironmentOptions {
             )));
         }
         let (inner, records) = (self.blueprint.load(context)?, self.records.open()?);
-        Ok(Arc::new(Loaded { inner, options: self.clone(), records }))
+        Ok(Arc::new(Loaded { inner, options: self.clone(), records, context }))
     }
 }
 
-/// Any type's environment, with the options that all types have.
-struct Loaded {
-    inner: Box<dyn Environment>,
-    options: EnvironmentOptions,
-    records: Records,
-}
-
-impl Loaded {
-    fn logged(&self, policy: Policy, purpose: Purpose, number: u64) -> Policy {
-        let name = || format!("{} {} item {number}", self.options.kind, purpose.adjective());
-        policy.logged_as(self.options.records.full_debug.then(name))
-    }
-}
-
-#[tonic::async_trait]
-impl Environment for Loaded {
-    fn profile(&self) -> Profile {
-        let Share { weight, min_batch_allocation } = self.options.share;
-        Profile { weight, min_batch_allocation, ..self.inner.profile() }
-    }
-
-    fn notes(&self) -> &[String] {
-        self.inner.notes()
-    }
-
-    fn preview(&self, purpose: Purpose, number: u64) -> Option<Value> {
-        self.inner.preview(purpose, number)
-    }
-
-    async fn train(&self, number: u64, policy: Policy) -> Result<Scored, RolloutError> {
-        let scored =
-            self.inner.train(number, self.logged(policy, Purpose::Training, number)).await?;
-        let is_dropped =
-            self.profile().drop_flat_groups && scored.report.iter().all(Report::is_flat);
-        if let Some(group) = scored.group.as_ref().filter(|_| !is_dropped)
-            && let Err(error) = self.records.save_group(number, group)
-        {
-            tracing::warn!("cannot write to data_path_to_save_groups: {error}");
-        }
-        Ok(scored)
-    }
-
-    async fn evaluate(&self, item: u64, policy: Policy) -> Result<Report, RolloutError> {
-        let (start, policy) = (records::now(), self.logged(policy, Purpose::Evaluation, item));
-        let mut report = self.inner.evaluate(item, policy).await?;
-        self.records.note_time(&mut report, start);
-        Ok(report)
-    }
+/// What an environment will ask of a run.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Inspection {
+    pub profile: Profile,
+    pub frozen_models: Vec<FrozenModel>,
 }

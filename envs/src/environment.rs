@@ -2,8 +2,9 @@
 
 use std::fmt::Debug;
 
+use rollcage_proto::FrozenModel;
 use rollcage_proto::v1::{
-    ChatMessage, GenerateResponse, Profile, Report, Sampling, Scored, ScoredDataGroup,
+    ChatMessage, Errand, GenerateResponse, Profile, Report, Sampling, Scored, ScoredDataGroup,
     TicketResult, Trajectory,
 };
 use serde_json::{Value, json};
@@ -29,6 +30,10 @@ pub(crate) enum RolloutError {
 }
 
 impl RolloutError {
+    pub(crate) fn unknown_errand(errand: &Errand) -> Self {
+        Self::Skipped(format!("this type of environment cannot {}", errand.name))
+    }
+
     pub(crate) fn missing_item() -> Self {
         Self::Failed("this host has no such item; give every host the same data".into())
     }
@@ -53,6 +58,18 @@ pub(crate) trait Blueprint: Debug + Send + Sync {
     /// `None` for a type that has sampling options of its own.
     fn replies(&self) -> Option<&SamplingOptions> {
         None
+    }
+    /// `None` when there are no held-out items.
+    fn steps_per_eval(&self) -> Option<u64> {
+        self.data()?.steps_per_eval()
+    }
+    /// The one objective that can train on its groups, if they are not replies to compare.
+    fn objective(&self) -> Option<&'static str> {
+        None
+    }
+    /// The most tokens in a prompt and its reply, if the model's context allows.
+    fn longest_sequence(&self) -> u32 {
+        self.replies().map_or(u32::MAX, |replies| replies.max_token_length)
     }
     /// The type's own metrics, from its results in one batch or one evaluation.
     fn metrics(&self, _: Purpose, _: &[TicketResult]) -> Metrics {
@@ -87,6 +104,27 @@ pub(crate) trait Environment: Send + Sync {
     fn preview(&self, purpose: Purpose, number: u64) -> Option<Value>;
     async fn train(&self, number: u64, policy: Policy) -> Result<Scored, RolloutError>;
     async fn evaluate(&self, item: u64, policy: Policy) -> Result<Report, RolloutError>;
+    /// The same with the reply's ids, where the type has them to give to a teacher.
+    async fn evaluate_with_ids(&self, item: u64, policy: Policy) -> Result<Scored, RolloutError> {
+        Ok(Scored { group: None, report: Some(self.evaluate(item, policy).await?) })
+    }
+    /// The models that it needs beside the policy.
+    fn frozen_models(&self) -> Vec<FrozenModel> {
+        Vec::new()
+    }
+    /// What only the workers can tell. It gives no group until this has passed.
+    async fn check(&self, _: &Policy) -> Result<(), LoadError> {
+        Ok(())
+    }
+    /// Answers the report's observation.
+    async fn errand(
+        &self,
+        errand: &Errand,
+        _number: u64,
+        _: Policy,
+    ) -> Result<Value, RolloutError> {
+        Err(RolloutError::unknown_errand(errand))
+    }
 }
 
 /// What an environment may depend on besides its options.
@@ -94,9 +132,16 @@ pub(crate) trait Environment: Send + Sync {
 pub(crate) struct Context {
     pub(crate) seed: u64,
     pub(crate) context_length: u32,
+    /// Leave out the training items that are also held out.
+    pub(crate) exclude_held_out: bool,
 }
 
 impl Context {
+    /// For looking at the data outside a run.
+    pub(crate) const fn new(seed: u64, context_length: u32) -> Self {
+        Self { seed, context_length, exclude_held_out: false }
+    }
+
     /// The most tokens that a reply under `sampling` can have.
     pub(crate) fn reply_limit(self, sampling: &Sampling) -> u32 {
         let limits = [sampling.max_new_tokens, sampling.max_total_tokens]

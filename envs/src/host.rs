@@ -125,7 +125,7 @@ impl Host {
             self.slots.clear();
             self.loading = JoinSet::new();
         }
-        self.workers.set(&view.workers);
+        self.workers.set(&view.workers, &view.frozen);
         self.view = view;
         self.load_what_is_new();
         Ok(true)
@@ -133,7 +133,10 @@ impl Host {
 
     fn load_what_is_new(&mut self) {
         let Some(plan) = &self.view.plan else { return };
-        let context = Context { seed: plan.seed, context_length: plan.context_length };
+        let context = Context {
+            exclude_held_out: plan.exclude_held_out,
+            ..Context::new(plan.seed, plan.context_length)
+        };
         let registered =
             self.view.registrations.iter().filter_map(|Registration { environment, revision }| {
                 let is_ours =
@@ -146,8 +149,10 @@ impl Host {
         for (environment, revision) in registered {
             if self.slots.get(&environment.name).is_none_or(|slot| slot.revision != revision) {
                 self.slots.insert(environment.name.clone(), Slot { revision, load: None });
-                self.loading.spawn_blocking(move || {
-                    let load = Some(load(&environment, context));
+                let policy =
+                    Policy::new(self.workers.clone(), &self.server, plan, &Ticket::default());
+                self.loading.spawn(async move {
+                    let load = Some(load(&environment, context, &policy).await);
                     (environment.name, Slot { revision, load })
                 });
             }
@@ -175,7 +180,7 @@ impl Host {
         if let (Some(Slot { load: Some(Ok(environment)), .. }), Some(plan)) =
             (slot, &self.view.plan)
         {
-            let policy = Policy::new(self.workers.clone(), plan, &ticket);
+            let policy = Policy::new(self.workers.clone(), &self.server, plan, &ticket);
             let handle = self.rollouts.spawn(roll_out(
                 self.server.clone(),
                 environment.clone(),
@@ -187,16 +192,20 @@ impl Host {
     }
 }
 
-fn load(registered: &Environment, context: Context) -> Load {
-    let build = || -> Result<_, Box<dyn std::error::Error>> {
-        Ok(EnvironmentOptions::parse(
-            &registered.kind,
-            &serde_json::from_str(&registered.options_json)?,
-        )?
-        .load(context)?)
+async fn load(registered: &Environment, context: Context, policy: &Policy) -> Load {
+    let Environment { name, kind, options_json } = registered.clone();
+    let build = move || -> Result<_, Box<dyn std::error::Error + Send + Sync>> {
+        Ok(EnvironmentOptions::parse(&kind, &serde_json::from_str(&options_json)?)?
+            .load(context)?)
     };
-    let name = &registered.name;
-    let environment = build().map_err(|error| error.to_string());
+    let environment = async {
+        let environment = tokio::task::spawn_blocking(build).await??;
+        environment.check(policy).await?;
+        Ok(environment)
+    };
+    let environment = environment
+        .await
+        .map_err(|error: Box<dyn std::error::Error + Send + Sync>| error.to_string());
     match &environment {
         Ok(environment) => {
             environment.notes().iter().for_each(|note| tracing::info!("{name}: {note}"))
@@ -213,12 +222,12 @@ async fn roll_out(
     policy: Policy,
 ) {
     let id = ticket.id.clone().unwrap_or_default();
-    let result = match id.is_evaluation() {
-        true => environment
-            .evaluate(id.number, policy)
-            .await
-            .map(|report| Scored { group: None, report: Some(report) }),
-        false => environment.train(id.number, policy).await,
+    let alone = |report| Scored { group: None, report: Some(report) };
+    let result = match &ticket.errand {
+        Some(errand) => (environment.errand(errand, id.number, policy).await)
+            .map(|seen| alone(Report { observation_json: seen.to_string(), ..Default::default() })),
+        None if id.is_evaluation() => environment.evaluate(id.number, policy).await.map(alone),
+        None => environment.train(id.number, policy).await,
     };
     let push = |outcome| {
         rpc!(server, push, PushRequest { ticket: Some(ticket.clone()), outcome: Some(outcome) })

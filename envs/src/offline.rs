@@ -16,7 +16,7 @@ impl EnvironmentOptions {
     /// The first `count` training items of a run with seed 0, or held-out items if there are no
     /// others. What there is to say about the data is logged.
     pub fn preview(&self, count: u64) -> Result<Vec<Value>, LoadError> {
-        let environment = self.load(Context { seed: 0, context_length: u32::MAX })?;
+        let environment = self.load(Context::new(0, u32::MAX))?;
         environment.notes().iter().for_each(|note| tracing::info!("{note}"));
         let (purpose, numbers) = match environment.profile() {
             profile if profile.group_size == 0 => (Purpose::Evaluation, profile.evaluation_items),

@@ -1,58 +1,62 @@
 //! A rollout's way to the workers: one version of the weights, and seeds of its own.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use rollcage_proto::client::{self, Backoff, is_transient};
+use rollcage_proto::client::{self, Backoff, Server, is_transient};
 use rollcage_proto::v1::inference_client::InferenceClient;
 use rollcage_proto::v1::prompt::Kind;
-use rollcage_proto::v1::{
-    GenerateRequest, GenerateResponse, Plan, Prompt, Sampling, Ticket, Version,
-};
-use rollcage_proto::{BASE_WEIGHTS, derive_seed};
+use rollcage_proto::v1::*;
+use rollcage_proto::{BASE_WEIGHTS, FrozenModel, derive_seed, rpc};
 use serde_json::{Map, Value};
 use tonic::transport::Channel;
-use tonic::{Code, Status};
+use tonic::{Code, Response, Status};
 
 use crate::environment::finish_reason;
 
 /// How long a call may go on finding every worker away or full.
 const PATIENCE: Duration = Duration::from_secs(300);
 
-/// The live workers, by URL. A call in flight holds its worker's `Arc`, so the count is the load.
+type Client = InferenceClient<Channel>;
+
+/// The live workers, by pool and URL. A call in flight holds its worker's `Arc`, so the count is the load.
 #[derive(Default)]
-pub(crate) struct Workers(Mutex<BTreeMap<String, Arc<InferenceClient<Channel>>>>);
+pub(crate) struct Workers(Mutex<BTreeMap<(String, String), Arc<Client>>>);
 
 impl Workers {
-    pub(crate) fn set(&self, urls: &[String]) {
+    pub(crate) fn set(&self, urls: &[String], frozen: &[Worker]) {
+        let own = urls.iter().map(|url| (String::new(), url.clone()));
+        let live =
+            BTreeSet::from_iter(own.chain(frozen.iter().map(|w| (w.pool.clone(), w.url.clone()))));
         let mut workers = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        workers.retain(|url, _| urls.contains(url));
-        for url in urls {
-            if !workers.contains_key(url)
-                && let Ok(client) = client::worker(url)
+        workers.retain(|key, _| live.contains(key));
+        for key in live {
+            if !workers.contains_key(&key)
+                && let Ok(client) = client::worker(&key.1)
             {
-                workers.insert(url.clone(), Arc::new(client));
+                workers.insert(key, Arc::new(client));
             }
         }
     }
 
     /// The least loaded of those that have failed this call least often.
-    fn pick(
-        &self,
-        failures: &BTreeMap<String, u32>,
-    ) -> Option<(String, Arc<InferenceClient<Channel>>)> {
+    fn pick(&self, pool: &str, failures: &BTreeMap<String, u32>) -> Option<(String, Arc<Client>)> {
         let workers = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let best = workers
-            .iter()
-            .min_by_key(|(url, client)| (failures.get(*url), Arc::strong_count(client)));
-        best.map(|(url, client)| (url.clone(), client.clone()))
+        let members = workers.iter().filter(|((known, _), _)| known == pool);
+        let best =
+            members.min_by_key(|((_, url), client)| (failures.get(url), Arc::strong_count(client)));
+        best.map(|((_, url), client)| (url.clone(), client.clone()))
     }
 }
 
 #[derive(Clone, Default)]
 pub(crate) struct Policy {
     workers: Arc<Workers>,
+    /// Empty for the model that is being trained.
+    pool: String,
+    /// For questions to a person.
+    line: Option<(Server, TicketId)>,
     weights: Option<Version>,
     template_kwargs: Map<String, Value>,
     seed: u64,
@@ -63,15 +67,24 @@ pub(crate) struct Policy {
 
 impl Policy {
     /// Random streams are keyed by the ticket's place in the data, never by host, try or clock.
-    pub(crate) fn new(workers: Arc<Workers>, plan: &Plan, ticket: &Ticket) -> Self {
+    pub(crate) fn new(
+        workers: Arc<Workers>,
+        server: &Server,
+        plan: &Plan,
+        ticket: &Ticket,
+    ) -> Self {
         let id = ticket.id.clone().unwrap_or_default();
-        let label =
-            format!("{}/{}", if id.is_evaluation() { "eval" } else { "train" }, id.environment);
+        let purpose = match &ticket.errand {
+            Some(errand) => format!("{}/{}", errand.name, errand.context_json),
+            None => if id.is_evaluation() { "eval" } else { "train" }.into(),
+        };
+        let label = format!("{purpose}/{}", id.environment);
         Self {
             workers,
             weights: ticket.weights.clone(),
             template_kwargs: serde_json::from_str(&plan.template_kwargs_json).unwrap_or_default(),
             seed: derive_seed(&label, &[plan.seed, id.number]),
+            line: Some((server.clone(), id)),
             ..Self::default()
         }
     }
@@ -79,7 +92,7 @@ impl Policy {
     /// Whatever the worker at `url` is serving.
     pub(crate) fn of_worker(url: &str) -> Self {
         let policy = Self::default();
-        policy.workers.set(&[url.to_owned()]);
+        policy.workers.set(&[url.to_owned()], &[]);
         policy
     }
 
@@ -87,6 +100,22 @@ impl Policy {
     pub(crate) fn untrained(&self) -> Self {
         let weights = Version { digest: BASE_WEIGHTS.into(), ..Default::default() };
         Self { weights: Some(weights), ..self.clone() }
+    }
+
+    /// The workers of another model, with whatever adapter they were given.
+    pub(crate) fn frozen(&self, model: &FrozenModel) -> Self {
+        Self { pool: model.pool(), weights: None, ..self.clone() }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn with_pools(self, url: &str, pools: &[(&str, &str)]) -> Self {
+        let worker = |&(pool, url): &(&str, &str)| Worker {
+            pool: pool.into(),
+            url: url.into(),
+            ..Default::default()
+        };
+        self.workers.set(&[url.into()], &Vec::from_iter(pools.iter().map(worker)));
+        self
     }
 
     /// For work that runs side by side. Its random streams are those of no other `branch`.
@@ -100,7 +129,30 @@ impl Policy {
     }
 
     pub(crate) fn worker_count(&self) -> usize {
-        self.workers.0.lock().unwrap_or_else(PoisonError::into_inner).len()
+        let workers = self.workers.0.lock().unwrap_or_else(PoisonError::into_inner);
+        workers.keys().filter(|(pool, _)| *pool == self.pool).count()
+    }
+
+    fn absence(&self) -> String {
+        match &self.pool[..] {
+            "" => "there is no inference worker".into(),
+            pool => format!(
+                "there is no worker of `{pool}`; start one with `rollcage inference-worker --frozen`"
+            ),
+        }
+    }
+
+    /// Waits, for as long as a model may take to download, until there is a worker.
+    pub(crate) async fn arrival(&self) {
+        let (mut backoff, start, mut notable) =
+            (Backoff::default(), Instant::now(), Duration::from_secs(15));
+        while self.worker_count() == 0 {
+            if start.elapsed() > notable {
+                tracing::warn!("{}", self.absence());
+                notable *= 2;
+            }
+            backoff.pause().await;
+        }
     }
 
     /// The run's template variables as JSON, with `own` on top.
@@ -113,7 +165,6 @@ impl Policy {
         Value::Object(all).to_string()
     }
 
-    /// Tries other workers while one is away or full. Any of them gives the same answer.
     pub(crate) async fn generate(
         &mut self,
         prompt: Kind,
@@ -129,12 +180,113 @@ impl Policy {
             first_member: 0,
             weights: self.weights.clone(),
         };
+        let answer = self
+            .call(request, |mut client, request| async move { client.generate(request).await })
+            .await;
+        self.logged_as.iter().for_each(|name| log(name, sampling, &answer));
+        answer
+    }
+
+    /// Each continuation's log-probabilities at temperature 1.
+    pub(crate) async fn score(&self, group: &ScoredDataGroup) -> Result<Vec<Vec<f32>>, Status> {
+        let request = ScoreRequest {
+            prompt: Some(Prompt { kind: Some(Kind::Tokens(Tokens { ids: group.prompt.clone() })) }),
+            continuations: group
+                .trajectories
+                .iter()
+                .map(|t| Tokens { ids: t.tokens.clone() })
+                .collect(),
+            temperature: None,
+            allowed_ids: group.allowed.clone(),
+            weights: self.weights.clone(),
+        };
+        let response = self
+            .call(request, |mut client, request| async move { client.score(request).await })
+            .await?;
+        let all =
+            Vec::from_iter(response.continuations.into_iter().map(|logprobs| logprobs.values));
+        match all.iter().map(Vec::len).eq(group.trajectories.iter().map(|t| t.tokens.len())) {
+            true => Ok(all),
+            false => Err(Status::data_loss("the worker did not score every token")),
+        }
+    }
+
+    pub(crate) async fn encode(&self, text: &str) -> Result<Vec<u32>, Status> {
+        let text = Text { text: text.into() };
+        Ok(self.call(text, |mut client, text| async move { client.encode(text).await }).await?.ids)
+    }
+
+    pub(crate) async fn decode(&self, ids: &[u32]) -> Result<String, Status> {
+        let tokens = Tokens { ids: ids.into() };
+        Ok(self
+            .call(tokens, |mut client, tokens| async move { client.decode(tokens).await })
+            .await?
+            .text)
+    }
+
+    /// The first `limit` tokens of `text`, and how many there are. Text that fits is untouched.
+    pub(crate) async fn head(&self, text: &str, limit: usize) -> Result<(String, usize), Status> {
+        // No more than this can fit, and a worker refuses text far past its context.
+        let start = &text[..text.floor_char_boundary(limit.saturating_mul(32).max(4096))];
+        let ids = self.encode(start).await?;
+        if ids.len() <= limit {
+            return Ok((start.into(), ids.len()));
+        }
+        // The cut may fall inside a character.
+        Ok((self.decode(&ids[..limit]).await?.trim_end_matches('\u{fffd}').into(), limit))
+    }
+
+    /// A finished conversation as a group of one.
+    pub(crate) async fn transcribe(
+        &self,
+        chat: Chat,
+        allowed_texts: Vec<String>,
+    ) -> Result<ScoredDataGroup, Status> {
+        let request = TranscribeRequest { chat: Some(chat), allowed_texts };
+        let Transcript { prompt, trajectory, allowed } = self
+            .call(request, |mut client, request| async move { client.transcribe(request).await })
+            .await?;
+        Ok(ScoredDataGroup {
+            prompt,
+            trajectories: Vec::from_iter(trajectory),
+            temperature: 1.0,
+            allowed,
+            max_new_tokens: 0,
+        })
+    }
+
+    pub(crate) async fn describe(&self, with_vocabulary: bool) -> Result<Description, Status> {
+        let request = DescribeRequest { with_vocabulary };
+        self.call(request, |mut client, request| async move { client.describe(request).await })
+            .await
+    }
+
+    /// A person's reply, which is empty if nobody gives one.
+    pub(crate) async fn ask(&self, question: Question) -> Result<String, Status> {
+        let Some((server, ticket)) = &self.line else { return Ok(String::new()) };
+        let question = Question { ticket: Some(ticket.clone()), ..question };
+        loop {
+            if let Some(reply) = rpc!(server, ask, question.clone()).await?.reply {
+                return Ok(reply);
+            }
+        }
+    }
+
+    /// Tries other workers while one is away or full. Any of them gives the same answer.
+    async fn call<R: Clone, T, F>(
+        &self,
+        request: R,
+        call: impl Fn(Client, R) -> F,
+    ) -> Result<T, Status>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
         let (mut failures, mut backoff, mut first_failure) =
             (BTreeMap::new(), Backoff::default(), None);
         loop {
-            let mut problem = "there is no inference worker".to_owned();
-            if let Some((url, client)) = self.workers.pick(&failures) {
-                match (*client).clone().generate(request.clone()).await {
+            let mut problem = self.absence();
+            if let Some((url, client)) = self.workers.pick(&self.pool, &failures) {
+                match call((*client).clone(), request.clone()).await {
                     Err(status)
                         if is_transient(&status) || status.code() == Code::ResourceExhausted =>
                     {
@@ -142,11 +294,7 @@ impl Policy {
                             format!("the worker at {url} did not answer ({})", status.message());
                         *failures.entry(url).or_default() += 1;
                     }
-                    answer => {
-                        let answer = answer.map(tonic::Response::into_inner);
-                        self.logged_as.iter().for_each(|name| log(name, sampling, &answer));
-                        return answer;
-                    }
+                    answer => return answer.map(Response::into_inner),
                 }
             }
             if first_failure.get_or_insert_with(Instant::now).elapsed() > PATIENCE {

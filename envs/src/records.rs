@@ -108,6 +108,7 @@ impl Records {
                 "logprobs": trajectory.logprobs,
                 "mask": Vec::from_iter((0..trajectory.tokens.len()).map(|at| trajectory.is_trained(at))),
                 "score": trajectory.score,
+                "advantages": trajectory.advantages,
                 "finish_reason": crate::environment::finish_reason(trajectory),
             })
         });

@@ -13,13 +13,13 @@ section! {
         /// Replies to each training item
         pub(crate) group_size: u32 = 16,
         /// In training
-        rollout_temperature: f64 = 0.8,
+        pub(crate) rollout_temperature: f64 = 0.8,
         /// Sample from this many of the likeliest tokens, at most 1024
         rollout_top_k: Option<u32> = None,
         /// Sample from the likeliest tokens that have this much probability, at most 1024 of them
         rollout_top_p: Option<f64> = None,
         /// 0 is greedy
-        eval_temperature: f64 = 0.0,
+        pub(crate) eval_temperature: f64 = 0.0,
         /// A reply's length in training; 0 is all the room left
         pub(crate) train_max_tokens: u32 = 4096,
         /// The same in evaluation
@@ -31,7 +31,7 @@ section! {
         /// Prefills the reply. The prefix is scored with the reply and carries no loss
         pub(crate) reply_prefix: Option<String> = None,
         /// Drop groups whose rewards are all equal, and sample others in their place
-        ensure_scores_are_not_same: bool = true,
+        pub(crate) ensure_scores_are_not_same: bool = true,
         /// Replies of each group in samples/train.jsonl; -1 for all
         num_rollouts_per_group_for_logging: i64 = 1,
         /// How many of each step's groups are logged there, counting from the last
@@ -41,13 +41,24 @@ section! {
 
 impl SamplingOptions {
     pub(crate) fn read(reader: &mut Reader) -> Result<Self, OptionsError> {
-        let options: Self = reader.read()?;
+        Self::read_with(reader, |_| ())
+    }
+
+    /// For a type with other defaults.
+    pub(crate) fn read_with(
+        reader: &mut Reader,
+        change: impl FnOnce(&mut Self),
+    ) -> Result<Self, OptionsError> {
+        let mut defaults = Self::default();
+        change(&mut defaults);
+        let options = reader.read_over(defaults)?;
+        let least = if options.ensure_scores_are_not_same { 2 } else { 1 };
         let is_temperature = |value| (1e-3..=100.0).contains(&value);
         for (option, holds, rule) in [
             (
                 "group_size",
-                (2..=4096).contains(&options.group_size),
-                "be from 2 to 4096, since a reply is judged against its group; try 16",
+                (least..=4096).contains(&options.group_size),
+                "be from 2 to 4096, since a reply is judged against its group; try 16, or for 1 set ensure_scores_are_not_same = false",
             ),
             (
                 "rollout_temperature",
@@ -119,6 +130,7 @@ impl SamplingOptions {
             group_size,
             max_group_bytes: context.max_group_bytes(sampling, group_size),
             drop_flat_groups: self.ensure_scores_are_not_same,
+            training_items: items[0] as u64,
             evaluation_items: items[1] as u64,
             ..Default::default()
         }

@@ -16,7 +16,7 @@ use crate::EnvironmentOptions;
 use crate::environment::{Context, Environment, RolloutError};
 use crate::policy::Policy;
 
-pub(crate) const CONTEXT: Context = Context { seed: 1, context_length: 4096 };
+pub(crate) const CONTEXT: Context = Context::new(1, 4096);
 
 pub(crate) fn file_of(rows: Value) -> NamedTempFile {
     let file = NamedTempFile::new().unwrap();
@@ -142,7 +142,7 @@ impl Inference for ScriptedWorker {
                 (vec![-0.5; tokens.len()], kept.collect(), FinishReason::Stop.into());
             let trajectory =
                 Trajectory { tokens, logprobs, kept, finish_reason, ..Default::default() };
-            Ok(Completion { trajectory: Some(trajectory), text })
+            Ok(Completion { trajectory: Some(trajectory), text, has_stop_token: false })
         };
         let completions = (0..request.completions).map(complete).collect::<Result<_, Status>>()?;
         Ok(Response::new(GenerateResponse {
@@ -153,11 +153,47 @@ impl Inference for ScriptedWorker {
         }))
     }
 
-    async fn decode(&self, _: Request<Tokens>) -> Result<Response<Text>, Status> {
-        Err(Status::unimplemented("no environment decodes"))
+    async fn decode(&self, request: Request<Tokens>) -> Result<Response<Text>, Status> {
+        let bytes = Vec::from_iter(request.get_ref().ids.iter().map(|&id| id as u8));
+        Ok(Response::new(Text { text: String::from_utf8_lossy(&bytes).into() }))
     }
 
-    async fn score(&self, _: Request<ScoreRequest>) -> Result<Response<ScoreResponse>, Status> {
-        Err(Status::unimplemented("a script has no probabilities"))
+    async fn encode(&self, request: Request<Text>) -> Result<Response<Tokens>, Status> {
+        Ok(Response::new(Tokens { ids: bytes(&request.get_ref().text) }))
     }
+
+    async fn transcribe(
+        &self,
+        request: Request<TranscribeRequest>,
+    ) -> Result<Response<Transcript>, Status> {
+        let mut messages = request.into_inner().chat.unwrap().messages;
+        let trajectory =
+            Trajectory { tokens: bytes(&messages.pop().unwrap().content), ..Default::default() };
+        let prompt = messages.iter().flat_map(|message| bytes(&message.content)).collect();
+        Ok(Response::new(Transcript { prompt, trajectory: Some(trajectory), allowed: Vec::new() }))
+    }
+
+    async fn describe(&self, _: Request<DescribeRequest>) -> Result<Response<Description>, Status> {
+        Ok(Response::new(Description {
+            context_length: 4096,
+            has_chat_template: true,
+            ..Default::default()
+        }))
+    }
+
+    /// A token's log-probability is its id over -100.
+    async fn score(
+        &self,
+        request: Request<ScoreRequest>,
+    ) -> Result<Response<ScoreResponse>, Status> {
+        let of = |tokens: &Tokens| Logprobs {
+            values: tokens.ids.iter().map(|&id| id as f32 / -100.0).collect(),
+        };
+        let continuations = request.get_ref().continuations.iter().map(of).collect();
+        Ok(Response::new(ScoreResponse { continuations, ..Default::default() }))
+    }
+}
+
+fn bytes(text: &str) -> Vec<u32> {
+    text.bytes().map(u32::from).collect()
 }

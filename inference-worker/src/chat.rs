@@ -19,13 +19,38 @@ fn object(json: &str, field: &str) -> Result<Map<String, Value>, Status> {
 
 /// With the assistant's turn opened, and without the reply's prefix.
 pub(crate) fn render(tokenizer: &Tokenizer, chat: &Chat) -> Result<String, Status> {
+    render_with(tokenizer, chat, false)
+}
+
+fn render_with(tokenizer: &Tokenizer, chat: &Chat, is_over: bool) -> Result<String, Status> {
     let message = |ChatMessage { role, content, extra_json }: &ChatMessage| {
         let extra = object(extra_json, "extra_json")?;
         Ok(Message { role: role.clone(), content: content.clone(), extra })
     };
     let messages = chat.messages.iter().map(message).collect::<Result<Vec<_>, Status>>()?;
-    let kwargs = object(&chat.template_kwargs_json, "template_kwargs_json")?;
+    let mut kwargs = object(&chat.template_kwargs_json, "template_kwargs_json")?;
+    kwargs.extend(is_over.then(|| ("add_generation_prompt".into(), false.into())));
     tokenizer.render(&messages, &kwargs).map_err(invalid)
+}
+
+/// What a policy would write for the last message of `chat`, with the end of its turn.
+pub(crate) fn last_reply(tokenizer: &Tokenizer, chat: &Chat) -> Result<String, Status> {
+    let mut before = chat.clone();
+    let content = before.messages.pop().unwrap_or_default().content;
+    let whole = render_with(tokenizer, chat, true)?;
+    match whole.strip_prefix(&render(tokenizer, &before)?) {
+        Some(reply) if chat.reply_prefix.is_empty() => Ok(reply.into()),
+        // The template writes a finished turn otherwise than it opens one.
+        _ => {
+            before.messages.push(ChatMessage {
+                role: "assistant".into(),
+                content: REPLY.into(),
+                ..Default::default()
+            });
+            let marked = render_with(tokenizer, &before, true)?;
+            Ok(content + marked.rsplit_once(REPLY).unwrap_or_default().1)
+        }
+    }
 }
 
 /// The text between a sampled reply and the next one. Templates may rewrite earlier turns, so it

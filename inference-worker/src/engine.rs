@@ -86,7 +86,7 @@ fn work(
         while scheduler.len() < MAX_JOBS
             && let Ok((job, caller)) = inbox.try_recv()
         {
-            scheduler.add(job, caller);
+            scheduler.add(job, &caller.weights.clone().digest, caller);
         }
         for (caller, result) in scheduler.retire(|caller| caller.reply.is_closed()) {
             // A caller that has just gone away is no error.
@@ -95,7 +95,7 @@ fn work(
         // A step has one adapter. Taking the oldest job's means that no job waits for ever.
         let Some(weights) = scheduler.oldest().map(|caller| caller.weights.clone()) else {
             let Some((job, caller)) = inbox.blocking_recv() else { return };
-            scheduler.add(job, caller);
+            scheduler.add(job, &caller.weights.clone().digest, caller);
             continue;
         };
         let step = scheduler.plan(|caller| caller.weights.digest == weights.digest);

@@ -1,7 +1,7 @@
 //! The inference worker: samples and scores completions under any version of the weights.
 //!
 //! - `request` turns a message into a checked job; `service` is the gRPC shell, `http` the other.
-//! - `scheduler` decides what runs next and owns the KV pages. It touches no tensor.
+//! - `scheduler` decides what runs next and hands out KV `pages`. It touches no tensor.
 //! - `decoder` runs one step on the device; `engine` is the thread that alternates the two.
 //! - `weights` fetches adapters and follows the trainer.
 
@@ -10,10 +10,12 @@ mod decoder;
 mod engine;
 mod http;
 mod job;
+mod pages;
 mod request;
 mod scheduler;
 mod service;
 mod settings;
+mod transcript;
 mod weights;
 
 pub use http::HttpSettings;

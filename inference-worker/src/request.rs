@@ -136,8 +136,8 @@ impl Reader {
         sampling: &Sampling,
     ) -> Result<Completion, Status> {
         let tokens = &trajectory.tokens;
-        let shown =
-            tokens.len() - usize::from(ends_in_stop_token(&self.tokenizer, sampling, tokens));
+        let has_stop_token = ends_in_stop_token(&self.tokenizer, sampling, tokens);
+        let shown = tokens.len() - usize::from(has_stop_token);
         let mut text = self
             .tokenizer
             .decode(&tokens[..shown])
@@ -145,7 +145,7 @@ impl Reader {
         if let Some(end) = sampling.stop_strings.iter().filter_map(|stop| text.find(stop)).min() {
             text.truncate(end);
         }
-        Ok(Completion { trajectory: Some(trajectory), text })
+        Ok(Completion { trajectory: Some(trajectory), text, has_stop_token })
     }
 
     pub(crate) fn prompt(&self, prompt: Option<&Prompt>) -> Result<(Vec<u32>, String), Status> {
@@ -171,7 +171,7 @@ impl Reader {
         Ok((ids, text))
     }
 
-    fn encode(&self, text: &str) -> Result<Vec<u32>, Status> {
+    pub(crate) fn encode(&self, text: &str) -> Result<Vec<u32>, Status> {
         self.tokenizer.encode(self.plausible(text)?).map_err(invalid)
     }
 
@@ -209,7 +209,11 @@ impl Reader {
         )
     }
 
-    fn allowed(&self, ids: &[u32], texts: &[String]) -> Result<Option<Arc<[u32]>>, Status> {
+    pub(crate) fn allowed(
+        &self,
+        ids: &[u32],
+        texts: &[String],
+    ) -> Result<Option<Arc<[u32]>>, Status> {
         let mut ids = ids.to_vec();
         for text in texts {
             let id = self.tokenizer.single_token(text);

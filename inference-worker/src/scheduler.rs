@@ -1,6 +1,6 @@
 //! Continuous batching over a paged KV cache.
 //!
-//! A job's prompt has pages of its own, which all its members read. Older sequences come first,
+//! A job's prompt has one set of pages, which all its members read. Older sequences come first,
 //! and take pages from the youngest when there are none free. An evicted sequence is computed
 //! again later, to the same bits, so a small budget costs time and changes nothing else.
 
@@ -11,6 +11,7 @@ use rollcage_kernels::{Drawn, Extent, PAGE_TOKENS, Run};
 use rollcage_proto::v1::Trajectory;
 
 use crate::job::{Job, Question};
+use crate::pages::{self, Key, Pages};
 
 /// One pass through the model.
 #[derive(Default)]
@@ -43,8 +44,9 @@ impl Cached {
         })
     }
 
-    fn release(&mut self, free: &mut Vec<usize>) {
-        free.append(&mut self.pages);
+    /// The end first, since it is of no use without the start.
+    fn release(&mut self, pages: &mut Pages) {
+        self.pages.drain(..).rev().for_each(|page| pages.release(page));
         self.len = 0;
     }
 }
@@ -53,6 +55,8 @@ struct Active<T> {
     job: Job,
     /// The prompt, then each member.
     cached: Vec<Cached>,
+    /// Of the prompt's full pages.
+    keys: Vec<Key>,
     failed: bool,
     tag: T,
 }
@@ -60,8 +64,7 @@ struct Active<T> {
 /// `T` is whatever the caller keeps with each job.
 pub(crate) struct Scheduler<T> {
     active: VecDeque<Active<T>>,
-    /// The most recently used come last, so that an idle part of the cache is never touched.
-    free: Vec<usize>,
+    pages: Pages,
     batch_tokens: usize,
 }
 
@@ -73,13 +76,14 @@ pub(crate) fn least_pages(job: &Job) -> usize {
 
 impl<T> Scheduler<T> {
     pub(crate) fn new(pages: usize, batch_tokens: usize) -> Self {
-        Self { active: VecDeque::new(), free: (0..pages).rev().collect(), batch_tokens }
+        Self { active: VecDeque::new(), pages: Pages::new(pages), batch_tokens }
     }
 
     /// The cache must have at least [`least_pages`].
-    pub(crate) fn add(&mut self, job: Job, tag: T) {
+    pub(crate) fn add(&mut self, job: Job, weights_digest: &str, tag: T) {
+        let keys = pages::keys(weights_digest, &job.prompt);
         let cached = (0..=job.members.len()).map(|_| Cached::default()).collect();
-        self.active.push_back(Active { job, cached, failed: false, tag });
+        self.active.push_back(Active { job, cached, keys, failed: false, tag });
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -103,7 +107,7 @@ impl<T> Scheduler<T> {
                 self.active.push_back(active);
                 continue;
             }
-            active.cached.iter_mut().for_each(|cached| cached.release(&mut self.free));
+            active.cached.iter_mut().for_each(|cached| cached.release(&mut self.pages));
             if over {
                 let trajectories =
                     active.job.members.into_iter().map(|member| member.trajectory).collect();
@@ -131,7 +135,14 @@ impl<T> Scheduler<T> {
     fn plan_job(&mut self, index: usize, step: &mut Step) -> Option<()> {
         let prompt_len = self.active[index].job.prompt.len();
         if self.active[index].cached[0].len < prompt_len {
+            self.share_prefix(index);
             let fed = self.feed(index, 0, step)?;
+            // A pass writes its keys and values before it reads any, so they can be shared at once.
+            let Active { cached, keys, .. } = &self.active[index];
+            let filled = fed.start / PAGE_TOKENS..fed.end / PAGE_TOKENS;
+            for (&page, &key) in cached[0].pages[filled.clone()].iter().zip(&keys[filled]) {
+                self.pages.publish(page, key);
+            }
             (fed.end == prompt_len).then_some(())?;
             for member in 0..self.active[index].job.members.len() {
                 self.ask(index, member, 0, step.tokens.len() - 1, step);
@@ -146,6 +157,17 @@ impl<T> Scheduler<T> {
             }
         }
         Some(())
+    }
+
+    /// The prompt's last token is always computed, since its output is wanted.
+    fn share_prefix(&mut self, index: usize) {
+        let Active { job, cached, keys, .. } = &mut self.active[index];
+        let prompt = &mut cached[0];
+        if prompt.pages.len() * PAGE_TOKENS == prompt.len {
+            let wanted = &keys[prompt.pages.len()..(job.prompt.len() - 1) / PAGE_TOKENS];
+            prompt.pages.extend(wanted.iter().map_while(|key| self.pages.share(key)));
+            prompt.len = prompt.pages.len() * PAGE_TOKENS;
+        }
     }
 
     fn ask(&mut self, index: usize, member: usize, position: usize, row: usize, step: &mut Step) {
@@ -185,10 +207,10 @@ impl<T> Scheduler<T> {
         let mut younger = from_here.flat_map(|(later, active)| {
             &mut active.cached[if later == 0 { sequence + 1 } else { 0 }..]
         });
-        while self.free.len() < missing {
-            younger.next_back()?.release(&mut self.free);
+        while self.pages.available() < missing {
+            younger.next_back()?.release(&mut self.pages);
         }
-        let taken = self.free.drain(self.free.len() - missing..).rev();
+        let taken = (0..missing).filter_map(|_| self.pages.take());
         self.active[index].cached[sequence].pages.extend(taken);
         Some(())
     }
@@ -200,7 +222,7 @@ impl<T> Scheduler<T> {
             active.failed |= !answer.logprob.is_finite();
             active.job.record(member, answer);
             if active.job.members[member].is_finished() {
-                active.cached[member + 1].release(&mut self.free);
+                active.cached[member + 1].release(&mut self.pages);
             }
         }
     }

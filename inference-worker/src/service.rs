@@ -9,7 +9,8 @@ use rollcage_proto::client::Server;
 use rollcage_proto::server::{Listeners, ServeError};
 use rollcage_proto::v1::inference_server::{Inference, InferenceServer};
 use rollcage_proto::v1::{
-    GenerateRequest, GenerateResponse, Logprobs, ScoreRequest, ScoreResponse, Text, Tokens,
+    DescribeRequest, Description, GenerateRequest, GenerateResponse, Logprobs, ScoreRequest,
+    ScoreResponse, Text, Tokens, TranscribeRequest, Transcript,
 };
 use tokio::task::block_in_place;
 
@@ -38,6 +39,7 @@ pub struct InferenceWorker {
     pub(crate) reader: Reader,
     pub(crate) engine: Engine,
     pub(crate) library: Library,
+    model_name: String,
 }
 
 impl InferenceWorker {
@@ -60,7 +62,14 @@ impl InferenceWorker {
             reader: Reader { tokenizer: Arc::new(tokenizer), architecture },
             engine,
             library,
+            model_name: String::new(),
         })
+    }
+
+    /// Makes it a worker of `pool`, which keeps its own weights whatever the trainer publishes.
+    pub fn frozen(mut self, pool: String) -> Self {
+        self.library.freeze(pool);
+        self
     }
 
     /// Runs until it is dropped. `url` is where environment hosts can reach the gRPC port.
@@ -70,7 +79,7 @@ impl InferenceWorker {
         url: String,
         http: HttpSettings,
     ) -> Result<(), Error> {
-        let worker = Arc::new(self);
+        let worker = Arc::new(Self { model_name: http.model_name.clone(), ..self });
         let service =
             InferenceServer::from_arc(worker.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
         tokio::select! {
@@ -108,6 +117,35 @@ impl Inference for InferenceWorker {
     async fn decode(&self, request: Request<Tokens>) -> Result<Response<Text>, Status> {
         let text = block_in_place(|| self.reader.tokenizer.decode_verbatim(&request.get_ref().ids));
         Ok(Response::new(Text { text: text.map_err(invalid)? }))
+    }
+
+    async fn encode(&self, request: Request<Text>) -> Result<Response<Tokens>, Status> {
+        let ids = block_in_place(|| self.reader.encode(&request.get_ref().text))?;
+        Ok(Response::new(Tokens { ids }))
+    }
+
+    async fn transcribe(
+        &self,
+        request: Request<TranscribeRequest>,
+    ) -> Result<Response<Transcript>, Status> {
+        block_in_place(|| self.reader.transcript(request.get_ref())).map(Response::new)
+    }
+
+    async fn describe(
+        &self,
+        request: Request<DescribeRequest>,
+    ) -> Result<Response<Description>, Status> {
+        let Reader { tokenizer, architecture } = &self.reader;
+        let vocabulary = request
+            .get_ref()
+            .with_vocabulary
+            .then(|| block_in_place(|| tokenizer.vocabulary().collect()));
+        Ok(Response::new(Description {
+            model_name: self.model_name.clone(),
+            context_length: architecture.context_length as u32,
+            has_chat_template: tokenizer.has_template(),
+            vocabulary: vocabulary.unwrap_or_default(),
+        }))
     }
 
     async fn score(

@@ -26,6 +26,8 @@ pub(crate) struct Library {
     architecture: Architecture,
     fingerprint: String,
     server: Option<Server>,
+    /// Empty unless the worker is frozen.
+    pool: String,
     current: watch::Sender<Arc<Weights>>,
     /// False until the worker knows what the server's head is, and has it.
     caught_up: watch::Sender<bool>,
@@ -55,10 +57,16 @@ impl Library {
             caught_up: watch::Sender::new(server.is_none()),
             is_led: AtomicBool::new(false),
             recent: Mutex::default(),
+            pool: String::new(),
             architecture,
             fingerprint,
             server,
         }
+    }
+
+    pub(crate) fn freeze(&mut self, pool: String) {
+        self.pool = pool;
+        self.caught_up.send_replace(true);
     }
 
     pub(crate) fn readiness(&self) -> watch::Receiver<bool> {
@@ -67,6 +75,11 @@ impl Library {
 
     /// Serves `adapter`, or the base model, from now on.
     pub(crate) fn replace(&self, adapter: Option<Adapter>) -> Result<(), Status> {
+        if !self.pool.is_empty() {
+            return Err(Status::already_exists(
+                "this worker is frozen; start one without --frozen",
+            ));
+        }
         if self.is_led.load(Ordering::Relaxed) || !*self.caught_up.borrow() {
             return Err(Status::already_exists(
                 "this worker takes its weights from the rollout server; start one without --server",
@@ -94,8 +107,10 @@ impl Library {
         if let Some(weights) = recent.iter().find(|weights| weights.digest == version.digest) {
             return Ok(weights.clone());
         }
-        let server = self.server.as_ref().ok_or_else(|| {
-            Status::not_found("this worker does not have those weights; start it with --server")
+        let server = self.server.as_ref().filter(|_| self.pool.is_empty()).ok_or_else(|| {
+            Status::not_found(
+                "this worker does not have those weights; start it with --server, and not --frozen",
+            )
         })?;
         let bytes = server.get_weights(version).await?;
         let parse = || Adapter::from_bytes(&bytes, &self.architecture, &self.fingerprint);
@@ -132,7 +147,7 @@ impl Library {
         };
         let joining = async {
             self.readiness().wait_for(|&ready| ready).await.ok();
-            let worker = Worker { url, model: self.fingerprint.clone() };
+            let worker = Worker { url, model: self.fingerprint.clone(), pool: self.pool.clone() };
             loop {
                 match rpc!(server, join, worker.clone()).await {
                     Err(status) if !is_transient(&status) => return status,
@@ -141,7 +156,7 @@ impl Library {
             }
         };
         tokio::select! {
-            status = watching => status,
+            status = watching, if self.pool.is_empty() => status,
             status = joining => status,
         }
     }

@@ -116,6 +116,10 @@ impl AdapterShape {
         }
     }
 
+    pub fn settings(&self) -> &LoraSettings {
+        &self.settings
+    }
+
     /// The length of the flat vector.
     pub fn parameters(&self) -> usize {
         self.sites.last().map_or(0, |site| site.factors[1].range.end)

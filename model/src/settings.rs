@@ -11,6 +11,9 @@ use crate::Module;
 pub struct ModelSettings {
     /// A hub name or a folder.
     pub name: String,
+    /// A PEFT adapter to start from. Its shape replaces `[lora]`.
+    #[serde(default)]
+    pub adapter: Option<std::path::PathBuf>,
     #[serde(default)]
     pub device: Device,
     /// Extra variables for the chat template.

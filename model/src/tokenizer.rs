@@ -90,6 +90,15 @@ impl Tokenizer {
         self.inner.decode(ids, false).map_err(failure)
     }
 
+    /// Each token's id, added and special tokens included.
+    pub fn vocabulary(&self) -> impl Iterator<Item = (String, u32)> {
+        self.inner.get_vocab(true).into_iter()
+    }
+
+    pub fn has_template(&self) -> bool {
+        self.template.is_some()
+    }
+
     /// Whether any of the model's files declares `id` an end token.
     pub fn is_stop(&self, id: u32) -> bool {
         self.stop_tokens.contains(&id)

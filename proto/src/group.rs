@@ -56,16 +56,21 @@ impl GroupLimits {
         group: &ScoredDataGroup,
         trajectory: &Trajectory,
     ) -> Result<(), InvalidGroup> {
-        let Trajectory { tokens, logprobs, mask, kept, score, .. } = trajectory;
+        let Trajectory { tokens, logprobs, mask, kept, score, advantages, .. } = trajectory;
         self.check_ids(tokens, "tokens")?;
         let fits = group.prompt.len() + tokens.len() <= self.context_length as usize;
         require(fits, "tokens", "and the prompt exceed the model's context")?;
         let predictable = !group.prompt.is_empty() || !trajectory.is_trained(0);
         require(predictable, "mask", "must leave out the first token, since the prompt is empty")?;
-        require(logprobs.iter().all(|value| value.is_finite()), "logprobs", "must be finite")?;
-        for (field, len) in
-            [("logprobs", logprobs.len()), ("mask", mask.len()), ("kept", kept.len())]
-        {
+        for (field, values) in [("logprobs", logprobs), ("advantages", advantages)] {
+            require(values.iter().all(|value| value.is_finite()), field, "must be finite")?;
+        }
+        for (field, len) in [
+            ("logprobs", logprobs.len()),
+            ("mask", mask.len()),
+            ("kept", kept.len()),
+            ("advantages", advantages.len()),
+        ] {
             require(
                 len == 0 || len == tokens.len(),
                 field,
@@ -100,8 +105,11 @@ impl ValidGroup {
         Ok(Self(group))
     }
 
-    /// No two scores differ, so there is nothing to prefer.
+    /// No two scores differ and no token has an advantage, so there is nothing to prefer.
     pub fn is_flat(&self) -> bool {
+        if self.trajectories.iter().any(|trajectory| !trajectory.advantages.is_empty()) {
+            return false;
+        }
         let mut scores = self.trajectories.iter().filter_map(|trajectory| trajectory.score);
         scores.next().is_none_or(|first| scores.all(|score| score == first))
     }
@@ -148,7 +156,7 @@ mod tests {
     #[test]
     fn each_fault_is_refused_with_its_field() {
         type Damage = fn(&mut ScoredDataGroup);
-        let faults: [(&str, Damage); 12] = [
+        let faults: [(&str, Damage); 14] = [
             ("trajectories[0].mask", |g| g.prompt.clear()),
             ("prompt", |g| g.prompt[0] = 10),
             ("temperature", |g| g.temperature = 0.0),
@@ -161,6 +169,8 @@ mod tests {
             }),
             ("trajectories[1].logprobs", |g| g.trajectories[1].logprobs.truncate(1)),
             ("trajectories[1].logprobs", |g| g.trajectories[1].logprobs[0] = f32::NAN),
+            ("trajectories[1].advantages", |g| g.trajectories[1].advantages = vec![0.0]),
+            ("trajectories[1].advantages", |g| g.trajectories[1].advantages = vec![f32::NAN; 2]),
             ("trajectories[1].mask", |g| g.trajectories[1].mask = vec![true]),
             ("trajectories[1].score", |g| g.trajectories[1].score = Some(f32::INFINITY)),
         ];

@@ -2,9 +2,11 @@
 //!
 //! - [`v1`] is generated from the `.proto` files, which document each message.
 //! - [`ValidGroup`] is a group that passed the checks at the server's door.
+//! - [`errand`] is what the trainer and an environment say to each other outside batches.
 //! - [`client`] connects and retries; [`server`] binds and serves; [`weights`] moves adapters.
 
 pub mod client;
+pub mod errand;
 mod group;
 pub mod server;
 pub mod weights;
@@ -28,6 +30,25 @@ pub const OUTSIDE_KIND: &str = "atropos";
 
 /// In place of a digest, names the model with no adapter.
 pub const BASE_WEIGHTS: &str = "base";
+
+/// A model that is served beside the policy and never trained.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct FrozenModel {
+    /// A hub name or a folder.
+    pub name: String,
+    /// A PEFT folder.
+    pub adapter: Option<std::path::PathBuf>,
+}
+
+impl FrozenModel {
+    /// The name under which its workers join.
+    pub fn pool(&self) -> String {
+        match &self.adapter {
+            Some(adapter) => format!("{}+{}", self.name, adapter.display()),
+            None => self.name.clone(),
+        }
+    }
+}
 
 /// A 64-bit seed that depends on every one of `parts`, the same on all machines and releases.
 pub fn derive_seed(label: &str, parts: &[u64]) -> u64 {
@@ -55,7 +76,7 @@ impl v1::TicketResult {
 
 impl v1::Report {
     pub fn is_flat(&self) -> bool {
-        self.scores.iter().all(|&score| score == self.scores[0])
+        self.teacher.is_none() && self.scores.iter().all(|&score| score == self.scores[0])
     }
 }
 

@@ -110,6 +110,22 @@ impl Rollout for Service {
         Ok(Response::new(PushResponse { accepted }))
     }
 
+    async fn ask(&self, request: Request<Question>) -> Reply<AskResponse> {
+        let ask = move |ledger: &mut Ledger| ledger.ask(request.get_ref());
+        Ok(Response::new(AskResponse { reply: self.queue.poll(ask, Option::is_some).await? }))
+    }
+
+    async fn listen(&self, request: Request<ListenRequest>) -> Reply<ListenResponse> {
+        let is_over = |question: &Option<Question>| request.get_ref().is_busy || question.is_some();
+        let question = self.queue.poll(|ledger| ledger.listen(), is_over).await?;
+        Ok(Response::new(ListenResponse { question }))
+    }
+
+    async fn answer(&self, request: Request<AnswerRequest>) -> Reply<PushResponse> {
+        let accepted = self.apply(move |ledger| ledger.answer(request.get_ref())).await?;
+        Ok(Response::new(PushResponse { accepted }))
+    }
+
     async fn leave(&self, request: Request<Worker>) -> Reply<Done> {
         self.apply(move |ledger| ledger.leave(request.get_ref())).await.map(done)
     }

@@ -15,6 +15,16 @@ pub struct WriteError {
     cause: io::Error,
 }
 
+/// Replaces a file at once, so that a reader never sees half of it.
+pub fn replace_file(path: &Path, text: &str) -> Result<(), WriteError> {
+    let partial = path.with_added_extension("partial");
+    (path.parent().map_or(Ok(()), fs::create_dir_all))
+        .and_then(|()| File::create(&partial))
+        .and_then(|mut file| file.write_all(text.as_bytes()).and_then(|()| file.sync_data()))
+        .and_then(|()| fs::rename(&partial, path))
+        .map_err(|cause| WriteError { path: path.to_owned(), cause })
+}
+
 /// One JSON object a line, each starting with its `step`.
 pub struct JsonLines {
     path: PathBuf,

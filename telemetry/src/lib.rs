@@ -5,7 +5,7 @@ mod logs;
 
 use std::collections::BTreeMap;
 
-pub use json_lines::{JsonLines, WriteError};
+pub use json_lines::{JsonLines, WriteError, replace_file};
 pub use logs::init_logs;
 
 /// Named values of one step or one evaluation.

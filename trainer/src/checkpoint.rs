@@ -14,10 +14,14 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
 
+use crate::gate::Gate;
 use crate::learner::LearnerState;
+use crate::refine::Pool;
 use crate::{Error, Evaluation};
 
 const FORMAT: u32 = 1;
+/// Starts the name of a learner's state that checkpoints refer to.
+const SNAPSHOT: &str = "snapshot";
 const HEADER_KEY: &str = "rollcage";
 const TENSORS: [&str; 3] = ["parameters", "moment_1", "moment_2"];
 
@@ -25,14 +29,46 @@ const TENSORS: [&str; 3] = ["parameters", "moment_1", "moment_2"];
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Position {
     pub(crate) step: u64,
+    /// In all phases, rolled back or not.
+    pub(crate) updates: u64,
+    pub(crate) place: Place,
     /// The digest of the last batch trained.
     pub(crate) history: String,
     /// Each environment's next ticket number.
     pub(crate) next_numbers: BTreeMap<String, u64>,
     pub(crate) first_evaluation: Option<Evaluation>,
     pub(crate) last_evaluation: Option<Evaluation>,
+    /// The digest of the weights that it is of.
+    pub(crate) last_evaluated: String,
+    pub(crate) gate: Gate,
+    pub(crate) pool: Pool,
+    /// Sums for the record of the gate's next decision.
+    pub(crate) tally: BTreeMap<String, f64>,
     /// The length of each log, by its path in the run folder.
     pub(crate) log_lengths: BTreeMap<String, u64>,
+}
+
+/// The part of the course that is under way.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Place {
+    /// Both from 0.
+    pub(crate) round: u64,
+    pub(crate) part: usize,
+    /// The step after which it began, and each environment's next ticket number then.
+    pub(crate) start: u64,
+    pub(crate) first_numbers: BTreeMap<String, u64>,
+    /// Its work is done, or its items have run out.
+    pub(crate) is_done: bool,
+    /// The snapshot that it began with, unless that was the base model.
+    pub(crate) reference: Option<String>,
+    /// PPO's, where it adapts.
+    pub(crate) beta: Option<f64>,
+}
+
+impl Position {
+    pub(crate) fn snapshots(&self) -> Vec<String> {
+        self.place.reference.iter().chain([&self.gate.kept.snapshot]).cloned().collect()
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -44,8 +80,8 @@ struct Header {
     position: Position,
 }
 
-fn name(step: u64, bytes: &[u8]) -> String {
-    format!("step-{step:08}-{}.safetensors", &digest(bytes)[..16])
+fn name_ending(bytes: &[u8]) -> String {
+    format!("-{}.safetensors", &digest(bytes)[..16])
 }
 
 fn step_of(name: &str) -> Option<u64> {
@@ -71,40 +107,58 @@ fn header(bytes: &[u8]) -> Result<Header, Box<dyn std::error::Error>> {
 
 /// Whether the run in `folder` has a checkpoint that any update has gone into.
 pub async fn has_learned(folder: &Path) -> Result<bool, Error> {
-    let checkpoints = Checkpoints::open(folder)?;
-    let Some(newest) = checkpoints.newest().await? else { return Ok(false) };
-    let header = header(&checkpoints.read(&newest).await?)
-        .map_err(|why| checkpoints.failure(&newest, why))?;
-    Ok(header.updates > 0)
+    // Neither is read.
+    let checkpoints = Checkpoints::open(folder, "", &LoraSettings::default())?;
+    Ok(checkpoints.newest().await?.is_some_and(|(_, position)| position.updates > 0))
 }
 
 pub(crate) struct Checkpoints {
     store: Arc<dyn ObjectStore>,
     location: String,
+    base: String,
+    lora: LoraSettings,
 }
 
 impl Checkpoints {
-    pub(crate) fn open(run_folder: &Path) -> Result<Self, Error> {
+    /// `base` is the model's fingerprint.
+    pub(crate) fn open(run_folder: &Path, base: &str, lora: &LoraSettings) -> Result<Self, Error> {
         let folder = run_folder.join("checkpoints");
         let location = folder.display().to_string();
         let failure = |cause: &dyn Display| Error::Checkpoint(format!("{location}: {cause}"));
         std::fs::create_dir_all(&folder).map_err(|error| failure(&error))?;
         let store = LocalFileSystem::new_with_prefix(&folder).map_err(|error| failure(&error))?;
-        Ok(Self { store: Arc::new(store.with_fsync(true)), location })
+        Ok(Self {
+            store: Arc::new(store.with_fsync(true)),
+            location,
+            base: base.into(),
+            lora: lora.clone(),
+        })
     }
 
-    /// Returns the checkpoint's name. `base` is the model's fingerprint.
+    /// Returns the checkpoint's name.
     pub(crate) async fn save(
         &self,
         position: &Position,
         state: &LearnerState,
-        base: &str,
-        lora: &LoraSettings,
+    ) -> Result<String, Error> {
+        self.write(&format!("step-{:08}", position.step), position, state).await
+    }
+
+    /// Returns a name for [`Self::load`].
+    pub(crate) async fn snapshot(&self, state: &LearnerState) -> Result<String, Error> {
+        self.write(SNAPSHOT, &Position::default(), state).await
+    }
+
+    async fn write(
+        &self,
+        stem: &str,
+        position: &Position,
+        state: &LearnerState,
     ) -> Result<String, Error> {
         let header = Header {
             format: FORMAT,
-            base: base.into(),
-            lora: lora.clone(),
+            base: self.base.clone(),
+            lora: self.lora.clone(),
             updates: state.updates,
             position: position.clone(),
         };
@@ -115,8 +169,8 @@ impl Checkpoints {
                 .expect("the shape is the length")
         });
         let bytes = safetensors::serialize(TENSORS.into_iter().zip(views), Some(metadata))
-            .expect("the tensors are well formed");
-        let name = name(position.step, &bytes);
+            .map_err(|error| self.failure(stem, error))?;
+        let name = format!("{stem}{}", name_ending(&bytes));
         self.store
             .put(&name.as_str().into(), bytes.into())
             .await
@@ -124,16 +178,11 @@ impl Checkpoints {
         Ok(name)
     }
 
-    pub(crate) async fn load(
-        &self,
-        name: &str,
-        base: &str,
-        lora: &LoraSettings,
-    ) -> Result<(Position, LearnerState), Error> {
+    pub(crate) async fn load(&self, name: &str) -> Result<(Position, LearnerState), Error> {
         let bytes = self.read(name).await?;
         let parse = || -> Result<_, Box<dyn std::error::Error>> {
             let header = header(&bytes)?;
-            if header.base != base || header.lora != *lora {
+            if header.base != self.base || header.lora != self.lora {
                 return Err("it was trained with another model or [lora]; restore those, or choose a new --out".into());
             }
             let file = SafeTensors::deserialize(&bytes)?;
@@ -151,26 +200,46 @@ impl Checkpoints {
         parse().map_err(|why| self.failure(name, why))
     }
 
-    /// The latest checkpoint past step 0.
-    pub(crate) async fn newest(&self) -> Result<Option<String>, Error> {
-        Ok(self.list().await?.into_iter().filter(|(step, _)| *step > 0).max().map(|(_, name)| name))
+    /// The latest checkpoint, unless nothing had happened by then.
+    pub(crate) async fn newest(&self) -> Result<Option<(String, Position)>, Error> {
+        let Some(name) = self
+            .list()
+            .await?
+            .into_iter()
+            .filter_map(|name| Some((step_of(&name)?, name)))
+            .max_by_key(|(step, _)| *step)
+            .map(|(_, name)| name)
+        else {
+            return Ok(None);
+        };
+        let Header { position, .. } =
+            header(&self.read(&name).await?).map_err(|why| self.failure(&name, why))?;
+        Ok((position.step > 0 || position.updates > 0).then_some((name, position)))
     }
 
-    pub(crate) async fn delete_before(&self, step: u64) -> Result<(), Error> {
-        for (_, name) in self.list().await?.into_iter().filter(|(made_at, _)| *made_at < step) {
-            self.store
-                .delete(&name.as_str().into())
-                .await
-                .map_err(|error| self.failure(&name, error))?;
+    /// Deletes the checkpoints before `step`, and the snapshots that are not `wanted`.
+    pub(crate) async fn prune(&self, step: u64, wanted: &[String]) -> Result<(), Error> {
+        for name in self.list().await? {
+            if step_of(&name)
+                .map_or(name.starts_with(SNAPSHOT) && !wanted.contains(&name), |made_at| {
+                    made_at < step
+                })
+            {
+                self.store
+                    .delete(&name.as_str().into())
+                    .await
+                    .map_err(|error| self.failure(&name, error))?;
+            }
         }
         Ok(())
     }
 
-    async fn list(&self) -> Result<Vec<(u64, String)>, Error> {
-        let objects: Vec<_> =
+    /// Oldest first.
+    async fn list(&self) -> Result<Vec<String>, Error> {
+        let mut objects: Vec<_> =
             self.store.list(None).try_collect().await.map_err(|error| self.failure("", error))?;
-        let names = objects.into_iter().map(|object| object.location.to_string());
-        Ok(names.filter_map(|name| Some((step_of(&name)?, name))).collect())
+        objects.sort_by_key(|object| object.last_modified);
+        Ok(objects.into_iter().map(|object| object.location.to_string()).collect())
     }
 
     async fn read(&self, wanted: &str) -> Result<bytes::Bytes, Error> {
@@ -180,7 +249,7 @@ impl Checkpoints {
             }
             other => other.map_err(|error| self.failure(wanted, error))?,
         };
-        if step_of(wanted).is_none_or(|step| name(step, &bytes) != wanted) {
+        if !wanted.ends_with(&name_ending(&bytes)) {
             return Err(self.failure(
                 wanted,
                 "the file is damaged; delete it and the run's queue, and use --restore",

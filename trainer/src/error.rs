@@ -1,6 +1,7 @@
 use tonic::Status;
 
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     #[error("{}", .0.message())]
     Server(#[from] Status),
@@ -9,6 +10,9 @@ pub enum Error {
     /// Too many steps in a row made no update.
     #[error("{0}")]
     NothingToLearn(String),
+    /// The gate cannot decide.
+    #[error("{0}")]
+    Gate(String),
     #[error(transparent)]
     Model(#[from] rollcage_model::Error),
     #[error(transparent)]

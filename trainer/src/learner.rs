@@ -12,7 +12,8 @@ use rollcage_model::{AdapterShape, LayerLora, Transformer};
 use crate::OptimizerSettings;
 use crate::packing::MicroBatch;
 
-/// All that an update changes, as flat vectors of one length.
+/// All that an update changes, as flat vectors of one length. A value head's weights and then its
+/// bias come after the adapter's values.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct LearnerState {
     pub(crate) parameters: Vec<f32>,
@@ -26,12 +27,18 @@ impl LearnerState {
     }
 }
 
-/// From each target's log-probability and entropy to the loss's derivatives by them.
-pub(crate) type Slopes<'a> = dyn FnMut(&[[f32; 2]]) -> Vec<[f32; 2]> + Send + 'a;
+/// A target's log-probability, entropy and value, or the loss's derivatives by them.
+pub(crate) type Outputs = [f32; 3];
+pub(crate) type Slopes<'a> = dyn FnMut(&[Outputs]) -> Vec<Outputs> + Send + 'a;
 
 pub(crate) trait Learner: Send {
-    /// Each target's log-probability and entropy under the base model.
-    fn reference_scores(&self, batch: &MicroBatch) -> Vec<[f32; 2]>;
+    /// Changes the optimizer's settings, and not its state.
+    fn configure(&mut self, settings: &OptimizerSettings, value_rate_multiple: f64);
+    /// `None` is the base model.
+    fn set_reference(&mut self, parameters: Option<Vec<f32>>);
+    /// With no gradient.
+    fn outputs(&self, batch: &MicroBatch) -> Vec<Outputs>;
+    fn reference_outputs(&self, batch: &MicroBatch) -> Vec<Outputs>;
     /// Adds a micro-batch's gradient to the pending one.
     fn accumulate(
         &mut self,
@@ -56,6 +63,8 @@ pub(crate) struct DeviceLearner<K: Kernels> {
     shape: AdapterShape,
     optimizer: AdamW,
     max_grad_norm: f64,
+    value_rate_multiple: f64,
+    reference: Option<Tensor<K, 1>>,
     parameters: Tensor<K, 1>,
     momentum: AdaptiveMomentumState<K, 1>,
     gradient: Option<Tensor<K, 1>>,
@@ -70,8 +79,38 @@ fn floats<K: Kernels, const D: usize>(tensor: Tensor<K, D>) -> Vec<f32> {
     tensor.into_data().convert::<f32>().into_vec().expect("the data was converted to f32")
 }
 
-fn pairs<K: Kernels>(scores: Matrix<K>) -> Vec<[f32; 2]> {
-    floats(scores).as_chunks().0.to_vec()
+/// A linear map of the last hidden state.
+struct ValueHead<K: Kernels> {
+    /// `[1, hidden_size]`
+    weights: Matrix<K>,
+    /// `[1, 1]`
+    bias: Matrix<K>,
+}
+
+fn outputs<K: Kernels>(
+    scores: Matrix<K>,
+    hidden: &Matrix<K>,
+    head: Option<&ValueHead<K>>,
+) -> Vec<Outputs> {
+    let values = head
+        .map(|head| floats((hidden.clone() * head.weights.clone()).sum_dim(1) + head.bias.clone()));
+    let values = values.into_iter().flatten().chain(std::iter::repeat(0.0));
+    floats(scores)
+        .as_chunks()
+        .0
+        .iter()
+        .zip(values)
+        .map(|(&[logprob, entropy], value)| [logprob, entropy, value])
+        .collect()
+}
+
+fn adamw(settings: &OptimizerSettings) -> AdamW {
+    AdamWConfig::new()
+        .with_beta_1(settings.betas[0] as f32)
+        .with_beta_2(settings.betas[1] as f32)
+        .with_epsilon(settings.epsilon as f32)
+        .with_weight_decay(settings.weight_decay as f32)
+        .build()
 }
 
 fn norm<K: Kernels>(vector: &Tensor<K, 1>) -> f64 {
@@ -131,28 +170,54 @@ impl<'a, K: Kernels> Pass<'a, K> {
 
 impl<K: Kernels> DeviceLearner<K> {
     /// Holds no values until [`Learner::restore`].
-    pub(crate) fn new(
-        model: Arc<Transformer<K>>,
-        shape: AdapterShape,
-        settings: &OptimizerSettings,
-    ) -> Self {
-        let optimizer = AdamWConfig::new()
-            .with_beta_1(settings.betas[0] as f32)
-            .with_beta_2(settings.betas[1] as f32)
-            .with_epsilon(settings.epsilon as f32)
-            .with_weight_decay(settings.weight_decay as f32)
-            .build();
-        let parameters = Tensor::zeros([1], model.device());
-        let momentum = AdaptiveMomentumState::new(0, parameters.clone(), parameters.clone());
+    pub(crate) fn new(model: Arc<Transformer<K>>, shape: AdapterShape) -> Self {
+        let (settings, parameters) =
+            (OptimizerSettings::default(), Tensor::zeros([1], model.device()));
         Self {
             model,
             shape,
-            optimizer,
+            optimizer: adamw(&settings),
             max_grad_norm: settings.max_grad_norm,
+            value_rate_multiple: 1.0,
+            reference: None,
+            momentum: AdaptiveMomentumState::new(0, parameters.clone(), parameters.clone()),
             parameters,
-            momentum,
             gradient: None,
         }
+    }
+
+    /// Where the value head is in the flat vector, if there is one.
+    fn head_range(&self) -> Option<Range<usize>> {
+        Some(self.shape.parameters()..self.parameters.dims()[0]).filter(|range| !range.is_empty())
+    }
+
+    fn value_head(&self) -> Option<ValueHead<K>> {
+        let Range { start, end } = self.head_range()?;
+        let part = |range: Range<usize>| self.parameters.clone().slice([range]).unsqueeze();
+        Some(ValueHead { weights: part(start..end - 1), bias: part(end - 1..end) })
+    }
+
+    fn forward(&self, batch: &MicroBatch, parameters: Option<&Tensor<K, 1>>) -> Vec<Outputs> {
+        K::enter(|| {
+            let base = || vec![LayerLora::default(); self.model.architecture().layers];
+            let (pass, loras) = (
+                Pass::new(&self.model, batch),
+                parameters.map_or_else(base, |flat| self.shape.unflatten(flat)),
+            );
+            let hidden = loras
+                .iter()
+                .enumerate()
+                .fold(self.model.embed(&batch.tokens), |hidden, (index, lora)| {
+                    pass.layer::<K>(index, hidden, lora)
+                });
+            let scores = ops::score::<K>(
+                hidden.clone(),
+                self.model.head(),
+                &batch.targets,
+                Derivatives::None,
+            );
+            outputs(scores, &hidden, self.value_head().as_ref())
+        })
     }
 
     /// With `recompute`, only one layer's graph exists at a time: burn cannot start a backward pass
@@ -171,14 +236,24 @@ impl<K: Kernels> DeviceLearner<K> {
             inputs.push(hidden.clone());
             hidden = pass.layer::<K>(index, hidden, lora);
         }
+        let (head, mut head_gradient) = (self.value_head(), Vec::new());
         let (mut upstream, last) =
             pass.differentiate(untracked..loras.len(), hidden, &loras, |hidden| {
-                let scores = ops::score(hidden, self.model.head(), &batch.targets, derivatives);
-                let slopes = slopes(&pairs(scores.clone().inner())).into_flattened();
-                let slopes = vector::<K>(slopes, self.model.device()).reshape(scores.dims());
-                (scores * Tensor::from_inner(slopes)).sum()
+                let (device, states) = (self.model.device(), hidden.clone().inner());
+                let scores =
+                    ops::score(hidden.clone(), self.model.head(), &batch.targets, derivatives);
+                let slopes = slopes(&outputs(scores.clone().inner(), &states, head.as_ref()));
+                let by_score =
+                    vector::<K>(slopes.iter().flat_map(|&[a, b, _]| [a, b]).collect(), device);
+                let loss = (scores * Tensor::from_inner(by_score.reshape([slopes.len(), 2]))).sum();
+                let Some(head) = head else { return loss };
+                let by_value = vector::<K>(slopes.iter().map(|slopes| slopes[2]).collect(), device);
+                let column: Matrix<K> = by_value.clone().unsqueeze_dim(1);
+                head_gradient =
+                    vec![(states * column.clone()).sum_dim(0).flatten(0, 1), by_value.sum()];
+                loss + (hidden * Tensor::from_inner(column * head.weights)).sum()
             });
-        let mut parts = vec![last];
+        let mut parts = vec![head_gradient, last];
         while let Some(input) = inputs.pop() {
             let (index, seed) = (inputs.len(), Tensor::from_inner(upstream));
             let (below, grads) =
@@ -191,15 +266,21 @@ impl<K: Kernels> DeviceLearner<K> {
 }
 
 impl<K: Kernels> Learner for DeviceLearner<K> {
-    fn reference_scores(&self, batch: &MicroBatch) -> Vec<[f32; 2]> {
-        K::enter(|| {
-            let (pass, base) = (Pass::new(&self.model, batch), LayerLora::default());
-            let layers = 0..self.model.architecture().layers;
-            let hidden = layers.fold(self.model.embed(&batch.tokens), |hidden, index| {
-                pass.layer::<K>(index, hidden, &base)
-            });
-            pairs(ops::score::<K>(hidden, self.model.head(), &batch.targets, Derivatives::None))
-        })
+    fn configure(&mut self, settings: &OptimizerSettings, value_rate_multiple: f64) {
+        (self.optimizer, self.max_grad_norm) = (adamw(settings), settings.max_grad_norm);
+        self.value_rate_multiple = value_rate_multiple;
+    }
+
+    fn set_reference(&mut self, parameters: Option<Vec<f32>>) {
+        self.reference = parameters.map(|values| vector(values, self.model.device()));
+    }
+
+    fn outputs(&self, batch: &MicroBatch) -> Vec<Outputs> {
+        self.forward(batch, Some(&self.parameters))
+    }
+
+    fn reference_outputs(&self, batch: &MicroBatch) -> Vec<Outputs> {
+        self.forward(batch, self.reference.as_ref())
     }
 
     fn accumulate(
@@ -229,8 +310,15 @@ impl<K: Kernels> Learner for DeviceLearner<K> {
         let length = Some(norm(&gradient)).filter(|length| length.is_finite())?;
         let clipped = gradient * (self.max_grad_norm / (length + 1e-6)).min(1.0);
         let state = AdamWState::new(self.momentum.clone());
-        let (parameters, state) =
+        let (mut parameters, state) =
             self.optimizer.step(rate, self.parameters.clone(), clipped, Some(state));
+        if let Some(head) = self.head_range() {
+            // An AdamW step is linear in its rate.
+            let [old, new] =
+                [&self.parameters, &parameters].map(|flat| flat.clone().slice([head.clone()]));
+            parameters = parameters
+                .slice_assign([head], (new - old.clone()) * self.value_rate_multiple + old);
+        }
         norm(&parameters).is_finite().then_some(())?;
         (self.parameters, self.momentum) = (parameters, state?.momentum);
         Some(length)

@@ -1,28 +1,51 @@
-//! The run folder's metrics, samples and record of batches.
+//! The run folder's metrics, samples, and records of batches and decisions.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rollcage_proto::v1::ticket_result::Outcome;
 use rollcage_proto::v1::{TicketResult, Version};
-use rollcage_telemetry::{JsonLines, Metrics, WriteError};
+use rollcage_telemetry::{JsonLines, Metrics, WriteError, replace_file};
 use serde_json::{Map, Value, json};
 
 use crate::Split;
 
-const FILES: [&str; 4] =
-    ["metrics.jsonl", "samples/train.jsonl", "samples/eval.jsonl", "batches.jsonl"];
+const METRICS: &str = "metrics.jsonl";
+const TRAIN: &str = "samples/train.jsonl";
+const EVAL: &str = "samples/eval.jsonl";
+const BATCHES: &str = "batches.jsonl";
+const ROUNDS: &str = "rounds.jsonl";
 
-/// In the order of [`FILES`].
-pub(crate) struct Logs([JsonLines; 4]);
+pub(crate) struct Logs {
+    folder: PathBuf,
+    open: BTreeMap<&'static str, JsonLines>,
+}
+
+/// A host chooses the name, so it must not lead anywhere.
+fn is_plain(name: &str) -> bool {
+    let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte));
+    plain && !name.starts_with('.') && (1..200).contains(&name.len())
+}
 
 impl Logs {
     /// Cuts each log back to its length at a checkpoint.
-    pub(crate) fn open(folder: &Path, lengths: &BTreeMap<String, u64>) -> Result<Self, WriteError> {
-        let [metrics, train, eval, batches] = FILES.map(|file| {
-            JsonLines::open(&folder.join(file), lengths.get(file).copied().unwrap_or(0))
-        });
-        Ok(Self([metrics?, train?, eval?, batches?]))
+    pub(crate) fn open(
+        folder: &Path,
+        lengths: &BTreeMap<String, u64>,
+        has_gate: bool,
+    ) -> Result<Self, WriteError> {
+        let files = [METRICS, TRAIN, EVAL, BATCHES].into_iter().chain(has_gate.then_some(ROUNDS));
+        let open = |file| {
+            Ok((
+                file,
+                JsonLines::open(&folder.join(file), lengths.get(file).copied().unwrap_or(0))?,
+            ))
+        };
+        Ok(Self { folder: folder.to_owned(), open: files.map(open).collect::<Result<_, _>>()? })
+    }
+
+    fn write(&mut self, file: &str, step: u64, row: Map<String, Value>) -> Result<(), WriteError> {
+        self.open.get_mut(file).map_or(Ok(()), |log| log.append(step, row))
     }
 
     pub(crate) fn append<'a>(
@@ -32,17 +55,26 @@ impl Logs {
         metrics: &Metrics,
         results: impl IntoIterator<Item = &'a TicketResult>,
     ) -> Result<(), WriteError> {
-        let [metrics_log, train, eval, _] = &mut self.0;
-        let samples = if split == Split::Train { train } else { eval };
-        for result in results {
-            for json in result.report().iter().flat_map(|report| &report.samples_json) {
+        let (samples, kind) = if split == Split::Train { (TRAIN, "train") } else { (EVAL, "eval") };
+        for (result, report) in
+            results.into_iter().filter_map(|result| Some((result, result.report()?)))
+        {
+            for json in &report.samples_json {
                 let mut row =
                     Map::from_iter([("environment".to_owned(), Value::from(&*result.environment))]);
                 row.extend(serde_json::from_str::<Map<_, _>>(json).unwrap_or_default());
-                samples.append(step, row)?;
+                self.write(samples, step, row)?;
+            }
+            for (name, text) in report.files.iter().filter(|(name, _)| is_plain(name)) {
+                replace_file(
+                    &self
+                        .folder
+                        .join(format!("samples/{}/{kind}-{step}/{name}", result.environment)),
+                    text,
+                )?;
             }
         }
-        metrics_log.append_metrics(step, metrics)
+        self.open.get_mut(METRICS).map_or(Ok(()), |log| log.append_metrics(step, metrics))
     }
 
     /// Which groups went into `weights`: their numbers, by environment.
@@ -56,17 +88,23 @@ impl Logs {
             groups.entry(&result.environment).or_default().push(result.number);
         }
         let row = [("groups", json!(groups)), ("weights", json!(weights.digest))];
-        let [.., batches] = &mut self.0;
-        batches
-            .append(weights.step, Map::from_iter(row.map(|(name, value)| (name.to_owned(), value))))
+        self.write(
+            BATCHES,
+            weights.step,
+            Map::from_iter(row.map(|(name, value)| (name.to_owned(), value))),
+        )
+    }
+
+    pub(crate) fn append_decision(
+        &mut self,
+        step: u64,
+        row: Map<String, Value>,
+    ) -> Result<(), WriteError> {
+        self.write(ROUNDS, step, row)
     }
 
     /// Makes the logs durable, and returns their lengths.
     pub(crate) fn sync(&mut self) -> Result<BTreeMap<String, u64>, WriteError> {
-        FILES
-            .iter()
-            .zip(&mut self.0)
-            .map(|(&file, log)| Ok((file.to_owned(), log.sync()?)))
-            .collect()
+        self.open.iter_mut().map(|(&file, log)| Ok((file.to_owned(), log.sync()?))).collect()
     }
 }

@@ -1,5 +1,6 @@
 //! The trainer's side of the protocol.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -9,14 +10,20 @@ use rollcage_proto::v1::progress::State;
 use rollcage_proto::v1::*;
 use tonic::{Response, Status};
 
-use crate::{EnvironmentEntry, Error, Evaluation};
+use crate::logs::Logs;
+use crate::{EnvironmentEntry, Error, Evaluation, Split};
 
 /// A wait shorter than this is not worth a line in the log.
 const NOTABLE_WAIT: Duration = Duration::from_secs(15);
 
 pub(crate) enum Leased {
-    Batch { digest: String, results: Vec<TicketResult> },
+    Batch {
+        digest: String,
+        results: Vec<TicketResult>,
+    },
     CheckpointFirst,
+    /// The phase's items have run out.
+    Exhausted,
 }
 
 pub(crate) struct Queue {
@@ -25,15 +32,27 @@ pub(crate) struct Queue {
 }
 
 /// Evaluates whatever weights the workers serve by default, on a server that has no other run.
+/// The samples go to `folder`, if there is one.
 pub async fn evaluate(
     server: &Server,
     plan: &Plan,
     environments: &[EnvironmentEntry],
+    folder: Option<&Path>,
 ) -> Result<Evaluation, Error> {
     let registrations = Vec::from_iter(environments.iter().map(|entry| entry.environment.clone()));
     let (queue, _) = Queue::attach(server, plan, &registrations).await?;
-    let results = queue.evaluate(&Version::default(), plan.environments.clone(), &|_| ()).await?;
-    Ok(Evaluation::new(0, environments, &results))
+    let results =
+        queue.evaluate(&Version::default(), plan.environments.clone(), None, &|_| ()).await?;
+    let evaluation = Evaluation::new(0, environments, &results);
+    if let Some(folder) = folder {
+        Logs::open(folder, &Default::default(), false)?.append(
+            0,
+            Split::Eval,
+            &evaluation.metrics,
+            &results,
+        )?;
+    }
+    Ok(evaluation)
 }
 
 impl Queue {
@@ -86,11 +105,12 @@ impl Queue {
     ) -> Result<Leased, Status> {
         let request = LeaseRequest { token: self.token.clone(), step, history: history.into() };
         match wait(|| rpc!(self.server, lease, request.clone()), waiting).await? {
-            Some(digest) => Ok(Leased::Batch {
+            State::Ready(digest) => Ok(Leased::Batch {
                 digest,
                 results: self.read(Round { step, evaluated_digest: None }).await?,
             }),
-            None => Ok(Leased::CheckpointFirst),
+            State::Exhausted(_) => Ok(Leased::Exhausted),
+            _ => Ok(Leased::CheckpointFirst),
         }
     }
 
@@ -98,16 +118,21 @@ impl Queue {
         &self,
         weights: &Version,
         environments: Vec<String>,
+        errand: Option<Errand>,
         waiting: &(dyn Fn(&str) + Sync),
     ) -> Result<Vec<TicketResult>, Status> {
         let request = EvaluateRequest {
             token: self.token.clone(),
             weights: Some(weights.clone()),
             environments,
+            errand,
         };
-        wait(|| rpc!(self.server, evaluate, request.clone()), waiting).await?;
-        self.read(Round { step: weights.step, evaluated_digest: Some(weights.digest.clone()) })
-            .await
+        let State::Ready(digest) =
+            wait(|| rpc!(self.server, evaluate, request.clone()), waiting).await?
+        else {
+            return Err(too_new());
+        };
+        self.read(Round { step: weights.step, evaluated_digest: Some(digest) }).await
     }
 
     pub(crate) async fn store(&self, step: u64, weights: Bytes) -> Result<Version, Status> {
@@ -123,7 +148,7 @@ impl Queue {
         &self,
         previous: Option<&Checkpoint>,
         checkpoint: &Checkpoint,
-        stage_end: u64,
+        (stage_end, stage): (u64, Stage),
     ) -> Result<(), Status> {
         let previous = previous.map(|previous| previous.name.clone()).unwrap_or_default();
         let request = CommitRequest {
@@ -131,6 +156,7 @@ impl Queue {
             previous,
             checkpoint: Some(checkpoint.clone()),
             stage_end,
+            stage: Some(stage),
         };
         rpc!(self.server, commit, request).await.map(drop)
     }
@@ -149,19 +175,18 @@ impl Queue {
     }
 }
 
-/// Asks until the round is ready, and returns its digest; `None` means "checkpoint first".
-async fn wait<F>(
-    ask: impl Fn() -> F,
-    waiting: &(dyn Fn(&str) + Sync),
-) -> Result<Option<String>, Status>
+fn too_new() -> Status {
+    Status::unimplemented("the rollout server is newer than this trainer; upgrade it")
+}
+
+/// Asks until the answer is something other than to wait.
+async fn wait<F>(ask: impl Fn() -> F, waiting: &(dyn Fn(&str) + Sync)) -> Result<State, Status>
 where
     F: Future<Output = Result<Progress, Status>>,
 {
     let (start, mut notable) = (Instant::now(), NOTABLE_WAIT);
     loop {
         match ask().await?.state {
-            Some(State::Ready(digest)) => return Ok(Some(digest)),
-            Some(State::CheckpointFirst(_)) => return Ok(None),
             Some(State::Waiting(what)) => {
                 waiting(&what);
                 if start.elapsed() > notable {
@@ -169,11 +194,7 @@ where
                     notable *= 2;
                 }
             }
-            None => {
-                return Err(Status::unimplemented(
-                    "the rollout server is newer than this trainer; upgrade it",
-                ));
-            }
+            state => return state.ok_or_else(too_new),
         }
     }
 }

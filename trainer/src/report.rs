@@ -24,7 +24,7 @@ pub struct EnvironmentEntry {
     pub summarise: Box<Summarise>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Evaluation {
     pub step: u64,
     pub metrics: Metrics,
@@ -46,6 +46,7 @@ impl Evaluation {
             ("eval/reward".into(), tally.mean_reward()),
             ("eval/unscored_items".into(), unscored as f64),
         ]);
+        metrics.extend(tally.teacher_metrics(Split::Eval));
         metrics.retain(|_, value| value.is_finite());
         let incomplete = tally
             .first_reason()
@@ -69,6 +70,7 @@ fn own_metrics(
             metrics.extend(
                 (entry.summarise)(split, own)
                     .into_iter()
+                    .chain(Tally(own).teacher_metrics(split))
                     .map(|(key, value)| (format!("{prefix}{key}"), value)),
             );
         }
@@ -92,7 +94,7 @@ pub(crate) fn logged<'a>(
 pub(crate) struct Tally<'a>(pub(crate) &'a [TicketResult]);
 
 impl<'a> Tally<'a> {
-    fn reports(self) -> impl Iterator<Item = &'a Report> {
+    pub(crate) fn reports(self) -> impl Iterator<Item = &'a Report> {
         self.0.iter().filter_map(TicketResult::report)
     }
 
@@ -100,22 +102,51 @@ impl<'a> Tally<'a> {
         self.reports().map(value).fold(0.0, |sum, value| sum + value)
     }
 
-    fn count(self, outcome: Outcome) -> f64 {
+    pub(crate) fn count(self, outcome: Outcome) -> f64 {
         self.0.iter().filter(|result| result.outcome() == outcome).count() as f64
     }
 
-    fn mean_reward(self) -> f64 {
+    pub(crate) fn mean_reward(self) -> f64 {
         self.sum(|report| report.scores.iter().copied().map(f64::from).sum())
             / self.sum(|report| report.scores.len() as f64)
+    }
+
+    /// The divergence from the teacher for each token, with its standard error over replies.
+    fn teacher_metrics(self, split: Split) -> Metrics {
+        let reports = self.reports().filter_map(|report| report.teacher.as_ref());
+        let replies = Vec::from_iter(
+            reports.flat_map(|report| report.divergences.iter().zip(&report.tokens)),
+        );
+        let (count, tokens) =
+            (replies.len() as f64, replies.iter().map(|(_, n)| f64::from(**n)).sum::<f64>());
+        let mean = replies.iter().map(|(sum, _)| **sum).sum::<f64>() / tokens;
+        let squares: f64 =
+            replies.iter().map(|(sum, n)| (**sum - mean * f64::from(**n)).powi(2)).sum();
+        let seconds =
+            self.sum(|report| report.teacher.as_ref().map_or(0.0, |teacher| teacher.seconds));
+        let metrics = match split {
+            Split::Train => vec![("train/teacher_kl", mean), ("time/teacher_seconds", seconds)],
+            Split::Eval => vec![
+                ("eval/teacher_kl", mean),
+                ("eval/teacher_kl_error", (squares * count / (count - 1.0)).sqrt() / tokens),
+                ("eval/teacher_tokens", tokens),
+            ],
+        };
+        metrics
+            .into_iter()
+            .filter(|_| count > 0.0)
+            .map(|(name, value)| (name.to_owned(), value))
+            .collect()
     }
 
     fn truncated_share(self) -> f64 {
         self.sum(|report| report.truncated.into()) / self.sum(|report| report.completions.into())
     }
 
-    /// Dropped or not.
+    /// Dropped or not. A lone example or search has nothing to be equal to.
     fn flat_share(self) -> f64 {
-        self.sum(|report| f64::from(u8::from(report.is_flat()))) / self.sum(|_| 1.0)
+        let groups = || self.reports().filter(|report| report.completions > 1);
+        groups().filter(|report| report.is_flat()).count() as f64 / groups().count() as f64
     }
 
     pub(crate) fn first_reason(self) -> Option<&'a str> {
@@ -138,6 +169,7 @@ impl<'a> Tally<'a> {
             ("tokens/completion", self.sum(|report| report.completion_tokens as f64)),
         ];
         let mut metrics = own_metrics(Split::Train, environments, self.0);
+        metrics.extend(self.teacher_metrics(Split::Train));
         let by_environment = self.0.chunk_by(|a, b| a.environment == b.environment);
         for own in by_environment.filter(|_| environments.len() > 1) {
             let name = &own[0].environment;

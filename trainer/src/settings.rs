@@ -8,11 +8,17 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct TrainSettings {
+    /// Unless set, `sft` for environments that hold examples, and else `grpo`.
+    pub objective: Option<ObjectiveKind>,
     pub steps: u64,
+    /// How often the phases are gone through.
+    pub rounds: NonZeroU64,
     /// Sequences a step.
     pub batch_size: u32,
     /// How many steps old a group's weights may be. 0 is strictly on-policy.
     pub max_staleness: u64,
+    /// The updates that a batch is split into.
+    pub(crate) substeps: NonZeroU32,
     pub(crate) micro_batch_tokens: NonZeroU32,
     pub(crate) recompute: Recompute,
     pub(crate) checkpoint_every: NonZeroU64,
@@ -20,12 +26,28 @@ pub struct TrainSettings {
     pub(crate) max_empty_steps: NonZeroU64,
     /// A control experiment: deal each group's rewards at random, so that nothing should be learned.
     pub(crate) shuffle_rewards: bool,
+    /// Measure how far each step moved the policy, with one more forward pass.
+    pub(crate) compute_post_kl: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ObjectiveKind {
+    #[default]
+    Grpo,
+    Ppo,
+    Sft,
 }
 
 impl Default for TrainSettings {
     fn default() -> Self {
         Self {
+            objective: None,
             steps: 2000,
+            rounds: NonZeroU64::MIN,
+            substeps: NonZeroU32::MIN,
+            compute_post_kl: false,
             batch_size: 1024,
             max_staleness: 4,
             micro_batch_tokens: const { NonZeroU32::new(1280).unwrap() },
@@ -119,6 +141,7 @@ impl OptimizerSettings {
             return self.learning_rate * done as f64 / warmup as f64;
         }
         let progress = (done - warmup) as f64 / total.saturating_sub(warmup).max(1) as f64;
+        let progress = progress.min(1.0);
         self.learning_rate
             * match self.schedule {
                 Schedule::Constant => 1.0,

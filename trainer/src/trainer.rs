@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use rollcage_kernels::Kernels;
-use rollcage_model::{AdapterShape, LoraSettings, Transformer};
+use rollcage_model::{Adapter, AdapterShape, LoraSettings, Transformer};
 use rollcage_proto::client::Server;
 use rollcage_proto::v1::{Environment, Plan};
 use rollcage_telemetry::Metrics;
@@ -13,7 +13,7 @@ use tonic::Code;
 
 use crate::learner::{DeviceLearner, Learner};
 use crate::session::Session;
-use crate::{EnvironmentEntry, Error, Evaluation, GrpoSettings, OptimizerSettings, TrainSettings};
+use crate::{Course, Decision, EnvironmentEntry, Error, Evaluation};
 
 /// Recoveries in one run of the program. More would mean a fault that recovery does not cure.
 const MAX_RECOVERIES: u32 = 20;
@@ -28,9 +28,9 @@ pub struct TrainerConfig {
     /// For these, and for any that someone else registers. It is given the model's name too.
     pub describe: fn(&str, Environment) -> EnvironmentEntry,
     pub lora: LoraSettings,
-    pub train: TrainSettings,
-    pub grpo: GrpoSettings,
-    pub optimizer: OptimizerSettings,
+    /// The weights to start from, whose shape then replaces `lora`.
+    pub start: Option<Adapter>,
+    pub course: Course,
     /// Start an empty queue from the folder's newest checkpoint.
     pub restore: bool,
 }
@@ -43,11 +43,20 @@ pub enum Event<'a> {
         step: u64,
     },
     Waiting(&'a str),
+    /// A part of a round begins or resumes. Round 0 is the gate's first look.
+    Began {
+        round: u64,
+        part: &'a str,
+    },
+    #[non_exhaustive]
     Stepped {
         step: u64,
+        /// As far as it can be known.
+        last_step: u64,
         metrics: &'a Metrics,
     },
     Evaluated(&'a Evaluation),
+    Decided(&'a Decision),
 }
 
 /// Where a run stood at its last checkpoint.
@@ -59,19 +68,39 @@ pub struct Summary {
     pub interrupted: bool,
     pub first_evaluation: Option<Evaluation>,
     pub last_evaluation: Option<Evaluation>,
+    pub final_policy: Option<FinalPolicy>,
+}
+
+/// The best weights that the gate has kept.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct FinalPolicy {
+    pub adapter: String,
+    pub round: u64,
+    pub score: f64,
+    pub base_score: f64,
 }
 
 pub struct Trainer {
     pub(crate) config: TrainerConfig,
     pub(crate) shape: AdapterShape,
+    /// Its number of parameters.
+    pub(crate) value_head: usize,
     pub(crate) learner: Box<dyn Learner>,
 }
 
 impl Trainer {
     pub fn new<K: Kernels>(model: Arc<Transformer<K>>, config: TrainerConfig) -> Self {
-        let shape = AdapterShape::new(model.architecture(), &config.lora);
-        let learner = Box::new(DeviceLearner::new(model, shape.clone(), &config.optimizer));
-        Self { config, shape, learner }
+        let start = config.start.as_ref().map(|adapter| adapter.shape.clone());
+        let shape = start.unwrap_or_else(|| AdapterShape::new(model.architecture(), &config.lora));
+        let value_head =
+            if config.course.has_value_head() { model.architecture().hidden_size + 1 } else { 0 };
+        Self {
+            learner: Box::new(DeviceLearner::new(model, shape.clone())),
+            config,
+            shape,
+            value_head,
+        }
     }
 
     /// Trains to the last step, or until `stop`, and leaves a committed checkpoint either way.

@@ -1,148 +1,130 @@
-//! One batch's gradient: objective, packing and learner together.
+//! One batch's updates: objective, packing and learner together.
+
+mod measured;
+mod passes;
+#[cfg(test)]
+mod tests;
 
 use rollcage_proto::ValidGroup;
 use rollcage_telemetry::Metrics;
 use tokio_util::sync::CancellationToken;
 
-use crate::TrainSettings;
+use self::measured::{Measured, divergence};
+use self::passes::{accumulate, apply, survey};
 use crate::learner::Learner;
-use crate::objective::{Objective, Term, Token, k3};
-use crate::packing::pack;
-use crate::settings::Recompute;
+use crate::objective::{Example, Objective, Sft, Token, weigh_tokens};
+use crate::{ObjectiveKind, Phase};
 
-/// What the forward passes of a step saw.
+/// What came of a batch.
 #[derive(Default)]
-pub(crate) struct Measured {
-    /// For each example, in the objective's order.
-    examples: Vec<Vec<(Token, Term)>>,
-    packed_tokens: usize,
-    micro_batches: usize,
-    has_reference: bool,
-    /// For each example, whether its group came with the sampler's log-probabilities.
-    has_sampler: Vec<bool>,
+pub(crate) struct Trained {
+    pub(crate) updates: u64,
+    /// Updates that were skipped because something was not finite.
+    pub(crate) not_finite: u64,
+    pub(crate) metrics: Metrics,
+    /// PPO's `beta` for the next batch, if it adapts.
+    pub(crate) beta: Option<f64>,
 }
 
-impl Measured {
-    fn tokens(&self) -> impl Iterator<Item = &(Token, Term)> {
-        self.examples.iter().flatten()
-    }
-
-    pub(crate) fn is_empty(&self) -> bool {
-        self.examples.is_empty()
-    }
-
-    pub(crate) fn loss(&self) -> f64 {
-        self.tokens().map(|(_, term)| term.loss).sum()
-    }
-
-    pub(crate) fn metrics(&self) -> Metrics {
-        let count = self.tokens().count() as f64;
-        let mean = |value: fn(&Token, &Term) -> f64| {
-            self.tokens().map(|(token, term)| value(token, term)).sum::<f64>() / count
-        };
-        let compared = self.examples.iter().zip(&self.has_sampler).filter(|(_, has)| **has);
-        let gaps =
-            compared.flat_map(|(tokens, _)| tokens).map(|(token, _)| token.logprob - token.sampler);
-        let mut metrics = vec![
-            ("tokens/trained", count),
-            ("tokens/packed", self.packed_tokens as f64),
-            ("train/micro_batches", self.micro_batches as f64),
-        ];
-        if !self.is_empty() {
-            metrics.extend([
-                ("train/loss", self.loss()),
-                ("train/entropy", mean(|token, _| token.entropy)),
-                ("train/clipped_share", mean(|_, term| f64::from(u8::from(term.clipped)))),
-                (
-                    "train/sampler_gap",
-                    gaps.clone().map(k3).sum::<f64>() / gaps.clone().count() as f64,
-                ),
-                ("train/sampler_gap_max", gaps.map(f64::abs).fold(f64::NAN, f64::max)),
-            ]);
-            metrics.extend(
-                self.has_reference
-                    .then(|| ("train/kl", mean(|token, _| k3(token.reference - token.logprob)))),
-            );
-        }
-        metrics.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
-    }
+pub(crate) struct Updater<'a> {
+    pub(crate) learner: &'a mut dyn Learner,
+    pub(crate) phase: &'a Phase,
+    /// The phase's length, for its schedule of rates.
+    pub(crate) steps: u64,
+    /// Heeded only until the first update, so that a batch is trained whole or not at all.
+    pub(crate) stop: CancellationToken,
 }
 
-/// Leaves the gradient of `groups` pending in `learner`. `None` if `stop` came first.
-pub(crate) fn accumulate(
-    learner: &mut dyn Learner,
-    objective: &dyn Objective,
-    groups: &[ValidGroup],
-    settings: &TrainSettings,
-    stop: &CancellationToken,
-) -> Option<Measured> {
-    let (examples, budget) =
-        (objective.examples(groups), settings.micro_batch_tokens.get() as usize);
-    let has_reference = objective.needs_reference();
-    let mut measured = Measured {
-        examples: vec![Vec::new(); examples.len()],
-        has_reference,
-        has_sampler: examples
-            .iter()
-            .map(|example| !example.trajectory.logprobs.is_empty())
-            .collect(),
-        ..Default::default()
-    };
-    for batch in pack(&examples, budget) {
-        if stop.is_cancelled() {
-            learner.take_gradient();
-            return None;
-        }
-        let reference = has_reference.then(|| learner.reference_scores(&batch));
-        let recompute = match settings.recompute {
-            Recompute::Auto => batch.tokens.len() > budget,
-            Recompute::Always => true,
-            Recompute::Never => false,
-        };
-        learner.accumulate(&batch, objective.derivatives(), recompute, &mut |scores| {
-            let mut rows = scores.iter().zip(reference.as_deref().unwrap_or(scores));
-            let mut slopes = Vec::with_capacity(scores.len());
-            for &index in &batch.examples {
-                let example = &examples[index];
-                let token = |(&position, (&[logprob, entropy], &[reference, _])): (
-                    &usize,
-                    (&[f32; 2], &[f32; 2]),
-                )| Token {
-                    logprob: logprob.into(),
-                    entropy: entropy.into(),
-                    // With none from the sampler the ratio is 1, as under the trainer anchor.
-                    sampler: example
-                        .trajectory
-                        .logprobs
-                        .get(position)
-                        .map_or(logprob, |&value| value)
-                        .into(),
-                    reference: reference.into(),
-                };
-                let tokens: Vec<Token> =
-                    example.positions.iter().zip(&mut rows).map(token).collect();
-                let terms = objective.terms(example, &tokens);
-                slopes.extend(
-                    terms.iter().map(|term| [term.by_logprob as f32, term.by_entropy as f32]),
-                );
-                measured.examples[index] = tokens.into_iter().zip(terms).collect();
+/// `0..len` in up to `parts` nearly equal parts.
+fn split(len: usize, parts: usize) -> impl Iterator<Item = std::ops::Range<usize>> {
+    let parts = parts.min(len);
+    (0..parts).map(move |part| part * len / parts..(part + 1) * len / parts)
+}
+
+impl Updater<'_> {
+    /// `None` if it was stopped, with nothing changed. `beta` is the last batch's.
+    pub(crate) fn train(mut self, groups: &[ValidGroup], beta: Option<f64>) -> Option<Trained> {
+        let (phase, mut trained, mut all) = (self.phase, Trained::default(), Measured::default());
+        let substeps = phase.train.substeps.get() as usize;
+        if phase.objective() == ObjectiveKind::Ppo {
+            let mut examples = self.aimed(groups, beta, &mut trained);
+            for range in (0..phase.ppo.epochs.get())
+                .flat_map(|_| split(examples.len(), substeps))
+                .collect::<Vec<_>>()
+            {
+                weigh_tokens(&mut examples[range.clone()], phase.ppo.entropy_coef);
+                all.absorb(self.update(&phase.ppo, &examples[range], &mut trained)?);
             }
-            slopes
-        });
-        measured.packed_tokens += batch.tokens.len();
-        measured.micro_batches += 1;
+            trained.metrics.insert("train/value_loss".into(), all.mean(|_, term| term.value_loss));
+        } else {
+            let objective: &dyn Objective =
+                if phase.objective() == ObjectiveKind::Sft { &Sft } else { &phase.grpo };
+            for range in split(groups.len(), substeps) {
+                all.absorb(self.update(
+                    objective,
+                    &objective.examples(&groups[range]),
+                    &mut trained,
+                )?);
+            }
+        }
+        trained.metrics.extend(all.metrics());
+        if phase.train.compute_post_kl {
+            let mut sampled = Sft.examples(groups);
+            sampled.retain(|example| !example.trajectory.logprobs.is_empty());
+            let seen = survey(self.learner, &sampled, &phase.train, false).concat();
+            trained.metrics.extend(divergence(
+                "kl_pre_post",
+                seen.iter().map(|token| token.sampler - token.logprob),
+            ));
+        }
+        Some(trained)
     }
-    Some(measured)
-}
 
-/// Applies the pending gradient and returns its norm, unless there is none or anything is not finite.
-pub(crate) fn apply(learner: &mut dyn Learner, measured: &Measured, rate: f64) -> Option<f64> {
-    if measured.loss().is_finite() {
-        return learner.update(rate);
+    /// PPO's examples, with what the weights before any update make of them.
+    fn aimed<'g>(
+        &self,
+        groups: &'g [ValidGroup],
+        beta: Option<f64>,
+        trained: &mut Trained,
+    ) -> Vec<Example<'g>> {
+        let ppo = &self.phase.ppo;
+        let (mut examples, beta) =
+            (ppo.examples(groups), beta.filter(|_| ppo.kl_target.is_some()).unwrap_or(ppo.beta));
+        let seen = survey(self.learner, &examples, &self.phase.train, beta > 0.0);
+        ppo.aim(&mut examples, &seen, beta);
+
+        let sum = |value: fn(&Token) -> f64| seen.iter().flatten().map(value).sum::<f64>();
+        trained.metrics.insert("train/value".into(), sum(|token| token.value) / sum(|_| 1.0));
+        if beta > 0.0 {
+            let kl = sum(|token| token.logprob - token.reference) / examples.len() as f64;
+            trained.metrics.extend([("train/reply_kl".into(), kl), ("train/beta".into(), beta)]);
+            trained.beta = ppo.adapted(beta, kl, examples.len());
+        }
+        examples
     }
-    learner.take_gradient();
-    None
-}
 
-#[cfg(test)]
-mod tests;
+    fn update(
+        &mut self,
+        objective: &dyn Objective,
+        examples: &[Example],
+        trained: &mut Trained,
+    ) -> Option<Measured> {
+        let Phase { train, optimizer, ppo, .. } = self.phase;
+        let epochs =
+            if self.phase.objective() == ObjectiveKind::Ppo { ppo.epochs.get() } else { 1 };
+        let total = self.steps.saturating_mul(u64::from(train.substeps.get()) * u64::from(epochs));
+        let rate = optimizer.rate(self.learner.updates(), total);
+        let measured = accumulate(self.learner, objective, examples, train, &self.stop)?;
+        self.stop = CancellationToken::new();
+        trained.metrics.insert("train/learning_rate".into(), rate);
+        match apply(self.learner, &measured, rate) {
+            Some(norm) => {
+                trained.updates += 1;
+                let largest = trained.metrics.entry("train/grad_norm".into()).or_default();
+                *largest = largest.max(norm);
+            }
+            None => trained.not_finite += u64::from(!measured.is_empty()),
+        }
+        Some(measured)
+    }
+}

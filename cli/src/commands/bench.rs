@@ -28,7 +28,7 @@ pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> 
         let (last, steps) = &mut *record.lock().unwrap_or_else(PoisonError::into_inner);
         match event {
             Event::Started { .. } => *last = Instant::now(),
-            Event::Stepped { step, metrics } => {
+            Event::Stepped { step, metrics, .. } => {
                 let seconds = std::mem::replace(last, Instant::now()).elapsed().as_secs_f64();
                 tracing::info!("step {step}: {seconds:.2} s");
                 steps.push((seconds, metrics.clone()));

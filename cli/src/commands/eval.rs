@@ -1,34 +1,87 @@
-//! `rollcage eval`: the training loop's own evaluation, with no trainer.
+//! `rollcage eval` and `rollcage search`: the training loop's own evaluation, with no trainer.
+
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-
 use rollcage_proto::server::Listeners;
 
 use crate::args;
 use crate::recipe::Recipe;
-use crate::roles::{self, LocalServices, WorkerParts};
+use crate::roles::{self, FrozenParts, LocalServices, WorkerParts};
+use crate::run_folder::RunFolder;
 use crate::terminal::Terminal;
 
 pub(crate) async fn eval(args: args::Eval, terminal: &Terminal) -> Result<()> {
     let recipe = Recipe::load(&args.recipe.recipe, &args.recipe.overrides.all())?;
+    evaluate(&recipe, args.adapter.as_deref(), args.out.as_deref(), terminal).await
+}
+
+pub(crate) async fn search(args: args::Eval, terminal: &Terminal) -> Result<()> {
+    let (source, mut overrides) = (&args.recipe.recipe, args.recipe.overrides.all());
+    let recipe = Recipe::load(source, &overrides)?;
+    let searches = Vec::from_iter(
+        recipe.environments.iter().filter(|(_, options)| options.kind() == "proof_search"),
+    );
+    ensure!(
+        !searches.is_empty(),
+        "the recipe has nothing to search; add an [envs.proof_search] section"
+    );
+    for (name, options) in
+        searches.into_iter().filter(|(_, options)| options.steps_per_eval().is_none())
+    {
+        let options: serde_json::Value =
+            serde_json::from_str(&options.registration(name).options_json)?;
+        overrides.extend(
+            options["train_dataset"].as_str().map(|problems| {
+                format!("envs.{name}.eval_dataset={}", toml::Value::from(problems))
+            }),
+        );
+    }
+    let mut recipe = Recipe::load(source, &overrides)?;
+    recipe.environments.retain(|_, options| options.kind() == "proof_search");
+    let unused = (1..).map(|number| {
+        RunFolder::default_path(source).with_added_extension(format!("search-{number}"))
+    });
+    let out: PathBuf =
+        args.out.into_iter().chain(unused.filter(|path| !path.exists())).next().unwrap_or_default();
+    evaluate(&recipe, args.adapter.as_deref(), Some(&out), terminal).await?;
+    tracing::info!(
+        "the proofs, the trees and a line for each search are in {}",
+        out.join("samples").display()
+    );
+    Ok(())
+}
+
+async fn evaluate(
+    recipe: &Recipe,
+    adapter: Option<&Path>,
+    out: Option<&Path>,
+    terminal: &Terminal,
+) -> Result<()> {
     let has_items = recipe.environments.values().any(|options| options.steps_per_eval().is_some());
     ensure!(has_items, "the recipe has no held-out items; set an environment's eval_dataset");
+    if let Some(out) =
+        out.filter(|out| out.read_dir().is_ok_and(|mut entries| entries.next().is_some()))
+    {
+        bail!(
+            "{} is not empty, and its files could be overwritten; choose another --out",
+            out.display()
+        );
+    }
     let files = roles::fetch(&recipe.model.name, terminal)?;
-    recipe.profiles(&files)?;
-    let worker = WorkerParts::new(&files, args.adapter.as_deref(), recipe.worker)?;
+    let frozen = FrozenParts::new(&recipe.inspect(&files)?, recipe.worker, terminal)?;
+    let worker =
+        WorkerParts::new(&files, adapter.or(recipe.model.adapter.as_deref()), recipe.worker)?;
     let (model, queue) = (roles::load(&files)?, tempfile::tempdir()?);
     let listeners = [Listeners::any().await?, Listeners::any().await?];
     let mut services =
-        LocalServices::start(&recipe, listeners, queue.path(), &model, worker).await?;
-    let (server, plan, entries) = (
-        services.server.clone(),
-        recipe.plan(&model),
-        Vec::from_iter(
-            recipe.registrations().into_iter().map(|e| roles::describe(&recipe.model.name, e)),
-        ),
+        LocalServices::start(recipe, listeners, queue.path(), &model, (worker, frozen)).await?;
+    let (server, plan) = (services.server.clone(), recipe.plan(&model));
+    let entries = Vec::from_iter(
+        recipe.registrations().into_iter().map(|e| roles::describe(&recipe.model.name, e)),
     );
     let evaluation = services
-        .supervise(async { Ok(rollcage_trainer::evaluate(&server, &plan, &entries).await?) })
+        .supervise(async { Ok(rollcage_trainer::evaluate(&server, &plan, &entries, out).await?) })
         .await?;
     if let Some(why) = &evaluation.incomplete {
         if !evaluation.metrics.contains_key("eval/reward") {

@@ -5,9 +5,9 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use rollcage_inference_worker::{HttpSettings, WorkerSettings};
 use rollcage_proto::client::{self, Server};
-use rollcage_proto::rpc;
 use rollcage_proto::server::Listeners;
 use rollcage_proto::v1::Worker;
+use rollcage_proto::{FrozenModel, rpc};
 use rollcage_rollout_server::{QueueSettings, RolloutServer};
 
 use super::stop_on_signal;
@@ -62,8 +62,12 @@ pub(crate) async fn inference_worker(
     let files = roles::fetch(&args.model, terminal)?;
     let settings =
         WorkerSettings { kv_cache_mib: args.kv_cache_mib, batch_tokens: args.batch_tokens };
-    let worker = WorkerParts::new(&files, args.adapter.as_deref(), settings)?
+    let mut worker = WorkerParts::new(&files, args.adapter.as_deref(), settings)?
         .build(roles::load(&files)?, server.clone())?;
+    if args.frozen {
+        let model = FrozenModel { name: args.model.clone(), adapter: args.adapter };
+        worker = worker.frozen(args.pool.unwrap_or_else(|| model.pool()));
+    }
     announce("inference worker", &listeners);
     let http = HttpSettings { model_name: args.model, adapter_root: Some(args.adapter_root) };
     until_signal(worker.serve(listeners, url.clone(), http)).await?;

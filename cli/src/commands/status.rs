@@ -46,6 +46,12 @@ pub(crate) async fn status(args: args::Server, terminal: &Terminal) -> Result<()
         ("from Atropos", list(&status.atropos_environments)),
         ("hosts", list(&status.hosts)),
         ("workers", list(&status.workers)),
+        (
+            "frozen",
+            list(&Vec::from_iter(
+                status.frozen_workers.iter().map(|w| format!("{} at {}", w.pool, w.url)),
+            )),
+        ),
     ];
     let mut json = json!(counts);
     json["waiting_for"] = json!(status.waiting_for);
@@ -54,6 +60,7 @@ pub(crate) async fn status(args: args::Server, terminal: &Terminal) -> Result<()
     json["environments"] = json!(status.environments);
     json["atropos_environments"] = json!(status.atropos_environments);
     json["hosts"] = json!(status.hosts);
+    json["frozen_workers"] = json!(status.frozen_workers);
     json["workers"] = json!(status.workers);
     terminal.say(lines.map(|(label, value)| format!("{label:<13} {value}")).join("\n"), json);
     Ok(())

@@ -4,22 +4,24 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
+use rollcage_model::Adapter;
 use rollcage_proto::client::Server;
 use rollcage_rollout_server::check_batch;
 use rollcage_trainer::{Event, Summary, Trainer, TrainerConfig};
 
 use super::{INTERRUPTED, stop_on_signal};
 use crate::args::{self, Ports};
+use crate::feedback::Listener;
 use crate::recipe::Recipe;
-use crate::roles::{self, LocalServices, Model, WorkerParts};
+use crate::roles::{self, FrozenParts, LocalServices, Model, WorkerParts};
 use crate::run_folder::RunFolder;
 use crate::terminal::Terminal;
 
 pub(crate) async fn run(args: args::WholeLoop, terminal: &Terminal) -> Result<ExitCode> {
     let args::WholeLoop { run: args, ports } = args;
     let (recipe, out, start) = prepare(&args)?;
-    let events = |event: Event| terminal.event(event, recipe.train.steps);
+    let events = |event: Event| terminal.event(event);
     let summary = whole_loop(&recipe, &out, args.restore, ports, terminal, &events).await?;
     Ok(conclude(&summary, &out, start, terminal))
 }
@@ -29,9 +31,10 @@ pub(crate) async fn trainer(args: args::Trainer, terminal: &Terminal) -> Result<
     let server = Server::new(&args.server.server)?;
     let files = roles::fetch(&recipe.model.name, terminal)?;
     let folder = RunFolder::claim(out.clone(), &recipe).await?;
-    let events = |event: Event| terminal.event(event, recipe.train.steps);
-    let summary =
-        train(&recipe, &folder, args.run.restore, roles::load(&files)?, &server, &events).await?;
+    let (events, start_adapter) = (|event: Event| terminal.event(event), recipe.start(&files)?);
+    let trainer =
+        trainer_of(&recipe, &folder, args.run.restore, roles::load(&files)?, start_adapter);
+    let summary = trainer.run(&server, &stop_on_signal()?, &events).await?;
     Ok(conclude(&summary, &out, start, terminal))
 }
 
@@ -49,15 +52,43 @@ pub(super) async fn whole_loop(
         "the recipe has no environment; add a section such as [envs.pairwise_judgement]"
     );
     let files = roles::fetch(&recipe.model.name, terminal)?;
-    check_batch(recipe.train.batch_size, &recipe.profiles(&files)?, recipe.queue)?;
-    let worker = WorkerParts::new(&files, None, recipe.worker)?;
+    let (inspections, start) = (recipe.inspect(&files)?, recipe.start(&files)?);
+    for phase in &recipe.course.phases {
+        let working = inspections
+            .iter()
+            .filter(|(name, _)| !phase.resting.iter().any(|resting| resting == name));
+        let profiles =
+            Vec::from_iter(working.map(|(name, inspection)| (*name, inspection.profile)));
+        let place = if phase.name.is_empty() {
+            String::new()
+        } else {
+            format!("in phases.{}, ", phase.name)
+        };
+        check_batch(phase.train.batch_size, &profiles, recipe.queue)
+            .map_err(|error| anyhow!("{place}{error}"))?;
+    }
+    let workers = (
+        WorkerParts::new(&files, None, recipe.worker)?,
+        FrozenParts::new(&inspections, recipe.worker, terminal)?,
+    );
     let folder = RunFolder::claim(out.to_owned(), recipe).await?;
     let listeners = LocalServices::bind(recipe, ports).await?;
     let model = roles::load(&files)?;
     let mut services =
-        LocalServices::start(recipe, listeners, &folder.queue(), &model, worker).await?;
-    let server = services.server.clone();
-    services.supervise(train(recipe, &folder, restore, model, &server, events)).await
+        LocalServices::start(recipe, listeners, &folder.queue(), &model, workers).await?;
+    let (server, stop) = (services.server.clone(), stop_on_signal()?);
+    if recipe.environments.values().any(|options| options.asks_for_feedback()) {
+        let (listener, stop) = (Listener::join(server.clone(), terminal).await?, stop.clone());
+        services.add(async move {
+            // The open question stays open until the run has stopped, so that it is asked again.
+            let _still_listening = listener.until_end_of_input().await?;
+            tracing::info!("the input has ended, so the run is saved and stops");
+            stop.cancel();
+            std::future::pending().await
+        });
+    }
+    let trainer = trainer_of(recipe, &folder, restore, model, start);
+    services.supervise(async { Ok(trainer.run(&server, &stop, events).await?) }).await
 }
 
 fn prepare(args: &args::Run) -> Result<(Recipe, PathBuf, Instant)> {
@@ -69,14 +100,13 @@ fn prepare(args: &args::Run) -> Result<(Recipe, PathBuf, Instant)> {
     ))
 }
 
-async fn train(
+fn trainer_of(
     recipe: &Recipe,
     folder: &RunFolder,
     restore: bool,
     model: Model,
-    server: &Server,
-    events: &(dyn Fn(Event) + Sync),
-) -> Result<Summary> {
+    start: Option<Adapter>,
+) -> Trainer {
     let config = TrainerConfig {
         folder: folder.path.clone(),
         model_name: recipe.model.name.clone(),
@@ -84,12 +114,11 @@ async fn train(
         environments: recipe.registrations(),
         describe: roles::describe,
         lora: recipe.lora.clone(),
-        train: recipe.train.clone(),
-        grpo: recipe.grpo.clone(),
-        optimizer: recipe.optimizer.clone(),
+        start,
+        course: recipe.course.clone(),
         restore,
     };
-    Ok(Trainer::new(model, config).run(server, &stop_on_signal()?, events).await?)
+    Trainer::new(model, config)
 }
 
 fn conclude(summary: &Summary, out: &Path, start: Instant, terminal: &Terminal) -> ExitCode {

@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 use super::Choice;
 use crate::args::{self, GROUPS_PER_WORKER};
 use crate::commands::serve::until_signal;
+use crate::feedback::Listener;
 use crate::roles;
 use crate::terminal::Terminal;
 
@@ -44,6 +45,8 @@ pub(crate) enum Command {
     Resume(Named),
     /// Take an environment out of the run; the groups that it has made are still trained
     Unregister(Named),
+    /// Answer a search's questions about its steps, until the end of input
+    Feedback(args::Server),
 }
 
 #[derive(clap::Args)]
@@ -63,6 +66,11 @@ impl Command {
                 return register(&choice, run, &server, terminal).await;
             }
             Self::Status(server) => return status(&Registry::at(&server)?, terminal).await,
+            Self::Feedback(server) => {
+                let listener = Listener::join(Registry::at(&server)?.0, terminal).await?;
+                tracing::info!("waiting for questions; Ctrl-D ends");
+                return listener.until_end_of_input().await.map(drop);
+            }
             Self::Pause(named) => (named, Some(true)),
             Self::Resume(named) => (named, Some(false)),
             Self::Unregister(named) => (named, None),
@@ -148,7 +156,7 @@ async fn register(
     let (name, options, registry) = (&choice.name, choice.options()?, Registry::at(server)?);
     if run {
         // Any context will do to find a fault in the data.
-        options.profile(u32::MAX)?;
+        options.inspect(u32::MAX)?;
     }
     let before = registry.all().await?.into_iter().find(|status| status.name() == name);
     registry.set(name, Some(options.registration(name))).await?;

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
 use super::Choice;
-use crate::terminal::Terminal;
+use crate::terminal::{Terminal, harmless};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -95,8 +95,6 @@ fn conversation(item: &Value) -> String {
         ("assistant, prefilled".into(), text(&item["reply_prefix"])),
     ];
     let shown = turns.chain(others).filter(|(_, content)| !content.is_empty());
-    // Data must not be able to drive the terminal.
-    let shown = String::from_iter(shown.map(|(role, content)| format!("[{role}]\n{content}\n")));
-    shown.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{fffd}")
+    harmless(&String::from_iter(shown.map(|(role, content)| format!("[{role}]\n{content}\n"))))
         + &"-".repeat(40)
 }

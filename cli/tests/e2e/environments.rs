@@ -31,12 +31,24 @@ fn rewards(process: Process) -> Vec<Value> {
 #[test]
 fn every_type_is_listed_and_every_option_is_in_the_manual() {
     let workspace = Workspace::new();
-    let pages = ["environments", "data", "judging", "code", "sandbox", "rewards"];
+    let pages = [
+        "environments",
+        "data",
+        "judging",
+        "code",
+        "sandbox",
+        "rewards",
+        "sft",
+        "distillation",
+        "prompt-golf",
+        "refine",
+        "proofs",
+    ];
     let manual = String::from_iter(
         pages.map(|page| fs::read_to_string(format!("{ROOT}/docs/{page}.md")).unwrap()),
     );
     let types = printed(&workspace, &["list"]);
-    assert_eq!(types.len(), 6);
+    assert_eq!(types.len(), 12);
     for kind in types {
         let shown = printed(&workspace, &["show", kind["name"].as_str().unwrap()]).remove(0);
         assert!(shown["options"].as_array().unwrap().len() > 5);

@@ -18,6 +18,7 @@ use tonic::transport::Channel;
 /// Only a hang takes this long.
 const DEADLINE: Duration = Duration::from_secs(1200);
 pub(crate) const ANY_PORT: &str = "127.0.0.1:0";
+pub(crate) const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 pub(crate) fn from_test_script(variable: &str) -> PathBuf {
     std::env::var_os(variable).expect("run the tests with scripts/test").into()
@@ -80,6 +81,13 @@ impl Process {
     pub(crate) fn signal(&self, name: &str) {
         let kill = format!("kill -{name} {}", self.child.id());
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    }
+
+    /// SIGKILL, as soon as it says `marker`.
+    pub(crate) fn kill_at(mut self, marker: &str) {
+        self.says(marker);
+        self.signal("KILL");
+        assert_eq!(self.exit().code(), None, "it ended before it was killed at `{marker}`");
     }
 
     pub(crate) fn id(&self) -> u32 {
@@ -242,13 +250,41 @@ impl Workspace {
             .remove(0)
     }
 
+    pub(crate) fn rows(&self, name: &str) -> Vec<Value> {
+        json_lines(&fs::read_to_string(self.path(name)).unwrap())
+    }
+
+    pub(crate) fn write_rows(&self, name: &str, rows: impl IntoIterator<Item = Value>) {
+        self.write(name, &String::from_iter(rows.into_iter().map(|row| format!("{row}\n"))));
+    }
+
+    /// A rollout server's address, and the server with a worker and a host.
+    pub(crate) fn cluster(&self, model: &str) -> (String, [Process; 3]) {
+        let mut server = self.rollout_server(ANY_PORT);
+        let address = server.grpc_address();
+        let others = (
+            self.worker(model, &["--server", &address]),
+            self.start(&["env-host", "--server", &address]),
+        );
+        (address, [server, others.0, others.1])
+    }
+
+    /// From transformers: each case's prompt ids, and its log-probabilities without and with `adapter`.
+    pub(crate) fn ask_peft(&self, model: &str, adapter: &str, cases: &[Value]) -> Vec<Value> {
+        self.write("cases.json", &Value::from(cases).to_string());
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/peft_logprobs.py");
+        let mut python = Command::new(from_test_script("TEST_PYTHON"));
+        serde_json::from_str(
+            &self.launch(python.args([script, model, adapter, "cases.json"])).succeeds().stdout(),
+        )
+        .unwrap()
+    }
+
     /// Without the timings.
     pub(crate) fn metrics(&self, out: &str) -> Vec<Value> {
-        let mut rows =
-            json_lines(&fs::read_to_string(self.path(out).join("metrics.jsonl")).unwrap());
-        rows.iter_mut().for_each(|row| {
-            row.as_object_mut().unwrap().retain(|name, _| !name.starts_with("time/"))
-        });
+        let mut rows = self.rows(&format!("{out}/metrics.jsonl"));
+        rows.iter_mut()
+            .for_each(|row| row.as_object_mut().unwrap().retain(|name, _| !name.contains("time/")));
         rows
     }
 
@@ -292,7 +328,7 @@ impl Workspace {
 
 /// A worker process and a client of it.
 pub(crate) struct Sampler {
-    client: InferenceClient<Channel>,
+    pub(crate) client: InferenceClient<Channel>,
     pub(crate) process: Process,
 }
 

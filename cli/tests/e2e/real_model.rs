@@ -1,23 +1,8 @@
 //! The quick start, on the real model.
 
-use std::process::Command;
-
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::harness::*;
-
-const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
-
-fn from_peft(workspace: &Workspace, cases: &[Value]) -> Vec<Value> {
-    workspace.write("cases.json", &json!(cases).to_string());
-    let output = Command::new(from_test_script("TEST_PYTHON"))
-        .args([concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/peft_logprobs.py"), MODEL])
-        .args([workspace.path("runs/quickstart/adapter"), workspace.path("cases.json")])
-        .output()
-        .unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    serde_json::from_slice(&output.stdout).unwrap()
-}
 
 #[tokio::test]
 async fn the_quick_start_learns_and_peft_agrees_with_its_adapter() {
@@ -47,7 +32,9 @@ async fn the_quick_start_learns_and_peft_agrees_with_its_adapter() {
         );
         ours.push((base.score(prompt, &[sampled.tokens]).await, sampled.logprobs));
     }
-    for (((prompt, base), trained), theirs) in ours.into_iter().zip(from_peft(&workspace, &cases)) {
+    for (((prompt, base), trained), theirs) in
+        ours.into_iter().zip(workspace.ask_peft(MODEL, "runs/quickstart/adapter", &cases))
+    {
         assert_eq!(json!(prompt), theirs["prompt"]);
         let errors = [(&base, "base"), (&trained, "adapter")]
             .map(|(ours, key)| max_difference(ours, &parse::<Vec<f32>>(&theirs[key])));

@@ -84,10 +84,7 @@ fn a_run_that_is_killed_again_and_again_ends_like_one_left_alone() {
     for moment in
         ["training items", "step  2/", "step  4/", "step  6/", "step 12/", "step 15/", "step 20/"]
     {
-        let mut run = workspace.run("killed", &LONG);
-        run.says(moment);
-        run.signal("KILL");
-        assert_eq!(run.exit().code(), None, "the run ended before it was killed");
+        workspace.run("killed", &LONG).kill_at(moment);
     }
     assert!(workspace.run("killed", &LONG).succeeds().stderr().contains("resuming after step"));
     assert_eq!(workspace.outcome("killed"), workspace.outcome("alone"));

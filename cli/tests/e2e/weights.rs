@@ -63,6 +63,7 @@ impl Publisher {
             previous,
             checkpoint: Some(checkpoint),
             stage_end: 7,
+            stage: None,
         };
         rpc!(self.server, commit, request).await
     }

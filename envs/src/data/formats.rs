@@ -70,7 +70,7 @@ fn read_bytes(path: &Path) -> Result<Vec<u8>, Box<dyn Error>> {
     }
 }
 
-fn decode(bytes: &[u8]) -> Result<String, &'static str> {
+pub(crate) fn decode(bytes: &[u8]) -> Result<String, &'static str> {
     // Data starts with ASCII, so a zero among the first two bytes gives UTF-16 away.
     let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or(match bytes[..] {
         [0, _, ..] => (UTF_16BE, 0),

@@ -1,10 +1,12 @@
 //! The one reader of items, for every environment.
 //!
 //! - `source` finds the files, here or on the hub; `formats` turns one into `row`s.
-//! - `order` is the seeded order in which training visits them.
+//! - `order` is the seeded order in which training visits them; `overlap` finds those also held out.
 
 mod formats;
+mod items;
 mod order;
+mod overlap;
 mod row;
 mod source;
 #[cfg(test)]
@@ -13,13 +15,16 @@ mod tests;
 use std::collections::BTreeMap;
 use std::num::{NonZeroU64, NonZeroUsize};
 
-pub(crate) use formats::read_file;
+pub(crate) use formats::{decode, read_file};
+pub(crate) use items::Items;
 pub(crate) use order::{Order, permutation};
+pub(crate) use overlap::normalised;
 use rollcage_proto::derive_seed;
 pub(crate) use row::{Row, conversation, field};
 use serde_json::Value;
 
 use crate::LoadError;
+use crate::environment::Context;
 use crate::options::{OptionsError, Reader, section};
 
 /// The name of a type's generated demonstration items.
@@ -43,6 +48,9 @@ pub(crate) struct BuiltIn {
     pub(crate) held_out: usize,
 }
 
+/// A type's generated sets, by name.
+pub(crate) type BuiltIns<'a> = &'a [(&'a str, &'a dyn Fn() -> BuiltIn)];
+
 section! {
     pub(crate) struct DataOptions {
         /// A file, a folder, a pattern with `*`, `hf://datasets/OWNER/NAME`, or `builtin:easy`
@@ -55,10 +63,14 @@ section! {
         max_eval_items: Option<NonZeroUsize> = None,
         /// The data's own name for a column, as in `{ answer = "reward_model.ground_truth" }`
         columns: BTreeMap<String, String> = BTreeMap::new(),
+        /// Visit the items in a new random order each epoch
+        pub(crate) shuffle: bool = true,
+        /// End the phase after this many passes over the items; 0 is no limit
+        pub(crate) epochs: u64 = 0,
         /// Drives shuffling and splits; the run's seed unless set
         pub(crate) seed: Option<u64> = None,
         /// Steps between evaluations. The untrained model and the last step are evaluated too
-        steps_per_eval: NonZeroU64 = const { NonZeroU64::new(25).unwrap() },
+        pub(crate) steps_per_eval: NonZeroU64 = const { NonZeroU64::new(25).unwrap() },
     }
 }
 
@@ -66,6 +78,7 @@ section! {
 pub(crate) struct Rows {
     pub(crate) training: Option<RowSet>,
     pub(crate) held_out: Option<RowSet>,
+    pub(crate) notes: Vec<String>,
 }
 
 pub(crate) struct RowSet {
@@ -80,7 +93,18 @@ impl DataOptions {
         reader: &mut Reader,
         columns: Option<&[&str]>,
     ) -> Result<Self, OptionsError> {
-        let options: Self = reader.read()?;
+        Self::read_with(reader, columns, |_| ())
+    }
+
+    /// For a type with other defaults.
+    pub(crate) fn read_with(
+        reader: &mut Reader,
+        columns: Option<&[&str]>,
+        change: impl FnOnce(&mut Self),
+    ) -> Result<Self, OptionsError> {
+        let mut defaults = Self::default();
+        change(&mut defaults);
+        let options = reader.read_over(defaults)?;
         if let Some(share) = options.eval_split {
             reader.require("eval_split", share > 0.0 && share < 1.0, "be above 0 and below 1");
             reader.require(
@@ -105,13 +129,18 @@ impl DataOptions {
             .then_some(self.steps_per_eval.get())
     }
 
-    pub(crate) fn load(
-        &self,
-        seed: u64,
-        built_in: impl Fn() -> BuiltIn,
-    ) -> Result<Rows, LoadError> {
+    pub(crate) fn seed(&self, context: Context) -> u64 {
+        self.seed.unwrap_or(context.seed)
+    }
+
+    pub(crate) fn order(&self, len: usize, context: Context) -> Order {
+        if self.shuffle { Order::new(len, self.seed(context)) } else { Order::as_given(len) }
+    }
+
+    pub(crate) fn load(&self, context: Context, built_in: BuiltIns) -> Result<Rows, LoadError> {
+        let seed = self.seed(context);
         let read = |source: &Option<String>, purpose| {
-            source.as_ref().map(|source| self.rows(source, purpose, &built_in)).transpose()
+            source.as_ref().map(|source| self.rows(source, purpose, built_in)).transpose()
         };
         let mut training = read(&self.train_dataset, Purpose::Training)?;
         let mut held_out = read(&self.eval_dataset, Purpose::Evaluation)?;
@@ -126,7 +155,13 @@ impl DataOptions {
             let rows = draw(rows, count, derive_seed("split", &[seed]));
             held_out = Some(RowSet { source: source.clone(), rows });
         }
-        Ok(Rows { training, held_out })
+        let mut notes = Vec::new();
+        if let (Some(training), Some(held_out), true) =
+            (&mut training, &held_out, context.exclude_held_out)
+        {
+            notes.extend(overlap::exclude(training, held_out)?);
+        }
+        Ok(Rows { training, held_out, notes })
     }
 
     /// Applies `max_eval_items`.
@@ -149,12 +184,18 @@ impl DataOptions {
         &self,
         source: &str,
         purpose: Purpose,
-        built_in: impl Fn() -> BuiltIn,
+        built_in: BuiltIns,
     ) -> Result<RowSet, LoadError> {
         let (mut rows, mut wanted, mut description) =
             (Vec::new(), 0..usize::MAX, source.to_owned());
-        if source == BUILT_IN {
-            let BuiltIn { rows: values, held_out } = built_in();
+        if source.starts_with("builtin:") {
+            let Some((_, make)) = built_in.iter().find(|(name, _)| *name == source) else {
+                let names = Vec::from_iter(built_in.iter().map(|(name, _)| *name)).join(" or ");
+                return Err(LoadError(format!(
+                    "this type has no items called {source}; use {names}"
+                )));
+            };
+            let BuiltIn { rows: values, held_out } = make();
             rows = formats::listed(values, &row::Origin::new(source, false))?;
             wanted = if purpose == Purpose::Training { held_out..usize::MAX } else { 0..held_out };
         } else {

@@ -17,23 +17,30 @@ pub(crate) fn permutation(len: usize, seed: u64) -> Vec<usize> {
 /// Each epoch visits every item once, in an order of its own.
 pub(crate) struct Order {
     len: usize,
-    seed: u64,
+    /// `None` keeps the data's own order.
+    seed: Option<u64>,
     latest: Mutex<Option<(u64, Vec<usize>)>>,
 }
 
 impl Order {
     pub(crate) fn new(len: usize, seed: u64) -> Self {
-        Self { len, seed, latest: Mutex::default() }
+        Self { len, seed: Some(seed), latest: Mutex::default() }
+    }
+
+    pub(super) fn as_given(len: usize) -> Self {
+        Self { len, seed: None, latest: Mutex::default() }
     }
 
     /// The epoch, and the item's index. `None` when there are no items.
     pub(crate) fn at(&self, number: u64) -> Option<(u64, usize)> {
         let epoch = number.checked_div(self.len as u64)?;
+        let place = (number % self.len as u64) as usize;
+        let Some(seed) = self.seed else { return Some((epoch, place)) };
         let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
         latest.take_if(|(known, _)| *known != epoch);
         let (_, order) = latest.get_or_insert_with(|| {
-            (epoch, permutation(self.len, derive_seed("items", &[self.seed, epoch])))
+            (epoch, permutation(self.len, derive_seed("items", &[seed, epoch])))
         });
-        Some((epoch, order[(number % self.len as u64) as usize]))
+        Some((epoch, order[place]))
     }
 }

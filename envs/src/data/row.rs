@@ -150,7 +150,7 @@ impl Row {
         }
     }
 
-    pub(super) fn set(&mut self, column: &str, value: Value) {
+    pub(crate) fn set(&mut self, column: &str, value: Value) {
         self.fields.insert(column.into(), value);
     }
 

@@ -10,7 +10,7 @@ fn load(options: Value, seed: u64) -> Result<Rows, String> {
     let mut reader = Reader::new(&options).unwrap();
     let options = DataOptions::read(&mut reader, Some(&["prompt", "answer"])).unwrap();
     reader.finish().map_err(|error| error.to_string())?;
-    options.load(seed, || unreachable!()).map_err(|error| error.0)
+    options.load(Context::new(seed, 0), &[]).map_err(|error| error.0)
 }
 
 fn items(set: Option<RowSet>) -> Vec<Value> {
@@ -145,7 +145,7 @@ fn a_folder_gives_each_purpose_its_own_split() {
         .unwrap();
     }
     let prompts = |option: &str, path: &str| {
-        let Rows { training, held_out } = load(json!({option: root.path().join(path)}), 0)?;
+        let Rows { training, held_out, .. } = load(json!({option: root.path().join(path)}), 0)?;
         Ok::<_, String>(Vec::from_iter(
             items(training.or(held_out)).iter().map(|item| item["prompt"].clone()),
         ))

@@ -10,13 +10,13 @@ use crate::data::BuiltIn;
 
 const HELD_OUT: usize = 100;
 
-const CAPITALS: &str = "France:Paris Japan:Tokyo Italy:Rome Spain:Madrid Egypt:Cairo Germany:Berlin \
+pub(super) const CAPITALS: &str = "France:Paris Japan:Tokyo Italy:Rome Spain:Madrid Egypt:Cairo Germany:Berlin \
     China:Beijing Russia:Moscow Greece:Athens Peru:Lima Cuba:Havana Ireland:Dublin Norway:Oslo \
     Austria:Vienna Poland:Warsaw Kenya:Nairobi Canada:Ottawa Portugal:Lisbon Sweden:Stockholm \
     Finland:Helsinki Hungary:Budapest Iran:Tehran Iraq:Baghdad Thailand:Bangkok Chile:Santiago \
     Denmark:Copenhagen Belgium:Brussels Scotland:Edinburgh Turkey:Ankara Vietnam:Hanoi";
 
-const OPPOSITES: &str = "hot:cold big:small up:down fast:slow wet:dry day:night light:dark rich:poor \
+pub(super) const OPPOSITES: &str = "hot:cold big:small up:down fast:slow wet:dry day:night light:dark rich:poor \
     old:young full:empty open:closed hard:soft high:low long:short early:late good:bad happy:sad \
     strong:weak thick:thin clean:dirty loud:quiet near:far left:right first:last win:lose push:pull \
     buy:sell true:false north:south east:west wide:narrow deep:shallow sweet:sour love:hate give:take";

@@ -131,7 +131,7 @@ impl Judging {
         for (index, response) in responses.iter().enumerate() {
             let (mut text, mut reason) = (String::new(), FAILED);
             if let Some(GenerateResponse { prompt, prompt_text, completions, .. }) = response
-                && let [Completion { trajectory: Some(trajectory), text: sampled }] =
+                && let [Completion { trajectory: Some(trajectory), text: sampled, .. }] =
                     &completions[..]
             {
                 (text, reason) =

@@ -5,6 +5,7 @@ mod builtin;
 mod evaluation;
 mod items;
 mod metrics;
+mod near_miss;
 mod options;
 mod pacing;
 mod prompt;
@@ -31,13 +32,15 @@ use self::options::Options;
 use self::pacing::Pacer;
 use self::prompt::{Question, rating_messages};
 use self::verdict::{OPEN_THINK, letters, reward, split_thinking, verdict};
-use crate::LoadError;
-use crate::data::{DataOptions, Order, Purpose, Row, permutation};
-use crate::environment::{Blueprint, Context, Environment, RolloutError, Scorer, messages_json};
+use crate::data::{BUILT_IN, DataOptions, Order, Purpose, Row, permutation};
+use crate::environment::{
+    Blueprint, Context, Environment, RolloutError, Scorer, message, messages_json,
+};
 use crate::metrics::Metrics;
 use crate::options::{OptionsError, Reader};
 use crate::policy::Policy;
 use crate::sampling::SamplingOptions;
+use crate::{LoadError, sft};
 
 pub(crate) fn read(reader: &mut Reader) -> Result<Arc<dyn Blueprint>, OptionsError> {
     Ok(Arc::new(Options::read(reader)?))
@@ -54,6 +57,7 @@ impl Blueprint for Options {
 
     fn metrics(&self, purpose: Purpose, results: &[TicketResult]) -> Metrics {
         match purpose {
+            Purpose::Training if self.own.supervised => Metrics::new(),
             Purpose::Training => metrics::training_metrics(self, results),
             Purpose::Evaluation => metrics::evaluation_metrics(self, results),
         }
@@ -61,6 +65,10 @@ impl Blueprint for Options {
 
     fn replies(&self) -> Option<&SamplingOptions> {
         Some(&self.replies)
+    }
+
+    fn objective(&self) -> Option<&'static str> {
+        self.own.supervised.then_some("sft")
     }
 
     fn generation_parameters(&self) -> Value {
@@ -122,14 +130,16 @@ fn is_refusal(status: &Status) -> bool {
 
 impl Judging {
     fn load(options: Options, context: Context) -> Result<Self, LoadError> {
-        let seed = options.data.seed.unwrap_or(context.seed);
-        let rows = options.data.load(seed, builtin::rows)?;
+        let seed = options.data.seed(context);
+        let rows = options
+            .data
+            .load(context, &[(BUILT_IN, &builtin::rows), (near_miss::NAME, &near_miss::rows)])?;
         let training = ItemSet::new(rows.training, Purpose::Training, &options)?;
         let mut held_out = ItemSet::new(rows.held_out, Purpose::Evaluation, &options)?;
         options.data.limit_held_out(&mut held_out.items, seed);
         Ok(Self {
-            notes: training.note.iter().chain(&held_out.note).cloned().collect(),
-            order: Order::new(training.items.len(), seed),
+            notes: rows.notes.iter().chain(&training.note).chain(&held_out.note).cloned().collect(),
+            order: options.data.order(training.items.len(), context),
             pacer: Pacer::new(options.pacing.clone()),
             options,
             context,
@@ -239,6 +249,27 @@ impl Judging {
         }
     }
 
+    /// The question with its right verdict, as the policy would have to write it.
+    async fn example(
+        &self,
+        question: &Question<'_>,
+        policy: &Policy,
+    ) -> Result<Scored, RolloutError> {
+        let (options, letter) = (&self.options, question.correct);
+        let (reply_prefix, verdict) = (options.reply_prefix().to_owned(), format!("[[{letter}]]"));
+        let reply = match options.own.verdict_only {
+            true => letter.to_string(),
+            false => verdict.strip_prefix(&reply_prefix).unwrap_or(&verdict).to_owned(),
+        };
+        let messages = [question.messages(options), vec![message("assistant", reply)]].concat();
+        let template_kwargs_json = policy.template_kwargs([("enable_thinking", false.into())]);
+        let allowed = options.sampling(Purpose::Training).allowed_texts;
+        let group = policy
+            .transcribe(Chat { messages, template_kwargs_json, reply_prefix }, allowed)
+            .await?;
+        sft::example(group, options.replies.max_token_length)
+    }
+
     async fn ask(
         &self,
         question: &Question<'_>,
@@ -256,7 +287,14 @@ impl Judging {
 impl Environment for Judging {
     fn profile(&self) -> Profile {
         let items = [self.training.items.len(), self.held_out.items.len()];
-        self.options.replies.profile(self.context, &self.options.sampling(Purpose::Training), items)
+        match self.options.own.supervised {
+            true => sft::profile(self.context, items),
+            false => self.options.replies.profile(
+                self.context,
+                &self.options.sampling(Purpose::Training),
+                items,
+            ),
+        }
     }
 
     fn notes(&self) -> &[String] {
@@ -282,6 +320,9 @@ impl Environment for Judging {
 
     async fn train(&self, number: u64, policy: Policy) -> Result<Scored, RolloutError> {
         let question = self.training_question(number).ok_or_else(RolloutError::missing_item)?;
+        if self.options.own.supervised {
+            return self.example(&question, &policy).await;
+        }
         let _room = self.pacer.start_group(policy.worker_count()).await;
         let Judged { group, mut report, observation, prompt_text, replies } =
             self.ask(&question, Purpose::Training, &policy).await?;

@@ -22,6 +22,8 @@ section! {
         pub(super) thinking_mode: bool = false,
         /// Prefill `[[` and sample one letter: the quickest way to train
         pub(super) verdict_only: bool = false,
+        /// Give each training item with its right verdict, as an example for SFT
+        pub(super) supervised: bool = false,
         /// Replaces that part of the system message
         pub(super) custom_judgment_prompt: Option<String> = None,
         /// Replaces that part of the system message
@@ -66,6 +68,11 @@ impl Options {
         ] {
             reader.require("verdict_only", !(verdict_only && clashes), rule);
         }
+        reader.require(
+            "supervised",
+            !(options.own.supervised && thinking_mode),
+            "be false when thinking_mode is true",
+        );
         reader.require("retry_delay", (0.0..=3600.0).contains(&retry_delay), "be from 0 to 3600");
         Ok(options)
     }

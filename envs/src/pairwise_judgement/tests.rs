@@ -9,11 +9,8 @@ use crate::testing::*;
 fn judging(mut options: Value) -> Judging {
     options["train_dataset"] = BUILT_IN.into();
     options["eval_dataset"] = BUILT_IN.into();
-    Judging::load(
-        Options::read(&mut Reader::new(&options).unwrap()).unwrap(),
-        Context { seed: 1, context_length: 512 },
-    )
-    .unwrap()
+    Judging::load(Options::read(&mut Reader::new(&options).unwrap()).unwrap(), Context::new(1, 512))
+        .unwrap()
 }
 
 fn judge(judging: &Judging, prompt_text: &str, reply: impl Fn(char) -> String) -> Judged {
@@ -23,8 +20,11 @@ fn judge(judging: &Judging, prompt_text: &str, reply: impl Fn(char) -> String) -
         finish_reason: FinishReason::Length.into(),
         ..Default::default()
     };
-    let completions =
-        vec![Completion { trajectory: Some(trajectory), text: reply(question.correct) }];
+    let completions = vec![Completion {
+        has_stop_token: false,
+        trajectory: Some(trajectory),
+        text: reply(question.correct),
+    }];
     let response =
         GenerateResponse { prompt_text: prompt_text.into(), completions, ..Default::default() };
     judging.judge(&question, &judging.options.sampling(Purpose::Training), response)

@@ -6,7 +6,7 @@ use serde_json::Value;
 use ureq::Agent;
 use ureq::tls::{RootCerts, TlsConfig};
 
-use super::judge::Failure;
+use super::judge::{Failure, Said};
 use crate::LoadError;
 
 const MAX_ANSWER_BYTES: u64 = 8 << 20;
@@ -48,8 +48,8 @@ impl Endpoint {
         })
     }
 
-    /// Blocks. Answers the reply's text, unless it was cut off.
-    pub(super) fn complete(&self, body: &Value) -> Result<Option<String>, Failure> {
+    /// Blocks.
+    pub(super) fn complete(&self, body: &Value) -> Result<Said, Failure> {
         let mut request = self.agent.post(&self.url).content_type("application/json");
         if let Some(key) = &self.key {
             request = request.header("Authorization", format!("Bearer {}", key.trim()));
@@ -67,7 +67,7 @@ impl Endpoint {
         let (status, choice) = (response.status(), &answer["choices"][0]);
         if status.is_success() && choice["message"].is_object() {
             let text = choice["message"]["content"].as_str().unwrap_or_default();
-            return Ok((choice["finish_reason"] != "length").then(|| text.to_owned()));
+            return Ok(Said { text: text.into(), is_cut: choice["finish_reason"] == "length" });
         }
 
         let mut detail = answer["error"]["message"].as_str().unwrap_or(&text).replace('\n', " ");

@@ -3,6 +3,7 @@
 use std::num::{NonZeroU16, NonZeroU32};
 use std::time::Duration;
 
+use rollcage_proto::FrozenModel;
 use rollcage_proto::client::is_transient;
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::{Chat, ChatMessage, Completion, Sampling};
@@ -22,17 +23,17 @@ const RETRY_TEMPERATURE: f32 = 0.7;
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
 
 section! {
-    pub(super) struct JudgeOptions {
+    pub(crate) struct JudgeOptions {
         /// An OpenAI-compatible endpoint, such as http://localhost:8080/v1
         judge_url: Option<String> = None,
-        /// The model to ask it for
+        /// The model to ask it for. Without judge_url, a frozen model beside the policy
         judge_model: Option<String> = None,
         /// The environment variable that holds its API key
         judge_key_variable: Option<String> = None,
-        /// An inference worker's gRPC address. With neither address, the run's untrained model judges
+        /// An inference worker's gRPC address. With no judge named, the run's untrained model judges
         judge_worker: Option<String> = None,
         /// Prefill `[[` and take the likeliest verdict, which a small judge needs. Not with judge_url
-        judge_verdict_only: bool = false,
+        pub(crate) judge_verdict_only: bool = false,
         /// The longest that the judge's reply may be
         judge_max_tokens: NonZeroU32 = const { NonZeroU32::new(1024).unwrap() },
         /// Requests in flight on a host
@@ -44,6 +45,12 @@ section! {
         /// Seconds before the second attempt. They double after that, and Retry-After wins
         retry_delay: f64 = 1.0,
     }
+}
+
+/// A judge's reply.
+pub(super) struct Said {
+    pub(super) text: String,
+    pub(super) is_cut: bool,
 }
 
 pub(super) struct Failure {
@@ -61,7 +68,7 @@ impl Failure {
 }
 
 impl JudgeOptions {
-    pub(super) fn read(reader: &mut Reader) -> Result<Self, OptionsError> {
+    pub(crate) fn read(reader: &mut Reader) -> Result<Self, OptionsError> {
         let options: Self = reader.read()?;
         let (url, worker) = (options.judge_url.as_deref(), options.judge_worker.as_deref());
         let is_http = |url: &str| url.starts_with("http://") || url.starts_with("https://");
@@ -72,8 +79,8 @@ impl JudgeOptions {
             ("judge_url", url.is_none_or(is_http), "start with http:// or https://"),
             (
                 "judge_model",
-                url.is_some() == options.judge_model.is_some(),
-                "be set with judge_url, and only with it",
+                url.is_none() || options.judge_model.is_some(),
+                "be set with judge_url",
             ),
             (
                 "judge_key_variable",
@@ -82,8 +89,8 @@ impl JudgeOptions {
             ),
             (
                 "judge_worker",
-                url.is_none() || worker.is_none(),
-                "be left out when judge_url is set",
+                options.judge_model.is_none() || worker.is_none(),
+                "be left out when judge_url or judge_model is set",
             ),
             ("judge_worker", worker.is_none_or(is_grpc), "be like http://127.0.0.1:50052"),
             (
@@ -99,7 +106,7 @@ impl JudgeOptions {
         Ok(options)
     }
 
-    pub(super) fn load(&self) -> Result<Judge, LoadError> {
+    pub(crate) fn load(&self) -> Result<Judge, LoadError> {
         let (timeout, key) =
             (Duration::from_secs_f64(self.timeout_seconds), self.judge_key_variable.as_deref());
         Ok(Judge {
@@ -116,7 +123,7 @@ impl JudgeOptions {
     }
 }
 
-pub(super) struct Judge {
+pub(crate) struct Judge {
     options: JudgeOptions,
     endpoint: Option<Endpoint>,
     worker: Option<Policy>,
@@ -125,20 +132,48 @@ pub(super) struct Judge {
 }
 
 /// The judge's last mark, if nothing but punctuation follows it. An earlier one may be a quotation.
-fn final_mark(reply: &str, marks: &[&str]) -> Option<usize> {
+pub(crate) fn final_mark(reply: &str, marks: &[&str]) -> Option<usize> {
     let (before, after) = after_thinking(reply).rsplit_once("]]")?;
     let mark = before.rsplit_once("[[")?.1;
     marks.iter().position(|known| *known == mark).filter(|_| !after.contains(char::is_alphanumeric))
 }
 
 impl Judge {
+    pub(crate) fn frozen_model(&self) -> Option<FrozenModel> {
+        let name = self.options.judge_model.clone().filter(|_| self.endpoint.is_none());
+        name.map(|name| FrozenModel { name, adapter: None })
+    }
+
     /// Which of `marks` the judge ends with. `policy` is the run's, if there is a run.
-    pub(super) async fn verdict(
+    pub(crate) async fn verdict(
         &self,
         messages: &[ChatMessage],
         marks: &[&str],
         policy: Option<&Policy>,
     ) -> Result<usize, String> {
+        let read = |Said { text, is_cut }| match is_cut {
+            true => Err("the judge's reply was cut off; raise judge_max_tokens"),
+            false => final_mark(&text, marks).ok_or("the judge's reply did not end with a verdict"),
+        };
+        self.ask(messages, marks, policy, read).await
+    }
+
+    /// Its greedy reply, whatever that is.
+    pub(crate) async fn reply(
+        &self,
+        messages: &[ChatMessage],
+        policy: Option<&Policy>,
+    ) -> Result<String, String> {
+        self.ask(messages, &[], policy, |said| Ok(said.text)).await
+    }
+
+    async fn ask<T>(
+        &self,
+        messages: &[ChatMessage],
+        marks: &[&str],
+        policy: Option<&Policy>,
+        read: impl Fn(Said) -> Result<T, &'static str>,
+    ) -> Result<T, String> {
         // Held through the waits too, so that a judge that asks for a pause gets one.
         let _turn = self.turns.acquire().await;
         let (mut delay, mut temperature) = (Duration::from_secs_f64(self.options.retry_delay), 0.0);
@@ -148,21 +183,21 @@ impl Judge {
             let reply = match &self.endpoint {
                 Some(endpoint) => self.ask_endpoint(endpoint.clone(), messages, temperature).await,
                 None => {
-                    let worker = self.worker.clone().or_else(|| policy.map(Policy::untrained));
+                    let of_run = |policy: &Policy| {
+                        self.frozen_model()
+                            .map_or_else(|| policy.untrained(), |model| policy.frozen(&model))
+                    };
+                    let worker = self.worker.clone().or_else(|| policy.map(of_run));
                     let worker = worker
                         .ok_or("there is no judge outside a run; set judge_url or judge_worker")?;
                     self.ask_worker(worker.fork(attempts as usize), messages, marks, temperature)
                         .await
                 }
             };
-            let failure = match reply.map(|reply| reply.map(|text| final_mark(&text, marks))) {
-                Ok(Some(Some(verdict))) => return Ok(verdict),
-                Ok(unread) => {
+            let failure = match reply.map(&read) {
+                Ok(Ok(answer)) => return Ok(answer),
+                Ok(Err(why)) => {
                     temperature = RETRY_TEMPERATURE;
-                    let why = match unread {
-                        Some(_) => "the judge's reply did not end with a verdict",
-                        None => "the judge's reply was cut off; raise judge_max_tokens",
-                    };
                     Failure { wait: Some(Duration::ZERO), ..Failure::passing(why.into()) }
                 }
                 Err(failure) => failure,
@@ -180,7 +215,7 @@ impl Judge {
         endpoint: Endpoint,
         messages: &[ChatMessage],
         temperature: f32,
-    ) -> Result<Option<String>, Failure> {
+    ) -> Result<Said, Failure> {
         let body = json!({
             "model": self.options.judge_model,
             "messages": messages_json(messages),
@@ -197,7 +232,7 @@ impl Judge {
         messages: &[ChatMessage],
         marks: &[&str],
         temperature: f32,
-    ) -> Result<Option<String>, Failure> {
+    ) -> Result<Said, Failure> {
         let mut chat = Chat { messages: messages.into(), ..Default::default() };
         let mut sampling = Sampling {
             temperature,
@@ -221,10 +256,10 @@ impl Judge {
             may_pass: is_transient(&status),
             ..Failure::passing(format!("the judge's worker refused: {}", status.message()))
         })?;
-        let Completion { trajectory, text } = response.completions.pop().unwrap_or_default();
+        let Completion { trajectory, text, .. } = response.completions.pop().unwrap_or_default();
         Ok(match verdict_only {
-            true => Some(format!("[[{text}]]")),
-            false => Some(text).filter(|_| !trajectory.unwrap_or_default().is_truncated()),
+            true => Said { text: format!("[[{text}]]"), is_cut: false },
+            false => Said { text, is_cut: trajectory.unwrap_or_default().is_truncated() },
         })
     }
 }

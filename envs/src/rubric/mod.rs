@@ -9,7 +9,9 @@ mod tests;
 
 use std::sync::Arc;
 
-use self::judge::{Judge, JudgeOptions};
+use rollcage_proto::FrozenModel;
+
+pub(crate) use self::judge::{Judge, JudgeOptions, final_mark};
 use crate::LoadError;
 use crate::data::Row;
 use crate::environment::message;
@@ -82,6 +84,10 @@ impl Rubric {
 impl Reward for Rubric {
     fn check(&self, row: &Row) -> Result<(), LoadError> {
         self.standards(row).map(drop)
+    }
+
+    fn frozen_model(&self) -> Option<FrozenModel> {
+        self.judge.frozen_model()
     }
 
     async fn grade(&self, attempt: &Attempt<'_>) -> Result<Grade, String> {

@@ -35,7 +35,7 @@ const FORMS: [&str; 4] =
     ["What is {}?", "Describe {}.", "Tell me about {}.", "Explain {} to a child."];
 
 /// The things that are held out appear in no training question.
-pub(super) fn questions() -> BuiltIn {
+pub(crate) fn questions() -> BuiltIn {
     let prompts = THINGS.iter().flat_map(|thing| FORMS.map(|form| form.replace("{}", thing)));
     BuiltIn { rows: prompts.map(|prompt| json!({"prompt": prompt})).collect(), held_out: HELD_OUT }
 }

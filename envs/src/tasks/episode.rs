@@ -70,7 +70,7 @@ impl Episode {
                 }
                 answer => answer?,
             };
-            let (Some(given), Some(Completion { trajectory: Some(sampled), text })) =
+            let (Some(given), Some(Completion { trajectory: Some(sampled), text, .. })) =
                 (response.prompt.strip_prefix(&ids[..]), response.completions.pop())
             else {
                 return Err(RolloutError::Failed(
@@ -85,7 +85,8 @@ impl Episode {
     }
 }
 
-fn append(so_far: &mut Trajectory, given: &[u32], sampled: Trajectory) {
+/// Adds a later turn, with the tokens that led up to it.
+pub(crate) fn append(so_far: &mut Trajectory, given: &[u32], sampled: Trajectory) {
     let Trajectory { tokens, logprobs, mask, kept, finish_reason, .. } = so_far;
     mask.resize(tokens.len(), true);
     tokens.extend(given);

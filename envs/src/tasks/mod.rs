@@ -13,12 +13,14 @@ mod tests;
 
 use std::sync::Arc;
 
-pub(crate) use episode::Tool;
+pub(crate) use builtin::questions;
+pub(crate) use episode::{Tool, append};
 use futures::future::try_join_all;
 pub(crate) use reward::{Attempt, Grade, ReadReward, Reward, RewardOptions};
+use rollcage_proto::FrozenModel;
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::{
-    Chat, ChatMessage, Completion, Profile, Report, Sampling, Scored, TicketResult,
+    Chat, ChatMessage, Completion, Errand, Profile, Report, Sampling, Scored, TicketResult,
 };
 use serde_json::{Value, json};
 
@@ -26,7 +28,7 @@ use self::episode::Episode;
 use self::metrics::{Observation, Reply};
 use self::reward::{Sum, SumOptions};
 use crate::LoadError;
-use crate::data::{DataOptions, Order, Purpose, Row, RowSet};
+use crate::data::{BUILT_IN, DataOptions, Items, Purpose, Row};
 use crate::environment::{
     Blueprint, Context, Environment, RolloutError, Scorer, finish_reason, message, messages_json,
 };
@@ -50,28 +52,18 @@ pub(crate) fn read(
     let rewards = SumOptions::read(kind, read, reader)?;
     let columns = rewards.columns().map(|own| [&["prompt", "id", "subset"], &own[..]].concat());
     let data = DataOptions::read(reader, columns.as_deref())?;
-    Ok(Arc::new(Options { data, replies: SamplingOptions::read(reader)?, rewards }))
+    let replies =
+        SamplingOptions::read_with(reader, |defaults| rewards.own().change_defaults(defaults))?;
+    Ok(Arc::new(Options { data, replies, rewards }))
 }
 
 impl Blueprint for Options {
     fn load(&self, context: Context) -> Result<Box<dyn Environment>, LoadError> {
-        let seed = self.data.seed.unwrap_or(context.seed);
-        let rows = self.data.load(seed, || self.rewards.own().built_in())?;
-        let (sum, mut notes) = (self.rewards.load()?, Vec::new());
-        let mut items = |set: Option<RowSet>, purpose: Purpose| {
-            let Some(RowSet { source, rows }) = set else { return Ok(Vec::new()) };
-            let items = rows.into_iter().map(|row| self.item(row, &sum));
-            let mut items = items.collect::<Result<Vec<_>, LoadError>>()?;
-            if purpose == Purpose::Evaluation {
-                self.data.limit_held_out(&mut items, seed);
-            }
-            notes.push(format!("{} {} items from {source}", items.len(), purpose.adjective()));
-            Ok::<_, LoadError>(items)
-        };
-        let training = items(rows.training, Purpose::Training)?;
-        let held_out = items(rows.held_out, Purpose::Evaluation)?;
-        let (replies, order) = (self.replies.clone(), Order::new(training.len(), seed));
-        Ok(Box::new(Tasks { replies, context, sum, training, held_out, order, notes }))
+        let (own, sum) = (self.rewards.own(), self.rewards.load()?);
+        let items = Items::load(&self.data, context, &[(BUILT_IN, &|| own.built_in())], |row| {
+            self.item(row, &sum).map(Some)
+        })?;
+        Ok(Box::new(Tasks { replies: self.replies.clone(), context, sum, items }))
     }
 
     fn data(&self) -> Option<&DataOptions> {
@@ -120,31 +112,21 @@ impl Scorer for Offline {
     }
 }
 
-struct Item {
-    row: Row,
+pub(crate) struct Item {
+    pub(crate) row: Row,
     id: String,
     subset: String,
-    messages: Vec<ChatMessage>,
+    pub(crate) messages: Vec<ChatMessage>,
 }
 
-struct Tasks {
-    replies: SamplingOptions,
+pub(crate) struct Tasks {
+    pub(crate) replies: SamplingOptions,
     context: Context,
     sum: Sum,
-    training: Vec<Item>,
-    held_out: Vec<Item>,
-    order: Order,
-    notes: Vec<String>,
+    pub(crate) items: Items<Item>,
 }
 
 impl Tasks {
-    fn item(&self, purpose: Purpose, number: u64) -> Option<&Item> {
-        match purpose {
-            Purpose::Training => self.training.get(self.order.at(number)?.1),
-            Purpose::Evaluation => self.held_out.get(number as usize),
-        }
-    }
-
     fn tools(&self) -> Option<Value> {
         Some(json!([self.sum.own().tool()?.declaration()?]))
     }
@@ -155,7 +137,7 @@ impl Tasks {
         number: u64,
         mut policy: Policy,
     ) -> Result<Scored, RolloutError> {
-        let item = self.item(purpose, number).ok_or_else(RolloutError::missing_item)?;
+        let item = self.items.get(purpose, number).ok_or_else(RolloutError::missing_item)?;
         let (sampling, is_training) =
             (self.replies.sampling(purpose), purpose == Purpose::Training);
         let opening = Chat {
@@ -209,7 +191,7 @@ impl Tasks {
             replies.push(Reply { tokens: tokens as u32, grade: grade.ok() });
             response
                 .completions
-                .push(Completion { trajectory: Some(trajectory), text: String::new() });
+                .push(Completion { trajectory: Some(trajectory), ..Default::default() });
         }
         let (group, report) = self.context.scored(response, &sampling, &scores);
         let observation_json =
@@ -268,16 +250,16 @@ fn sample(item: &Item, episode: &Episode, grade: &Result<Grade, String>) -> Stri
 #[tonic::async_trait]
 impl Environment for Tasks {
     fn profile(&self) -> Profile {
-        let items = [self.training.len(), self.held_out.len()];
+        let items = self.items.counts();
         self.replies.profile(self.context, &self.replies.sampling(Purpose::Training), items)
     }
 
     fn notes(&self) -> &[String] {
-        &self.notes
+        &self.items.notes
     }
 
     fn preview(&self, purpose: Purpose, number: u64) -> Option<Value> {
-        let item = self.item(purpose, number)?;
+        let item = self.items.get(purpose, number)?;
         let mut shown = json!({
             "messages": messages_json(&item.messages),
             "reply_prefix": self.replies.reply_prefix.as_deref().unwrap_or_default(),
@@ -293,5 +275,22 @@ impl Environment for Tasks {
 
     async fn evaluate(&self, item: u64, policy: Policy) -> Result<Report, RolloutError> {
         Ok(self.roll_out(Purpose::Evaluation, item, policy).await?.report.unwrap_or_default())
+    }
+
+    async fn evaluate_with_ids(&self, item: u64, policy: Policy) -> Result<Scored, RolloutError> {
+        self.roll_out(Purpose::Evaluation, item, policy).await
+    }
+
+    fn frozen_models(&self) -> Vec<FrozenModel> {
+        self.sum.frozen_models()
+    }
+
+    async fn errand(
+        &self,
+        errand: &Errand,
+        number: u64,
+        policy: Policy,
+    ) -> Result<Value, RolloutError> {
+        self.sum.own().errand(errand, number, self, policy).await
     }
 }

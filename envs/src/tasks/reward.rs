@@ -5,15 +5,18 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use futures::future::try_join_all;
-use rollcage_proto::v1::ChatMessage;
+use rollcage_proto::FrozenModel;
+use rollcage_proto::v1::{ChatMessage, Errand};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::Tool;
+use super::{Tasks, Tool};
 use crate::data::{BuiltIn, Row};
+use crate::environment::RolloutError;
 use crate::metrics::Metrics;
 use crate::options::{OptionsError, Reader, section};
 use crate::policy::Policy;
+use crate::sampling::SamplingOptions;
 use crate::{LoadError, catalog};
 
 pub(crate) type ReadReward = fn(&mut Reader) -> Result<Arc<dyn RewardOptions>, OptionsError>;
@@ -26,6 +29,7 @@ pub(crate) trait RewardOptions: Debug + Send + Sync {
     fn built_in(&self) -> BuiltIn {
         super::builtin::questions()
     }
+    fn change_defaults(&self, _: &mut SamplingOptions) {}
 }
 
 #[tonic::async_trait]
@@ -44,6 +48,19 @@ pub(crate) trait Reward: Send + Sync {
     }
     fn tool(&self) -> Option<&dyn Tool> {
         None
+    }
+    /// The model that it needs beside the policy.
+    fn frozen_model(&self) -> Option<FrozenModel> {
+        None
+    }
+    async fn errand(
+        &self,
+        errand: &Errand,
+        _number: u64,
+        _: &Tasks,
+        _: Policy,
+    ) -> Result<Value, RolloutError> {
+        Err(RolloutError::unknown_errand(errand))
     }
     /// An error leaves the reply unscored. It is for faults that are not the policy's.
     async fn grade(&self, attempt: &Attempt<'_>) -> Result<Grade, String>;
@@ -161,6 +178,10 @@ pub(super) struct Sum(Vec<Part<Box<dyn Reward>>>);
 impl Sum {
     pub(super) fn own(&self) -> &dyn Reward {
         &*self.0[0].reward
+    }
+
+    pub(super) fn frozen_models(&self) -> Vec<FrozenModel> {
+        self.0.iter().filter_map(|part| part.reward.frozen_model()).collect()
     }
 
     pub(super) fn check(&self, row: &Row) -> Result<(), LoadError> {

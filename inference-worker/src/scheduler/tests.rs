@@ -69,9 +69,12 @@ fn run(
     jobs: Vec<Job>,
     pages: usize,
     batch_tokens: usize,
+    weights: fn(usize) -> usize,
 ) -> (BTreeMap<usize, Vec<Trajectory>>, usize) {
     let mut scheduler = Scheduler::new(pages, batch_tokens);
-    jobs.into_iter().enumerate().for_each(|(tag, job)| scheduler.add(job, tag));
+    jobs.into_iter()
+        .enumerate()
+        .for_each(|(tag, job)| scheduler.add(job, &weights(tag).to_string(), tag));
     let (mut model, mut results) =
         (Hasher { slots: BTreeMap::new(), tokens_computed: 0 }, BTreeMap::new());
     loop {
@@ -84,7 +87,7 @@ fn run(
         let answers = model.run(&step);
         scheduler.record(&step, answers);
     }
-    assert_eq!(scheduler.free.len(), pages, "pages leaked");
+    assert_eq!(scheduler.pages.available(), pages, "pages leaked");
     assert!(model.slots.keys().all(|&slot| slot < pages * PAGE_TOKENS));
     (results, model.tokens_computed)
 }
@@ -93,11 +96,12 @@ fn run(
 fn results_depend_on_neither_the_cache_nor_the_chunk_size() {
     let mut recomputed = 0;
     for seed in 0..20 {
-        let (expected, needed) = run(random_jobs(seed), 1000, 1000);
+        let (expected, needed) = run(random_jobs(seed), 1000, 1000, |tag| tag);
         let least = random_jobs(seed).iter().map(least_pages).max().unwrap();
         for (pages, batch_tokens) in [(least, 1000), (least + 3, 7), (20, 50), (1000, 1)] {
-            let (results, computed) = run(random_jobs(seed), pages, batch_tokens);
+            let (results, computed) = run(random_jobs(seed), pages, batch_tokens, |tag| tag);
             assert_eq!(results, expected);
+            assert_eq!(run(random_jobs(seed), pages, batch_tokens, |tag| tag % 2).0, expected);
             assert!(computed < 2 * needed, "evictions thrash: {computed} tokens for {needed}");
             recomputed += computed - needed;
         }
@@ -108,16 +112,25 @@ fn results_depend_on_neither_the_cache_nor_the_chunk_size() {
 #[test]
 fn a_groups_prompt_is_computed_once() {
     let group = job(200, (0..16).map(|member| Member::sampled(0, member)).collect(), 5);
-    let (results, computed) = run(vec![group], 100, 64);
+    let (results, computed) = run(vec![group], 100, 64, |_| 0);
     let fed_back: usize = results[&0].iter().map(|trajectory| trajectory.tokens.len() - 1).sum();
     assert_eq!(computed, 200 + fed_back);
+}
+
+#[test]
+fn a_common_start_is_computed_once_for_each_version_of_the_weights() {
+    let branches =
+        || Vec::from_iter([200, 210, 192].map(|len| job(len, vec![Member::sampled(0, 0)], 1)));
+    let (apart, shared) = (run(branches(), 100, 64, |tag| tag), run(branches(), 100, 64, |_| 0));
+    assert_eq!((apart.1, shared.1), (602, 200 + (210 - 192) + PAGE_TOKENS));
+    assert_eq!(apart.0, shared.0);
 }
 
 #[test]
 fn a_nan_fails_its_own_job_and_a_cancelled_job_frees_its_pages() {
     let mut scheduler = Scheduler::new(10, 100);
     for tag in 0..3 {
-        scheduler.add(job(5, vec![Member::sampled(0, 0)], 9), tag);
+        scheduler.add(job(5, vec![Member::sampled(0, 0)], 9), "", tag);
     }
     let step = scheduler.plan(|_| true);
     scheduler.record(
@@ -127,5 +140,5 @@ fn a_nan_fails_its_own_job_and_a_cancelled_job_frees_its_pages() {
             .into(),
     );
     assert_eq!(scheduler.retire(|&tag| tag == 1), [(0, Err(NotFinite))]);
-    assert_eq!((scheduler.oldest(), scheduler.free.len()), (Some(&2), 9));
+    assert_eq!((scheduler.oldest(), scheduler.pages.available()), (Some(&2), 9));
 }

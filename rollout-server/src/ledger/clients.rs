@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use rollcage_proto::GroupLimits;
-use rollcage_proto::v1::OutsideSource;
+use rollcage_proto::v1::{OutsideSource, Stage};
 use serde::Serialize;
 
 use super::Ledger;
@@ -131,7 +131,11 @@ impl Ledger<'_> {
         self.note_polls(&[id])?;
         self.replan()?;
         let namesakes = earlier.iter().filter(|other| other.name == client.name).count();
-        Ok(Admission::Admitted { id, namesakes, run: run.as_registered() })
+        let (mut run, Stage { goes_on, .. }) =
+            (run.as_registered(), self.get_or_default(key::STAGE)?);
+        // An environment may exit at this step, so the end of a stage must not pass for the run's.
+        run.num_steps = if goes_on { i32::MAX.into() } else { run.num_steps };
+        Ok(Admission::Admitted { id, namesakes, run })
     }
 
     /// Whether there is such an environment. Its queued groups stay.
@@ -257,6 +261,7 @@ impl Ledger<'_> {
     ) -> Result<Vec<Throttle>, Error> {
         let mut standings = self.standings(Some(run))?;
         standings.retain(Standing::gives_groups);
+        let Stage { resting, .. } = self.get_or_default(key::STAGE)?;
         let shares = planner::shares(&Vec::from_iter(standings.iter().filter_map(|s| s.profile)));
         let mut uncut = self.all::<RoundRecord>(key::ROUNDS)?;
         uncut.retain(|record| record.pinned.is_none() && record.digest.is_none());
@@ -272,7 +277,7 @@ impl Ledger<'_> {
                 standings.iter().position(|s| s.name == client.source).map_or(1.0, |at| shares[at]);
             let batch = u64::from(run.batch_size) / size;
             let mut queue_size = (backlog as f64 / share) as u64 / size;
-            if self.is_paused(&client.source)? {
+            if resting.contains(&client.source) || self.is_paused(&client.source)? {
                 queue_size =
                     queue_size.max(PAUSING_BATCHES * u64::from(run.batch_size).div_ceil(size));
             } else if let Some(wanting) = lanes.iter().position(|lane| lane.missing > 0) {

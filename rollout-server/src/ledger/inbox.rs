@@ -23,7 +23,7 @@ const KEYS_EXPIRED_AT_ONCE: usize = 10_000;
 
 /// A checked group, in the form that the run's trainer reads.
 pub(crate) enum Payload {
-    Own(Scored),
+    Own(Box<Scored>),
     Atropos(Vec<u8>),
 }
 
@@ -67,7 +67,7 @@ impl Payload {
             samples_json,
             ..Default::default()
         };
-        Self::Own(Scored { group: Some(group.into_inner()), report: Some(report) })
+        Self::Own(Box::new(Scored { group: Some(group.into_inner()), report: Some(report) }))
     }
 }
 
@@ -218,7 +218,7 @@ impl Ledger<'_> {
             Payload::Atropos(json) => (json, String::new()),
             Payload::Own(scored) => {
                 let (environment, outcome) = (source.clone(), Outcome::Filled.into());
-                let scored = Some(scored.clone());
+                let scored = Some(Scored::clone(scored));
                 let result = TicketResult {
                     environment,
                     number,
@@ -294,6 +294,16 @@ impl Ledger<'_> {
                 lane.missing = lane.missing.saturating_sub(sequences);
                 lane.filled += sequences;
             })?;
+        }
+        Ok(())
+    }
+
+    /// Empties every inbox, when the weights that sampled its groups have been taken back.
+    pub(super) fn drop_waiting(&mut self, reason: &str) -> Result<(), Error> {
+        for waiting in self.all::<Waiting>(key::ARRIVALS)? {
+            self.dequeue(&waiting)?;
+            self.release_body(&waiting.body.key)?;
+            self.count_drop(reason)?;
         }
         Ok(())
     }

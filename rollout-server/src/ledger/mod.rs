@@ -4,8 +4,10 @@
 //! - `presence` knows who is alive; `registry`, which environments there are and how they stand.
 //! - `rounds` opens steps and shares them out as lanes, which `tickets` or an `inbox` fill.
 //! - `training` serves our trainer; `pulling`, an Atropos trainer; `clients`, Atropos environments.
+//! - `feedback` carries questions from rollouts to a person.
 
 mod clients;
+mod feedback;
 mod inbox;
 mod presence;
 mod pulling;

@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::Ledger;
-use super::records::{Clock, HostRecord, Presence, WorkerRecord, key};
+use super::records::{Clock, HostRecord, Presence, RunRecord, WorkerRecord, key};
 use crate::Error;
 use crate::store::Millis;
 
@@ -56,9 +56,9 @@ impl Ledger<'_> {
     }
 
     pub(crate) fn join(&mut self, worker: &Worker) -> Result<(), Error> {
-        if self.run()?.is_some_and(|run| run.puller.is_none() && run.model != worker.model) {
-            let problem =
-                "this worker's model is not the one being trained; give it the recipe's model.name";
+        let is_other = |run: RunRecord| run.puller.is_none() && run.model != worker.model;
+        if worker.pool.is_empty() && self.run()?.is_some_and(is_other) {
+            let problem = "this worker's model is not the one being trained; give it the recipe's model.name, or --frozen";
             return Err(Error::Unworkable(problem.into()));
         }
         self.mark_alive(&key::hashed(key::WORKERS, &worker.url), worker.clone())
@@ -71,10 +71,16 @@ impl Ledger<'_> {
     pub(crate) fn workers(&self) -> Result<Vec<String>, Error> {
         let model = self.run()?.filter(|run| run.puller.is_none()).map(|run| run.model);
         let workers = self.all::<WorkerRecord>(key::WORKERS)?.into_iter().map(|record| record.who);
-        let usable = workers.filter(|w| model.as_ref().is_none_or(|model| *model == w.model));
+        let usable = workers
+            .filter(|w| w.pool.is_empty() && model.as_ref().is_none_or(|model| *model == w.model));
         let mut urls = Vec::from_iter(usable.map(|worker| worker.url));
         urls.sort();
         Ok(urls)
+    }
+
+    pub(super) fn frozen_workers(&self) -> Result<Vec<Worker>, Error> {
+        let workers = self.all::<WorkerRecord>(key::WORKERS)?.into_iter().map(|record| record.who);
+        Ok(workers.filter(|worker| !worker.pool.is_empty()).collect())
     }
 
     pub(super) fn hosts(&self) -> Result<Vec<String>, Error> {
@@ -85,13 +91,14 @@ impl Ledger<'_> {
     /// within seconds.
     pub(crate) fn start_listening(&mut self) -> Result<(), Error> {
         self.records.delete(key::CLOCK)?;
+        self.records.delete(key::LISTENERS)?;
         self.delete_all(key::HOSTS)?;
         self.delete_all(key::WORKERS)
     }
 
     pub(super) fn forget_silent_members(&mut self) -> Result<(), Error> {
         let is_silent = self.silence_test()?;
-        for prefix in [key::HOSTS, key::WORKERS, key::SEEN] {
+        for prefix in [key::HOSTS, key::WORKERS, key::SEEN, key::LISTENERS] {
             for key in self.records.keys(prefix, usize::MAX)? {
                 if is_silent(self.require::<Presence<IgnoredAny>>(&key)?.seen) {
                     self.records.delete(&key)?;

@@ -138,6 +138,7 @@ impl Ledger<'_> {
             ..Default::default()
         });
         standings.push(Standing {
+            resting: false,
             name: CLIENTS.into(),
             state: State::Running,
             profile,

@@ -3,7 +3,9 @@
 
 use std::collections::BTreeMap;
 
-use rollcage_proto::v1::{Checkpoint, Environment, Profile, Round, TicketId, Version, Worker};
+use rollcage_proto::v1::{
+    Checkpoint, Environment, Profile, Question, Round, TicketId, Version, Worker,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::store::Millis;
@@ -22,6 +24,7 @@ pub(super) mod key {
     pub(crate) const FULL: &str = "full";
     pub(crate) const RUN: &str = "run";
     pub(crate) const PLAN: &str = "plan";
+    pub(crate) const STAGE: &str = "stage";
     pub(crate) const COUNTS: &str = "counts";
     pub(crate) const REVISION: &str = "revision";
     pub(crate) const BACKLOG: &str = "backlog";
@@ -41,6 +44,9 @@ pub(super) mod key {
     pub(crate) const SOURCES: &str = "source/";
     pub(crate) const INBOXES: &str = "inbox/";
     pub(crate) const ARRIVALS: &str = "arrival/";
+    pub(crate) const LISTENERS: &str = "listener/";
+    pub(crate) const QUESTIONS: &str = "question/";
+    pub(crate) const REPLIES: &str = "reply/";
     pub(crate) const USED_KEYS: &str = "used-key/";
     pub(crate) const KEY_EXPIRIES: &str = "key-expiry/";
 
@@ -69,6 +75,22 @@ pub(super) mod key {
 
     pub(crate) fn round(round: &Round) -> String {
         of(ROUNDS, &round_name(round))
+    }
+
+    pub(crate) fn errand(round: &Round) -> String {
+        of("errand/", &round_name(round))
+    }
+
+    /// A round's questions or replies.
+    pub(crate) fn feedback_of(prefix: &str, round: &Round) -> String {
+        format!("{prefix}{}/", round_name(round))
+    }
+
+    /// The text is part of it: a rollout that is run again may have other things to ask.
+    pub(crate) fn feedback(prefix: &str, question: &super::Question) -> String {
+        let ticket = ticket_name(&question.ticket.clone().unwrap_or_default());
+        let place = format!("{prefix}{ticket}/{:010}/", question.number);
+        hashed(&place, &format!("{}{}", question.context, question.step))
     }
 
     pub(crate) fn lanes(round: &Round) -> String {
@@ -253,6 +275,12 @@ pub(super) struct HoldRecord {
     pub(super) number: u32,
     pub(super) renewed: Millis,
     pub(super) taken: Millis,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct OpenQuestion {
+    pub(super) question: Question,
+    pub(super) deadline: Millis,
 }
 
 /// A group in an inbox.

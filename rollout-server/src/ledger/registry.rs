@@ -5,7 +5,7 @@ use rollcage_proto::v1::environment_status::State;
 use rollcage_proto::v1::loaded::Outcome;
 use rollcage_proto::v1::{
     Environment, EnvironmentStatus, HeartbeatRequest, HeartbeatResponse, Loaded, OutsideSource,
-    Plan, Profile, Registration, TakeRequest,
+    Plan, Profile, Registration, Stage, TakeRequest,
 };
 
 use super::records::{EnvironmentRecord, RunRecord, SourceRecord, key};
@@ -26,11 +26,13 @@ pub(super) struct Standing {
     /// Why it cannot give groups to this run.
     pub(super) problem: Option<String>,
     pub(super) outside: bool,
+    /// It has no part in the current phase.
+    pub(super) resting: bool,
 }
 
 impl Standing {
     pub(super) fn gives_groups(&self) -> bool {
-        self.state == State::Running && self.problem.is_none()
+        self.state == State::Running && self.problem.is_none() && !self.resting
     }
 }
 
@@ -144,6 +146,7 @@ impl Ledger<'_> {
             plan: Some(self.plan()?),
             registrations: self.all(key::ENVIRONMENTS)?.into_iter().map(registration).collect(),
             workers: self.workers()?,
+            frozen: self.frozen_workers()?,
             lost,
             revision: self.get_or_default(key::REVISION)?,
         })
@@ -180,8 +183,11 @@ impl Ledger<'_> {
         &self,
         record: &EnvironmentRecord,
         run: Option<&RunRecord>,
+        stage: &Stage,
     ) -> Result<Standing, Error> {
         let name = record.environment.name.clone();
+        let resting = stage.resting.contains(&name);
+        let run = run.filter(|_| !resting);
         let (state, profile, problem) = match &record.loaded {
             None if self.is_heard(&name)? => (State::Loading, None, None),
             None => (State::Silent, None, None),
@@ -199,11 +205,11 @@ impl Ledger<'_> {
             }
         };
         let state = if self.is_paused(&name)? { State::Paused } else { state };
-        Ok(Standing { name, state, profile, problem, outside: false })
+        Ok(Standing { name, state, profile, problem, outside: false, resting })
     }
 
     /// A source that has gone still counts while it has groups waiting.
-    fn outside_standing(&self, source: &OutsideSource) -> Result<Standing, Error> {
+    fn outside_standing(&self, source: &OutsideSource, stage: &Stage) -> Result<Standing, Error> {
         let OutsideSource { ref name, weight, min_batch_allocation, .. } = *source;
         let inbox: SourceRecord = self.get_or_default(&key::of(key::SOURCES, name))?;
         let group_size = inbox.group_size;
@@ -215,14 +221,16 @@ impl Ledger<'_> {
             (true, false) => State::Silent,
         };
         let profile = (group_size > 0).then_some(profile);
-        Ok(Standing { name: name.clone(), state, profile, problem: None, outside: true })
+        let resting = stage.resting.contains(name);
+        Ok(Standing { name: name.clone(), state, profile, problem: None, outside: true, resting })
     }
 
     /// Environments by name, and then outside sources.
     pub(super) fn standings(&self, run: Option<&RunRecord>) -> Result<Vec<Standing>, Error> {
         let (records, plan) = (self.all::<EnvironmentRecord>(key::ENVIRONMENTS)?, self.plan()?);
-        let own = records.iter().map(|record| self.standing(record, run));
-        own.chain(plan.outside.iter().map(|source| self.outside_standing(source))).collect()
+        let stage: Stage = self.get_or_default(key::STAGE)?;
+        let own = records.iter().map(|record| self.standing(record, run, &stage));
+        own.chain(plan.outside.iter().map(|source| self.outside_standing(source, &stage))).collect()
     }
 
     pub(crate) fn environments(&self) -> Result<Vec<EnvironmentStatus>, Error> {

@@ -1,7 +1,7 @@
 //! Opening steps as credit allows, sharing them out as lanes, and closing them.
 
 use rollcage_proto::v1::environment_status::State;
-use rollcage_proto::v1::{Profile, Round};
+use rollcage_proto::v1::{Profile, Round, Stage};
 
 use super::Ledger;
 use super::records::{Cursor, Lane, RoundRecord, RunRecord, TicketRecord, key};
@@ -22,6 +22,8 @@ pub(super) enum Obstacle {
     Environments(String),
     /// Uncommitted batches fill the budget.
     Budget,
+    /// An environment has given the phase all its groups.
+    Exhausted,
     Unworkable(String),
 }
 
@@ -54,7 +56,8 @@ pub(super) fn awaited_environments<'a>(
     standings: impl IntoIterator<Item = &'a Standing>,
 ) -> String {
     let awaited =
-        |Standing { name, state, problem, outside, profile }: &Standing| match (state, problem) {
+        |Standing { name, state, problem, outside, profile, .. }: &Standing| match (state, problem)
+        {
             (State::Paused, _) => format!("`envctl resume {name}`"),
             (_, Some(problem)) => format!("a fix: {problem}"),
             _ if *outside => format!("an Atropos environment to connect as `{name}`"),
@@ -84,13 +87,23 @@ impl Ledger<'_> {
         };
         let mut claims = givers.iter().map(claim).collect::<Result<Vec<_>, Error>>()?;
         let quotas = planner::quotas(sequences, &mut claims);
-        let portion = |((standing, claim), groups): ((&Standing, _), _)| Portion {
-            name: standing.name.clone(),
-            outside: standing.outside,
-            claim,
-            groups,
+        let portion = |((standing, claim), groups): ((&Standing, Claim), u32)| {
+            let left = self.groups_left(&standing.name, claim.profile)?;
+            let groups = u64::from(groups).min(left) as u32;
+            Ok(Portion { name: standing.name.clone(), outside: standing.outside, claim, groups })
         };
-        Ok(givers.into_iter().zip(claims).zip(quotas).map(portion).collect())
+        givers.into_iter().zip(claims).zip(quotas).map(portion).collect()
+    }
+
+    /// The tickets that an environment may still be given in this phase.
+    pub(super) fn groups_left(&self, name: &str, profile: Profile) -> Result<u64, Error> {
+        if profile.max_groups == 0 {
+            return Ok(u64::MAX);
+        }
+        let stage: Stage = self.get_or_default(key::STAGE)?;
+        let cursor: Cursor = self.get_or_default(&key::of(key::CURSORS, name))?;
+        let first = stage.first_numbers.get(name).copied().unwrap_or(0);
+        Ok(first.saturating_add(profile.max_groups).saturating_sub(cursor.next_number))
     }
 
     pub(super) fn keep_credit(&mut self, portion: &Portion) -> Result<(), Error> {
@@ -111,7 +124,8 @@ impl Ledger<'_> {
         if head.step.saturating_add(run.max_staleness) < step - 1 {
             return Ok(Err(Obstacle::Staleness));
         }
-        let (standings, plan) = (self.standings(Some(run))?, self.plan()?);
+        let (mut standings, plan) = (self.standings(Some(run))?, self.plan()?);
+        standings.retain(|standing| !standing.resting);
         // The run starts with all that its recipe names, and later goes on with whatever works.
         for standing in
             standings.iter().filter(|s| s.outside || plan.environments.contains(&s.name))
@@ -130,6 +144,11 @@ impl Ledger<'_> {
         let portions = self.divide(run.batch_size, &standings)?;
         if portions.is_empty() {
             return Ok(Err(Obstacle::Environments(awaited_environments(&standings))));
+        }
+        for Portion { name, claim, .. } in &portions {
+            if self.groups_left(name, claim.profile)? == 0 {
+                return Ok(Err(Obstacle::Exhausted));
+            }
         }
         let bytes: u64 = portions.iter().map(Portion::max_bytes).sum();
         let fits = run.reserved_bytes + bytes <= self.settings.budget_bytes();
@@ -301,6 +320,8 @@ impl Ledger<'_> {
             counts.trained += record.groups;
         })?;
         run.reserved_bytes -= record.reserved_bytes;
+        self.forget_feedback(&record.round)?;
+        self.records.delete(&key::errand(&record.round))?;
         self.records.delete(&key::round(&record.round))
     }
 }

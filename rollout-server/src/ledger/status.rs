@@ -1,6 +1,6 @@
 //! What the run is waiting for, in words.
 
-use rollcage_proto::v1::StatusResponse;
+use rollcage_proto::v1::{Stage, StatusResponse};
 
 use super::Ledger;
 use super::records::{Lane, RoundRecord, RunRecord, key};
@@ -16,6 +16,7 @@ impl Ledger<'_> {
             environments: self.standings(None)?.into_iter().map(|standing| standing.name).collect(),
             hosts: self.hosts()?,
             workers: self.workers()?,
+            frozen_workers: self.frozen_workers()?,
             atropos_environments: clients
                 .map(|client| format!("{}#{}", client.name, client.id))
                 .collect(),
@@ -38,6 +39,8 @@ impl Ledger<'_> {
         let has_tickets = lanes.iter().any(|lane| !lane.outside);
         Ok(if self.has(key::FULL)? {
             format!("room in the store: {}", Error::StoreFull)
+        } else if !self.records.keys(key::QUESTIONS, 1)?.is_empty() {
+            "a person's feedback".into()
         } else if has_tickets && self.hosts()?.is_empty() {
             "an environment host".into()
         } else if has_tickets && self.workers()?.is_empty() {
@@ -60,8 +63,9 @@ impl Ledger<'_> {
         if let Some(unfinished) = rounds.iter().find(|record| record.unsettled > 0) {
             return self.awaited_by(run, unfinished);
         }
-        let finished =
-            run.committed.as_ref().is_some_and(|checkpoint| checkpoint.step() >= run.stage_end);
+        let Stage { goes_on, .. } = self.get_or_default(key::STAGE)?;
+        let finished = !goes_on
+            && run.committed.as_ref().is_some_and(|checkpoint| checkpoint.step() >= run.stage_end);
         Ok(match self.plan_next_step(run)? {
             Err(Obstacle::StageEnd) if finished => "nothing: the run is complete".into(),
             Err(Obstacle::Environments(awaited)) => awaited,

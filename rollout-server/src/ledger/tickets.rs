@@ -89,11 +89,15 @@ impl Ledger<'_> {
             let hold =
                 HoldRecord { id: id.clone(), number: ticket.holds, renewed: now, taken: now };
             self.put(&key::hold(&id), &hold)?;
-            let weights = match id.is_evaluation() {
-                true => self.require::<RoundRecord>(&key::round(&round_of(&id)))?.pinned,
-                false => head.clone(),
+            let round = round_of(&id);
+            let (weights, errand) = match id.is_evaluation() {
+                true => (
+                    self.require::<RoundRecord>(&key::round(&round))?.pinned,
+                    self.get(&key::errand(&round))?,
+                ),
+                false => (head.clone(), None),
             };
-            Ok(Ticket { id: Some(id), weights, hold: ticket.holds })
+            Ok(Ticket { id: Some(id), weights, hold: ticket.holds, errand })
         };
         open.into_iter().map(take_one).collect()
     }
@@ -206,9 +210,9 @@ impl Ledger<'_> {
             ));
         }
         let Lane { profile, .. } = self.require(&key::lane(&round, &id.environment))?;
-        let group = scored.group.clone().unwrap_or_default();
+        let Some(group) = scored.group.clone() else { return Ok(result(Outcome::Empty, None)) };
         if group.encoded_len() as u64 > profile.max_group_bytes
-            || group.trajectories.len() > profile.group_size as usize
+            || group.trajectories.len() > profile.group_size.max(profile.max_trajectories) as usize
         {
             return invalid("`group` is larger than its environment's profile allows".into());
         }
@@ -259,8 +263,11 @@ impl Ledger<'_> {
                 self.update(&key::round(&round), |record: &mut RoundRecord| record.groups += 1)?;
             }
         }
+        let Lane { profile, .. } = self.require(&key::lane(&round, &id.environment))?;
+        let wants_another = !matches!(outcome, Outcome::Filled | Outcome::Empty)
+            && self.groups_left(&id.environment, profile)? > 0;
         let replaced = self.change_lane(&round, &id.environment, |lane| {
-            let replaced = outcome != Outcome::Filled && lane.replacements_left > 0;
+            let replaced = wants_another && lane.replacements_left > 0;
             match replaced {
                 true => lane.replacements_left -= 1,
                 false => lane.missing -= lane.profile.group_size,
@@ -274,6 +281,7 @@ impl Ledger<'_> {
         match outcome {
             Outcome::Filled => self.count_arrival(),
             Outcome::Flat => self.count_arrival().and_then(|()| self.count_drop("flat")),
+            Outcome::Empty => Ok(()),
             _ => self.count(|counts| counts.failed_tickets += 1),
         }
     }

@@ -53,6 +53,8 @@ impl Ledger<'_> {
             }
         };
         self.release_holds()?;
+        // They are asked again, with their whole time to be answered in.
+        self.delete_all(key::QUESTIONS)?;
         let response = AttachResponse { token: token.to_owned(), committed: run.committed.clone() };
         self.save(RunRecord { token: token.to_owned(), ..run })?;
         Ok(response)
@@ -123,6 +125,7 @@ impl Ledger<'_> {
             self.put(key::RUN, &run)?;
             return match obstacle {
                 Some(Obstacle::Budget) => Ok(State::CheckpointFirst(Done {})),
+                Some(Obstacle::Exhausted) => Ok(State::Exhausted(Done {})),
                 Some(Obstacle::Unworkable(why)) => Err(Error::Unworkable(why)),
                 // The trainer has published the step before, so the store has lost that.
                 Some(Obstacle::Staleness | Obstacle::StageEnd) => Err(Error::Diverged),
@@ -187,7 +190,13 @@ impl Ledger<'_> {
         explain: bool,
     ) -> Result<State, Error> {
         let (run, weights) = (self.run_of(&request.token)?, required(&request.weights, "weights")?);
-        let round = Round { step: weights.step, evaluated_digest: Some(weights.digest.clone()) };
+        let digest = match &request.errand {
+            Some(errand) => {
+                key::hashed("", &serde_json::json!([weights.digest, errand]).to_string())
+            }
+            None => weights.digest.clone(),
+        };
+        let round = Round { step: weights.step, evaluated_digest: Some(digest.clone()) };
         if !self.has(&key::round(&round))? {
             let mut standings = self.standings(None)?;
             standings.retain(|standing| {
@@ -210,17 +219,21 @@ impl Ledger<'_> {
                 &key::round(&round),
                 &RoundRecord { round: round.clone(), pinned, ..Default::default() },
             )?;
+            if let Some(errand) = &request.errand {
+                self.put(&key::errand(&round), errand)?;
+            }
             for Standing { name, profile, .. } in standings {
-                self.open_evaluation(
-                    &run,
-                    &round,
-                    &name,
-                    profile.unwrap_or_default().evaluation_items,
-                )?;
+                let profile = profile.unwrap_or_default();
+                let items = match &request.errand {
+                    None => profile.evaluation_items,
+                    Some(errand) if errand.for_each_item => profile.training_items,
+                    Some(_) => 1,
+                };
+                self.open_evaluation(&run, &round, &name, items)?;
             }
         }
         match self.require::<RoundRecord>(&key::round(&round))? {
-            RoundRecord { unsettled: 0, .. } => Ok(State::Ready(String::new())),
+            RoundRecord { unsettled: 0, .. } => Ok(State::Ready(digest)),
             record => self.waiting(&run, &record, explain),
         }
     }
@@ -292,6 +305,19 @@ impl Ledger<'_> {
         }
         run.committed = Some(checkpoint.clone());
         run.stage_end = request.stage_end;
+        if let Some(stage) = &request.stage {
+            run.batch_size =
+                Some(stage.batch_size).filter(|&size| size > 0).unwrap_or(self.plan()?.batch_size);
+            planner::check_batch(run.batch_size, &[], self.settings)?;
+            self.put(key::STAGE, stage)?;
+        }
+        if run
+            .head
+            .as_ref()
+            .is_some_and(|head| head.step == weights.step && head.digest != weights.digest)
+        {
+            self.drop_waiting("superseded")?;
+        }
         run.make_head(weights);
         self.save(run)?;
         Ok(needed_from)

@@ -5,8 +5,8 @@ use rollcage_proto::ValidGroup;
 use rollcage_proto::v1::Trajectory;
 
 use super::advantage::advantages;
-use super::settings::{Aggregation, Anchor, Correction, Loss};
-use super::{Example, GrpoSettings, Objective, Term, Token, bounded, k3};
+use super::settings::{Advantage, Aggregation, Anchor, Correction, Loss};
+use super::{Example, GrpoSettings, Objective, Term, Token, bounded, clipped_loss, k3};
 
 impl GrpoSettings {
     fn reward(&self, group: &ValidGroup, trajectory: &Trajectory) -> Option<f64> {
@@ -19,15 +19,14 @@ impl GrpoSettings {
 
     /// The policy loss at `ratio`, its derivative by the ratio's logarithm, and whether it is clipped.
     fn policy(&self, advantage: f64, ratio: f64, logprob: f64) -> (f64, f64, bool) {
-        if self.loss == Loss::Cispo {
-            let slope = -advantage * ratio.min(self.cap());
-            return (slope * logprob, slope, ratio > self.cap());
+        match self.loss {
+            Loss::Cispo => {
+                let slope = -advantage * ratio.min(self.cap());
+                (slope * logprob, slope, ratio > self.cap())
+            }
+            Loss::ImportanceSampling => (-advantage * ratio, -advantage * ratio, false),
+            Loss::Clip | Loss::Gspo => clipped_loss(advantage, ratio, self.epsilons(), self.cap()),
         }
-        let [eps_low, eps_high] = self.epsilons();
-        let (low, high) =
-            if advantage > 0.0 { (0.0, 1.0 + eps_high) } else { (1.0 - eps_low, self.cap()) };
-        let (loss, clipped) = (-advantage * ratio.clamp(low, high), ratio < low || ratio > high);
-        (loss, if clipped { 0.0 } else { loss }, clipped && advantage != 0.0)
     }
 
     fn correction_weight(&self, token_gap: f64, sequence_gap: f64) -> f64 {
@@ -59,30 +58,30 @@ impl Objective for GrpoSettings {
     fn examples<'a>(&self, groups: &'a [ValidGroup]) -> Vec<Example<'a>> {
         let rewards_of =
             |group: &ValidGroup| group.trajectories.iter().map(|t| self.reward(group, t)).collect();
-        let advantages =
-            advantages(self.advantage, &groups.iter().map(rewards_of).collect::<Vec<_>>());
+        let rewards = Vec::from_iter(groups.iter().map(rewards_of));
+        let [scaled, centred] =
+            [self.advantage, Advantage::Mean].map(|kind| advantages(kind, &rewards));
         let mut examples = Vec::new();
-        for (group, advantages) in groups.iter().zip(advantages) {
-            for (trajectory, advantage) in group.trajectories.iter().zip(advantages) {
-                let masked = self.mask_truncated && trajectory.is_truncated();
-                let positions =
-                    (0..trajectory.tokens.len()).filter(|&at| !masked && trajectory.is_trained(at));
-                let positions = positions.collect();
-                examples.push(Example {
-                    group,
-                    trajectory,
-                    positions,
-                    advantage,
-                    weight: 0.0,
-                    entropy_weight: 0.0,
-                });
+        for (group, (scaled, centred)) in groups.iter().zip(scaled.into_iter().zip(centred)) {
+            let is_taught =
+                group.trajectories.iter().any(|trajectory| !trajectory.advantages.is_empty());
+            for (trajectory, advantage) in
+                group.trajectories.iter().zip(if is_taught { centred } else { scaled })
+            {
+                let mut example = Example { advantage, ..Example::new(group, trajectory) };
+                if self.mask_truncated && trajectory.is_truncated() {
+                    example.positions.clear();
+                }
+                examples.push(example);
             }
         }
         let sequences = examples.len();
         let tokens: usize = examples.iter().map(|example| example.positions.len()).sum();
         let regularised = self.beta != 0.0 || self.entropy_coef != 0.0;
         examples.retain(|example| {
-            !example.positions.is_empty() && (regularised || example.advantage != 0.0)
+            let has_advantage =
+                example.advantage != 0.0 || !example.trajectory.advantages.is_empty();
+            !example.positions.is_empty() && (regularised || has_advantage)
         });
         for example in &mut examples {
             let own = example.positions.len();
@@ -114,14 +113,18 @@ impl Objective for GrpoSettings {
         let correction = |token: &Token| self.correction_weight(gap(token), sequence_gap);
         let mean_correction = tokens.iter().map(correction).sum::<f64>() / count;
 
-        let term = |token: &Token| {
+        let term = |(token, &at): (&Token, &usize)| {
+            let taught = example.trajectory.advantages.get(at).copied().unwrap_or_default();
             // In GSPO a token moves every token's loss, through their one ratio.
             let (log_ratio, reach) = match self.loss {
                 Loss::Gspo => (anchored(sequence_gap / count), mean_correction),
-                Loss::Clip | Loss::Cispo => (anchored(gap(token)), correction(token)),
+                _ => (anchored(gap(token)), correction(token)),
             };
-            let (policy, slope, clipped) =
-                self.policy(example.advantage, bounded(log_ratio).exp(), token.logprob);
+            let (policy, slope, clipped) = self.policy(
+                example.advantage + f64::from(taught),
+                bounded(log_ratio).exp(),
+                token.logprob,
+            );
             let (kl, kl_slope) = self.kl(token, anchored(gap(token)));
             Term {
                 loss: example.weight * (correction(token) * policy + self.beta * kl)
@@ -129,9 +132,10 @@ impl Objective for GrpoSettings {
                 by_logprob: example.weight * (reach * slope + self.beta * kl_slope),
                 by_entropy: -example.entropy_weight,
                 clipped,
+                ..Default::default()
             }
         };
-        tokens.iter().map(term).collect()
+        tokens.iter().zip(&example.positions).map(term).collect()
     }
 }
 
@@ -168,15 +172,42 @@ mod tests {
     #[test]
     fn an_enormous_ratio_stays_finite_under_every_loss() {
         let groups = group(&[(1, 0.0), (1, 1.0)]);
-        for loss in ["clip", "gspo", "cispo"] {
+        for loss in ["clip", "gspo", "cispo", "importance_sampling"] {
             let grpo = settings(json!({"loss": loss, "anchor": "sampler", "beta": 0.1}));
             for example in grpo.examples(&groups) {
-                let token =
-                    Token { logprob: -1.0, entropy: 1.0, sampler: -101.0, reference: -900.0 };
+                let token = Token {
+                    logprob: -1.0,
+                    entropy: 1.0,
+                    sampler: -101.0,
+                    reference: -900.0,
+                    value: 0.0,
+                };
                 let term = grpo.terms(&example, &[token])[0];
                 assert!((term.loss as f32).is_finite() && (term.by_logprob as f32).is_finite());
             }
         }
+    }
+
+    #[test]
+    fn a_teachers_advantages_are_added_to_centred_rewards_as_they_are() {
+        let mut taught = group(&[(2, 0.0), (2, 4.0)])[0].clone().into_inner();
+        taught
+            .trajectories
+            .iter_mut()
+            .for_each(|trajectory| trajectory.advantages = vec![-0.5, 1.0]);
+        let groups =
+            [ValidGroup::new(taught, GroupLimits { vocab_size: 2, context_length: 99 }).unwrap()];
+        let grpo = settings(json!({"loss": "importance_sampling"}));
+        let token = Token { logprob: 4f64.ln(), reference: 4f64.ln(), ..Default::default() };
+        let terms = grpo
+            .examples(&groups)
+            .into_iter()
+            .flat_map(|example| grpo.terms(&example, &[token; 2]));
+        // The ratio of 4 is not clipped, and four tokens share the loss.
+        assert_eq!(
+            Vec::from_iter(terms.map(|term| term.by_logprob as f32)),
+            [2.5, 1.0, -1.5, -3.0]
+        );
     }
 
     #[test]

@@ -1,14 +1,18 @@
-//! Objectives: pure functions from log-probabilities and entropies to their gradients.
+//! Objectives: pure functions from log-probabilities, entropies and values to their gradients.
 
 mod advantage;
 mod grpo;
+mod ppo;
 mod settings;
+mod sft;
 
 use rollcage_kernels::Derivatives;
 use rollcage_proto::ValidGroup;
 use rollcage_proto::v1::Trajectory;
 
+pub use ppo::PpoSettings;
 pub use settings::GrpoSettings;
+pub(crate) use sft::Sft;
 
 /// A trajectory with all that depends on the rest of its batch already worked out. Micro-batches
 /// therefore only add gradients, and any split gives the same sum.
@@ -22,13 +26,62 @@ pub(crate) struct Example<'a> {
     pub(crate) weight: f64,
     /// Of each token's entropy, which is subtracted.
     pub(crate) entropy_weight: f64,
+    /// For each position, under PPO.
+    pub(crate) aims: Vec<ppo::Aim>,
+}
+
+impl<'a> Example<'a> {
+    /// With no advantage or weight yet. Its positions may be empty.
+    fn new(group: &'a ValidGroup, trajectory: &'a Trajectory) -> Self {
+        let positions =
+            (0..trajectory.tokens.len()).filter(|&at| trajectory.is_trained(at)).collect();
+        Self {
+            group,
+            trajectory,
+            positions,
+            advantage: 0.0,
+            weight: 0.0,
+            entropy_weight: 0.0,
+            aims: Vec::new(),
+        }
+    }
+}
+
+/// Every trajectory with a token to train on.
+fn all_examples(groups: &[ValidGroup]) -> impl Iterator<Item = Example<'_>> {
+    let examples = groups
+        .iter()
+        .flat_map(|group| group.trajectories.iter().map(move |t| Example::new(group, t)));
+    examples.filter(|example| !example.positions.is_empty())
+}
+
+/// Makes all tokens weigh the same, and 1 together.
+pub(crate) fn weigh_tokens(examples: &mut [Example], entropy_coef: f64) {
+    let tokens = examples.iter().map(|example| example.positions.len()).sum::<usize>() as f64;
+    for example in examples {
+        (example.weight, example.entropy_weight) = (1.0 / tokens, entropy_coef / tokens);
+    }
+}
+
+/// PPO's loss at `ratio`, its derivative by the ratio's logarithm, and whether it is clipped.
+fn clipped_loss(
+    advantage: f64,
+    ratio: f64,
+    [eps_low, eps_high]: [f64; 2],
+    cap: f64,
+) -> (f64, f64, bool) {
+    let (low, high) = if advantage > 0.0 { (0.0, 1.0 + eps_high) } else { (1.0 - eps_low, cap) };
+    let (loss, clipped) = (-advantage * ratio.clamp(low, high), ratio < low || ratio > high);
+    (loss, if clipped { 0.0 } else { loss }, clipped && advantage != 0.0)
 }
 
 /// What is known about one trained token.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Token {
     pub(crate) logprob: f64,
     pub(crate) entropy: f64,
+    /// 0 without a value head.
+    pub(crate) value: f64,
     pub(crate) sampler: f64,
     /// Equals `logprob` unless the objective needs a reference.
     pub(crate) reference: f64,
@@ -40,6 +93,9 @@ pub(crate) struct Term {
     pub(crate) loss: f64,
     pub(crate) by_logprob: f64,
     pub(crate) by_entropy: f64,
+    pub(crate) by_value: f64,
+    /// The value head's part of `loss`, before its coefficient.
+    pub(crate) value_loss: f64,
     pub(crate) clipped: bool,
 }
 

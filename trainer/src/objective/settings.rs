@@ -18,7 +18,7 @@ pub struct GrpoSettings {
     anchor: Option<Anchor>,
     correction: Option<Correction>,
     correction_range: Option<[f64; 2]>,
-    /// The weight of the KL penalty against the base model.
+    /// The weight of the KL penalty against the policy that the phase began with.
     pub(super) beta: f64,
     kl_times_ratio: Option<bool>,
     pub(super) entropy_coef: f64,
@@ -35,6 +35,7 @@ pub(super) enum Loss {
     Clip,
     Gspo,
     Cispo,
+    ImportanceSampling,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -139,7 +140,7 @@ impl GrpoSettings {
     pub(super) fn cap(&self) -> f64 {
         self.cap.unwrap_or(match self.loss {
             Loss::Clip => 3.0,
-            Loss::Gspo => f64::INFINITY,
+            Loss::Gspo | Loss::ImportanceSampling => f64::INFINITY,
             Loss::Cispo => 5.0,
         })
     }

@@ -17,7 +17,9 @@ use serde_json::{Value, json};
 use super::*;
 use crate::GrpoSettings;
 use crate::learner::{DeviceLearner, LearnerState};
-use crate::objective::Example;
+use crate::packing::pack;
+
+mod ppo;
 
 const ABSOLUTE: f64 = 2e-4;
 const RELATIVE: f64 = 1e-3;
@@ -27,32 +29,6 @@ struct Oracle {
     expected: Value,
     model: Arc<Transformer<Cpu>>,
     adapter: Adapter,
-}
-
-/// Every token counts alike, which is the loss that the reference takes its AdamW steps on.
-struct Likelihood;
-
-impl Objective for Likelihood {
-    fn examples<'a>(&self, groups: &'a [ValidGroup]) -> Vec<Example<'a>> {
-        parse::<GrpoSettings>(&json!({"beta": 1.0})).examples(groups)
-    }
-
-    fn derivatives(&self) -> Derivatives {
-        Derivatives::Logprob
-    }
-
-    fn needs_reference(&self) -> bool {
-        false
-    }
-
-    fn terms(&self, example: &Example, tokens: &[Token]) -> Vec<Term> {
-        let term = |token: &Token| Term {
-            loss: -example.weight * token.logprob,
-            by_logprob: -example.weight,
-            ..Default::default()
-        };
-        tokens.iter().map(term).collect()
-    }
 }
 
 fn parse<T: DeserializeOwned>(value: &Value) -> T {
@@ -72,7 +48,7 @@ fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {
 
 fn objective(config: &Value) -> Box<dyn Objective> {
     if config["objective"] == "sft" {
-        return Box::new(Likelihood);
+        return Box::new(Sft);
     }
     let mut settings = config.as_object().unwrap().clone();
     settings.retain(|key, _| !["objective", "temperature", "use_allowed"].contains(&key.as_str()));
@@ -90,7 +66,14 @@ fn gradient(
     groups: &[ValidGroup],
     settings: Value,
 ) -> Measured {
-    accumulate(learner, objective, groups, &parse(&settings), &CancellationToken::new()).unwrap()
+    accumulate(
+        learner,
+        objective,
+        &objective.examples(groups),
+        &parse(&settings),
+        &CancellationToken::new(),
+    )
+    .unwrap()
 }
 
 impl Oracle {
@@ -119,8 +102,8 @@ impl Oracle {
     }
 
     fn learner(&self, optimizer: Value) -> DeviceLearner<Cpu> {
-        let mut learner =
-            DeviceLearner::new(self.model.clone(), self.adapter.shape.clone(), &parse(&optimizer));
+        let mut learner = DeviceLearner::new(self.model.clone(), self.adapter.shape.clone());
+        learner.configure(&parse(&optimizer), 10.0);
         learner.restore(LearnerState::new(self.adapter.values.clone()));
         learner
     }
@@ -146,6 +129,7 @@ impl Oracle {
                 }
                 .into(),
                 score: parse(&completion["reward"]),
+                advantages: Vec::new(),
             }
         };
         let groups = batch["groups"].as_array().unwrap().iter().map(|group| ScoredDataGroup {
@@ -200,7 +184,9 @@ fn every_loss_and_gradient_equals_the_reference() {
             for (example, tokens) in examples.iter().zip(&measured.examples) {
                 let mut all = groups.iter().flat_map(|group| &group.trajectories);
                 let index = all.position(|trajectory| trajectory == example.trajectory).unwrap();
-                close(example.advantage, &case["advantages"][index], "an advantage");
+                if case["config"]["objective"] != "sft" {
+                    close(example.advantage, &case["advantages"][index], "an advantage");
+                }
                 for (&at, (token, _)) in example.positions.iter().zip(tokens) {
                     close(token.logprob, &case["logprobs"][index][at], "a log-probability");
                     close(token.entropy, &case["entropy"][index][at], "an entropy");
@@ -232,7 +218,7 @@ fn adamw_steps_equal_the_reference() {
             "weight_decay": adamw["weight_decay"], "max_grad_norm": adamw["max_norm"],
         }));
         for step in 0..3 {
-            let measured = gradient(&mut learner, &Likelihood, &oracle.groups("sft"), json!({}));
+            let measured = gradient(&mut learner, &Sft, &oracle.groups("sft"), json!({}));
             let norm = apply(&mut learner, &measured, parse(&adamw["lr"])).unwrap();
             assert!((measured.loss() - parse::<f64>(&adamw["losses"][step])).abs() < ABSOLUTE);
             assert!((norm / parse::<f64>(&adamw["grad_norms"][step]) - 1.0).abs() < RELATIVE);
@@ -288,16 +274,16 @@ fn nothing_that_is_not_finite_reaches_the_weights() {
     let mut learner = oracle.learner(json!({}));
     let before = learner.state();
 
-    let batch = &pack(&Likelihood.examples(&groups), 1000)[0];
+    let batch = &pack(&Sft.examples(&groups), 1000)[0];
     learner.accumulate(batch, Derivatives::Logprob, false, &mut |scores| {
-        vec![[f32::NAN, 0.0]; scores.len()]
+        vec![[f32::NAN, 0.0, 0.0]; scores.len()]
     });
     assert_eq!(apply(&mut learner, &Measured::default(), 1e-3), None, "a NaN gradient");
 
-    let mut measured = gradient(&mut learner, &Likelihood, &groups, json!({}));
+    let mut measured = gradient(&mut learner, &Sft, &groups, json!({}));
     assert_eq!(apply(&mut learner, &measured, 1e39), None, "an update that overflows");
 
-    gradient(&mut learner, &Likelihood, &groups, json!({}));
+    gradient(&mut learner, &Sft, &groups, json!({}));
     measured.examples[0][0].1.loss = f64::INFINITY;
     assert_eq!(apply(&mut learner, &measured, 1e-3), None, "an infinite loss");
     assert_eq!((learner.state(), learner.take_gradient()), (before, None));
@@ -311,7 +297,7 @@ fn tiny_updates_add_up_on_a_bf16_model() {
     start[0] = 1.0;
     learner.restore(LearnerState::new(start));
     for _ in 0..100 {
-        let measured = gradient(&mut learner, &Likelihood, &oracle.groups("sft"), json!({}));
+        let measured = gradient(&mut learner, &Sft, &oracle.groups("sft"), json!({}));
         apply(&mut learner, &measured, 1e-5).unwrap();
     }
     let moved = (learner.parameters()[0] - 1.0).abs();

@@ -145,6 +145,7 @@ impl Cluster {
             Checkpoint { name: step.to_string(), weights, history, ..Default::default() };
         let previous = std::mem::replace(&mut self.committed, checkpoint.clone()).name;
         let request = CommitRequest {
+            stage: None,
             token: self.token.clone(),
             previous,
             checkpoint: Some(checkpoint),

@@ -33,7 +33,8 @@ const ALLOWED: &[c_long] = &[
     SYS_set_robust_list, SYS_rseq, SYS_setsid, SYS_setpgid, SYS_sched_yield,
     SYS_sched_getaffinity, SYS_getpid, SYS_getppid, SYS_gettid, SYS_getpgid, SYS_getsid,
     SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_getresuid, SYS_getresgid, SYS_getgroups,
-    SYS_getrusage, SYS_getpriority, SYS_getcpu,
+    SYS_getrusage, SYS_getpriority, SYS_getcpu, SYS_sched_getparam, SYS_sched_getscheduler,
+    SYS_sched_get_priority_min, SYS_sched_get_priority_max,
     // Signals and time
     SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_rt_sigsuspend, SYS_rt_sigpending,
     SYS_rt_sigtimedwait, SYS_sigaltstack, SYS_restart_syscall, SYS_nanosleep, SYS_clock_nanosleep,
@@ -66,8 +67,8 @@ mod older {
     pub(super) const OPENS: &[(libc::c_long, u32)] = &[];
 }
 
-/// Landlock would let these reach any file, and linkers fail if they do, so they succeed at nothing.
-const IGNORED: &[c_long] = &[SYS_fchmod, SYS_fchmodat, SYS_utimensat];
+/// These could reach any file or process, and linkers and Mono stop if they fail, so they succeed at nothing.
+const IGNORED: &[c_long] = &[SYS_fchmod, SYS_fchmodat, SYS_utimensat, SYS_sched_setscheduler];
 /// The keeper sees these first.
 const TRACED: &[c_long] = &[SYS_execve, SYS_kill, SYS_tkill, SYS_tgkill];
 

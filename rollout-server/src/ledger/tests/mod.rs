@@ -5,6 +5,7 @@ mod planning;
 mod protocol;
 mod pulling;
 mod simulation;
+mod stages;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -28,6 +29,9 @@ const PROFILE: Profile = Profile {
     drop_flat_groups: true,
     evaluation_items: 3,
     min_batch_allocation: 0.0,
+    training_items: 10,
+    max_groups: 0,
+    max_trajectories: 0,
 };
 
 struct Queue {
@@ -91,6 +95,7 @@ fn commit_of(
         previous: previous.into(),
         checkpoint: Some(checkpoint),
         stage_end,
+        stage: None,
     }
 }
 

@@ -123,6 +123,7 @@ fn a_replaced_trainer_is_fenced_and_a_wrong_history_is_caught(store: NewStore) {
 fn evaluations_go_first_on_their_own_weights_and_enter_no_batch(store: NewStore) {
     let queue = Queue::started(store, 0, 9);
     let request = EvaluateRequest {
+        errand: None,
         token: "t".into(),
         weights: Some(weights(7)),
         environments: vec!["a".into()],
@@ -140,9 +141,9 @@ fn evaluations_go_first_on_their_own_weights_and_enter_no_batch(store: NewStore)
 fn status_names_what_is_awaited(store: NewStore) {
     let queue = Queue::started(store, 0, 9);
     assert_eq!(queue.awaited(), "an inference worker");
-    let stranger = Worker { url: "w".into(), model: "another".into() };
+    let stranger = Worker { pool: String::new(), url: "w".into(), model: "another".into() };
     assert!(matches!(queue.try_(|l| l.join(&stranger)), Err(Error::Unworkable(_))));
-    queue.ok(|l| l.join(&Worker { url: "w".into(), model: String::new() }));
+    queue.ok(|l| l.join(&Worker { pool: String::new(), url: "w".into(), model: String::new() }));
     assert_eq!(queue.awaited(), "2 rollouts of step 1");
     queue.hosted.take();
     queue.pass_time(60);

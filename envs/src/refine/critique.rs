@@ -1,0 +1,86 @@
+//! One task's draft, the judge's criticism of it, and the policy's revision.
+
+use rollcage_proto::errand::Pair;
+use rollcage_proto::v1::prompt::Kind;
+use rollcage_proto::v1::{Chat, ChatMessage};
+
+use super::{Basket, Refine, asked};
+use crate::data::Purpose;
+use crate::environment::{RolloutError, message};
+use crate::policy::Policy;
+use crate::tasks::{Attempt, Item, Reward, Tasks};
+
+async fn answer(
+    messages: Vec<ChatMessage>,
+    tasks: &Tasks,
+    policy: &mut Policy,
+) -> Result<String, RolloutError> {
+    let reply_prefix = tasks.replies.reply_prefix.clone().unwrap_or_default();
+    let chat = Chat {
+        messages,
+        template_kwargs_json: policy.template_kwargs([]),
+        reply_prefix: reply_prefix.clone(),
+    };
+    let mut response =
+        policy.generate(Kind::Chat(chat), &tasks.replies.sampling(Purpose::Training), 1).await?;
+    Ok(reply_prefix + &response.completions.pop().unwrap_or_default().text)
+}
+
+impl Refine {
+    /// Keeps the better of the two answers, as an answer to the task itself.
+    pub(super) async fn critique(
+        &self,
+        number: u64,
+        basket: &mut Basket,
+        tasks: &Tasks,
+        mut policy: Policy,
+    ) -> Result<(), RolloutError> {
+        let Item { row, messages, .. } =
+            tasks.items.training.get(number as usize).ok_or_else(RolloutError::missing_item)?;
+        let draft = answer(messages.clone(), tasks, &mut policy).await?;
+        let criticism = match self.critic.criticise(asked(messages), &draft, &policy).await {
+            Ok(criticism) => criticism,
+            Err(why) => {
+                basket.judge_failed(&why);
+                return Ok(());
+            }
+        };
+        let request = format!(
+            "A reviewer says: {criticism}\n\nWrite your answer again. Give the answer alone."
+        );
+        let revision = answer(
+            [&messages[..], &[message("assistant", &draft), message("user", request)]].concat(),
+            tasks,
+            &mut policy,
+        )
+        .await?;
+
+        let [first, second] = [&draft, &revision].map(|reply| Attempt {
+            row,
+            messages,
+            reply,
+            policy: Some(policy.clone()),
+        });
+        let (before, after) = match tokio::try_join!(self.grade(&first), self.grade(&second)) {
+            Ok((before, after)) => (before.reward, after.reward),
+            Err(why) => {
+                basket.judge_failed(&why);
+                return Ok(());
+            }
+        };
+        basket.count("revisions_better", usize::from(after > before));
+        let (response, score, origin) =
+            if after > before { (revision, after, "revised") } else { (draft, before, "draft") };
+        if score >= self.options.own.accept_threshold {
+            let pair = Pair {
+                prompt: asked(messages).into(),
+                response,
+                score,
+                origin: origin.into(),
+                ..Default::default()
+            };
+            basket.add(pair, messages, tasks, &policy).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,307 @@
+//! Conversations for supervised training. The loss is on the assistant's tokens alone.
+
+use std::sync::Arc;
+
+use rollcage_proto::v1::{
+    Chat, ChatMessage, Profile, Report, Sampling, Scored, ScoredDataGroup, TicketResult,
+};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use crate::LoadError;
+use crate::data::{BUILT_IN, BuiltIn, DataOptions, Items, Purpose, Row, field};
+use crate::environment::{Blueprint, Context, Environment, RolloutError, message, messages_json};
+use crate::metrics::{Metrics, Seen, named};
+use crate::options::{OptionsError, Reader, section};
+use crate::policy::Policy;
+
+const WHOLE: [&str; 2] = ["messages", "conversations"];
+const PROMPTS: [&str; 3] = ["prompt", "question", "instruction"];
+const REPLIES: [&str; 4] = ["completion", "response", "answer", "output"];
+
+section! {
+    struct Own {
+        /// Longer conversations are skipped and counted; the model's context wins if it is shorter
+        max_token_length: u32 = 16384,
+        /// Replaces the whole system message
+        custom_system_prompt: Option<String> = None,
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Options {
+    own: Own,
+    data: DataOptions,
+}
+
+pub(crate) fn read(reader: &mut Reader) -> Result<Arc<dyn Blueprint>, OptionsError> {
+    let columns = ["messages", "prompt", "completion", "tools"];
+    let data = DataOptions::read_with(reader, Some(&columns), |defaults| defaults.epochs = 1)?;
+    Ok(Arc::new(Options { own: reader.read()?, data }))
+}
+
+/// What a held-out conversation's replies cost the policy, in nats.
+#[derive(Serialize, Deserialize)]
+struct Observation {
+    loss: f64,
+    tokens: f64,
+}
+
+impl Blueprint for Options {
+    fn load(&self, context: Context) -> Result<Box<dyn Environment>, LoadError> {
+        let items = Items::load(&self.data, context, &[(BUILT_IN, &built_in)], |row| {
+            self.item(&row).map(Some)
+        })?;
+        Ok(Box::new(Examples { max_tokens: self.own.max_token_length, context, items }))
+    }
+
+    fn data(&self) -> Option<&DataOptions> {
+        Some(&self.data)
+    }
+
+    fn objective(&self) -> Option<&'static str> {
+        Some("sft")
+    }
+
+    fn metrics(&self, purpose: Purpose, results: &[TicketResult]) -> Metrics {
+        let seen = Seen::<Observation>::new(results);
+        let sum = |value: fn(&Observation) -> f64| seen.observations.iter().map(value).sum::<f64>();
+        match purpose {
+            Purpose::Training => named("train", [("skipped_items", seen.skipped)]),
+            Purpose::Evaluation => named(
+                "eval",
+                [("loss", sum(|o| o.loss) / sum(|o| o.tokens)), ("skipped_items", seen.skipped)],
+            ),
+        }
+    }
+}
+
+/// One message, as OpenAI or ShareGPT writes it.
+fn turn(value: &Value) -> Option<ChatMessage> {
+    let role =
+        field(value, "role").or_else(|| field(value, "from"))?.as_str()?.trim().to_lowercase();
+    let role = match &role[..] {
+        "human" => "user",
+        "gpt" => "assistant",
+        role => role,
+    };
+    let extra = ["tool_calls", "tool_call_id", "name", "reasoning_content"];
+    let extra = Map::from_iter(
+        extra.into_iter().filter_map(|key| Some((key.to_owned(), field(value, key)?.clone()))),
+    );
+    let content = match field(value, "content").or_else(|| field(value, "value")) {
+        None if extra.contains_key("tool_calls") => "",
+        content => content?.as_str()?,
+    };
+    let extra_json =
+        if extra.is_empty() { String::new() } else { Value::Object(extra).to_string() };
+    Some(ChatMessage { extra_json, ..message(role, content) })
+}
+
+/// The first of `columns` that the row has, as messages. Plain text is one from `role`.
+fn turns(row: &Row, columns: &[&str], role: &str) -> Result<Option<Vec<ChatMessage>>, LoadError> {
+    for column in columns {
+        let Some(value) = row.structured(column)? else { continue };
+        let listed = value.as_array().and_then(|list| list.iter().map(turn).collect());
+        let malformed = |_| {
+            row.error(format!(
+                "`{column}` must be a string, or a list of messages with `role` and `content`"
+            ))
+        };
+        return match listed {
+            Some(messages) => Ok(Some(messages)),
+            None => {
+                Ok(row.text(&[column]).map_err(malformed)?.map(|text| vec![message(role, text)]))
+            }
+        };
+    }
+    Ok(None)
+}
+
+impl Options {
+    fn item(&self, row: &Row) -> Result<Item, LoadError> {
+        let mut messages = match turns(row, &WHOLE, "user")? {
+            Some(messages) => messages,
+            None => {
+                let mut prompt =
+                    turns(row, &PROMPTS, "user")?.ok_or_else(|| row.missing("messages"))?;
+                // Alpaca's rows keep an instruction's material apart.
+                if let ([only], Some(input), Some(_)) =
+                    (&mut prompt[..], row.text(&["input"])?, row.get("instruction")?)
+                {
+                    only.content += &format!("\n\n{input}");
+                }
+                [
+                    prompt,
+                    turns(row, &REPLIES, "assistant")?.ok_or_else(|| row.missing("completion"))?,
+                ]
+                .concat()
+            }
+        };
+        let last = messages.iter().rposition(|message| message.role == "assistant");
+        messages.truncate(last.map_or(0, |last| last + 1));
+        if !messages.iter().any(|message| message.role == "user") {
+            return Err(
+                row.error("the conversation needs a user's message and then the assistant's reply")
+            );
+        }
+        if let Some(custom) = &self.own.custom_system_prompt {
+            messages.drain(..usize::from(messages[0].role == "system"));
+            messages.splice(..0, (!custom.is_empty()).then(|| message("system", custom)));
+        }
+        let tools =
+            row.structured("tools")?.map(|tools| match tools.as_str().map(serde_json::from_str) {
+                Some(Ok(parsed)) => parsed,
+                _ => tools.into_owned(),
+            });
+        Ok(Item { messages, tools })
+    }
+}
+
+/// Replies in one fixed style, which a few steps teach.
+fn built_in() -> BuiltIn {
+    let BuiltIn { mut rows, held_out } = crate::tasks::questions();
+    for row in &mut rows {
+        row["completion"] = format!(
+            "You asked: \"{}\" I will look it up.",
+            row["prompt"].as_str().unwrap_or_default()
+        )
+        .into();
+    }
+    BuiltIn { rows, held_out }
+}
+
+/// For any type whose groups are single examples. `items` counts the training and the held-out ones.
+pub(crate) fn profile(context: Context, items: [usize; 2]) -> Profile {
+    Profile {
+        group_size: u32::from(items[0] > 0),
+        max_group_bytes: context.max_group_bytes(&Sampling::default(), 1),
+        training_items: items[0] as u64,
+        evaluation_items: items[1] as u64,
+        ..Default::default()
+    }
+}
+
+/// A transcribed conversation as a result, unless it is too long.
+pub(crate) fn example(group: ScoredDataGroup, max_tokens: u32) -> Result<Scored, RolloutError> {
+    let (prompt, rest) =
+        (group.prompt.len(), group.trajectories.iter().map(|t| t.tokens.len()).sum::<usize>());
+    if prompt + rest > max_tokens as usize {
+        let why = format!(
+            "a conversation has {} tokens; raise max_token_length from {max_tokens}",
+            prompt + rest
+        );
+        return Err(RolloutError::Skipped(why));
+    }
+    let report = Report {
+        completions: 1,
+        prompt_tokens: prompt as u64,
+        completion_tokens: rest as u64,
+        ..Default::default()
+    };
+    Ok(Scored { group: Some(group), report: Some(report) })
+}
+
+struct Item {
+    messages: Vec<ChatMessage>,
+    tools: Option<Value>,
+}
+
+struct Examples {
+    max_tokens: u32,
+    context: Context,
+    items: Items<Item>,
+}
+
+impl Examples {
+    async fn transcribe(
+        &self,
+        purpose: Purpose,
+        number: u64,
+        policy: &Policy,
+    ) -> Result<Scored, RolloutError> {
+        let Item { messages, tools } =
+            self.items.get(purpose, number).ok_or_else(RolloutError::missing_item)?;
+        let template_kwargs_json =
+            policy.template_kwargs(tools.clone().map(|tools| ("tools", tools)));
+        let chat =
+            Chat { messages: messages.clone(), template_kwargs_json, reply_prefix: String::new() };
+        example(policy.transcribe(chat, Vec::new()).await?, self.max_tokens)
+    }
+}
+
+#[tonic::async_trait]
+impl Environment for Examples {
+    fn profile(&self) -> Profile {
+        profile(self.context, self.items.counts())
+    }
+
+    fn notes(&self) -> &[String] {
+        &self.items.notes
+    }
+
+    fn preview(&self, purpose: Purpose, number: u64) -> Option<Value> {
+        self.items
+            .get(purpose, number)
+            .map(|item| json!({"messages": messages_json(&item.messages), "tools": item.tools}))
+    }
+
+    async fn train(&self, number: u64, policy: Policy) -> Result<Scored, RolloutError> {
+        self.transcribe(Purpose::Training, number, &policy).await
+    }
+
+    /// Its score is the mean log-probability of the assistant's tokens.
+    async fn evaluate(&self, item: u64, policy: Policy) -> Result<Report, RolloutError> {
+        let Scored { group, report } = self.transcribe(Purpose::Evaluation, item, &policy).await?;
+        let (group, mut seen) = (group.unwrap_or_default(), Observation { loss: 0.0, tokens: 0.0 });
+        for (trajectory, logprobs) in group.trajectories.iter().zip(policy.score(&group).await?) {
+            for (_, logprob) in
+                logprobs.into_iter().enumerate().filter(|(at, _)| trajectory.is_trained(*at))
+            {
+                (seen.loss, seen.tokens) = (seen.loss - f64::from(logprob), seen.tokens + 1.0);
+            }
+        }
+        let scores = vec![(-seen.loss / seen.tokens) as f32];
+        Ok(Report {
+            scores,
+            observation_json: json!(seen).to_string(),
+            ..report.unwrap_or_default()
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::EnvironmentOptions;
+    use crate::testing::{file_of, load};
+
+    #[test]
+    fn every_common_shape_of_row_gives_the_same_conversation() {
+        let turns = json!([{"role": "user", "content": "Hi\n\nyou"}, {"role": "assistant", "content": "Hello"}]);
+        let file = file_of(json!([
+            {"Messages": [turns[0], turns[1], {"role": "user", "content": "unanswered"}]},
+            {"conversations": [{"from": "human", "value": "Hi\n\nyou"}, {"from": "gpt", "value": "Hello"}]},
+            {"prompt": "Hi\n\nyou", "completion": "Hello"},
+            {"prompt": [turns[0]], "completion": [turns[1]]},
+            {"instruction": "Hi", "input": "you", "output": "Hello"},
+        ]));
+        let (options, examples) = load("sft", json!({"train_dataset": file.path()}));
+        assert!(options.objective() == Some("sft") && examples.profile().max_groups == 5);
+        (0..5).for_each(|number| {
+            assert_eq!(examples.preview(Purpose::Training, number).unwrap()["messages"], turns)
+        });
+    }
+
+    #[test]
+    fn a_row_with_nothing_to_learn_is_refused_with_its_place() {
+        let file = file_of(
+            json!([{"prompt": "a", "completion": "b"}, {"messages": [{"role": "user", "content": "c"}]}]),
+        );
+        let error = EnvironmentOptions::parse("sft", &json!({"train_dataset": file.path()}))
+            .unwrap()
+            .preview(1)
+            .unwrap_err();
+        assert!(error.0.contains("item 2: the conversation needs"), "{error}");
+    }
+}

@@ -1,0 +1,224 @@
+//! The gate: new weights are kept only if they score within a tolerance of the best so far.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU64;
+
+use rollcage_proto::v1::TicketResult;
+use rollcage_proto::v1::ticket_result::Outcome;
+use serde::{Deserialize, Serialize};
+
+use crate::Evaluation;
+use crate::settings::{first_broken, is_non_negative};
+
+/// Scores are f32, and a fall of exactly the tolerance is within it.
+const ROUNDING: f64 = 1e-7;
+
+/// The `[gate]` section of a recipe.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct GateSettings {
+    /// Steps between decisions. There is one at the end of each round as well.
+    pub(crate) every: Option<NonZeroU64>,
+    #[serde(alias = "eval_regress_tolerance")]
+    tolerance: f64,
+    /// The run stops if more than this share of the held-out items cannot be scored.
+    #[serde(alias = "max_judge_failure_rate")]
+    max_failure_rate: f64,
+}
+
+impl Default for GateSettings {
+    fn default() -> Self {
+        Self { every: None, tolerance: 0.01, max_failure_rate: 0.1 }
+    }
+}
+
+impl GateSettings {
+    pub fn validate(&self) -> Result<(), String> {
+        first_broken(
+            "gate",
+            &[
+                ("tolerance", is_non_negative(self.tolerance), "be 0 or more"),
+                (
+                    "max_failure_rate",
+                    (0.0..=1.0).contains(&self.max_failure_rate),
+                    "be from 0 to 1",
+                ),
+            ],
+        )
+    }
+
+    /// Each held-out item's score, or why there are too few.
+    pub(crate) fn scores(&self, results: &[TicketResult]) -> Result<Scores, String> {
+        let score = |result: &TicketResult| {
+            let report = result.report().filter(|report| !report.scores.is_empty())?;
+            let (reward, _) = mean_and_error(report.scores.iter().copied().map(f64::from));
+            let divergence = report.teacher.as_ref().map_or(0.0, |teacher| {
+                teacher.divergences.iter().sum::<f64>()
+                    / f64::from(teacher.tokens.iter().sum::<u32>().max(1))
+            });
+            Some((format!("{}/{}", result.environment, result.number), reward - divergence))
+        };
+        let scores: Scores = results.iter().filter_map(score).collect();
+        let asked = results.iter().filter(|result| result.outcome() != Outcome::Skipped).count();
+        let failed = asked - scores.len();
+        if scores.is_empty() || failed as f64 > self.max_failure_rate * asked as f64 {
+            let cause =
+                results.iter().map(|result| &result.reason).find(|reason| !reason.is_empty());
+            return Err(format!(
+                "the gate cannot decide: {failed} of {asked} held-out items have no score, against a gate.max_failure_rate \
+                 of {} ({}); mend that and run again. The kept weights are unchanged",
+                self.max_failure_rate,
+                cause.map_or(
+                    "the recipe needs an environment with an eval_dataset that can be scored",
+                    String::as_str
+                )
+            ));
+        }
+        Ok(scores)
+    }
+}
+
+/// By environment and item.
+pub(crate) type Scores = BTreeMap<String, f64>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    /// The starting policy, which sets the first best score.
+    Base,
+    Keep,
+    Revert,
+}
+
+/// Errors are standard errors over items, and absent with fewer than two.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Decision {
+    /// Counts decisions, from 0.
+    pub round: u64,
+    pub decision: Verdict,
+    pub score: f64,
+    pub score_error: Option<f64>,
+    /// Against the best policy before, on the items that both have a score for.
+    pub change: f64,
+    pub change_error: Option<f64>,
+    pub compared_items: usize,
+    pub best_score: f64,
+}
+
+/// What a rollback goes back to.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Kept {
+    pub(crate) round: u64,
+    /// The stored adapter and optimizer.
+    pub(crate) snapshot: String,
+    pub(crate) digest: String,
+    pub(crate) evaluation: Evaluation,
+}
+
+/// The gate's memory.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Gate {
+    pub(crate) decisions: u64,
+    /// The step of the last decision, and how many of the run's rounds had begun by then.
+    pub(crate) decided_at: (u64, u64),
+    pub(crate) kept: Kept,
+    pub(crate) best_round: u64,
+    pub(crate) base_score: f64,
+    pub(crate) best_score: f64,
+    best_scores: Scores,
+    /// Of each environment's held-out items.
+    pub(crate) fingerprints: BTreeMap<String, String>,
+    /// Evaluations that were of no use. Counting them makes a new checkpoint, which discards them.
+    pub(crate) failures: u64,
+}
+
+fn mean_and_error(values: impl Iterator<Item = f64> + Clone) -> (f64, Option<f64>) {
+    let count = values.clone().count() as f64;
+    let mean = values.clone().sum::<f64>() / count;
+    let squares: f64 = values.map(|value| (value - mean).powi(2)).sum();
+    (mean, (count > 1.0).then(|| (squares / (count - 1.0) / count).sqrt()))
+}
+
+impl Gate {
+    /// The first step at which a decision by `every` is due.
+    pub(crate) fn next_step(&self, settings: &GateSettings) -> u64 {
+        settings
+            .every
+            .map_or(u64::MAX, |every| (self.decided_at.0 + 1).next_multiple_of(every.get()))
+    }
+
+    pub(crate) fn decide(&mut self, settings: &GateSettings, scores: Scores) -> Decision {
+        let (round, (score, score_error)) =
+            (self.decisions, mean_and_error(scores.values().copied()));
+        self.decisions += 1;
+        if round == 0 {
+            (self.base_score, self.best_score, self.best_scores) = (score, score, scores.clone());
+        }
+        let changes =
+            scores.iter().filter_map(|(item, score)| Some(score - self.best_scores.get(item)?));
+        let (compared_items, (change, change_error)) =
+            (changes.clone().count(), mean_and_error(changes));
+        let decision = match change >= -settings.tolerance - ROUNDING {
+            _ if round == 0 => Verdict::Base,
+            true => Verdict::Keep,
+            false => Verdict::Revert,
+        };
+        if change >= 0.0 {
+            (self.best_round, self.best_score) = (round, self.best_score.max(score));
+            // An item that failed this time keeps its earlier score, so the set never shrinks.
+            self.best_scores.extend(scores);
+        }
+        Decision {
+            round,
+            decision,
+            score,
+            score_error,
+            change,
+            change_error,
+            compared_items,
+            best_score: self.best_score,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Verdict::*;
+    use super::*;
+
+    fn decide(gate: &mut Gate, items: &[(&str, f32)]) -> Decision {
+        let scores = items.iter().map(|&(item, score)| (item.to_owned(), score.into()));
+        gate.decide(&GateSettings { tolerance: 0.02, ..Default::default() }, scores.collect())
+    }
+
+    fn verdicts(scores: &[f32]) -> (Vec<Verdict>, u64) {
+        let mut gate = Gate::default();
+        (
+            scores.iter().map(|&score| decide(&mut gate, &[("a", score)]).decision).collect(),
+            gate.best_round,
+        )
+    }
+
+    #[test]
+    fn each_score_is_held_against_the_best_ever() {
+        assert_eq!(
+            verdicts(&[0.5, 0.4, 0.6, 0.585, 0.57]),
+            (vec![Base, Revert, Keep, Keep, Revert], 2)
+        );
+        assert_eq!(verdicts(&[0.5, 0.49, 0.48, 0.47]), (vec![Base, Keep, Keep, Revert], 0));
+        assert_eq!(verdicts(&[0.5, 0.5]), (vec![Base, Keep], 1));
+    }
+
+    #[test]
+    fn failing_on_the_hard_items_gains_nothing() {
+        let mut gate = Gate::default();
+        let base = decide(&mut gate, &[("easy", 1.0), ("hard", 0.0)]);
+        assert_eq!((base.score, base.score_error), (0.5, Some(0.5)));
+        let next = decide(&mut gate, &[("easy", 0.75)]);
+        assert_eq!(
+            (next.decision, next.change, next.compared_items, next.best_score),
+            (Revert, -0.25, 1, 0.5)
+        );
+    }
+}

@@ -1,0 +1,220 @@
+//! PPO with a value head and GAE, and the `[ppo]` section of a recipe.
+
+use std::num::NonZeroU32;
+
+use rollcage_kernels::Derivatives;
+use rollcage_proto::ValidGroup;
+use serde::{Deserialize, Serialize};
+
+use super::{Example, Objective, Term, Token, all_examples, bounded, clipped_loss};
+use crate::settings::{first_broken, is_non_negative};
+
+/// The most that a token from older weights counts for.
+const MAX_CORRECTION: f64 = 2.0;
+/// The most that the KL's miss of its target counts for, as a share.
+const MAX_KL_MISS: f64 = 0.2;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct PpoSettings {
+    /// Passes over each batch.
+    pub(crate) epochs: NonZeroU32,
+    gamma: f64,
+    lambda: f64,
+    /// Give the batch's advantages a mean of 0 and a variance of 1.
+    whiten: bool,
+    eps_low: f64,
+    eps_high: f64,
+    value_clip: f64,
+    value_coef: f64,
+    /// The value head's rate, as a multiple of the adapter's.
+    pub(crate) value_rate_multiple: f64,
+    pub(crate) entropy_coef: f64,
+    /// Each token pays this much for its log-probability above the reference's.
+    pub(crate) beta: f64,
+    /// Adapt `beta` towards this divergence for a whole reply.
+    pub(crate) kl_target: Option<f64>,
+    /// In replies.
+    kl_horizon: NonZeroU32,
+}
+
+impl Default for PpoSettings {
+    fn default() -> Self {
+        Self {
+            epochs: NonZeroU32::MIN,
+            gamma: 1.0,
+            lambda: 1.0,
+            whiten: true,
+            eps_low: 0.2,
+            eps_high: 0.2,
+            value_clip: 0.5,
+            value_coef: 1.0,
+            value_rate_multiple: 10.0,
+            entropy_coef: 0.0,
+            beta: 0.0,
+            kl_target: None,
+            kl_horizon: const { NonZeroU32::new(10_000).unwrap() },
+        }
+    }
+}
+
+/// A token's constants, from the weights before the batch's first update.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Aim {
+    old: Token,
+    pub(crate) advantage: f64,
+    pub(crate) target: f64,
+}
+
+impl PpoSettings {
+    pub fn validate(&self) -> Result<(), String> {
+        let is_share = |value| (0.0..=1.0).contains(&value);
+        let has_target = |target: f64| target.is_finite() && target > 0.0 && self.beta > 0.0;
+        first_broken(
+            "ppo",
+            &[
+                ("gamma", is_share(self.gamma), "be from 0 to 1"),
+                ("lambda", is_share(self.lambda), "be from 0 to 1"),
+                ("eps_low", is_share(self.eps_low), "be from 0 to 1"),
+                ("eps_high", is_non_negative(self.eps_high), "be 0 or more"),
+                ("value_clip", self.value_clip > 0.0, "be above 0, or inf for no clipping"),
+                ("value_coef", is_non_negative(self.value_coef), "be 0 or more"),
+                ("value_rate_multiple", is_non_negative(self.value_rate_multiple), "be 0 or more"),
+                ("entropy_coef", self.entropy_coef.is_finite(), "be a finite number"),
+                ("beta", is_non_negative(self.beta), "be 0 or more"),
+                (
+                    "kl_target",
+                    self.kl_target.is_none_or(has_target),
+                    "be above 0, as ppo.beta must then be",
+                ),
+            ],
+        )
+    }
+
+    /// Gives each token its advantage and its value's target. `seen` has each example's tokens.
+    pub(crate) fn aim(&self, examples: &mut [Example], seen: &[Vec<Token>], beta: f64) {
+        for (example, tokens) in examples.iter_mut().zip(seen) {
+            let mut reward = f64::from(example.trajectory.score.unwrap_or_default());
+            let (mut advantage, mut next_value) = (0.0, 0.0);
+            for (&at, &old) in example.positions.iter().zip(tokens).rev() {
+                let taught = example.trajectory.advantages.get(at).copied().unwrap_or_default();
+                reward += f64::from(taught) - beta * (old.logprob - old.reference);
+                let surprise = std::mem::take(&mut reward) + self.gamma * next_value - old.value;
+                (advantage, next_value) =
+                    (surprise + self.gamma * self.lambda * advantage, old.value);
+                example.aims.push(Aim { old, advantage, target: advantage + old.value });
+            }
+            example.aims.reverse();
+        }
+        let all = Vec::from_iter(examples.iter().flat_map(|e| &e.aims).map(|aim| aim.advantage));
+        if self.whiten && all.len() > 1 {
+            let mean = all.iter().sum::<f64>() / all.len() as f64;
+            let variance =
+                all.iter().map(|a| (a - mean).powi(2)).sum::<f64>() / (all.len() - 1) as f64;
+            for aim in examples.iter_mut().flat_map(|example| &mut example.aims) {
+                aim.advantage = (aim.advantage - mean) / (variance + 1e-8).sqrt();
+            }
+        }
+    }
+
+    /// `beta` after a batch of `replies` whose mean divergence was `kl`.
+    pub(crate) fn adapted(&self, beta: f64, kl: f64, replies: usize) -> Option<f64> {
+        let miss = (kl / self.kl_target? - 1.0).clamp(-MAX_KL_MISS, MAX_KL_MISS);
+        let pace = (replies as f64 / f64::from(self.kl_horizon.get())).min(1.0);
+        Some(beta * (1.0 + miss * pace)).filter(|beta| beta.is_finite())
+    }
+
+    /// The loss and its derivative by the value.
+    fn value_loss(&self, value: f64, Aim { old, target, .. }: Aim) -> (f64, f64) {
+        let held = value.max(old.value - self.value_clip).min(old.value + self.value_clip);
+        let (error, held_error) = (value - target, held - target);
+        match error.abs() >= held_error.abs() || error.is_nan() {
+            true => (0.5 * error * error, error),
+            false => (0.5 * held_error * held_error, 0.0),
+        }
+    }
+}
+
+/// Its examples need [`PpoSettings::aim`], and weights.
+impl Objective for PpoSettings {
+    fn examples<'a>(&self, groups: &'a [ValidGroup]) -> Vec<Example<'a>> {
+        all_examples(groups).filter(|example| example.trajectory.score.is_some()).collect()
+    }
+
+    fn derivatives(&self) -> Derivatives {
+        if self.entropy_coef == 0.0 { Derivatives::Logprob } else { Derivatives::LogprobAndEntropy }
+    }
+
+    /// The penalty is in the rewards.
+    fn needs_reference(&self) -> bool {
+        false
+    }
+
+    fn terms(&self, example: &Example, tokens: &[Token]) -> Vec<Term> {
+        let term = |(token, &aim): (&Token, &Aim)| {
+            let ratio = bounded(token.logprob - aim.old.logprob).exp();
+            let (policy, slope, clipped) =
+                clipped_loss(aim.advantage, ratio, [self.eps_low, self.eps_high], f64::INFINITY);
+            let correction = bounded(aim.old.logprob - aim.old.sampler).exp().min(MAX_CORRECTION);
+            let (value_loss, value_slope) = self.value_loss(token.value, aim);
+            Term {
+                loss: example.weight * (correction * policy + self.value_coef * value_loss)
+                    - example.entropy_weight * token.entropy,
+                by_logprob: example.weight * correction * slope,
+                by_entropy: -example.entropy_weight,
+                by_value: example.weight * self.value_coef * value_slope,
+                value_loss,
+                clipped,
+            }
+        };
+        tokens.iter().zip(&example.aims).map(term).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rollcage_proto::GroupLimits;
+    use rollcage_proto::v1::{ScoredDataGroup, Trajectory};
+
+    use super::*;
+
+    #[test]
+    fn advantages_walk_back_over_the_trained_tokens_alone() {
+        let trajectory = Trajectory {
+            tokens: vec![1; 5],
+            mask: vec![true, false, true, true, false],
+            score: Some(1.0),
+            ..Default::default()
+        };
+        let group = ScoredDataGroup {
+            prompt: vec![1],
+            trajectories: vec![trajectory],
+            temperature: 1.0,
+            ..Default::default()
+        };
+        let groups =
+            [ValidGroup::new(group, GroupLimits { vocab_size: 2, context_length: 9 }).unwrap()];
+        let ppo = PpoSettings { lambda: 0.5, whiten: false, ..Default::default() };
+        let mut examples = ppo.examples(&groups);
+        ppo.aim(
+            &mut examples,
+            &[[0.5, 0.2, 0.4].map(|value| Token { value, ..Default::default() }).into()],
+            0.0,
+        );
+        let aims = examples[0]
+            .aims
+            .iter()
+            .map(|aim| [aim.advantage, aim.target].map(|x| (x * 1e6).round() / 1e6));
+        assert_eq!(Vec::from_iter(aims), [[-0.05, 0.45], [0.5, 0.7], [0.6, 1.0]]);
+    }
+
+    #[test]
+    fn beta_moves_towards_the_target_by_a_bounded_share() {
+        let ppo = PpoSettings { kl_target: Some(6.0), ..Default::default() };
+        assert_eq!(
+            [60.0, 6.0, 0.0].map(|kl| ppo.adapted(1.0, kl, 5000)),
+            [1.1, 1.0, 0.9].map(Some)
+        );
+        assert_eq!(PpoSettings::default().adapted(1.0, 60.0, 5000), None);
+    }
+}

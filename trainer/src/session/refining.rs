@@ -1,0 +1,122 @@
+//! The parts of a round that gather pairs, and the one that trains on them.
+
+use rollcage_proto::derive_seed;
+use rollcage_proto::errand::{CRITIQUE, Harvest, Pair};
+use rollcage_proto::v1::{Errand, ScoredDataGroup, Trajectory};
+use rollcage_telemetry::replace_file;
+use serde_json::json;
+use tokio::task::block_in_place;
+
+use super::Session;
+use crate::update::Updater;
+use crate::{Error, ObjectiveKind, RefineSettings, refine};
+
+/// What every record of a round has, even when nothing was counted.
+pub(super) const COUNTS: [&str; 6] = [
+    "chunks_rated",
+    "pairs_curated",
+    "revisions_better",
+    "pairs_trained",
+    "judge_failures",
+    "source_failures",
+];
+
+fn group_of(pair: &Pair) -> ScoredDataGroup {
+    let trajectories = vec![Trajectory { tokens: pair.response_ids.clone(), ..Default::default() }];
+    ScoredDataGroup {
+        prompt: pair.prompt_ids.clone(),
+        trajectories,
+        temperature: 1.0,
+        ..Default::default()
+    }
+}
+
+impl Session<'_> {
+    /// Sends the `refine` environments on an errand, and keeps the pairs that they bring back.
+    pub(super) async fn gather(&mut self, name: &str) -> Result<(), Error> {
+        let (round, for_each_item) = (self.position.place.round + 1, name == CRITIQUE);
+        let seen = Vec::from_iter(self.position.pool.seen.iter().filter(|_| !for_each_item));
+        let errand = Errand {
+            name: name.into(),
+            context_json: json!({"round": round, "seen": seen}).to_string(),
+            for_each_item,
+        };
+        let refiners =
+            self.config.environments.iter().filter(|environment| environment.kind == "refine");
+        let names = refiners.map(|environment| environment.name.clone()).collect();
+        let Some(results) = self.ask(names, Some(errand)).await? else { return Ok(()) };
+
+        let lost = Vec::from_iter(results.iter().filter(|result| result.report().is_none()));
+        if let Some(first) = lost.first() {
+            tracing::warn!(
+                "{name}: {} of {} came to nothing: {}",
+                lost.len(),
+                results.len(),
+                first.reason
+            );
+            self.count("failed_errands", lost.len() as f64);
+        }
+        for report in results.iter().filter_map(|result| result.report()) {
+            let Harvest { pairs, seen, counts } =
+                serde_json::from_str(&report.observation_json).unwrap_or_default();
+            self.position
+                .pool
+                .accepted
+                .extend(pairs.into_iter().map(|pair| Pair { round, ..pair }));
+            self.position.pool.seen.extend(seen);
+            counts.into_iter().for_each(|(name, count)| self.count(&name, count as f64));
+        }
+        (self.position.place.is_done, self.dirty) = (true, true);
+        Ok(())
+    }
+
+    /// Supervised training on the round's pairs and the replay buffer. It takes no batch from the
+    /// queue, so it is no step. If it is stopped, nothing changes.
+    pub(super) async fn distil(&mut self, settings: &RefineSettings) -> Result<(), Error> {
+        let (config, round, before) =
+            (self.config, self.position.place.round + 1, self.learner.state());
+        let mut phase = config.course.phases[0].clone();
+        (phase.train.objective, phase.train.substeps) =
+            (Some(ObjectiveKind::Sft), std::num::NonZeroU32::MIN);
+        phase.optimizer.learning_rate =
+            settings.sft_learning_rate.unwrap_or(phase.optimizer.learning_rate);
+        self.learner.configure(&phase.optimizer, 0.0);
+
+        let (mut batches, mut pairs) = (Vec::new(), 0);
+        for epoch in 0..settings.sft_epochs.get() {
+            let lesson = self
+                .position
+                .pool
+                .lesson(derive_seed("distil", &[config.plan.seed, round, epoch.into()]));
+            pairs = lesson.len();
+            for batch in lesson.chunks(settings.sft_batch_size.get()) {
+                batches.push(
+                    batch
+                        .iter()
+                        .map(|pair| self.checked(group_of(pair)))
+                        .collect::<Result<Vec<_>, _>>()?,
+                );
+            }
+        }
+        let (steps, mut updates, mut loss) = (batches.len() as u64, 0, 0.0);
+        for groups in &batches {
+            let updater =
+                Updater { learner: self.learner, phase: &phase, steps, stop: self.stop.clone() };
+            let Some(trained) = block_in_place(|| updater.train(groups, None)) else {
+                self.learner.restore(before);
+                return Ok(());
+            };
+            updates += trained.updates;
+            loss += trained.metrics.get("train/loss").copied().unwrap_or(f64::NAN);
+        }
+        self.count("pairs_trained", pairs as f64);
+        self.count("sft_loss", loss / steps as f64);
+        if !settings.discard_raw_after_distill {
+            let path = config.folder.join(format!("samples/pairs/round-{round}.jsonl"));
+            replace_file(&path, &refine::lines(&self.position.pool.accepted))?;
+        }
+        self.position.updates += updates;
+        (self.position.place.is_done, self.dirty) = (true, true);
+        self.store_weights().await
+    }
+}

@@ -1,0 +1,120 @@
+//! Where a session starts from, and what it leaves for the next.
+
+use rollcage_model::{Adapter, AdapterShape};
+use rollcage_proto::derive_seed;
+use rollcage_proto::v1::{Checkpoint, Stage};
+use tokio::task::block_in_place;
+
+use super::Session;
+use crate::checkpoint::{Checkpoints, Position};
+use crate::course::Part;
+use crate::learner::LearnerState;
+use crate::{Error, TrainerConfig};
+
+/// The committed checkpoint, or a new run's start. Any checkpoint that is newer is ignored.
+pub(super) async fn starting_point(
+    config: &TrainerConfig,
+    shape: &AdapterShape,
+    value_head: usize,
+    checkpoints: &Checkpoints,
+    committed: Option<&Checkpoint>,
+) -> Result<(Position, LearnerState), Error> {
+    let folder = config.folder.display();
+    let name = match committed {
+        Some(committed) => Some(committed.name.clone()),
+        None => match checkpoints.newest().await? {
+            Some((name, _)) if !config.restore => {
+                return Err(Error::Checkpoint(format!(
+                    "the queue is empty, but {folder} holds {name}; pass --restore to go on from it, or choose a new --out"
+                )));
+            }
+            newest => newest.map(|(name, _)| name),
+        },
+    };
+    if let Some(name) = name {
+        let (position, state) = checkpoints.load(&name).await?;
+        if state.parameters.len() != shape.parameters() + value_head
+            || position.place.part >= config.course.parts().len()
+        {
+            return Err(Error::Checkpoint(format!(
+                "the run in {folder} had other phases or another objective; restore those, or choose a new --out"
+            )));
+        }
+        return Ok((position, state));
+    }
+    let untrained =
+        || Adapter::untrained(shape.clone(), derive_seed("adapter", &[config.plan.seed]));
+    let mut parameters = config.start.clone().unwrap_or_else(untrained).values;
+    // A head that starts at zero leaves the first advantages to the rewards.
+    parameters.resize(parameters.len() + value_head, 0.0);
+    let (mut position, state) = (Position::default(), LearnerState::new(parameters));
+    if config.start.is_some() {
+        position.place.reference = Some(checkpoints.snapshot(&state).await?);
+    }
+    Ok((position, state))
+}
+
+impl Session<'_> {
+    pub(super) fn adapter(&self) -> Adapter {
+        let mut values = self.learner.parameters();
+        values.truncate(self.shape.parameters());
+        Adapter { shape: self.shape.clone(), values }
+    }
+
+    pub(super) async fn store_weights(&mut self) -> Result<(), Error> {
+        let bytes = block_in_place(|| self.adapter().to_bytes(&self.config.plan.model));
+        self.weights = self.queue.store(self.position.step, bytes.into()).await?;
+        Ok(())
+    }
+
+    /// The last step that may open, and how. It stops at each change of phase and at each decision,
+    /// so that no group is sampled for a phase that is over or with weights that are taken back.
+    fn stage(&self) -> (u64, Stage) {
+        let Position { step, place, gate, .. } = &self.position;
+        let stage = Stage { first_numbers: place.first_numbers.clone(), ..Default::default() };
+        let Part::Phase(phase) = self.part() else {
+            return (*step, Stage { goes_on: !(self.is_last_part() && place.is_done), ..stage });
+        };
+        let decision =
+            self.config.course.gate.as_ref().map_or(u64::MAX, |settings| gate.next_step(settings));
+        let end = if place.is_done { *step } else { place.start.saturating_add(phase.train.steps) };
+        let (batch_size, resting) = (phase.train.batch_size, phase.resting.clone());
+        (
+            end.min(decision),
+            Stage { batch_size, resting, goes_on: !self.is_last_part() || decision < end, ..stage },
+        )
+    }
+
+    /// Writes the checkpoint, commits it, and only then writes `adapter/` and cleans up. With
+    /// nothing new, committing the last one again tells the server where the stage now ends.
+    pub(super) async fn checkpoint(&mut self) -> Result<(), Error> {
+        let config = self.config;
+        let checkpoint = match self.committed.clone().filter(|_| !self.dirty) {
+            Some(unchanged) => unchanged,
+            None => {
+                self.position.log_lengths = self.logs.sync()?;
+                Checkpoint {
+                    name: self.checkpoints.save(&self.position, &self.learner.state()).await?,
+                    weights: Some(self.weights.clone()),
+                    history: self.position.history.clone(),
+                    positions: self.position.next_numbers.clone(),
+                }
+            }
+        };
+        self.queue.commit(self.committed.as_ref(), &checkpoint, self.stage()).await?;
+        if config.course.gate.is_none() || self.position.gate.kept.digest == self.weights.digest {
+            block_in_place(|| {
+                self.adapter().save(&config.folder.join("adapter"), &config.model_name)
+            })?;
+        }
+        self.write_outcome()?;
+        if let Some(previous) = self.committed.replace(checkpoint).filter(|_| self.dirty) {
+            let earlier =
+                std::mem::replace(&mut self.committed_snapshots, self.position.snapshots());
+            let oldest = previous.step().saturating_sub(config.plan.max_staleness);
+            self.checkpoints.prune(oldest, &[earlier, self.position.snapshots()].concat()).await?;
+        }
+        self.dirty = false;
+        Ok(())
+    }
+}

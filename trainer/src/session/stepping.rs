@@ -1,0 +1,172 @@
+//! One step of a phase: lease, update, publish and report.
+
+use std::time::Instant;
+
+use rand::SeedableRng;
+use rand::seq::SliceRandom;
+use rand_chacha::ChaCha8Rng;
+use rollcage_proto::v1::ticket_result::Outcome;
+use rollcage_proto::v1::{ScoredDataGroup, TicketResult};
+use rollcage_proto::{GroupLimits, ValidGroup, derive_seed};
+use tokio::task::block_in_place;
+use tonic::Status;
+
+use super::{EmptyStep, Session};
+use crate::course::Part;
+use crate::queue::Leased;
+use crate::report::{Tally, logged};
+use crate::update::{Trained, Updater};
+use crate::{Error, Event, Phase, Split};
+
+/// Steps between repeats of one kind of warning.
+const WARNING_INTERVAL: u64 = 25;
+
+impl Session<'_> {
+    /// Does nothing if it is stopped before the update.
+    pub(super) async fn step(&mut self, phase: &Phase) -> Result<(), Error> {
+        if self.dirty && self.position.step.is_multiple_of(phase.train.checkpoint_every.get()) {
+            self.checkpoint().await?;
+        }
+        let (events, step, start) = (self.events, self.position.step + 1, Instant::now());
+        let waiting = |what: &str| events(Event::Waiting(what));
+        let leasing = self.queue.lease(step, &self.position.history, &waiting);
+        let (digest, mut results) =
+            match self.stop.run_until_cancelled(leasing).await.transpose()? {
+                Some(Leased::Batch { digest, results }) => (digest, results),
+                Some(Leased::CheckpointFirst) => return self.checkpoint().await,
+                Some(Leased::Exhausted) => {
+                    (self.position.place.is_done, self.dirty) = (true, true);
+                    return Ok(());
+                }
+                None => return Ok(()),
+            };
+        self.learn_environments().await?;
+        let (leased, steps, taken) = (
+            start.elapsed(),
+            phase.expected_steps(&self.profiles),
+            step - self.position.place.start,
+        );
+        for (name, unused, all) in phase.unused(&self.profiles).into_iter().filter(|_| taken == 1) {
+            tracing::info!(
+                "{name}: {unused} of its {all} items go unused, since training ends after {steps} steps"
+            );
+        }
+
+        let groups = self.take_groups(&mut results, phase)?;
+        let updater = Updater { learner: self.learner, phase, steps, stop: self.stop.clone() };
+        let beta = self.position.place.beta;
+        let Some(trained) = block_in_place(|| updater.train(&groups, beta)) else { return Ok(()) };
+        let updated = start.elapsed();
+
+        (self.position.step, self.position.history, self.dirty) = (step, digest, true);
+        self.position.updates += trained.updates;
+        self.position.place.beta = trained.beta.or(beta);
+        for result in &results {
+            let next = self.position.next_numbers.entry(result.environment.clone()).or_default();
+            *next = (result.number + 1).max(*next);
+        }
+        self.store_weights().await?;
+        self.queue.publish(&self.weights).await?;
+
+        let (tally, total, place) = (Tally(&results), start.elapsed(), &self.position.place);
+        let left = self.config.course.steps_from(place.round, place.part, &self.profiles);
+        let last_step = place.start.saturating_add(left).max(step);
+        let mut metrics = tally.metrics(step, &self.environments);
+        metrics.extend(trained.metrics.clone());
+        let sampled = metrics["tokens/prompt"] + metrics["tokens/completion"];
+        let own = [
+            ("train/updates", self.position.updates as f64),
+            ("train/skipped_not_finite", trained.not_finite as f64),
+            (
+                "train/phase",
+                if self.config.course.phases.len() > 1 { self.phase_number() } else { f64::NAN },
+            ),
+            ("time/done_share", step as f64 / last_step as f64),
+            ("time/step_seconds", total.as_secs_f64()),
+            ("time/wait_seconds", leased.as_secs_f64()),
+            ("time/update_seconds", (updated - leased).as_secs_f64()),
+            ("time/publish_seconds", (total - updated).as_secs_f64()),
+            ("time/tokens_per_second", sampled / total.as_secs_f64()),
+        ];
+        metrics.extend(own.map(|(name, value)| (name.to_owned(), value)));
+        metrics.retain(|_, value| value.is_finite());
+        self.logs.append(step, Split::Train, &metrics, logged(&self.environments, &results))?;
+        self.logs.append_batch(&self.weights, &results)?;
+        events(Event::Stepped { step, last_step, metrics: &metrics });
+        self.take_note(tally, &trained);
+        Ok(())
+    }
+
+    /// From 1.
+    fn phase_number(&self) -> f64 {
+        let so_far = self.parts[..=self.position.place.part].iter();
+        so_far.filter(|part| matches!(part, Part::Phase(_))).count() as f64
+    }
+
+    /// Warns of what went wrong in a step, and remembers it.
+    fn take_note(&mut self, tally: Tally, trained: &Trained) {
+        let step = self.position.step;
+        self.count("reward_sum", tally.mean_reward());
+        self.count("rewarded_steps", u8::from(tally.mean_reward().is_finite()).into());
+        self.count("failed_groups", tally.count(Outcome::Failed));
+        let unscored = tally.first_reason().map(|why| format!("items were left out: {why}"));
+        let truncated = tally.truncation_warning();
+        for (warning, quiet_until) in [unscored, truncated].into_iter().zip(&mut self.quiet_until) {
+            if let Some(warning) = warning.filter(|_| step >= *quiet_until) {
+                tracing::warn!("step {step}: {warning}");
+                *quiet_until = step + WARNING_INTERVAL;
+            }
+        }
+        let not_finite = "the loss or the update was not finite; lower optimizer.learning_rate";
+        if trained.not_finite > 0 {
+            tracing::warn!("step {step} was skipped: {not_finite}");
+        }
+        match (trained.updates, trained.not_finite) {
+            (0, 0) if tally.count(Outcome::Empty) > 0.0 => {}
+            (0, 0) => self.empty_steps.push(EmptyStep {
+                why: tally.why_empty(),
+                is_fault: tally.reports().next().is_none(),
+            }),
+            (0, _) => self.empty_steps.push(EmptyStep { why: not_finite.into(), is_fault: true }),
+            _ => self.empty_steps.clear(),
+        }
+    }
+
+    pub(super) fn checked(&self, group: ScoredDataGroup) -> Result<ValidGroup, Status> {
+        let plan = &self.config.plan;
+        ValidGroup::new(
+            group,
+            GroupLimits { vocab_size: plan.vocab_size, context_length: plan.context_length },
+        )
+        .map_err(|error| Status::data_loss(format!("a queued group is damaged: {error}")))
+    }
+
+    fn take_groups(
+        &self,
+        results: &mut [TicketResult],
+        phase: &Phase,
+    ) -> Result<Vec<ValidGroup>, Status> {
+        let group_of = |result: &mut TicketResult| {
+            let mut group = result.scored.as_mut()?.group.take()?;
+            if phase.train.shuffle_rewards {
+                let label = format!("shuffle/{}", result.environment);
+                shuffle_rewards(
+                    &mut group,
+                    derive_seed(&label, &[self.config.plan.seed, result.number]),
+                );
+            }
+            Some(self.checked(group))
+        };
+        results.iter_mut().filter_map(group_of).collect()
+    }
+}
+
+fn shuffle_rewards(group: &mut ScoredDataGroup, seed: u64) {
+    let mut scores: Vec<_> = group.trajectories.iter().map(|trajectory| trajectory.score).collect();
+    scores.shuffle(&mut ChaCha8Rng::seed_from_u64(seed));
+    group
+        .trajectories
+        .iter_mut()
+        .zip(scores)
+        .for_each(|(trajectory, score)| trajectory.score = score);
+}
