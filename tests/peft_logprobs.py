@@ -11,10 +11,11 @@ from pathlib import Path
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 name, adapter, cases = sys.argv[1:]
-tokenizer = AutoTokenizer.from_pretrained(name)
+# AutoTokenizer in transformers 5 leaves out the step of SmolLM2's tokenizer.json that splits off digits.
+tokenizer = PreTrainedTokenizerFast.from_pretrained(name)
 model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), adapter)
 
 
