@@ -5,8 +5,10 @@
 
 mod args;
 mod commands;
+mod devices;
 mod envctl;
 mod feedback;
+mod local_services;
 mod machine;
 mod recipe;
 mod roles;
@@ -40,7 +42,9 @@ pub fn rollcage() -> ExitCode {
             Command::Search(args) => commands::eval::search(args, terminal).await,
             Command::Status(args) => commands::status::status(args, terminal).await,
             Command::Bench(args) => commands::bench::bench(args, terminal).await,
-            Command::Doctor(_) => commands::doctor::doctor(terminal),
+            Command::Doctor(args) => commands::doctor::doctor(args, terminal).await,
+            Command::Dashboard(args) => commands::dashboard::dashboard(args, terminal).await,
+            Command::Tools(command) => command.run(terminal).await,
         }
         .map(|()| ExitCode::SUCCESS)
     })

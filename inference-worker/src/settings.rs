@@ -2,11 +2,14 @@
 
 use std::num::NonZeroU32;
 
+use rollcage_model::Device;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct WorkerSettings {
+    /// Where to sample, if not on `model.device`.
+    pub device: Option<Device>,
     /// Memory for keys and values. Work that does not fit waits its turn.
     pub kv_cache_mib: NonZeroU32,
     /// The most tokens in one pass through the model. Longer prompts are prefilled in chunks.
@@ -16,6 +19,7 @@ pub struct WorkerSettings {
 impl Default for WorkerSettings {
     fn default() -> Self {
         Self {
+            device: None,
             kv_cache_mib: const { NonZeroU32::new(2048).unwrap() },
             batch_tokens: const { NonZeroU32::new(768).unwrap() },
         }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Architecture, LoraSettings};
 
 /// The linear layers of a transformer block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 pub enum Module {
     #[serde(rename = "q_proj")]
     Query,

@@ -5,9 +5,11 @@
 mod adapter;
 mod architecture;
 mod checkpoint;
+mod device;
 mod error;
 mod files;
 mod hub;
+mod merge;
 mod peft;
 mod rope;
 mod settings;
@@ -17,10 +19,11 @@ mod transformer;
 
 pub use adapter::{Adapter, AdapterShape, LayerLora, Module};
 pub use architecture::Architecture;
+pub use device::Device;
 pub use error::Error;
 pub use files::ModelFiles;
 pub use rollcage_hub::DownloadProgress;
-pub use settings::{Device, LoraSettings, ModelSettings};
+pub use settings::{LoraSettings, ModelSettings};
 pub use template::Message;
 pub use tokenizer::Tokenizer;
 pub use transformer::Transformer;

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Module;
+use crate::{Device, Module};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -14,20 +14,12 @@ pub struct ModelSettings {
     /// A PEFT adapter to start from. Its shape replaces `[lora]`.
     #[serde(default)]
     pub adapter: Option<std::path::PathBuf>,
+    /// `auto`, `cpu`, `cuda`, `cuda:N` or `wgpu`.
     #[serde(default)]
     pub device: Device,
     /// Extra variables for the chat template.
     #[serde(default)]
     pub chat_template_kwargs: serde_json::Map<String, serde_json::Value>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Device {
-    #[default]
-    Auto,
-    Cpu,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

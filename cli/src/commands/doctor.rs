@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::machine;
 use crate::terminal::Terminal;
 
-pub(crate) fn doctor(terminal: &Terminal) -> Result<()> {
+pub(crate) async fn doctor(_args: crate::args::Doctor, terminal: &Terminal) -> Result<()> {
     let (simd, available, threads) =
         (cpu::instructions(), cpu::available_instructions(), cpu::threads());
     let (memory, checks) = (machine::total_memory(), check::cpu_kernels());

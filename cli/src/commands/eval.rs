@@ -6,8 +6,10 @@ use anyhow::{Result, bail, ensure};
 use rollcage_proto::server::Listeners;
 
 use crate::args;
+use crate::devices::Model;
+use crate::local_services::LocalServices;
 use crate::recipe::Recipe;
-use crate::roles::{self, FrozenParts, LocalServices, WorkerParts};
+use crate::roles::{self, FrozenParts, WorkerParts};
 use crate::run_folder::RunFolder;
 use crate::terminal::Terminal;
 
@@ -72,7 +74,8 @@ async fn evaluate(
     let frozen = FrozenParts::new(&recipe.inspect(&files)?, recipe.worker, terminal)?;
     let worker =
         WorkerParts::new(&files, adapter.or(recipe.model.adapter.as_deref()), recipe.worker)?;
-    let (model, queue) = (roles::load(&files)?, tempfile::tempdir()?);
+    let (model, queue) =
+        (Model::for_worker(&files, recipe.worker_settings())?, tempfile::tempdir()?);
     let listeners = [Listeners::any().await?, Listeners::any().await?];
     let mut services =
         LocalServices::start(recipe, listeners, queue.path(), &model, (worker, frozen)).await?;

@@ -1,12 +1,14 @@
 //! One module for each group of commands.
 
 pub(crate) mod bench;
+pub(crate) mod dashboard;
 pub(crate) mod doctor;
 pub(crate) mod eval;
 mod queue_bench;
 pub(crate) mod sandbox;
 pub(crate) mod serve;
 pub(crate) mod status;
+pub(crate) mod tools;
 pub(crate) mod train;
 
 use std::io;

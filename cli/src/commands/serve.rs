@@ -12,6 +12,7 @@ use rollcage_rollout_server::{QueueSettings, RolloutServer};
 
 use super::stop_on_signal;
 use crate::args;
+use crate::devices::Model;
 use crate::roles::{self, WorkerParts};
 use crate::terminal::Terminal;
 
@@ -60,10 +61,13 @@ pub(crate) async fn inference_worker(
     let url = args.advertise.unwrap_or_else(|| listeners.grpc_url());
     client::worker(&url)?;
     let files = roles::fetch(&args.model, terminal)?;
-    let settings =
-        WorkerSettings { kv_cache_mib: args.kv_cache_mib, batch_tokens: args.batch_tokens };
+    let settings = WorkerSettings {
+        device: Some(args.device),
+        kv_cache_mib: args.kv_cache_mib,
+        batch_tokens: args.batch_tokens,
+    };
     let mut worker = WorkerParts::new(&files, args.adapter.as_deref(), settings)?
-        .build(roles::load(&files)?, server.clone())?;
+        .build(Model::for_worker(&files, settings)?, server.clone())?;
     if args.frozen {
         let model = FrozenModel { name: args.model.clone(), adapter: args.adapter };
         worker = worker.frozen(args.pool.unwrap_or_else(|| model.pool()));

@@ -12,9 +12,11 @@ use rollcage_trainer::{Event, Summary, Trainer, TrainerConfig};
 
 use super::{INTERRUPTED, stop_on_signal};
 use crate::args::{self, Ports};
+use crate::devices::Model;
 use crate::feedback::Listener;
+use crate::local_services::LocalServices;
 use crate::recipe::Recipe;
-use crate::roles::{self, FrozenParts, LocalServices, Model, WorkerParts};
+use crate::roles::{self, FrozenParts, WorkerParts};
 use crate::run_folder::RunFolder;
 use crate::terminal::Terminal;
 
@@ -32,8 +34,13 @@ pub(crate) async fn trainer(args: args::Trainer, terminal: &Terminal) -> Result<
     let files = roles::fetch(&recipe.model.name, terminal)?;
     let folder = RunFolder::claim(out.clone(), &recipe).await?;
     let (events, start_adapter) = (|event: Event| terminal.event(event), recipe.start(&files)?);
-    let trainer =
-        trainer_of(&recipe, &folder, args.run.restore, roles::load(&files)?, start_adapter);
+    let trainer = trainer_of(
+        &recipe,
+        &folder,
+        args.run.restore,
+        Model::for_trainer(&files, &recipe)?,
+        start_adapter,
+    );
     let summary = trainer.run(&server, &stop_on_signal()?, &events).await?;
     Ok(conclude(&summary, &out, start, terminal))
 }
@@ -73,9 +80,9 @@ pub(super) async fn whole_loop(
     );
     let folder = RunFolder::claim(out.to_owned(), recipe).await?;
     let listeners = LocalServices::bind(recipe, ports).await?;
-    let model = roles::load(&files)?;
+    let [sampler, model] = Model::for_run(&files, recipe)?;
     let mut services =
-        LocalServices::start(recipe, listeners, &folder.queue(), &model, workers).await?;
+        LocalServices::start(recipe, listeners, &folder.queue(), &sampler, workers).await?;
     let (server, stop) = (services.server.clone(), stop_on_signal()?);
     if recipe.environments.values().any(|options| options.asks_for_feedback()) {
         let (listener, stop) = (Listener::join(server.clone(), terminal).await?, stop.clone());
@@ -118,7 +125,7 @@ fn trainer_of(
         course: recipe.course.clone(),
         restore,
     };
-    Trainer::new(model, config)
+    model.trainer(config)
 }
 
 fn conclude(summary: &Summary, out: &Path, start: Instant, terminal: &Terminal) -> ExitCode {

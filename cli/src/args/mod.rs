@@ -1,0 +1,119 @@
+//! The command line.
+
+mod common;
+mod measure;
+mod serve;
+mod train;
+
+use std::num::NonZeroU16;
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+
+pub(crate) use self::common::*;
+pub(crate) use self::measure::*;
+pub(crate) use self::serve::*;
+pub(crate) use self::train::*;
+
+pub(crate) const ATROPOS_ADDRESS: &str = "127.0.0.1:8000";
+pub(crate) const OPENAI_ADDRESS: &str = "127.0.0.1:9001";
+pub(crate) const GROUPS_PER_WORKER: NonZeroU16 = NonZeroU16::new(32).unwrap();
+
+/// Reinforcement-learning post-training for language models.
+#[derive(Parser)]
+#[command(name = "rollcage", version)]
+pub(crate) struct Args {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+    #[command(flatten)]
+    pub(crate) output: Output,
+    /// Compute threads [default: one for each core]
+    #[arg(long, global = true, env = "ROLLCAGE_THREADS")]
+    pub(crate) threads: Option<NonZeroU16>,
+    /// Vector instructions: avx512, avx2, neon or portable [default: the best available]
+    #[arg(long, global = true, env = "ROLLCAGE_SIMD")]
+    pub(crate) simd: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Run the whole training loop in this process; run it again to resume
+    Run(WholeLoop),
+    /// Evaluate the base model, or an adapter, on a recipe's held-out items
+    Eval(Eval),
+    /// Search for proofs of a recipe's held-out problems, or else of its training ones, and train nothing
+    Search(Eval),
+    #[command(flatten)]
+    Tools(crate::commands::tools::Command),
+    /// Show runs, finished or not, in a browser
+    Dashboard(crate::commands::dashboard::Args),
+    /// Keep the queue of scored groups and the published weights
+    RolloutServer(RolloutServer),
+    /// Sample from a model, following the trainer's weights
+    InferenceWorker(InferenceWorker),
+    /// Run the environments that are registered on a rollout server
+    EnvHost(EnvHost),
+    /// Train on the groups in a rollout server's queue
+    Trainer(Trainer),
+    /// Show a rollout server's roles, versions and counts
+    Status(Server),
+    /// Time training steps on a reference workload
+    Bench(Bench),
+    /// Check this machine, and every kernel against its plain reference
+    Doctor(Doctor),
+    /// Run a program with no network, no files but its own, and limits on what it uses
+    Sandbox(crate::commands::sandbox::Args),
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Overrides {
+    /// Change one key of the recipe; an empty VALUE restores its default [env: ROLLCAGE_SET, one a line]
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+impl Overrides {
+    /// Those from the environment come first, so the command line wins.
+    pub(crate) fn all(&self) -> Vec<String> {
+        let inherited = std::env::var("ROLLCAGE_SET").unwrap_or_default();
+        inherited
+            .lines()
+            .filter(|line| !line.trim().is_empty())
+            .map(str::to_owned)
+            .chain(self.set.clone())
+            .collect()
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct RecipeChoice {
+    /// A TOML file, or a built-in recipe such as `quickstart`
+    #[arg(env = "ROLLCAGE_RECIPE")]
+    pub(crate) recipe: String,
+    #[command(flatten)]
+    pub(crate) overrides: Overrides,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Server {
+    /// The rollout server's gRPC address
+    #[arg(
+        long,
+        value_name = "URL",
+        env = "ROLLCAGE_SERVER",
+        default_value = "http://127.0.0.1:50051"
+    )]
+    pub(crate) server: String,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Eval {
+    #[command(flatten)]
+    pub(crate) recipe: RecipeChoice,
+    /// A PEFT adapter, such as a run's adapter/
+    #[arg(long, value_name = "DIR", env = "ROLLCAGE_ADAPTER")]
+    pub(crate) adapter: Option<PathBuf>,
+    /// An empty folder for the samples and the metrics
+    #[arg(long, value_name = "DIR")]
+    pub(crate) out: Option<PathBuf>,
+}

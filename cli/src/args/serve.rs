@@ -1,0 +1,89 @@
+//! The arguments of the long-lived roles.
+
+use std::net::SocketAddr;
+use std::num::{NonZeroU16, NonZeroU32};
+use std::path::PathBuf;
+
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
+use rollcage_inference_worker::WorkerSettings;
+use rollcage_model::Device;
+use rollcage_rollout_server::QueueSettings;
+
+use super::{ATROPOS_ADDRESS, GROUPS_PER_WORKER, OPENAI_ADDRESS, Server};
+
+#[derive(clap::Args)]
+pub(crate) struct RolloutServer {
+    /// Where to serve gRPC
+    #[arg(long, value_name = "ADDR", env = "ROLLCAGE_GRPC", default_value = "127.0.0.1:50051")]
+    pub(crate) grpc: SocketAddr,
+    /// Where to serve the Atropos routes and GET /health
+    #[arg(long, value_name = "ADDR", env = "ROLLCAGE_HTTP", default_value = ATROPOS_ADDRESS)]
+    pub(crate) http: SocketAddr,
+    /// The folder that holds the weights and, without --redis, the queue
+    #[arg(long, value_name = "DIR", env = "ROLLCAGE_DATA", default_value = "rollcage-queue")]
+    pub(crate) data: PathBuf,
+    /// Keep the queue in Redis: redis://, rediss:// or redis+sentinel://HOSTS/MASTER
+    #[arg(long, value_name = "URL", env = "ROLLCAGE_REDIS", hide_env_values = true)]
+    pub(crate) redis: Option<String>,
+    /// The run's name in Redis, which may hold many [default: default]
+    #[arg(long, value_name = "NAME", env = "ROLLCAGE_NAMESPACE", requires = "redis")]
+    pub(crate) namespace: Option<String>,
+    /// Room for the batches that no checkpoint contains yet
+    #[arg(long, env = "ROLLCAGE_BUDGET_MIB", default_value_t = QueueSettings::default().budget_mib)]
+    pub(crate) budget_mib: NonZeroU32,
+    /// The longest that one rollout may take
+    #[arg(long, env = "ROLLCAGE_ROLLOUT_TIMEOUT_SECONDS", default_value_t = QueueSettings::default().rollout_timeout_seconds)]
+    pub(crate) rollout_timeout_seconds: NonZeroU32,
+    /// A host, a worker or an environment that is silent for this long is taken for dead
+    #[arg(long, env = "ROLLCAGE_SILENCE_SECONDS", default_value_t = QueueSettings::default().silence_seconds)]
+    pub(crate) silence_seconds: NonZeroU32,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct InferenceWorker {
+    /// A name on the Hugging Face hub, or a folder
+    #[arg(long, env = "ROLLCAGE_MODEL")]
+    pub(crate) model: String,
+    /// auto, cpu, cuda, cuda:N or wgpu
+    #[arg(long, env = "ROLLCAGE_DEVICE", default_value = "auto")]
+    pub(crate) device: Device,
+    /// A PEFT adapter to serve until the trainer publishes weights
+    #[arg(long, value_name = "DIR", env = "ROLLCAGE_ADAPTER")]
+    pub(crate) adapter: Option<PathBuf>,
+    /// Where to serve gRPC
+    #[arg(long, value_name = "ADDR", env = "ROLLCAGE_GRPC", default_value = "127.0.0.1:50052")]
+    pub(crate) grpc: SocketAddr,
+    /// Where to serve the OpenAI-style routes and GET /health
+    #[arg(long, value_name = "ADDR", env = "ROLLCAGE_HTTP", default_value = OPENAI_ADDRESS)]
+    pub(crate) http: SocketAddr,
+    /// The folder under which the LoRA routes may read adapters
+    #[arg(long, value_name = "DIR", env = "ROLLCAGE_ADAPTER_ROOT", default_value = ".")]
+    pub(crate) adapter_root: PathBuf,
+    /// The rollout server to join and take weights from
+    #[arg(long, value_name = "URL", env = "ROLLCAGE_SERVER")]
+    pub(crate) server: Option<String>,
+    /// Serve as a teacher, a target or a judge: keep these weights, whatever the trainer publishes
+    #[arg(long, env = "ROLLCAGE_FROZEN", value_parser = BoolishValueParser::new())]
+    pub(crate) frozen: bool,
+    /// The frozen model as the recipe names it [default: MODEL, or MODEL+ADAPTER]
+    #[arg(long, value_name = "NAME", env = "ROLLCAGE_POOL", requires = "frozen", value_parser = NonEmptyStringValueParser::new())]
+    pub(crate) pool: Option<String>,
+    /// Where environment hosts reach this worker [default: the --grpc address]
+    #[arg(long, value_name = "URL", env = "ROLLCAGE_ADVERTISE")]
+    pub(crate) advertise: Option<String>,
+    /// Memory for keys and values; work that does not fit waits its turn
+    #[arg(long, env = "ROLLCAGE_KV_CACHE_MIB", default_value_t = WorkerSettings::default().kv_cache_mib)]
+    pub(crate) kv_cache_mib: NonZeroU32,
+    /// The most tokens in one pass through the model
+    #[arg(long, env = "ROLLCAGE_BATCH_TOKENS", default_value_t = WorkerSettings::default().batch_tokens)]
+    pub(crate) batch_tokens: NonZeroU32,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct EnvHost {
+    #[command(flatten)]
+    pub(crate) server: Server,
+    /// Rollouts in flight for each inference worker
+    #[arg(long, env = "ROLLCAGE_GROUPS_PER_WORKER", default_value_t = GROUPS_PER_WORKER)]
+    pub(crate) groups_per_worker: NonZeroU16,
+}

@@ -1,0 +1,111 @@
+//! Running the three services inside this process.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::Path;
+
+use anyhow::{Result, anyhow};
+use rollcage_inference_worker::HttpSettings;
+use rollcage_proto::client::Server;
+use rollcage_proto::server::{Listeners, ServeError};
+use rollcage_proto::v1::OutsideSource;
+use rollcage_rollout_server::RolloutServer;
+use tokio::task::JoinSet;
+
+use crate::args::{ATROPOS_ADDRESS, GROUPS_PER_WORKER, OPENAI_ADDRESS, Ports};
+use crate::devices::Model;
+use crate::recipe::Recipe;
+use crate::roles::{FrozenParts, WorkerParts, host};
+
+/// A rollout server, workers and a host on loopback ports. They stop when this is dropped.
+pub(crate) struct LocalServices {
+    pub(crate) server: Server,
+    tasks: JoinSet<Result<()>>,
+}
+
+impl LocalServices {
+    /// The server's ports, and the worker's.
+    pub(crate) async fn bind(recipe: &Recipe, ports: Ports) -> Result<[Listeners; 2]> {
+        let any = SocketAddr::from(([127, 0, 0, 1], 0));
+        let usual =
+            |address: &str| if recipe.outside.is_empty() { Ok(any) } else { address.parse() };
+        let server = Listeners::bind(
+            ports.grpc.unwrap_or(any),
+            ports.http.unwrap_or(usual(ATROPOS_ADDRESS)?),
+        )
+        .await?;
+        let worker =
+            Listeners::bind(any, ports.worker_http.unwrap_or(usual(OPENAI_ADDRESS)?)).await;
+        let worker = worker.map_err(|error| match error {
+            ServeError::Bind { address, cause, .. } => {
+                ServeError::Bind { address, flag: "worker-http", cause }
+            }
+            error => error,
+        })?;
+        if ports.grpc.is_some() {
+            tracing::info!("gRPC at {}", server.grpc_url());
+        }
+        for OutsideSource { name, .. } in &recipe.outside {
+            let (model, server, worker) =
+                (&recipe.model.name, server.http_address, worker.http_address);
+            tracing::info!(
+                "start the Atropos environment for `{name}` with: --env.wandb_name {name} \
+                 --env.rollout_server_url http://{server} --env.tokenizer_name {model} \
+                 --openai.base_url http://{worker}/v1 --openai.server_type vllm \
+                 --openai.tokenizer_name {model} --slurm false"
+            );
+        }
+        Ok([server, worker])
+    }
+
+    pub(crate) async fn start(
+        recipe: &Recipe,
+        [server_ports, worker_ports]: [Listeners; 2],
+        queue: &Path,
+        model: &Model,
+        (worker, frozen): (WorkerParts, FrozenParts),
+    ) -> Result<Self> {
+        let (server, worker_url) =
+            (Server::new(&server_ports.grpc_url())?, worker_ports.grpc_url());
+        let http = HttpSettings { model_name: recipe.model.name.clone(), adapter_root: None };
+        let (rollout_server, host_server) =
+            (RolloutServer::open(queue, recipe.queue)?, server.clone());
+        let worker = worker.build(model.clone(), Some(server.clone()))?;
+        let mut tasks = JoinSet::new();
+        tasks.spawn(async move { Ok(rollout_server.serve(server_ports).await?) });
+        tasks.spawn(async move { Ok(worker.serve(worker_ports, worker_url, http).await?) });
+        let mut loaded = BTreeMap::from([(recipe.model.name.clone(), model.clone())]);
+        for (frozen, files, parts) in frozen.0 {
+            let base = loaded
+                .get(&frozen.name)
+                .cloned()
+                .map_or_else(|| Model::for_worker(&files, recipe.worker_settings()), Ok)?;
+            loaded.insert(frozen.name.clone(), base.clone());
+            let (worker, ports) = (
+                parts.build(base, Some(server.clone()))?.frozen(frozen.pool()),
+                Listeners::any().await?,
+            );
+            let (url, http) =
+                (ports.grpc_url(), HttpSettings { model_name: frozen.name, adapter_root: None });
+            tasks.spawn(async move { Ok(worker.serve(ports, url, http).await?) });
+        }
+        tasks.spawn(host(host_server, GROUPS_PER_WORKER.get(), None));
+        Ok(Self { server, tasks })
+    }
+
+    pub(crate) fn add(&mut self, service: impl Future<Output = Result<()>> + Send + 'static) {
+        self.tasks.spawn(service);
+    }
+
+    /// Runs `work`, unless a service ends first.
+    pub(crate) async fn supervise<T>(
+        &mut self,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        tokio::select! {
+            biased;
+            outcome = work => outcome,
+            Some(ended) = self.tasks.join_next() => ended?.and(Err(anyhow!("a service stopped unexpectedly"))),
+        }
+    }
+}

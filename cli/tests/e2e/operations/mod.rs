@@ -1,0 +1,1 @@
+//! Access, object stores, traces and metrics.

@@ -1,0 +1,1 @@
+//! Several trainer ranks, and supervised processes.

@@ -1,0 +1,1 @@
+//! Writes a model with an adapter folded into its weights.
