@@ -1,13 +1,16 @@
 //! What `config.json` says about a model's shape.
 
+mod random;
+
 use std::path::Path;
 
 use rollcage_kernels::Heads;
 use serde::Deserialize;
 use serde_json::Value;
 
+pub(crate) use self::random::{RANDOM_WEIGHTS, random_tensor};
 use crate::rope::{Rope, RopeConfig};
-use crate::{Error, files};
+use crate::{Error, Module, files};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Architecture {
@@ -104,9 +107,22 @@ impl Architecture {
         })
     }
 
-    /// Bytes of KV cache that one token takes, over all layers.
+    /// Bytes of KV cache that one token takes, over all layers, in f32.
     pub fn kv_bytes_per_token(&self) -> usize {
         self.layers * 2 * self.heads.key_value * self.heads.dim * size_of::<f32>()
+    }
+
+    /// The weights of the blocks' linear layers, and those of the head.
+    pub fn matrix_parameters(&self) -> [usize; 2] {
+        let block: usize =
+            Module::ALL.iter().map(|m| m.shape(self).iter().product::<usize>()).sum();
+        [self.layers * block, self.vocab_size * self.hidden_size]
+    }
+
+    /// All weights but the norms' and the biases.
+    pub fn parameters(&self) -> usize {
+        let [blocks, head] = self.matrix_parameters();
+        blocks + head * if self.tied_head { 1 } else { 2 }
     }
 }
 

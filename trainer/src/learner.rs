@@ -49,6 +49,10 @@ pub(crate) trait Learner: Send {
     );
     /// Forgets the pending gradient, and returns it.
     fn take_gradient(&mut self) -> Option<Vec<f32>>;
+    /// Replaces the pending gradient.
+    fn set_gradient(&mut self, gradient: Vec<f32>);
+    /// Leaves the optimizer's state as it is.
+    fn set_parameters(&mut self, parameters: Vec<f32>);
     /// Clips and applies the pending gradient, and returns its norm before clipping. Changes
     /// nothing, and returns `None`, if the gradient or the new weights are not finite.
     fn update(&mut self, rate: f64) -> Option<f64>;
@@ -303,6 +307,14 @@ impl<K: Kernels> Learner for DeviceLearner<K> {
 
     fn take_gradient(&mut self) -> Option<Vec<f32>> {
         self.gradient.take().map(floats)
+    }
+
+    fn set_gradient(&mut self, gradient: Vec<f32>) {
+        self.gradient = Some(vector(gradient, self.model.device()));
+    }
+
+    fn set_parameters(&mut self, parameters: Vec<f32>) {
+        self.parameters = vector(parameters, self.model.device());
     }
 
     fn update(&mut self, rate: f64) -> Option<f64> {

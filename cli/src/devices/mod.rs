@@ -6,7 +6,7 @@ use anyhow::Result;
 use rollcage_inference_worker::{InferenceWorker, WorkerSettings};
 use rollcage_kernels::Kernels;
 use rollcage_kernels::cpu::Cpu;
-use rollcage_model::{Adapter, Architecture, ModelFiles, Tokenizer, Transformer};
+use rollcage_model::{Adapter, Architecture, Device, ModelFiles, Tokenizer, Transformer};
 use rollcage_proto::client::Server;
 use rollcage_trainer::{Trainer, TrainerConfig};
 use tokio::task::block_in_place;
@@ -20,6 +20,16 @@ pub(crate) struct Model(Arc<Transformer<Cpu>>);
 /// The memory plan of a whole run, in words, or an error if it cannot fit. It loads no weights.
 pub(crate) fn memory_plan(recipe: &Recipe, _files: &ModelFiles) -> Result<String> {
     Ok(format!("KV cache {} MiB", recipe.worker.kv_cache_mib))
+}
+
+/// What `device` means on this machine. It is never `Auto`.
+pub(crate) fn resolve(device: Device) -> Result<Device> {
+    Ok(if device == Device::Auto { Device::Cpu } else { device })
+}
+
+/// The NVIDIA GPUs that this build can use.
+pub(crate) fn cuda_devices() -> u16 {
+    0
 }
 
 impl Model {

@@ -1,0 +1,78 @@
+//! Models with random weights, for checks and benchmarks that must need no download.
+
+use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::Path;
+
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+use serde_json::{Value, json};
+
+use crate::files::CONFIG;
+use crate::{Error, ModelFiles};
+
+/// A model's folder that has this file has no weights of its own.
+pub(crate) const RANDOM_WEIGHTS: &str = "random-weights";
+
+/// Name, family, then layers, hidden size, MLP size, query heads, key heads, head size, vocabulary.
+const SHAPES: [(&str, &str, [usize; 7]); 4] = [
+    ("tiny", "qwen3", [2, 64, 128, 4, 2, 32, 704]),
+    ("SmolLM2-135M", "llama", [30, 576, 1536, 9, 3, 64, 49_152]),
+    ("Qwen3-0.6B", "qwen3", [28, 1024, 3072, 16, 8, 128, 151_936]),
+    ("Qwen3-4B", "qwen3", [36, 2560, 9728, 32, 8, 128, 151_936]),
+];
+
+/// Keeps the variance of a layer's input, and is exact in bf16, as most checkpoints are.
+pub(crate) fn random_tensor(name: &str, shape: &[usize]) -> Vec<f32> {
+    let &[outputs, inputs] = shape else { return vec![1.0; shape.iter().product()] };
+    let mut seed = DefaultHasher::new();
+    name.hash(&mut seed);
+    let (mut random, width) =
+        (SmallRng::seed_from_u64(seed.finish()), (12.0 / inputs as f32).sqrt());
+    let draw = |_| f32::from_bits(((random.random::<f32>() - 0.5) * width).to_bits() & 0xffff_0000);
+    (0..outputs * inputs).map(draw).collect()
+}
+
+/// Each word is one token: its first two letters.
+fn tokenizer() -> Value {
+    let pairs = ('a'..='z').flat_map(|a| ('a'..='z').map(move |b| format!("{a}{b}")));
+    let vocab = pairs.chain(["?".to_owned()]).zip(0..).map(|(token, id)| (token, json!(id)));
+    json!({
+        "normalizer": {"type": "Replace", "pattern": {"Regex": r"(?<=\w\w)\w+"}, "content": ""},
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": {"type": "WordLevel", "unk_token": "?", "vocab": Value::Object(vocab.collect())},
+    })
+}
+
+impl ModelFiles {
+    /// The shapes that [`Self::random`] knows.
+    pub fn random_shapes() -> [&'static str; SHAPES.len()] {
+        SHAPES.map(|shape| shape.0)
+    }
+
+    /// Describes a model of the named shape in `folder`. Its weights are made up as they load.
+    pub fn random(shape: &str, folder: &Path) -> Result<Self, Error> {
+        let known = SHAPES.into_iter().find(|known| known.0.eq_ignore_ascii_case(shape));
+        let (_, family, [layers, hidden, mlp, query, key_value, dim, vocab]) =
+            known.ok_or_else(|| Error::file(Path::new(shape), "no model has this shape"))?;
+        let config = json!({
+            "model_type": family,
+            "num_hidden_layers": layers,
+            "hidden_size": hidden,
+            "intermediate_size": mlp,
+            "num_attention_heads": query,
+            "num_key_value_heads": key_value,
+            "head_dim": dim,
+            "vocab_size": vocab,
+            "max_position_embeddings": 32_768,
+            "tie_word_embeddings": true,
+        });
+        for (name, json) in
+            [(CONFIG, config), ("tokenizer.json", tokenizer()), (RANDOM_WEIGHTS, json!({}))]
+        {
+            let path = folder.join(name);
+            fs::write(&path, json.to_string()).map_err(|error| Error::file(&path, error))?;
+        }
+        Self::open(folder)
+    }
+}
