@@ -22,7 +22,7 @@ const MAX_ANSWER_BYTES: u64 = 1 << 16;
 /// The second is with a new process.
 const ATTEMPTS: usize = 2;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(untagged, expecting = "it must be a string or a list of strings")]
 enum CommandLine {
     Text(String),
