@@ -15,6 +15,12 @@ pub struct WriteError {
     cause: io::Error,
 }
 
+impl WriteError {
+    pub(crate) fn new(path: &Path, cause: io::Error) -> Self {
+        Self { path: path.to_owned(), cause }
+    }
+}
+
 /// Replaces a file at once, so that a reader never sees half of it.
 pub fn replace_file(path: &Path, text: &str) -> Result<(), WriteError> {
     let partial = path.with_added_extension("partial");

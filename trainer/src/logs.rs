@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use rollcage_proto::v1::ticket_result::Outcome;
 use rollcage_proto::v1::{TicketResult, Version};
-use rollcage_telemetry::{JsonLines, Metrics, WriteError, replace_file};
+use rollcage_telemetry::{EventFiles, JsonLines, Metrics, WriteError, replace_file};
 use serde_json::{Map, Value, json};
 
 use crate::Split;
@@ -19,6 +19,7 @@ const ROUNDS: &str = "rounds.jsonl";
 pub(crate) struct Logs {
     folder: PathBuf,
     open: BTreeMap<&'static str, JsonLines>,
+    events: EventFiles,
 }
 
 /// A host chooses the name, so it must not lead anywhere.
@@ -41,7 +42,11 @@ impl Logs {
                 JsonLines::open(&folder.join(file), lengths.get(file).copied().unwrap_or(0))?,
             ))
         };
-        Ok(Self { folder: folder.to_owned(), open: files.map(open).collect::<Result<_, _>>()? })
+        Ok(Self {
+            folder: folder.to_owned(),
+            open: files.map(open).collect::<Result<_, _>>()?,
+            events: EventFiles::open(folder, lengths)?,
+        })
     }
 
     fn write(&mut self, file: &str, step: u64, row: Map<String, Value>) -> Result<(), WriteError> {
@@ -59,9 +64,15 @@ impl Logs {
         for (result, report) in
             results.into_iter().filter_map(|result| Some((result, result.report()?)))
         {
-            for json in &report.samples_json {
-                let mut row =
-                    Map::from_iter([("environment".to_owned(), Value::from(&*result.environment))]);
+            for (index, json) in report.samples_json.iter().enumerate() {
+                let mut row = Map::new();
+                row.insert("environment".into(), result.environment.as_str().into());
+                row.insert("group".into(), result.number.into());
+                // These cover the replies that are not logged too.
+                if index == 0 {
+                    row.insert("group_scores".into(), report.scores.as_slice().into());
+                    row.insert("group_truncated".into(), report.truncated.into());
+                }
                 row.extend(serde_json::from_str::<Map<_, _>>(json).unwrap_or_default());
                 self.write(samples, step, row)?;
             }
@@ -74,6 +85,7 @@ impl Logs {
                 )?;
             }
         }
+        self.events.append(step, split == Split::Train, metrics)?;
         self.open.get_mut(METRICS).map_or(Ok(()), |log| log.append_metrics(step, metrics))
     }
 
@@ -105,6 +117,10 @@ impl Logs {
 
     /// Makes the logs durable, and returns their lengths.
     pub(crate) fn sync(&mut self) -> Result<BTreeMap<String, u64>, WriteError> {
-        self.open.iter_mut().map(|(&file, log)| Ok((file.to_owned(), log.sync()?))).collect()
+        let mut lengths = self.events.sync()?;
+        for (&file, log) in &mut self.open {
+            lengths.insert(file.to_owned(), log.sync()?);
+        }
+        Ok(lengths)
     }
 }

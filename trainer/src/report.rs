@@ -39,6 +39,9 @@ impl Evaluation {
         results: &[TicketResult],
     ) -> Self {
         let mut metrics = own_metrics(Split::Eval, environments, results);
+        for (name, own) in Tally(results).by_environment().filter(|_| environments.len() > 1) {
+            metrics.entry(format!("{name}/eval/reward")).or_insert(own.mean_reward());
+        }
         let tally = Tally(results);
         let unscored =
             results.len() - tally.reports().filter(|report| !report.scores.is_empty()).count();
@@ -63,14 +66,13 @@ fn own_metrics(
     results: &[TicketResult],
 ) -> Metrics {
     let mut metrics = Metrics::new();
-    for own in results.chunk_by(|a, b| a.environment == b.environment) {
-        let name = &own[0].environment;
+    for (name, own) in Tally(results).by_environment() {
         let prefix = if environments.len() > 1 { format!("{name}/") } else { String::new() };
-        for entry in environments.iter().filter(|entry| entry.environment.name == *name) {
+        for entry in environments.iter().filter(|entry| entry.environment.name == name) {
             metrics.extend(
-                (entry.summarise)(split, own)
+                (entry.summarise)(split, own.0)
                     .into_iter()
-                    .chain(Tally(own).teacher_metrics(split))
+                    .chain(own.teacher_metrics(split))
                     .map(|(key, value)| (format!("{prefix}{key}"), value)),
             );
         }
@@ -83,8 +85,8 @@ pub(crate) fn logged<'a>(
     environments: &'a [EnvironmentEntry],
     results: &'a [TicketResult],
 ) -> impl Iterator<Item = &'a TicketResult> {
-    results.chunk_by(|a, b| a.environment == b.environment).flat_map(|own| {
-        let entry = environments.iter().find(|entry| entry.environment.name == own[0].environment);
+    Tally(results).by_environment().flat_map(|(name, Tally(own))| {
+        let entry = environments.iter().find(|entry| entry.environment.name == name);
         &own[own.len().saturating_sub(entry.map_or(0, |entry| entry.logged_groups))..]
     })
 }
@@ -96,6 +98,11 @@ pub(crate) struct Tally<'a>(pub(crate) &'a [TicketResult]);
 impl<'a> Tally<'a> {
     pub(crate) fn reports(self) -> impl Iterator<Item = &'a Report> {
         self.0.iter().filter_map(TicketResult::report)
+    }
+
+    fn by_environment(self) -> impl Iterator<Item = (&'a str, Self)> {
+        let chunks = self.0.chunk_by(|a, b| a.environment == b.environment);
+        chunks.map(|own| (own[0].environment.as_str(), Self(own)))
     }
 
     fn sum(self, value: impl Fn(&Report) -> f64) -> f64 {
@@ -170,11 +177,9 @@ impl<'a> Tally<'a> {
         ];
         let mut metrics = own_metrics(Split::Train, environments, self.0);
         metrics.extend(self.teacher_metrics(Split::Train));
-        let by_environment = self.0.chunk_by(|a, b| a.environment == b.environment);
-        for own in by_environment.filter(|_| environments.len() > 1) {
-            let name = &own[0].environment;
-            metrics.insert(format!("{name}/train/reward"), Tally(own).mean_reward());
-            metrics.insert(format!("{name}/groups/trained"), Tally(own).count(Outcome::Filled));
+        for (name, own) in self.by_environment().filter(|_| environments.len() > 1) {
+            metrics.insert(format!("{name}/train/reward"), own.mean_reward());
+            metrics.insert(format!("{name}/groups/trained"), own.count(Outcome::Filled));
         }
         metrics.extend(common.map(|(name, value)| (name.to_owned(), value)));
         metrics
