@@ -1,12 +1,22 @@
-//! The web pages that show runs.
+//! Shows run folders, finished or not: as web pages, and in Weights & Biases. It only reads them.
+//!
+//! - `runs` finds the folders; `tail` follows a log, and `history` keeps the metrics that it read.
+//! - `warnings` and `plot` turn metrics into advice and charts.
+//! - `groups` searches the samples, whose rows `sample` interprets.
+//! - `routes` serves all that to the page in `web/`; `wandb` sends it to the official client.
 
-use std::path::PathBuf;
+mod error;
+mod groups;
+mod history;
+mod plot;
+mod routes;
+mod runs;
+mod sample;
+mod tail;
+mod wandb;
+mod warnings;
 
-use axum::Router;
-use rollcage_proto::client::Server;
-
-/// The pages for the run folders in `runs`. With `server`, they also show its roles and its queue.
-pub fn pages(runs: Vec<PathBuf>, server: Option<Server>) -> Router {
-    drop((runs, server));
-    Router::new()
-}
+pub use error::Error;
+pub use routes::pages;
+pub use runs::check_folder;
+pub use wandb::WandbMirror;

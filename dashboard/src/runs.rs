@@ -1,0 +1,209 @@
+//! Finding run folders, and keeping what has been read of those that are looked at.
+
+use std::collections::VecDeque;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use serde_json::{Value, json};
+
+use crate::Error;
+use crate::history::{History, mean};
+use crate::tail::{Tail, parse};
+use crate::warnings::warnings;
+
+pub(crate) const METRICS: &str = "metrics.jsonl";
+const MARKER: &str = "run.json";
+/// The latest run folder format that this can read.
+const FORMAT: u64 = 1;
+/// Runs in memory. The page compares up to 8.
+const MAX_OPEN: usize = 12;
+const MAX_DECISIONS: usize = 200;
+
+pub(crate) fn is_run(path: &Path) -> bool {
+    path.join(MARKER).is_file() || path.join(METRICS).is_file()
+}
+
+/// The run at `path`, or else those in the folders inside it.
+fn runs_at(path: &Path) -> Vec<PathBuf> {
+    if is_run(path) {
+        return vec![path.to_owned()];
+    }
+    let inside = fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut runs = Vec::from_iter(inside.filter(|path| is_run(path)));
+    runs.sort();
+    runs
+}
+
+/// Checks that `path` is a run folder, or has some inside it.
+pub fn check_folder(path: &Path) -> Result<(), Error> {
+    fs::read_dir(path).map_err(Error::reading(path))?;
+    if runs_at(path).is_empty() { Err(Error::NoRun(path.display().to_string())) } else { Ok(()) }
+}
+
+pub(crate) fn check_format(run: &Path) -> Result<(), Error> {
+    let marker: Value = parse(&fs::read(run.join(MARKER)).unwrap_or_default()).unwrap_or_default();
+    if marker["format"].as_u64() > Some(FORMAT) { Err(Error::Newer(run.into())) } else { Ok(()) }
+}
+
+pub(crate) fn name_of(run: &Path) -> String {
+    let full = run.canonicalize().unwrap_or_else(|_| run.to_owned());
+    run.file_name().or(full.file_name()).unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// An empty object if there is none.
+pub(crate) fn recipe_of(run: &Path) -> Value {
+    let text = fs::read_to_string(run.join("recipe.toml")).unwrap_or_default();
+    json!(text.parse::<toml::Table>().unwrap_or_default())
+}
+
+fn seconds_since_written(run: &Path) -> Option<f64> {
+    let written = fs::metadata(run.join(METRICS)).or_else(|_| fs::metadata(run.join(MARKER)));
+    Some(written.ok()?.modified().ok()?.elapsed().unwrap_or_default().as_secs_f64())
+}
+
+pub(crate) struct Run {
+    folder: PathBuf,
+    metrics: Tail,
+    rounds: Tail,
+    pub(crate) history: History,
+    /// The gate's latest.
+    decisions: VecDeque<Value>,
+}
+
+impl Run {
+    fn new(folder: PathBuf) -> Self {
+        Self {
+            metrics: Tail::new(folder.join(METRICS)),
+            rounds: Tail::new(folder.join("rounds.jsonl")),
+            history: History::default(),
+            decisions: VecDeque::new(),
+            folder,
+        }
+    }
+
+    fn catch_up(&mut self) -> Result<(), Error> {
+        check_format(&self.folder)?;
+        if self.metrics.rewind_if_cut()? {
+            self.history = History::default();
+        }
+        self.metrics.read(|line| {
+            self.history.add(line);
+            Ok(())
+        })?;
+        if self.rounds.rewind_if_cut()? {
+            self.decisions.clear();
+        }
+        self.rounds.read(|line| {
+            self.decisions.extend(parse::<Value>(line).filter(Value::is_object));
+            self.decisions.drain(..self.decisions.len().saturating_sub(MAX_DECISIONS));
+            Ok(())
+        })
+    }
+
+    /// The folder's lock would tell for sure, but trying it could turn away a run that is starting.
+    fn state(&self, silence: f64) -> &'static str {
+        let step_seconds = mean(self.history.recent("time/step_seconds"));
+        match self.history.series("time/done_share").last() {
+            Some(done) if done.value >= 1.0 => "finished",
+            _ if silence < (5.0 * step_seconds).max(60.0) => "running",
+            _ => "quiet",
+        }
+    }
+
+    pub(crate) fn summary(&self) -> Value {
+        let silence = seconds_since_written(&self.folder).unwrap_or_default();
+        json!({
+            "step": self.history.step,
+            "state": self.state(silence),
+            "silence": silence,
+            "metrics": self.history.outlines(),
+            "warnings": warnings(&self.history),
+            "decisions": self.decisions,
+            "recipe": recipe_of(&self.folder),
+        })
+    }
+}
+
+pub(crate) struct Runs {
+    roots: Vec<PathBuf>,
+    /// The one that was looked at last comes last.
+    open: Mutex<VecDeque<(PathBuf, Arc<Mutex<Run>>)>>,
+}
+
+impl Runs {
+    pub(crate) fn new(roots: Vec<PathBuf>) -> Self {
+        Self { roots, open: Mutex::default() }
+    }
+
+    /// A run is named after its folder, or by its whole path if an earlier one has that name.
+    fn find_all(&self) -> Vec<(String, PathBuf)> {
+        let mut found = Vec::<(String, PathBuf)>::new();
+        for path in self.roots.iter().flat_map(|root| runs_at(root)) {
+            let name = name_of(&path);
+            match found.iter().find(|(taken, _)| *taken == name) {
+                None => found.push((name, path)),
+                Some((_, first)) if *first == path => {}
+                Some(_) => found.push((path.display().to_string(), path)),
+            }
+        }
+        found
+    }
+
+    pub(crate) fn list(&self) -> Value {
+        let entry = |(name, path): (String, PathBuf)| json!({"name": name, "silence": seconds_since_written(&path)});
+        self.find_all().into_iter().map(entry).collect()
+    }
+
+    /// Only a name from [`Self::list`] leads to a folder.
+    pub(crate) fn folder(&self, name: &str) -> Result<PathBuf, Error> {
+        let found = self.find_all().into_iter().find(|(listed, _)| listed == name);
+        found.map(|(_, path)| path).ok_or_else(|| Error::NoRun(name.into()))
+    }
+
+    /// Reads what is new in a run, and then looks at it.
+    pub(crate) fn look<T>(&self, name: &str, look: impl FnOnce(&Run) -> T) -> Result<T, Error> {
+        let folder = self.folder(name)?;
+        let mut open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
+        let known =
+            open.iter().position(|(path, _)| *path == folder).and_then(|at| open.remove(at));
+        let run = known.map_or_else(|| Arc::new(Mutex::new(Run::new(folder.clone()))), |k| k.1);
+        if open.len() == MAX_OPEN {
+            open.pop_front();
+        }
+        open.push_back((folder, run.clone()));
+        drop(open);
+        let mut run = run.lock().unwrap_or_else(PoisonError::into_inner);
+        run.catch_up().map(|()| look(&run))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn runs_are_found_by_name_alone_and_follow_their_files() {
+        let root = tempfile::tempdir().unwrap();
+        let write = |file: &str, text: &str| {
+            let path = root.path().join(file);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        };
+        write("a/one/metrics.jsonl", "{\"step\":1,\"x\":1}\n{\"step\":2,\"x\":2}\n");
+        write("a/one/rounds.jsonl", "{\"step\":0}\n{\"step\":2}\n");
+        write("a/notes/readme", "");
+        write("b/one/run.json", "{\"format\": 2}");
+        let runs = Runs::new(["a", "a/one", "b/one", "later"].map(|p| root.path().join(p)).into());
+        let names = Vec::from_iter(runs.find_all().into_iter().map(|(name, _)| name));
+        assert_eq!(names, ["one".into(), root.path().join("b/one").display().to_string()]);
+        assert!(matches!(runs.look(&names[1], Run::summary), Err(Error::Newer(_))));
+        assert!(matches!(runs.folder("../b/one"), Err(Error::NoRun(_))));
+
+        let seen = || runs.look("one", |run| (run.history.step, run.decisions.len())).unwrap();
+        assert_eq!(seen(), (2, 2));
+        write("a/one/metrics.jsonl", "{\"step\":1,\"x\":1}\n");
+        write("a/one/rounds.jsonl", "{\"step\":0}\n");
+        assert_eq!(seen(), (1, 1));
+    }
+}

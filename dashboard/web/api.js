@@ -1,0 +1,92 @@
+// What the server answers. See routes.rs.
+
+/**
+ * @typedef {{name: string, silence: number | null}} Listed
+ * @typedef {{first: number, last: number, early: number, recent: number}} Outline
+ * @typedef {{title: string, finding: string, advice: string}} Warning
+ *
+ * @typedef {object} Decision
+ * @property {number} step
+ * @property {number} round
+ * @property {"base" | "keep" | "revert"} decision
+ * @property {number} score
+ * @property {number | null} score_error
+ * @property {number} change
+ * @property {number | null} change_error
+ * @property {number} best_score
+ *
+ * @typedef {object} Summary
+ * @property {number} step
+ * @property {"running" | "quiet" | "finished"} state
+ * @property {number} silence Seconds since its metrics last changed.
+ * @property {Record<string, Outline | undefined>} metrics
+ * @property {Warning[]} warnings
+ * @property {Decision[]} decisions
+ * @property {{model?: {name?: string}, envs?: object}} recipe
+ *
+ * @typedef {Summary & {name: string, color: string}} Run
+ * @typedef {{svg: string, edges: [number, number], points: [number, number][][]}} Drawing
+ *
+ * @typedef {{role: string, text: string}} Turn
+ * @typedef {{reward: number | null, turns: Turn[], details: Record<string, unknown>}} Reply
+ *
+ * @typedef {object} Group
+ * @property {number} step
+ * @property {string} environment
+ * @property {number | null} number
+ * @property {string} title
+ * @property {number[]} rewards
+ * @property {number} truncated
+ * @property {Turn[]} prompt
+ * @property {Reply[]} replies
+ *
+ * @typedef {object} Status
+ * @property {Record<"accepted" | "queued" | "leased" | "trained" | "dropped" | "failed_tickets", number>
+ *   & {dropped_by_reason: Record<string, number>}} counts
+ * @property {{number: number, step: number} | null} head
+ * @property {{weights: {step: number} | null} | null} committed
+ * @property {string[]} hosts
+ * @property {string[]} workers
+ * @property {{pool: string, url: string}[]} frozen_workers
+ * @property {string[]} atropos_environments
+ * @property {string} waiting_for
+ *
+ * @typedef {{name: string, state: string, problem: string}} Environment
+ * @typedef {{status: Status, environments: Environment[]} | {problem: string}} Queue
+ *
+ * @typedef {object} Answers
+ * @property {Listed[]} runs
+ * @property {Summary} run
+ * @property {Drawing} chart
+ * @property {{groups: Group[], next: number | null}} groups
+ * @property {Queue | null} queue
+ *
+ * @typedef {{runs: Run[], queue: Queue | null}} View
+ * @typedef {{node: HTMLElement, show(view: View): void}} Page
+ */
+
+/** The server has answered, and said no. */
+export class Refusal extends Error {}
+
+/**
+ * Leaves out parameters that are empty.
+ * @template {keyof Answers} Route
+ * @param {Route} route
+ * @param {Record<string, string | number | boolean | null | undefined>} parameters
+ * @returns {Promise<Answers[Route]>}
+ */
+export async function ask(route, parameters = {}) {
+  const given = Object.entries(parameters).filter(([, value]) => (value ?? "") !== "");
+  const query = new URLSearchParams(given.map(([name, value]) => [name, String(value)]));
+  // Unlike the page's base address, this one holds no password, which fetch would refuse.
+  const response = await fetch(new URL(`api/${route}?${query}`, location.origin + location.pathname));
+  if (!response.ok) throw new Refusal((await response.text()) || response.statusText);
+  return response.json();
+}
+
+/** @param {unknown} error */
+export function explain(error) {
+  return error instanceof Refusal
+    ? error.message
+    : "The server does not answer. If the run has ended, `rollcage dashboard DIR` opens its folder.";
+}
