@@ -1,6 +1,9 @@
 //! Loading a recipe, applying `--set`, and saying clearly what is wrong with it.
 
+mod checks;
+mod outline;
 mod phases;
+mod schema;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -16,6 +19,7 @@ use rollcage_trainer::{
     Course, GateSettings, GrpoSettings, OptimizerSettings, PpoSettings, RefineSettings,
     TrainSettings,
 };
+use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
@@ -46,32 +50,47 @@ const BUILT_IN: [(&str, &str); 22] = [
 ];
 
 /// A checked recipe. It serialises with every default written out.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Recipe {
+    /// Drives the adapter's start, the order of items and all sampling.
     #[serde(default)]
     pub(crate) seed: u64,
+    /// The model that is trained.
     pub(crate) model: ModelSettings,
+    /// The adapter's shape.
     #[serde(default)]
     pub(crate) lora: LoraSettings,
+    /// The steps and their batches.
     #[serde(default)]
     pub(crate) train: TrainSettings,
+    /// AdamW, after clipping by the global norm.
     #[serde(default)]
     optimizer: OptimizerSettings,
+    /// The `grpo` objective and its variants.
     #[serde(default)]
     grpo: GrpoSettings,
+    /// The `ppo` objective.
     #[serde(default)]
     ppo: PpoSettings,
+    /// With this section, new weights are kept only if they hold up on the held-out items.
     gate: Option<GateSettings>,
+    /// With this section, each round also learns from documents and from revised answers.
     refine: Option<RefineSettings>,
-    /// In the order in which they run.
+    /// Parts of the run, by name, in the order in which they run. Each may change the sections that
+    /// it names.
     #[serde(default, skip_serializing_if = "Table::is_empty")]
+    #[schemars(with = "BTreeMap<String, phases::Settings>")]
     phases: Table,
+    /// Sampling, under `rollcage run` and `rollcage eval`.
     #[serde(default)]
     pub(crate) worker: WorkerSettings,
+    /// The queue, under `rollcage run`.
     #[serde(default)]
     pub(crate) queue: QueueSettings,
+    /// The environments, by name. The name is also the `type`, unless that is set.
     #[serde(default)]
+    #[schemars(schema_with = "schema::environments")]
     envs: BTreeMap<String, Table>,
     #[serde(skip)]
     pub(crate) environments: BTreeMap<String, EnvironmentOptions>,
@@ -285,7 +304,7 @@ mod tests {
             ),
             ("envs.judge.group_size=2", "no environment type `judge`"),
             ("train.steps=many", "train.steps: invalid type"),
-            ("model.device=cuda", "expected `auto` or `cpu`"),
+            ("model.device=tpu", "`tpu` is no device"),
             ("model.name=", "the recipe has no `model.name`"),
             ("lora.rank=4096", "use at most 1024"),
             ("grpo.correction=token_mask", "unless grpo.anchor is \"trainer\""),

@@ -12,6 +12,7 @@ use serde_json::{Map, Value};
 use self::loaded::Loaded;
 use crate::data::{BUILT_IN, DataOptions, Purpose};
 use crate::environment::{Blueprint, Context, Environment};
+use crate::offline::first_items;
 use crate::options::{OptionHelp, OptionsError, Reader, section};
 use crate::records::RecordOptions;
 use crate::tasks::{self, ReadReward};
@@ -206,6 +207,13 @@ impl EnvironmentOptions {
         self.resolved.get("feedback").is_some_and(|feedback| feedback == "human")
     }
 
+    /// Whether its rewards all come from the user's own programs.
+    pub fn is_scored_by_commands(&self) -> bool {
+        let extras = self.resolved.get("extra_rewards").and_then(Value::as_object);
+        self.kind == "command"
+            && extras.into_iter().flatten().all(|(_, extra)| extra["type"] == "command")
+    }
+
     /// Whether a group of its holds one reply and nothing else to learn from, so that GRPO cannot use it.
     pub fn has_lone_replies(&self) -> bool {
         self.teacher.is_none()
@@ -244,6 +252,9 @@ impl EnvironmentOptions {
         Ok(Inspection {
             profile: environment.profile(),
             frozen_models: environment.frozen_models(),
+            notes: environment.notes().into(),
+            first_items: first_items(&*environment, Inspection::ITEMS),
+            longest_sequence: self.blueprint.longest_sequence().min(context_length),
         })
     }
 
@@ -265,4 +276,14 @@ impl EnvironmentOptions {
 pub struct Inspection {
     pub profile: Profile,
     pub frozen_models: Vec<FrozenModel>,
+    /// What the user should know about the data.
+    pub notes: Vec<String>,
+    /// As [`EnvironmentOptions::preview`] gives them.
+    pub first_items: Vec<Value>,
+    /// The most tokens in a prompt and its reply.
+    pub longest_sequence: u32,
+}
+
+impl Inspection {
+    const ITEMS: u64 = 100;
 }

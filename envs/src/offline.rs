@@ -6,11 +6,20 @@ use futures::{Stream, StreamExt, stream};
 use serde_json::Value;
 
 use crate::data::{Purpose, Row, read_file};
-use crate::environment::{Context, Scorer};
+use crate::environment::{Context, Environment, Scorer};
 use crate::{EnvironmentOptions, LoadError};
 
 /// Enough to keep every core, or a judge's endpoint, busy.
 const SCORED_AT_ONCE: usize = 256;
+
+pub(crate) fn first_items(environment: &dyn Environment, count: u64) -> Vec<Value> {
+    let (purpose, numbers) = match environment.profile() {
+        profile if profile.group_size == 0 => (Purpose::Evaluation, profile.evaluation_items),
+        _ => (Purpose::Training, count),
+    };
+    let items = (0..numbers).filter_map(|number| environment.preview(purpose, number));
+    items.take(count as usize).collect()
+}
 
 impl EnvironmentOptions {
     /// The first `count` training items of a run with seed 0, or held-out items if there are no
@@ -18,12 +27,7 @@ impl EnvironmentOptions {
     pub fn preview(&self, count: u64) -> Result<Vec<Value>, LoadError> {
         let environment = self.load(Context::new(0, u32::MAX))?;
         environment.notes().iter().for_each(|note| tracing::info!("{note}"));
-        let (purpose, numbers) = match environment.profile() {
-            profile if profile.group_size == 0 => (Purpose::Evaluation, profile.evaluation_items),
-            _ => (Purpose::Training, count),
-        };
-        let items = (0..numbers).filter_map(|number| environment.preview(purpose, number));
-        Ok(items.take(count as usize).collect())
+        Ok(first_items(&*environment, count))
     }
 
     /// For each row of `file`, which has an `item` and a `completion`, an object with `reward` in it.
@@ -41,6 +45,12 @@ impl EnvironmentOptions {
             }
         });
         Ok(scores.buffered(SCORED_AT_ONCE))
+    }
+
+    /// The reward of one reply to the `item` of a preview, as an object with `reward` in it.
+    pub async fn score_one(&self, item: &Value, completion: &str) -> Result<Value, LoadError> {
+        let row = Row::alone("the data", item.clone())?;
+        self.blueprint.scorer()?.score(&row, completion).await
     }
 
     fn case<'a>(&self, row: &'a Row) -> Result<(Row, &'a str), LoadError> {

@@ -1,5 +1,6 @@
 //! An environment's options are one flat table, read as several sections that types share.
 
+use schemars::{Schema, SchemaGenerator};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
@@ -37,11 +38,16 @@ pub struct OptionHelp {
     /// Null when there is none.
     pub default: Value,
     pub meaning: &'static str,
+    /// The values that it takes.
+    #[serde(skip)]
+    pub schema: Describe,
 }
 
+pub(crate) type Describe = fn(&mut SchemaGenerator) -> Schema;
+
 pub(crate) trait Section: Default + Serialize + DeserializeOwned {
-    /// Each option's name and meaning.
-    const OPTIONS: &[(&str, &str)];
+    /// Each option's name, meaning and type.
+    const OPTIONS: &[(&str, &str, Describe)];
 }
 
 /// Declares a [`Section`], with each option's meaning, type and default in one place.
@@ -66,7 +72,11 @@ macro_rules! section {
         }
 
         impl $crate::options::Section for $name {
-            const OPTIONS: &[(&str, &str)] = &[$((stringify!($option), concat!($($meaning),+)),)*];
+            const OPTIONS: &[(&str, &str, $crate::options::Describe)] = &[$((
+                stringify!($option),
+                concat!($($meaning),+),
+                schemars::SchemaGenerator::subschema_for::<$type>,
+            ),)*];
         }
     };
 }
@@ -96,10 +106,12 @@ impl Reader {
 
     pub(crate) fn read_over<T: Section>(&mut self, defaults: T) -> Result<T, OptionsError> {
         let mut table = json!(defaults);
-        for &(name, meaning) in T::OPTIONS {
+        for &(name, meaning, schema) in T::OPTIONS {
             let default = table[name].clone();
-            self.help.push(OptionHelp { name, default, meaning: meaning.trim() });
+            self.help.push(OptionHelp { name, default, meaning: meaning.trim(), schema });
             if let Some(value) = self.unread.shift_remove(name) {
+                let rule = "hold no password, since options are stored and shown; for a judge, use judge_key_variable";
+                self.require(name, !holds_password(&value), rule);
                 table[name] = value;
             }
         }
@@ -108,7 +120,7 @@ impl Reader {
             OptionsError::Malformed { key, problem }
         })?;
         let written = json!(section);
-        T::OPTIONS.iter().for_each(|(name, _)| self.resolve(name, written[name].clone()));
+        T::OPTIONS.iter().for_each(|(name, ..)| self.resolve(name, written[name].clone()));
         Ok(section)
     }
 
@@ -155,9 +167,38 @@ impl Reader {
     }
 }
 
+/// Whether it is an address with a password in it, or holds one.
+fn holds_password(value: &Value) -> bool {
+    match value {
+        Value::String(text) => url::Url::parse(text).is_ok_and(|url| url.password().is_some()),
+        Value::Array(values) => values.iter().any(holds_password),
+        Value::Object(table) => table.values().any(holds_password),
+        _ => false,
+    }
+}
+
 /// Whether `seconds` can be a timeout.
 pub(crate) fn is_timeout(seconds: f64) -> bool {
     seconds > 0.0 && seconds <= 86_400.0
 }
 
 pub(crate) const TIMEOUT_RULE: &str = "be above 0 and at most 86400";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::EnvironmentOptions;
+
+    #[test]
+    fn an_address_with_a_password_is_refused_and_not_repeated() {
+        let address = "http://me:hunter2@127.0.0.1:1/v1";
+        for (kind, options) in [
+            ("rubric", json!({"judge_url": address, "judge_model": "m"})),
+            ("refine", json!({"rubric": "r", "sources": [{"feed": address}]})),
+            ("math", json!({"train_dataset": address})),
+        ] {
+            let message = EnvironmentOptions::parse(kind, &options).unwrap_err().to_string();
+            assert!(message.contains("no password") && !message.contains("hunter2"), "{message}");
+        }
+    }
+}

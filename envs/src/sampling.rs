@@ -12,17 +12,17 @@ section! {
     pub(crate) struct SamplingOptions {
         /// Replies to each training item
         pub(crate) group_size: u32 = 16,
-        /// In training
+        /// The temperature of replies in training
         pub(crate) rollout_temperature: f64 = 0.8,
         /// Sample from this many of the likeliest tokens, at most 1024
         rollout_top_k: Option<u32> = None,
         /// Sample from the likeliest tokens that have this much probability, at most 1024 of them
         rollout_top_p: Option<f64> = None,
-        /// 0 is greedy
+        /// The temperature of held-out replies; 0 is greedy
         pub(crate) eval_temperature: f64 = 0.0,
         /// A reply's length in training; 0 is all the room left
         pub(crate) train_max_tokens: u32 = 4096,
-        /// The same in evaluation
+        /// A held-out reply's length
         pub(crate) eval_max_tokens: u32 = 4096,
         /// Prompt plus reply; the model's context wins if it is shorter
         pub(crate) max_token_length: u32 = 16384,

@@ -7,7 +7,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rollcage_proto::derive_seed;
 use rollcage_proto::v1::prompt::Kind;
-use rollcage_proto::v1::{Profile, Report, Sampling, Scored};
+use rollcage_proto::v1::{Profile, Report, Sampling, Scored, Trajectory};
 use serde_json::{Value, json};
 
 use crate::LoadError;
@@ -30,6 +30,8 @@ section! {
         prompt_words: u32 = 64,
         /// Every reply has exactly this many tokens
         train_max_tokens: u32 = 16,
+        /// Reward the share of even token ids, not a random number
+        learnable: bool = false,
     }
 }
 
@@ -92,7 +94,15 @@ impl Environment for Synthetic {
         let ((prompt, mut random), sampling) = (self.prompt(number), self.sampling());
         let response =
             policy.generate(Kind::Text(prompt), &sampling, self.options.group_size).await?;
-        let scores = Vec::from_iter(response.completions.iter().map(|_| Some(random.random())));
+        let scores = Vec::from_iter(response.completions.iter().map(|completion| {
+            Some(match completion.trajectory.as_ref().filter(|_| self.options.learnable) {
+                Some(Trajectory { tokens, .. }) => {
+                    tokens.iter().filter(|id| id.is_multiple_of(2)).count() as f32
+                        / tokens.len() as f32
+                }
+                None => random.random(),
+            })
+        }));
         let (group, report) = self.context.scored(response, &sampling, &scores);
         Ok(Scored { group: Some(group), report: Some(report) })
     }

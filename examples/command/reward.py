@@ -1,10 +1,22 @@
-"""Rewards a reply for naming its row's topic, and for being brief."""
+"""Scores replies for Rollcage. Change `reward`; the loop below it can stay as it is."""
 
 import json
 import sys
+from typing import Any
 
-for line in sys.stdin:
-    request = json.loads(line)
-    reply, topic = request["completion"], request["item"]["topic"]
-    on_topic, words = topic in reply.lower(), len(reply.split())
-    print(json.dumps({"reward": on_topic - words / 20, "metrics": {"words": words}}), flush=True)
+
+def reward(completion: str, item: dict[str, Any]) -> float:
+    """Higher is better. `item` is the prompt's whole row, with its columns' names in lower case.
+
+    This example pays for a short reply that finishes its sentence.
+    """
+    return completion.strip().endswith(".") - len(completion.split()) / 20
+
+
+if __name__ == "__main__":
+    # Standard output carries the answers, so anything else that is printed goes to standard error.
+    answers, sys.stdout = sys.stdout, sys.stderr
+    for line in sys.stdin:
+        request = json.loads(line)
+        score = reward(request["completion"], request["item"])
+        print(json.dumps({"reward": float(score)}), file=answers, flush=True)

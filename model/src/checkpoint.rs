@@ -1,6 +1,6 @@
 //! Reads a model's tensors one at a time, so that loading needs little more than the model's size.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -9,6 +9,7 @@ use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
+use crate::architecture::{RANDOM_WEIGHTS, random_tensor};
 use crate::{Error, files};
 
 /// The format's own limit.
@@ -19,12 +20,15 @@ pub(crate) struct Checkpoint {
     /// Each tensor's file, the offset of that file's data, and its place in the data.
     tensors: HashMap<String, (PathBuf, u64, TensorInfo)>,
     hasher: blake3::Hasher,
+    /// There are no weight files, and each tensor is made up from its name.
+    is_random: bool,
 }
 
 impl Checkpoint {
     pub(crate) fn open(folder: &Path) -> Result<Self, Error> {
         let mut tensors = HashMap::new();
-        for shard in files::shards(folder)? {
+        let is_random = folder.join(RANDOM_WEIGHTS).exists();
+        for shard in files::shards(folder)?.into_iter().filter(|_| !is_random) {
             let path = folder.join(shard);
             let (start, header) = read_header(&path).map_err(|cause| {
                 Error::file(&path, format!("{cause}; a model needs complete safetensors weights"))
@@ -33,14 +37,23 @@ impl Checkpoint {
                 tensors.insert(name, (path.clone(), start, info.clone()));
             }
         }
-        Ok(Self { folder: folder.to_owned(), tensors, hasher: blake3::Hasher::new() })
+        Ok(Self { folder: folder.to_owned(), tensors, hasher: blake3::Hasher::new(), is_random })
     }
 
     pub(crate) fn contains(&self, name: &str) -> bool {
         self.tensors.contains_key(name)
     }
 
+    /// Every tensor's shape, by name.
+    pub(crate) fn shapes(&self) -> BTreeMap<String, Vec<usize>> {
+        self.tensors.iter().map(|(name, (.., info))| (name.clone(), info.shape.clone())).collect()
+    }
+
     pub(crate) fn read(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>, Error> {
+        if self.is_random {
+            self.hasher.update(name.as_bytes());
+            return Ok(random_tensor(name, shape));
+        }
         let Some((path, start, info)) = self.tensors.get(name) else {
             return Err(Error::file(&self.folder, format!("the weights have no tensor `{name}`")));
         };

@@ -8,11 +8,24 @@ use rollcage_hub::{DownloadProgress, stays_inside};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use crate::checkpoint::Checkpoint;
 use crate::{Architecture, Error, hub};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+/// What goes with a model's weights wherever they go.
+const TOKENIZER_FILES: [&str; 9] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+];
 
 /// A model's folder, whose architecture is known to be supported.
 #[derive(Clone, Debug)]
@@ -24,10 +37,42 @@ pub struct ModelFiles {
 impl ModelFiles {
     /// `name` is a folder, or a model on the hub, which is downloaded unless it is in the cache.
     pub fn fetch(name: &str, progress: &dyn DownloadProgress) -> Result<Self, Error> {
+        Self::find(name, true, progress)
+    }
+
+    /// The same, but the weights may be absent.
+    pub fn fetch_without_weights(
+        name: &str,
+        progress: &dyn DownloadProgress,
+    ) -> Result<Self, Error> {
+        Self::find(name, false, progress)
+    }
+
+    fn find(
+        name: &str,
+        with_weights: bool,
+        progress: &dyn DownloadProgress,
+    ) -> Result<Self, Error> {
         match Path::new(name) {
             folder if folder.is_dir() => Self::open(folder),
-            _ => Self::open(&hub::snapshot(name, progress)?),
+            _ => Self::open(&hub::snapshot(name, with_weights, progress)?),
         }
+    }
+
+    /// Reads the headers of the weight files, to see that all are there and whole.
+    pub fn check_weights(&self) -> Result<(), Error> {
+        Checkpoint::open(&self.folder).map(drop)
+    }
+
+    /// Copies the tokenizer, the chat template and the stop tokens into the existing `folder`.
+    pub fn copy_tokenizer(&self, folder: &Path) -> Result<(), Error> {
+        for name in TOKENIZER_FILES.into_iter().filter(|name| self.folder.join(name).exists()) {
+            // Not `fs::copy`, which would keep the permissions of a private or read-only cache.
+            let (from, to) = (self.folder.join(name), folder.join(name));
+            let bytes = fs::read(&from).map_err(|error| Error::file(&from, error))?;
+            fs::write(&to, bytes).map_err(|error| Error::file(&to, error))?;
+        }
+        Ok(())
     }
 
     pub fn open(folder: &Path) -> Result<Self, Error> {

@@ -13,7 +13,11 @@ const TOKENIZER: &str = "tokenizer.json";
 
 /// The cached folder of `name`. A complete one is used without asking the hub, so a resumed run
 /// gets the same weights and needs no network.
-pub(crate) fn snapshot(name: &str, progress: &dyn DownloadProgress) -> Result<PathBuf, Error> {
+pub(crate) fn snapshot(
+    name: &str,
+    with_weights: bool,
+    progress: &dyn DownloadProgress,
+) -> Result<PathBuf, Error> {
     let failure = |file: &str, cause: &str| Error::Download {
         model: name.into(),
         file: file.into(),
@@ -45,8 +49,10 @@ pub(crate) fn snapshot(name: &str, progress: &dyn DownloadProgress) -> Result<Pa
     for file in OPTIONAL_FILES {
         fetch(file)?;
     }
-    files::shards(&folder)?.iter().try_for_each(|file| require(file))?;
-    repository.set_cached_commit(&commit).map_err(explain)?;
+    if with_weights {
+        files::shards(&folder)?.iter().try_for_each(|file| require(file))?;
+        repository.set_cached_commit(&commit).map_err(explain)?;
+    }
     Ok(folder)
 }
 

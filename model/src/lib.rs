@@ -22,6 +22,7 @@ pub use architecture::Architecture;
 pub use device::Device;
 pub use error::Error;
 pub use files::ModelFiles;
+pub use merge::Precision;
 pub use rollcage_hub::DownloadProgress;
 pub use settings::{LoraSettings, ModelSettings};
 pub use template::Message;

@@ -35,7 +35,7 @@ fn tensor_names(layer: usize, module: Module) -> [String; 2] {
 }
 
 /// `from` is row-major with `cols` columns.
-fn transpose(from: &[f32], cols: usize, to: &mut [f32]) {
+pub(crate) fn transpose(from: &[f32], cols: usize, to: &mut [f32]) {
     let rows = from.len() / cols;
     for (row, values) in from.chunks_exact(cols).enumerate() {
         for (out, &value) in to[row..].iter_mut().step_by(rows).zip(values) {
@@ -101,16 +101,17 @@ impl Adapter {
         Ok(())
     }
 
+    /// The model that the adapter in `folder` says it was trained on.
+    pub fn base_model_name(folder: &Path) -> Result<Option<String>, Error> {
+        let config = read_config(folder)?;
+        Ok(config.get("base_model_name_or_path").and_then(Value::as_str).map(str::to_owned))
+    }
+
     /// Reads a folder that PEFT or [`Self::save`] wrote.
     pub fn load(folder: &Path, model: &Architecture) -> Result<Self, Error> {
         let (config, tensors) = (folder.join(CONFIG), folder.join(TENSORS));
-        if !config.exists() {
-            let problem =
-                format!("there is no {CONFIG} here; give a PEFT folder, such as a run's adapter/");
-            return Err(Error::file(folder, problem));
-        }
         let settings =
-            settings_from(&files::read_json(&config)?).map_err(|why| Error::file(&config, why))?;
+            settings_from(&read_config(folder)?).map_err(|why| Error::file(&config, why))?;
         let bytes = fs::read(&tensors).map_err(|error| Error::file(&tensors, error))?;
         Self::deserialize(&bytes, model, &settings).map_err(|why| Error::file(&tensors, why))
     }
@@ -172,6 +173,14 @@ impl Adapter {
             None => Ok(Self { shape, values }),
         }
     }
+}
+
+fn read_config(folder: &Path) -> Result<Map<String, Value>, Error> {
+    files::read_optional_json(&folder.join(CONFIG))?.ok_or_else(|| {
+        let problem =
+            format!("there is no {CONFIG} here; give a PEFT folder, such as a run's adapter/");
+        Error::file(folder, problem)
+    })
 }
 
 /// Ignores unknown fields, but refuses those that change the maths.

@@ -2,16 +2,17 @@
 
 use std::num::NonZeroUsize;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Device, Module};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ModelSettings {
-    /// A hub name or a folder.
+    /// A folder, or a name on the Hugging Face hub.
     pub name: String,
-    /// A PEFT adapter to start from. Its shape replaces `[lora]`.
+    /// A PEFT folder to start from. Its shape replaces `[lora]`.
     #[serde(default)]
     pub adapter: Option<std::path::PathBuf>,
     /// `auto`, `cpu`, `cuda`, `cuda:N` or `wgpu`.
@@ -22,13 +23,16 @@ pub struct ModelSettings {
     pub chat_template_kwargs: serde_json::Map<String, serde_json::Value>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct LoraSettings {
+    /// At most 1,024.
     pub rank: NonZeroUsize,
+    /// The update is scaled by `alpha / rank`.
     pub alpha: f64,
     /// Scale by `alpha / sqrt(rank)` instead of `alpha / rank`.
     pub use_rslora: bool,
+    /// The linear layers that are adapted. The embedding and the head stay frozen.
     pub target_modules: Vec<Module>,
 }
 
@@ -46,6 +50,12 @@ impl Default for LoraSettings {
 impl LoraSettings {
     /// Beyond this an adapter is as large as the weights it adapts.
     const MAX_RANK: usize = 1024;
+
+    /// What the product of an adapter's two matrices is multiplied by.
+    pub(crate) fn scale(&self) -> f32 {
+        let rank = self.rank.get() as f64;
+        (self.alpha / if self.use_rslora { rank.sqrt() } else { rank }) as f32
+    }
 
     pub fn validate(&self) -> Result<(), String> {
         if self.rank.get() > Self::MAX_RANK {

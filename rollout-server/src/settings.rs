@@ -3,15 +3,16 @@
 use std::num::NonZeroU32;
 
 use rollcage_proto::v1::OutsideSource;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::store::Millis;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct QueueSettings {
     /// Room for the batches that no checkpoint contains yet, and as much again for outside groups
-    /// that wait for a batch.
+    /// that wait for a batch. When it is full, the trainer checkpoints early.
     pub budget_mib: NonZeroU32,
     /// The longest that one rollout may take.
     pub rollout_timeout_seconds: NonZeroU32,
@@ -58,10 +59,12 @@ impl QueueSettings {
 }
 
 /// An `[envs.NAME]` section whose groups come from outside.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct OutsideSettings {
+    /// Batches are shared among environments in proportion to this.
     weight: f64,
+    /// The least share of each batch that this environment gets, from 0 to 1.
     min_batch_allocation: f64,
     /// For groups that do not say how they were sampled.
     rollout_temperature: f64,

@@ -5,6 +5,7 @@ use std::num::NonZeroU64;
 
 use rollcage_proto::v1::TicketResult;
 use rollcage_proto::v1::ticket_result::Outcome;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Evaluation;
@@ -14,11 +15,12 @@ use crate::settings::{first_broken, is_non_negative};
 const ROUNDING: f64 = 1e-7;
 
 /// The `[gate]` section of a recipe.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct GateSettings {
     /// Steps between decisions. There is one at the end of each round as well.
     pub(crate) every: Option<NonZeroU64>,
+    /// New weights are kept if they score no more than this below the best so far.
     #[serde(alias = "eval_regress_tolerance")]
     tolerance: f64,
     /// The run stops if more than this share of the held-out items cannot be scored.

@@ -7,20 +7,26 @@ use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 use rollcage_proto::errand::Pair;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::settings::{first_broken, is_non_negative};
 
 /// The `[refine]` section of a recipe.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct RefineSettings {
-    /// `optimizer.learning_rate` unless set.
+    /// The rate for a round's pairs; `optimizer.learning_rate` unless set.
     pub(crate) sft_learning_rate: Option<f64>,
+    /// Passes over the pairs.
     pub(crate) sft_epochs: NonZeroU32,
+    /// Pairs in one update.
     pub(crate) sft_batch_size: NonZeroUsize,
+    /// The share of a kept round's pairs, best first, that later rounds train on again.
     replay_fraction: f64,
+    /// When the replay buffer holds this many, the lowest scores leave, oldest first.
     replay_max: usize,
+    /// If false, each round's pairs stay in `samples/pairs/`.
     pub(crate) discard_raw_after_distill: bool,
 }
 

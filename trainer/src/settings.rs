@@ -3,26 +3,37 @@
 use std::f64::consts::PI;
 use std::num::{NonZeroU32, NonZeroU64};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct TrainSettings {
-    /// Unless set, `sft` for environments that hold examples, and else `grpo`.
+    /// `grpo`, `ppo` or `sft`. Unless set, `sft` for environments that hold examples, and else
+    /// `grpo`.
     pub objective: Option<ObjectiveKind>,
+    /// In each phase. Fewer if an environment's `epochs` run out.
     pub steps: u64,
     /// How often the phases are gone through.
     pub rounds: NonZeroU64,
-    /// Sequences a step.
+    /// Replies a step; a multiple of every environment's group size.
     pub batch_size: u32,
-    /// How many steps old a group's weights may be. 0 is strictly on-policy.
+    /// How many steps old a group's weights may be. 0 is on-policy and repeatable; more lets
+    /// sampling overlap training.
     pub max_staleness: u64,
-    /// The updates that a batch is split into.
+    /// The updates that a batch is split into, each normalised by itself.
     pub(crate) substeps: NonZeroU32,
+    /// Tokens in one backward pass, which sets the trainer's memory. Exceeded only by one long
+    /// sequence, or up to twice a long prompt.
     pub(crate) micro_batch_tokens: NonZeroU32,
+    /// Keep only each layer's input and compute the rest twice: `always`, `never`, or `auto` for
+    /// passes over the budget.
     pub(crate) recompute: Recompute,
+    /// Steps between checkpoints.
     pub(crate) checkpoint_every: NonZeroU64,
-    /// The run ends after this many steps in a row without an update.
+    /// How many of the newest checkpoints to keep, besides those that a recovery may need.
+    pub(crate) keep_checkpoints: NonZeroU32,
+    /// After this many steps in a row with no update, the run stops and says why.
     pub(crate) max_empty_steps: NonZeroU64,
     /// A control experiment: deal each group's rewards at random, so that nothing should be learned.
     pub(crate) shuffle_rewards: bool,
@@ -30,7 +41,7 @@ pub struct TrainSettings {
     pub(crate) compute_post_kl: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ObjectiveKind {
@@ -53,6 +64,7 @@ impl Default for TrainSettings {
             micro_batch_tokens: const { NonZeroU32::new(1280).unwrap() },
             recompute: Recompute::Auto,
             checkpoint_every: const { NonZeroU64::new(10).unwrap() },
+            keep_checkpoints: NonZeroU32::MIN,
             max_empty_steps: const { NonZeroU64::new(5).unwrap() },
             shuffle_rewards: false,
         }
@@ -60,7 +72,7 @@ impl Default for TrainSettings {
 }
 
 /// When to keep only each layer's input, and compute the rest again in the backward pass.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Recompute {
     /// For micro-batches that cannot be kept within the token budget.
@@ -70,19 +82,26 @@ pub(crate) enum Recompute {
 }
 
 /// AdamW, after clipping by the global norm.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct OptimizerSettings {
+    /// Short runs on small models want more.
     pub(crate) learning_rate: f64,
+    /// As in PyTorch's AdamW.
     pub(crate) betas: [f64; 2],
+    /// As in PyTorch's AdamW.
     pub(crate) epsilon: f64,
+    /// As in PyTorch's AdamW.
     pub(crate) weight_decay: f64,
+    /// One norm over the whole adapter; `inf` turns clipping off.
     pub(crate) max_grad_norm: f64,
+    /// `constant`, `linear` or `cosine`, by updates, as in transformers.
     schedule: Schedule,
+    /// Updates over which the rate rises from 0.
     warmup_steps: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 enum Schedule {
     Constant,

@@ -27,6 +27,8 @@ pub(crate) enum Command {
     Local(local::Command),
     #[command(flatten)]
     Cluster(cluster::Command),
+    /// Print the script that completes this program's commands in a shell
+    Completions(crate::commands::tools::Completions),
 }
 
 impl Command {
@@ -34,6 +36,7 @@ impl Command {
         match self {
             Self::Local(command) => command.run(terminal).await,
             Self::Cluster(command) => command.run(terminal).await,
+            Self::Completions(args) => args.print::<Args>(),
         }
     }
 }

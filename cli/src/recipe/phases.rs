@@ -4,18 +4,19 @@ use anyhow::{Result, anyhow, bail, ensure};
 use rollcage_trainer::{
     Course, GrpoSettings, ObjectiveKind, OptimizerSettings, Phase, PpoSettings, TrainSettings,
 };
+use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::{Table, Value};
 
 use super::{Recipe, parse};
 
 const SECTIONS: [&str; 4] = ["train", "optimizer", "grpo", "ppo"];
-const OF_THE_RUN: [&str; 2] = ["rounds", "max_staleness"];
+const OF_THE_RUN: [&str; 3] = ["rounds", "max_staleness", "keep_checkpoints"];
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-struct Settings {
-    /// All of the recipe's, unless set.
+pub(super) struct Settings {
+    /// The environments that work in this phase; all of the recipe's, unless set.
     envs: Option<Vec<String>>,
     train: TrainSettings,
     optimizer: OptimizerSettings,

@@ -73,6 +73,11 @@ impl Row {
         }
     }
 
+    /// A row from no file. Messages call it `label`.
+    pub(crate) fn alone(label: &str, value: Value) -> Result<Self, LoadError> {
+        Self::new(value, &Origin::new(label, false), ("item", 1))
+    }
+
     /// The object in `column`, as a row from the same place.
     pub(crate) fn inner(&self, column: &str) -> Result<Self, LoadError> {
         match self.structured(column)?.map(Cow::into_owned) {

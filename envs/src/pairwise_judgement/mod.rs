@@ -212,6 +212,7 @@ impl Judging {
         let limit = (self.context.reply_limit(sampling) as usize)
             .min(total_limit.saturating_sub(response.prompt.len()));
 
+        let _scoring = tracing::info_span!("score");
         let (mut replies, mut observed) = (Vec::new(), Vec::new());
         for completion in &mut response.completions {
             let text = match &completion.trajectory {
@@ -330,6 +331,7 @@ impl Environment for Judging {
         for (text, verdict) in replies.into_iter().take(self.options.replies.logged_replies()) {
             let row = json!({
                 "full_text": format!("{prompt_text}{text}"),
+                "completion": text,
                 "score": reward(verdict, question.correct),
                 "ground_truth": question.correct,
                 "predicted_judgment": shown(verdict),

@@ -7,6 +7,7 @@ use std::time::Instant;
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 use rollcage_proto::v1::Trajectory;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::lexer::lex;
@@ -20,7 +21,7 @@ const FENCE: &str = "```";
 /// Selections in a row that may end at the depth limit, before the tree counts as used up.
 const MAX_DEAD_ENDS: u32 = 100_000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Feedback {
     Verifier,
@@ -28,7 +29,7 @@ pub(super) enum Feedback {
     None,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Mode {
     Tree,

@@ -29,7 +29,7 @@ section! {
     struct Own {
         /// Searches of each problem in an evaluation, and in training unless `epochs` is set
         n_iter: u64 = 10,
-        /// In evaluation too
+        /// The temperature of replies, in evaluation too
         rollout_temperature: f32 = 0.8,
         /// Sample from this many of the likeliest tokens, at most 1024
         rollout_top_k: Option<u32> = None,

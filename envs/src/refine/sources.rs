@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use html2text::render::TrivialDecorator;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use ureq::Agent;
@@ -24,7 +25,7 @@ const MAX_DEPTH: usize = 8;
 
 type Fetched<T = Vec<Chunk>> = Result<T, Box<dyn Error>>;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 enum Source {
     Path(PathBuf),

@@ -73,8 +73,7 @@ impl JudgeOptions {
         let (url, worker) = (options.judge_url.as_deref(), options.judge_worker.as_deref());
         let is_http = |url: &str| url.starts_with("http://") || url.starts_with("https://");
         // Building a client needs a runtime, which the reading of options does not have.
-        let is_grpc =
-            |url: &str| url.parse::<tonic::transport::Uri>().is_ok() && !url.starts_with("https");
+        let is_grpc = |url: &str| url.parse::<tonic::transport::Uri>().is_ok();
         for (option, holds, rule) in [
             ("judge_url", url.is_none_or(is_http), "start with http:// or https://"),
             (

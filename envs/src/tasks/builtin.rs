@@ -36,6 +36,9 @@ const FORMS: [&str; 4] =
 
 /// The things that are held out appear in no training question.
 pub(crate) fn questions() -> BuiltIn {
-    let prompts = THINGS.iter().flat_map(|thing| FORMS.map(|form| form.replace("{}", thing)));
-    BuiltIn { rows: prompts.map(|prompt| json!({"prompt": prompt})).collect(), held_out: HELD_OUT }
+    let rows = THINGS.iter().flat_map(|thing| {
+        let topic = thing.rsplit(' ').next();
+        FORMS.map(|form| json!({"prompt": form.replace("{}", thing), "topic": topic}))
+    });
+    BuiltIn { rows: rows.collect(), held_out: HELD_OUT }
 }

@@ -9,6 +9,7 @@ use rollcage_proto::FrozenModel;
 use rollcage_proto::v1::{ChatMessage, Errand};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use tracing::Instrument;
 
 use super::{Tasks, Tool};
 use crate::data::{BuiltIn, Row};
@@ -190,7 +191,8 @@ impl Sum {
 
     /// If any part has no score, neither has the sum.
     pub(super) async fn grade(&self, attempt: &Attempt<'_>) -> Result<Grade, String> {
-        let grades = try_join_all(self.0.iter().map(|part| part.reward.grade(attempt))).await?;
+        let grades = try_join_all(self.0.iter().map(|part| part.reward.grade(attempt)));
+        let grades = grades.instrument(tracing::info_span!("score")).await?;
         let mut sum = Grade { reward: 0.0, metrics: grades[0].metrics.clone() };
         for (index, (Part { name, weight, .. }, grade)) in self.0.iter().zip(&grades).enumerate() {
             sum.reward += weight * grade.reward;

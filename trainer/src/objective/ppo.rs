@@ -4,6 +4,7 @@ use std::num::NonZeroU32;
 
 use rollcage_kernels::Derivatives;
 use rollcage_proto::ValidGroup;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Example, Objective, Term, Token, all_examples, bounded, clipped_loss};
@@ -14,27 +15,35 @@ const MAX_CORRECTION: f64 = 2.0;
 /// The most that the KL's miss of its target counts for, as a share.
 const MAX_KL_MISS: f64 = 0.2;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct PpoSettings {
     /// Passes over each batch.
     pub(crate) epochs: NonZeroU32,
+    /// GAE's discount.
     gamma: f64,
+    /// GAE's trace decay.
     lambda: f64,
     /// Give the batch's advantages a mean of 0 and a variance of 1.
     whiten: bool,
+    /// The ratio is clipped below at `1 - eps_low`.
     eps_low: f64,
+    /// The ratio is clipped above at `1 + eps_high`.
     eps_high: f64,
+    /// The value loss is half the larger squared error, of the value and of the value held this
+    /// near its old one.
     value_clip: f64,
+    /// The weight of the value loss.
     value_coef: f64,
     /// The value head's rate, as a multiple of the adapter's.
     pub(crate) value_rate_multiple: f64,
+    /// A bonus on the mean entropy of the trained tokens.
     pub(crate) entropy_coef: f64,
     /// Each token pays this much for its log-probability above the reference's.
     pub(crate) beta: f64,
     /// Adapt `beta` towards this divergence for a whole reply.
     pub(crate) kl_target: Option<f64>,
-    /// In replies.
+    /// `beta` changes by at most a fifth over this many replies.
     kl_horizon: NonZeroU32,
 }
 

@@ -1,34 +1,60 @@
 //! The `[grpo]` section of a recipe.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::settings::{first_broken, is_non_negative};
 
 /// Settings that are absent take the default of the chosen `loss`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct GrpoSettings {
+    /// `clip`: PPO's clipped loss on each token's ratio. `gspo`: the same on one ratio a reply.
+    /// `cispo`: `-min(ratio, cap) * A * logprob`, with no gradient through the ratio.
+    /// `importance_sampling`: `-ratio * A`, unclipped.
     pub(super) loss: Loss,
+    /// `group_std`: `(r - mean) / (sd + 1e-4)`. `batch_std`: the same with the whole batch's `sd`.
+    /// `mean`: `r - mean`. `rloo`: `r` minus the mean of the others.
     pub(super) advantage: Advantage,
+    /// The divisor of a token's loss. `token`: all trained tokens of the step. `sequence`: replies
+    /// × its reply's length. `constant`: replies × the reply limit. Unless set, `token`, or
+    /// `sequence` for GSPO.
     aggregation: Option<Aggregation>,
+    /// The ratio is clipped below at `1 - eps_low`. Unless set, 0.2, or 3e-4 for GSPO.
     eps_low: Option<f64>,
+    /// The ratio is clipped above at `1 + eps_high`. Unless set, 0.28, or 4e-4 for GSPO.
     eps_high: Option<f64>,
-    /// An upper bound on the ratio; `inf` for none.
+    /// An upper bound on the ratio, which limits a stale token's pull. Unless set, 3 for `clip`, 5
+    /// for CISPO and else `inf`.
     cap: Option<f64>,
+    /// `sampler`: the ratio is against the sampler's probability. `trainer`: it is against the
+    /// trainer's own, and `correction` weights the loss instead. Unless set, `sampler`, or
+    /// `trainer` for GSPO.
     anchor: Option<Anchor>,
+    /// A constant weight, the trainer's probability over the sampler's, of a token or a whole
+    /// reply, clamped to its range or zero outside it: `token_truncate`, `token_mask`,
+    /// `sequence_truncate`, `sequence_mask` or `none`. Unless set, `token_truncate` under the
+    /// trainer anchor.
     correction: Option<Correction>,
+    /// That range. Unless set, `[0, 2]`.
     correction_range: Option<[f64; 2]>,
-    /// The weight of the KL penalty against the policy that the phase began with.
+    /// The weight of the penalty `exp(d) - d - 1`, where `d` is the log-probability under the
+    /// policy that the phase began with, minus the present one. Costs one more forward pass.
     pub(super) beta: f64,
+    /// Multiply the penalty by the ratio, which makes its gradient that of KL(policy‖reference).
+    /// True unless set.
     kl_times_ratio: Option<bool>,
+    /// A bonus on the mean entropy of the trained tokens.
     pub(super) entropy_coef: f64,
+    /// Replies that the limit cut off carry no loss, but stay in their group's baseline.
     pub(super) mask_truncated: bool,
-    /// Replies that run into the last this many tokens of their limit are penalised.
+    /// Within the last this many tokens of a reply's limit, its reward falls linearly.
     pub(super) overlong_buffer: u32,
+    /// How far it falls, at the limit. Unless set, 1.
     overlong_factor: Option<f64>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Loss {
     #[default]
@@ -38,7 +64,7 @@ pub(super) enum Loss {
     ImportanceSampling,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Advantage {
     #[default]
@@ -48,7 +74,7 @@ pub(super) enum Advantage {
     Rloo,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Aggregation {
     Token,
@@ -57,7 +83,7 @@ pub(super) enum Aggregation {
 }
 
 /// Whose log-probabilities the ratio is taken against.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Anchor {
     Sampler,
@@ -65,7 +91,7 @@ pub(super) enum Anchor {
 }
 
 /// A constant weight for the gap between trainer and sampler, under the trainer anchor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Correction {
     None,

@@ -1,0 +1,130 @@
+//! `rollcage run --dry-run`: all that can be checked with no weights loaded and no run's folder made.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use rollcage_envs::{EnvironmentOptions, Inspection};
+use rollcage_model::{AdapterShape, Message, ModelFiles, Tokenizer};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::fetch_without_weights;
+use crate::devices::memory_plan;
+use crate::recipe::Recipe;
+use crate::roles::WorkerParts;
+use crate::terminal::{Terminal, harmless};
+
+/// Of the first prompt, which is shown.
+const SHOWN_CHARACTERS: usize = 600;
+const TRIAL_REPLY: &str = "This is a reply.";
+
+pub(crate) async fn dry_run(recipe: &Recipe, out: &Path, terminal: &Terminal) -> Result<()> {
+    let passed = |check: &str, detail: &str| {
+        let lines = harmless(detail.trim_end()).replace('\n', &format!("\n{:10}", ""));
+        terminal.say(format!("{check:<10}{lines}"), json!({"check": check, "detail": detail}));
+    };
+    passed("recipe", &recipe.outline().join("\n"));
+
+    let files = open(&recipe.model.name, terminal)?;
+    let (tokenizer, shape) = (Tokenizer::load(&files)?, &files.architecture);
+    let (inspections, start) = recipe.check(&files)?;
+    let adapter = start.map_or_else(|| AdapterShape::new(shape, &recipe.lora), |start| start.shape);
+    let (name, context, values) = (&recipe.model.name, shape.context_length, adapter.parameters());
+    passed(
+        "model",
+        &format!("{name}: a context of {context} tokens, and {values} values to train"),
+    );
+
+    for (name, inspection) in &inspections {
+        let place = || format!("envs.{name}");
+        for note in &inspection.notes {
+            passed("data", &format!("{name}: {note}"));
+        }
+        let prompts = prompts(inspection, &tokenizer, &recipe.model.chat_template_kwargs);
+        passed("template", &format!("{name}: {}", prompts.with_context(place)?));
+        let reward = try_reward(&recipe.environments[*name], inspection).await;
+        if let Some(reward) = reward.with_context(place)? {
+            passed("reward", &format!("{name}: {reward} for the reply \"{TRIAL_REPLY}\""));
+        }
+        for frozen in &inspection.frozen_models {
+            let files = open(&frozen.name, terminal)?;
+            WorkerParts::new(&files, frozen.adapter.as_deref(), recipe.worker)?;
+            passed("model", &format!("{}: frozen, for {name}", frozen.name));
+        }
+    }
+    passed("memory", &memory_plan(recipe, &files)?);
+    passed("folder", &out.display().to_string());
+    terminal.say("\nReady. Leave out --dry-run to train.", json!({"ready": true}));
+    Ok(())
+}
+
+/// Weights that are in a folder are checked. Those on the hub are left there.
+fn open(name: &str, terminal: &Terminal) -> Result<ModelFiles> {
+    let files = fetch_without_weights(name, terminal)?;
+    if Path::new(name).is_dir() {
+        files.check_weights()?;
+    }
+    Ok(files)
+}
+
+/// An item as the policy will see it, and its length in tokens.
+fn render(
+    item: &Value,
+    tokenizer: &Tokenizer,
+    kwargs: &Map<String, Value>,
+) -> Result<(String, usize)> {
+    if let Some(text) = item["text"].as_str() {
+        return Ok((text.into(), tokenizer.encode_plain(text)?.len()));
+    }
+    let (mut messages, mut kwargs) =
+        (Vec::<Message>::deserialize(&item["messages"])?, kwargs.clone());
+    // An example to imitate ends with its reply.
+    messages.pop_if(|last| last.role == "assistant");
+    kwargs.extend(item["tools"].is_array().then(|| ("tools".into(), item["tools"].clone())));
+    let prefix = item["reply_prefix"].as_str().unwrap_or_default();
+    let text = tokenizer.render(&messages, &kwargs)? + prefix;
+    let tokens = tokenizer.encode(&text)?.len();
+    Ok((text, tokens))
+}
+
+/// Says how long the first prompts are, and shows the very first.
+fn prompts(
+    inspection: &Inspection,
+    tokenizer: &Tokenizer,
+    kwargs: &Map<String, Value>,
+) -> Result<String> {
+    let rendered = inspection.first_items.iter().map(|item| render(item, tokenizer, kwargs));
+    let (texts, mut lengths): (Vec<_>, Vec<_>) = rendered.collect::<Result<_>>()?;
+    lengths.sort_unstable();
+    let (Some(first), Some(least), Some(most)) = (texts.first(), lengths.first(), lengths.last())
+    else {
+        return Ok("there is no prompt to try".into());
+    };
+    let (count, limit) = (lengths.len(), inspection.longest_sequence as usize);
+    ensure!(
+        *least < limit,
+        "the shortest of the first {count} prompts has {least} tokens, and a prompt with its reply may have {limit}; \
+         raise max_token_length, or use shorter prompts or a model with a longer context"
+    );
+    let skipped = match lengths.iter().filter(|&&length| length >= limit).count() {
+        0 => String::new(),
+        long => {
+            format!(", and {long} leave no room for a reply within {limit} and will be skipped")
+        }
+    };
+    let more = if first.chars().count() > SHOWN_CHARACTERS { " [...]" } else { "" };
+    Ok(format!(
+        "the first {count} prompts have {least} to {most} tokens{skipped}. The first is:\n{first:.SHOWN_CHARACTERS$}{more}"
+    ))
+}
+
+/// Only the user's own program is tried: a judge would need weights, or cost money.
+async fn try_reward(options: &EnvironmentOptions, inspection: &Inspection) -> Result<Option<f64>> {
+    let first = inspection.first_items.first().filter(|_| options.is_scored_by_commands());
+    let Some(first) = first else { return Ok(None) };
+    let score = options.score_one(&first["item"], TRIAL_REPLY).await?;
+    match score["error"].as_str() {
+        Some(why) => bail!("{why}"),
+        None => Ok(score["reward"].as_f64()),
+    }
+}

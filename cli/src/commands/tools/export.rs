@@ -1,0 +1,84 @@
+//! `rollcage export`: trained weights as a folder that other tools load.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::builder::BoolishValueParser;
+use indicatif::HumanBytes;
+use rollcage_model::{Adapter, Precision};
+use serde_json::json;
+
+use super::{fetch_without_weights, model_card, trained};
+use crate::roles;
+use crate::terminal::Terminal;
+
+/// Holds the files until all are written, so that an export that was cut short cannot be loaded.
+const PARTIAL: &str = ".partial";
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    trained: trained::Choice,
+    /// A new or empty folder
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// Add the adapter to the base weights, and write a whole Hugging Face model
+    #[arg(long, env = "ROLLCAGE_MERGE", value_parser = BoolishValueParser::new())]
+    merge: bool,
+    /// Merge into bfloat16, which is half the size of float32 but rounds small updates away
+    #[arg(long, env = "ROLLCAGE_BF16", value_parser = BoolishValueParser::new(), requires = "merge")]
+    bf16: bool,
+}
+
+pub(super) fn export(args: Args, terminal: &Terminal) -> Result<()> {
+    let (trained, out) = (args.trained.find()?, &args.out);
+    let mut entries = out.read_dir().into_iter().flatten().flatten();
+    ensure!(
+        entries.all(|entry| entry.file_name() == PARTIAL),
+        "{} is not empty, and its files could be overwritten; choose another --out",
+        out.display()
+    );
+    let precision = args.merge.then_some(if args.bf16 { Precision::Bf16 } else { Precision::F32 });
+    let fetch = if args.merge { roles::fetch } else { fetch_without_weights };
+    let files = fetch(&trained.model, terminal).context("the base model (see --model)")?;
+    let adapter = Adapter::load(&trained.adapter, &files.architecture)?;
+    let card = model_card::write(&trained, adapter.shape.settings(), precision);
+
+    let bytes = fill(out, |folder| {
+        match precision {
+            Some(precision) => adapter.merge(&files, folder, precision)?,
+            None => adapter.save(folder, &trained.model)?,
+        }
+        files.copy_tokenizer(folder)?;
+        Ok(fs::write(folder.join("README.md"), card)?)
+    })?;
+    let what = if args.merge { "the merged model" } else { "a PEFT adapter" };
+    terminal.say(
+        format!(
+            "Wrote {what}, its tokenizer and a model card to {} ({}).",
+            out.display(),
+            HumanBytes(bytes)
+        ),
+        json!({"out": out.to_string_lossy(), "base_model": trained.model, "merged": args.merge, "bytes": bytes}),
+    );
+    Ok(())
+}
+
+/// Gives the size of what `write` wrote.
+fn fill(out: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<u64> {
+    let partial = out.join(PARTIAL);
+    fs::remove_dir_all(&partial).ok();
+    fs::create_dir_all(&partial)
+        .with_context(|| format!("cannot make {}; choose another --out", out.display()))?;
+    let written = write(&partial).and_then(|()| {
+        let mut bytes = 0;
+        for entry in partial.read_dir()?.collect::<Result<Vec<_>, _>>()? {
+            bytes += entry.metadata()?.len();
+            fs::rename(entry.path(), out.join(entry.file_name()))?;
+        }
+        Ok(bytes)
+    });
+    fs::remove_dir_all(&partial).ok();
+    written
+}

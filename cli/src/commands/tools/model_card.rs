@@ -1,0 +1,102 @@
+//! The README of an export, in the form that the Hugging Face hub reads.
+//!
+//! Cards get published, so this one holds none of the recipe's paths, addresses or commands.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+
+use rollcage_model::{LoraSettings, Precision};
+use serde_json::{Map, Value, json};
+
+use super::trained::{Run, Trained};
+
+/// `merged` is absent for an adapter.
+pub(super) fn write(trained: &Trained, lora: &LoraSettings, merged: Option<Precision>) -> String {
+    let folder = Path::new(&trained.model);
+    let (base, lineage) = match folder.is_dir() {
+        true => (folder.file_name().unwrap_or_default().to_string_lossy().into(), String::new()),
+        false => (trained.model.clone(), format!("base_model: {}\n", json!(trained.model))),
+    };
+    let (library, form, import, class) = match merged {
+        None => ("peft", "a LoRA adapter", "peft", "AutoPeftModelForCausalLM"),
+        Some(precision) => {
+            let form = match precision {
+                Precision::Bf16 => "merged weights, rounded to bfloat16",
+                _ => "merged weights in float32",
+            };
+            ("transformers", form, "transformers", "AutoModelForCausalLM")
+        }
+    };
+    let modules = json!(lora.target_modules).to_string().replace(['[', ']'], "");
+    let modules = modules.replace('"', "`").replace(',', ", ");
+    let (rank, alpha, version) = (lora.rank, lora.alpha, env!("CARGO_PKG_VERSION"));
+    let training = trained.run.as_ref().map(training).unwrap_or_default();
+    format!(
+        r#"---
+{lineage}library_name: {library}
+pipeline_tag: text-generation
+tags:
+  - rollcage
+  - lora
+---
+
+# {base}, post-trained
+
+This is `{base}` after training, as {form}, exported by Rollcage {version}.
+The base model's licence applies. The adapter has rank {rank} and alpha {alpha}, on {modules}.
+
+## Use
+
+In this folder:
+
+```python
+from {import} import {class}
+from transformers import PreTrainedTokenizerFast
+
+tokenizer = PreTrainedTokenizerFast.from_pretrained(".")
+model = {class}.from_pretrained(".")
+messages = [{{"role": "user", "content": "What is honey?"}}]
+prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+reply = model.generate(prompt["input_ids"], attention_mask=prompt["attention_mask"], max_new_tokens=32)
+print(tokenizer.decode(reply[0]))
+```
+{training}"#
+    )
+}
+
+fn training(Run { folder, recipe }: &Run) -> String {
+    let mut text = String::from("\n## Training\n\n");
+    for line in recipe.outline() {
+        text += &format!("- {line}\n");
+    }
+    let lines = File::open(folder.join("metrics.jsonl")).map(|file| BufReader::new(file).lines());
+    // The last line of a run that was killed may be cut short.
+    let rows = lines.into_iter().flatten().map_while(Result::ok);
+    let rows = rows.filter_map(|line| serde_json::from_str::<Map<String, Value>>(&line).ok());
+    let (mut evaluations, mut steps) = (Vec::new(), 0);
+    for row in rows {
+        steps = row.get("step").and_then(Value::as_u64).unwrap_or(steps);
+        if row.contains_key("eval/reward") {
+            evaluations.truncate(1);
+            evaluations.push(row);
+        }
+    }
+    text += &format!("\nThe run had reached step {steps}.\n");
+    let [first, last] = &evaluations[..] else { return text };
+    text += &format!(
+        "These are its first and last evaluations; the weights are from a checkpoint, which may be of another step.\n\n\
+         | held out | step {} | step {} |\n| --- | --- | --- |\n",
+        first["step"], last["step"]
+    );
+    let is_headline = |name: &&String| {
+        ["eval/reward", "eval/percent_correct", "eval/loss"].iter().any(|end| name.ends_with(end))
+    };
+    for name in last.keys().filter(is_headline) {
+        let [first, last] = [first, last].map(|row| {
+            row.get(name).and_then(Value::as_f64).map_or(String::new(), |x| format!("{x:.3}"))
+        });
+        text += &format!("| `{name}` | {first} | {last} |\n");
+    }
+    text
+}

@@ -1,0 +1,31 @@
+//! The checks of a recipe against its model and its data, which need none of the model's weights.
+
+use anyhow::{Result, anyhow};
+use rollcage_envs::Inspection;
+use rollcage_model::{Adapter, ModelFiles};
+use rollcage_rollout_server::check_batch;
+
+use super::Recipe;
+
+type Inspections<'a> = Vec<(&'a str, Inspection)>;
+
+impl Recipe {
+    /// Gives what each environment will ask of the run, and the weights that it starts from.
+    pub(crate) fn check(&self, files: &ModelFiles) -> Result<(Inspections<'_>, Option<Adapter>)> {
+        let (inspections, start) = (self.inspect(files)?, self.start(files)?);
+        for phase in &self.course.phases {
+            let working = inspections
+                .iter()
+                .filter(|(name, _)| !phase.resting.iter().any(|resting| resting == name));
+            let profiles =
+                Vec::from_iter(working.map(|(name, inspection)| (*name, inspection.profile)));
+            let place = match &phase.name[..] {
+                "" => String::new(),
+                name => format!("in phases.{name}, "),
+            };
+            check_batch(phase.train.batch_size, &profiles, self.queue)
+                .map_err(|error| anyhow!("{place}{error}"))?;
+        }
+        Ok((inspections, start))
+    }
+}
