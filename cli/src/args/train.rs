@@ -25,6 +25,9 @@ pub(crate) struct WholeLoop {
     pub(crate) run: Run,
     #[command(flatten)]
     pub(crate) ports: Ports,
+    /// Check the recipe, the data, the chat template and memory, and train nothing
+    #[arg(long, env = "ROLLCAGE_DRY_RUN", value_parser = BoolishValueParser::new())]
+    pub(crate) dry_run: bool,
 }
 
 #[derive(Clone, Copy, Default, clap::Args)]

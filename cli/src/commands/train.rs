@@ -21,8 +21,11 @@ use crate::run_folder::RunFolder;
 use crate::terminal::Terminal;
 
 pub(crate) async fn run(args: args::WholeLoop, terminal: &Terminal) -> Result<ExitCode> {
-    let args::WholeLoop { run: args, ports } = args;
+    let args::WholeLoop { run: args, ports, dry_run } = args;
     let (recipe, out, start) = prepare(&args)?;
+    if dry_run {
+        return super::tools::dry_run(&recipe, &out, terminal).await.map(|()| ExitCode::SUCCESS);
+    }
     let events = |event: Event| terminal.event(event);
     let summary = whole_loop(&recipe, &out, args.restore, ports, terminal, &events).await?;
     Ok(conclude(&summary, &out, start, terminal))
