@@ -1,0 +1,29 @@
+{{/* The keys of the recipe that roles other than the trainer need, as JSON: {"worker.batch_tokens": "768"}. */}}
+{{- define "rollcage.settings" -}}
+{{- $recipe := .Values.recipe | trimPrefix "\ufeff" | fromToml -}}
+{{- with $recipe.Error -}}
+{{- fail (printf "recipe must be a TOML file's text, as from --set-file recipe=FILE: %s" .) -}}
+{{- end -}}
+{{- $settings := dict -}}
+{{- range $section := list "model" "worker" "queue" -}}
+{{- range $key, $value := get $recipe $section | default dict -}}
+{{- $_ := set $settings (printf "%s.%s" $section $key) (toString $value) -}}
+{{- end -}}
+{{- end -}}
+{{- range .Values.recipeOverrides -}}
+{{- $assignment := splitn "=" 2 . -}}
+{{- $_ := set $settings (trim $assignment._0) (trimAll "\"'" $assignment._1) -}}
+{{- end -}}
+{{- toJson $settings -}}
+{{- end -}}
+
+{{/* (list ROOT KEY...): the variables that stand for those keys, where the recipe has them. */}}
+{{- define "rollcage.settingsEnv" -}}
+{{- $settings := include "rollcage.settings" (first .) | fromJson -}}
+{{- range $key := rest . }}
+{{- with get $settings $key }}
+- name: ROLLCAGE_{{ splitList "." $key | last | upper }}
+  value: {{ replace "_" "" . | quote }}
+{{- end }}
+{{- end }}
+{{- end -}}

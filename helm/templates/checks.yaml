@@ -1,0 +1,19 @@
+{{- /* Values that would install and then not work. values.schema.json checks each value alone. */ -}}
+{{- $settings := include "rollcage.settings" . | fromJson -}}
+{{- if not (get $settings "model.name") -}}
+{{- fail "the recipe has no model.name; add it" -}}
+{{- end -}}
+{{- if and (gt (int .Values.rolloutServer.replicas) 1) (not .Values.objectStore.url) -}}
+{{- fail "replicas of the rollout server have to share their weights; set objectStore.url, or rolloutServer.replicas=1" -}}
+{{- end -}}
+{{- with .Values.run.persistence -}}
+{{- if and .enabled $.Values.trainer.enabled (gt (int $.Values.trainer.nodes) 1) (ne .accessMode "ReadWriteMany") -}}
+{{- fail "every trainer node mounts the run folders; set run.persistence.accessMode=ReadWriteMany" -}}
+{{- end -}}
+{{- if and (not .enabled) $.Values.trainer.enabled (not $.Values.objectStore.url) -}}
+{{- fail "checkpoints would be lost with the trainer's pod; set run.persistence.enabled=true, or objectStore.url" -}}
+{{- end -}}
+{{- end -}}
+{{- if and .Values.serviceMonitor.enabled .Values.networkPolicy.enabled (not .Values.networkPolicy.monitors) -}}
+{{- fail "the network policies would keep Prometheus out; name its pods in networkPolicy.monitors" -}}
+{{- end -}}

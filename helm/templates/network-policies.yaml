@@ -1,0 +1,52 @@
+{{- if .Values.networkPolicy.enabled -}}
+{{- $policy := .Values.networkPolicy -}}
+{{- $peers := dict -}}
+{{- range list "" "rollout-server" "env-host" "trainer" "shell" -}}
+{{- $_ := set $peers . (list (dict "podSelector" (dict "matchLabels" (include "rollcage.selector" (list $ .) | fromYaml)))) -}}
+{{- end -}}
+{{- $release := get $peers "" -}}
+{{- $bothPorts := list (dict "port" "grpc") (dict "port" "http") -}}
+
+{{- /* Who may reach each role. NCCL chooses its own ports. */ -}}
+{{- $rules := dict
+  "rollout-server" (dict "from" (concat $release $policy.clients) "ports" $bothPorts)
+  "trainer" (dict "from" $peers.trainer)
+-}}
+{{- if not .Values.redis.externalSecret -}}
+{{- $_ := set $rules "redis" (dict "from" (get $peers "rollout-server") "ports" (list (dict "port" "redis"))) -}}
+{{- end -}}
+{{- range $name, $_ := .Values.workers -}}
+{{- $_ := set $rules (printf "worker-%s" $name) (dict "from" (concat (get $peers "env-host") $peers.shell $policy.clients) "ports" $bothPorts) -}}
+{{- end -}}
+
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+{{ include "rollcage.metadata" (list . "") }}
+spec:
+  podSelector:
+    matchLabels: {{- include "rollcage.selector" (list . "") | nindent 6 }}
+  policyTypes: [Ingress{{ if $policy.egress }}, Egress{{ end }}]
+  {{- with $policy.monitors }}
+  ingress:
+    - from: {{- toYaml . | nindent 8 }}
+      ports: [{ port: http }]
+  {{- end }}
+  {{- with $policy.egress }}
+  egress:
+    - to: {{- toYaml $release | nindent 8 }}
+    - ports: [{ port: 53, protocol: UDP }, { port: 53, protocol: TCP }]
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+
+{{- range $component, $rule := $rules }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+{{ include "rollcage.metadata" (list $ $component) }}
+spec:
+  podSelector:
+    matchLabels: {{- include "rollcage.selector" (list $ $component) | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress: {{- list $rule | toYaml | nindent 4 }}
+{{- end }}
+{{- end }}
