@@ -1,10 +1,8 @@
 #!/usr/bin/env bash
-# usage: sbatch [--nodes N] deploy/slurm.sbatch RECIPE MODEL FOLDER [TRAINER_FLAG]...
+# usage: sbatch --nodes N --gpus-per-node 8 deploy/slurm.sbatch RECIPE MODEL FOLDER [TRAINER_FLAG]...
 # The first TRAINER_NODES nodes (1) train and the others sample, with a process for each GPU.
 # Every node must see FOLDER and the working directory. The same command again resumes.
 #SBATCH --job-name=rollcage
-#SBATCH --nodes=4
-#SBATCH --gpus-per-node=8
 #SBATCH --exclusive
 #SBATCH --time=24:00:00
 #SBATCH --signal=B:USR1@600
@@ -14,7 +12,7 @@ set -euo pipefail
 
 fail() { echo "error: $*" >&2; exit 1; }
 
-[ $# -ge 3 ] || fail "usage: sbatch deploy/slurm.sbatch RECIPE MODEL FOLDER [TRAINER_FLAG]..."
+[ $# -ge 3 ] || fail "usage: sbatch --nodes N deploy/slurm.sbatch RECIPE MODEL FOLDER [TRAINER_FLAG]..."
 command -v rollcage >/dev/null || fail "rollcage is not on PATH; install it where every node sees it"
 recipe=$1 folder=$3 trainers=${TRAINER_NODES:-1} gpus=${SLURM_GPUS_ON_NODE:-0}
 export ROLLCAGE_MODEL=$2
@@ -32,6 +30,7 @@ if [ -z "${ROLLCAGE_TOKEN:-}${ROLLCAGE_TOKEN_FILE:-}" ]; then
 fi
 scheme=http${ROLLCAGE_TLS_CERT:+s}
 export ROLLCAGE_SERVER=$scheme://${nodes[0]}:50051
+echo "$trainers nodes train and $workers sample, each with $per_node x $device"
 echo "the rollout server is at $ROLLCAGE_SERVER, and its dashboard at $scheme://${nodes[0]}:8000/dashboard/"
 
 # step NAME FIRST_NODE NODES TASKS_PER_NODE COMMAND... Every task has its whole node in sight.

@@ -108,7 +108,9 @@ class Kubelet:
     def probe(self, pod: Pod) -> bool:
         """Whether all of its probes pass."""
         spec = pod.item["spec"]["containers"][0]
-        for probe in (spec[key] for key in ["startupProbe", "readinessProbe", "livenessProbe"] if key in spec):
+        for probe in (
+            spec[key] for key in ["startupProbe", "readinessProbe", "livenessProbe"] if key in spec
+        ):
             if "exec" in probe:
                 if pod.container.execute(*probe["exec"]["command"]).returncode:
                     return False
@@ -117,7 +119,9 @@ class Kubelet:
             address, port = pod.container.address, routing.port_number(pod.item, get["port"])
             # A kubelet does not check certificates.
             connection = (
-                http.client.HTTPSConnection(address, port, timeout=0.3, context=ssl._create_unverified_context())
+                http.client.HTTPSConnection(
+                    address, port, timeout=0.3, context=ssl._create_unverified_context()
+                )
                 if get.get("scheme") == "HTTPS"
                 else http.client.HTTPConnection(address, port, timeout=0.3)
             )
@@ -168,7 +172,9 @@ class Kubelet:
         }
         command = [expand(word, variables) for word in spec.get("command", []) + spec["args"]]
         directory = spec.get("workingDir", "/")
-        return Pod(item, Container(address, command, variables, mounts, directory, self.hosts, folder / "log"))
+        return Pod(
+            item, Container(address, command, variables, mounts, directory, self.hosts, folder / "log")
+        )
 
     def secret(self, name: str) -> dict[str, str]:
         data = self.release.get("secrets", name)["data"]
@@ -194,7 +200,9 @@ class Kubelet:
             if volume in MODEL_VOLUME["volumes"]:
                 return MODELS
             self.release.get("persistentvolumeclaims", claim["claimName"])
-            folder = self.claim(claim["claimName"], component(item), item["metadata"]["labels"].get(INDEX, "0"))
+            folder = self.claim(
+                claim["claimName"], component(item), item["metadata"]["labels"].get(INDEX, "0")
+            )
         elif source := volume.get("secret"):
             files = {name: text.encode() for name, text in self.secret(source["secretName"]).items()}
         elif source := volume.get("configMap"):

@@ -50,7 +50,9 @@ def test_the_services_train_a_recipe_from_the_working_directory(tmp_path: Path) 
     assert found.keys() == addresses.keys()
     (tmp_path / "hosts").write_text("".join(f"{address} {name}\n" for name, address in addresses.items()))
     with ExitStack() as stack:
-        running = [stack.enter_context(started(name, found[name], at, tmp_path)) for name, at in addresses.items()]
+        running = [
+            stack.enter_context(started(name, found[name], at, tmp_path)) for name, at in addresses.items()
+        ]
         wait_until("a service to end", lambda: any(each.process.poll() is not None for each in running))
         assert [each.process.poll() for each in running] == [None, None, None, None, 0]
     assert len((tmp_path / "runs/default/batches.jsonl").read_text().splitlines()) == 2

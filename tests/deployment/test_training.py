@@ -92,13 +92,17 @@ def test_a_cluster_serves_each_item_once_through_an_upgrade_and_a_drain(
     }
     release.apply(values)
     wait_for_the_job(kubelet)
-    first, second = kubelet.until("both hosts", lambda: hosts if (hosts := kubelet.ready("env-host"))[1:] else None)
+    first, second = kubelet.until(
+        "both hosts", lambda: hosts if (hosts := kubelet.ready("env-host"))[1:] else None
+    )
 
     # Raising the steps resumes the run in a new Job. A host is evicted with a rollout in hand.
     for host in (first, second):
         (temporary(host) / "hold").touch()
     release.apply(values | {"recipeOverrides": [f"train.steps={STEPS}"]})
-    kubelet.until("both hosts to score", lambda: all((temporary(h) / "held").exists() for h in (first, second)))
+    kubelet.until(
+        "both hosts to score", lambda: all((temporary(h) / "held").exists() for h in (first, second))
+    )
     release.plane.call(f"{release.path('pods')}/{first.item['metadata']['name']}", "DELETE")
     kubelet.until("the host to be told", lambda: first.is_deleted)
     for host in (first, second):
