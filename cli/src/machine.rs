@@ -16,6 +16,11 @@ pub(crate) fn total_memory() -> Option<u64> {
     proc_bytes("/proc/meminfo", "MemTotal:")
 }
 
+/// What could be had without swapping. Known on Linux only.
+pub(crate) fn free_memory() -> Option<u64> {
+    proc_bytes("/proc/meminfo", "MemAvailable:")
+}
+
 /// The most memory that this process has held. Known on Linux only.
 pub(crate) fn peak_memory() -> Option<u64> {
     proc_bytes("/proc/self/status", "VmHWM:")

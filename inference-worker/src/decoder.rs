@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use burn::tensor::{Tensor, TensorData};
-use rollcage_kernels::{Derivatives, Drawn, Kernels, Layout};
+use rollcage_kernels::{Derivatives, Drawn, Kernels, Layout, read};
 use rollcage_model::{LayerLora, Transformer};
 
 use crate::job::Question;
@@ -35,7 +35,7 @@ impl<K: Kernels> DeviceDecoder<K> {
             return vec![LayerLora::default(); self.caches.len()];
         };
         let flat = TensorData::new(adapter.values.clone(), [adapter.values.len()]);
-        adapter.shape.unflatten(&Tensor::from_data(flat, self.model.device()))
+        adapter.shape.unflatten(&K::narrowed(Tensor::from_data(flat, self.model.device())))
     }
 
     fn answer(&mut self, step: &Step, loras: &[LayerLora<K>]) -> Vec<Drawn> {
@@ -73,11 +73,7 @@ impl<K: Kernels> DeviceDecoder<K> {
         }
         if !targets.is_empty() {
             let rows = hidden.narrow(0, draws.len(), targets.len());
-            scores = K::score(rows, model.head(), &targets, Derivatives::None)
-                .values
-                .into_data()
-                .iter()
-                .collect();
+            scores = read(K::score(rows, model.head(), &targets, Derivatives::None).values);
         }
         let (mut drawn, mut logprobs) = (drawn.into_iter(), scores.into_iter().step_by(2));
         let answer = |(_, question): &(usize, Question)| match question {

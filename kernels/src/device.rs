@@ -11,6 +11,25 @@ use crate::Layout;
 /// A two-dimensional tensor; activations have one row per token.
 pub type Matrix<B> = Tensor<B, 2>;
 
+/// The most that a GPU holds of logits at once.
+pub const HEAD_CHUNK_BYTES: usize = 3 << 29;
+
+/// What the message of a panic starts with when the device is at fault, and not the program.
+pub const DEVICE_FAILURE: &str = "the device failed";
+
+/// burn's operations return no errors, and nothing computed after one can be trusted.
+pub(crate) fn device_failed(cause: &dyn std::fmt::Display) -> ! {
+    panic!("{DEVICE_FAILURE}: {cause}")
+}
+
+/// The values of `tensor`, once the device has confirmed all its work: after a failed allocation,
+/// a read alone would succeed, with zeros.
+pub fn read<B: Backend, const D: usize>(tensor: Tensor<B, D>) -> Vec<f32> {
+    let (device, data) = (tensor.device(), tensor.try_into_data());
+    let data = B::sync(&device).and(data).unwrap_or_else(|error| device_failed(&error));
+    data.convert::<f32>().into_vec().expect("the data was converted to f32")
+}
+
 /// A low-rank update: `scale * x · a · b`.
 #[derive(Clone, Debug)]
 pub struct Lora<B: Backend> {
@@ -62,7 +81,7 @@ pub enum Derivatives {
 /// The head's output. Derivatives are taken while the logits are at hand, so the backward pass
 /// neither keeps nor recomputes them.
 pub struct Scores<B: Backend> {
-    /// `[targets, 2]`: log-probability and entropy.
+    /// `[targets, 2]`: log-probability and entropy. These and the derivatives are f32.
     pub values: Matrix<B>,
     /// Each requested column's derivative by its own hidden row, `[targets, hidden]`.
     pub derivatives: Vec<Matrix<B>>,
@@ -75,6 +94,13 @@ pub struct Cut {
     pub top_p: Option<f32>,
     /// No more are kept, whatever their probability.
     pub max_kept: usize,
+}
+
+impl Cut {
+    /// The most tokens that can survive.
+    pub(crate) fn limit(self) -> usize {
+        self.top_k.unwrap_or(usize::MAX).min(self.max_kept).max(1)
+    }
 }
 
 /// How to sample one token.
@@ -119,6 +145,30 @@ pub trait Kernels: Backend {
     /// One layer's keys and values, in pages of [`crate::PAGE_TOKENS`] slots.
     type KvCache: Send + 'static;
 
+    /// What attention's backward pass needs from its forward pass, besides the inputs.
+    type Attended: Send + Sync + 'static;
+
+    /// The size of one weight or activation.
+    fn element_bytes() -> usize {
+        size_of::<f32>()
+    }
+
+    /// In the type of activations, which [`Lora`] matrices must have too. Their gradients are f32.
+    fn narrowed<const D: usize>(values: Tensor<Self, D>) -> Tensor<Self, D> {
+        values
+    }
+
+    /// The most memory that the device has held, if it has any of its own.
+    fn peak_bytes(_device: &Self::Device) -> Option<u64> {
+        None
+    }
+
+    /// Runs `work` once for each set of kernels that the device can use, with its description.
+    /// Nothing else may use the back end meanwhile.
+    fn in_each_mode(_device: &Self::Device, work: &mut dyn FnMut(String)) {
+        work("f32".into());
+    }
+
     /// Runs `work` where the device's threads are close at hand.
     fn enter<T: Send>(work: impl FnOnce() -> T + Send) -> T {
         work()
@@ -135,7 +185,7 @@ pub trait Kernels: Backend {
     /// The rows of `table` that `ids` name.
     fn embed(table: &Self::Frozen, ids: &[u32]) -> Matrix<Self>;
 
-    /// Returns the output and, with an update, `scale * x · a`.
+    /// Returns the output and, with an update, what its backward pass needs of `x · a`.
     fn linear(
         x: Matrix<Self>,
         weight: &Self::Frozen,
@@ -173,12 +223,14 @@ pub trait Kernels: Backend {
         up: Matrix<Self>,
     ) -> [Matrix<Self>; 2];
 
-    /// Causal attention within a packed batch, whose slots are its own rows.
-    fn attention(qkv: [Matrix<Self>; 3], heads: Heads, layout: &Layout) -> Matrix<Self>;
+    /// Causal attention within a packed batch, whose slots are its own rows. Its runs have to be
+    /// a depth-first walk of their tree.
+    fn attention(qkv: [Matrix<Self>; 3], heads: Heads, layout: &Layout) -> (Matrix<Self>, Self::Attended);
 
     fn attention_backward(
         grad: Matrix<Self>,
         qkv: [Matrix<Self>; 3],
+        attended: &Self::Attended,
         heads: Heads,
         layout: &Layout,
     ) -> [Matrix<Self>; 3];

@@ -32,6 +32,8 @@ pub struct Layout {
     positions: Vec<usize>,
     pub(crate) slots: Vec<usize>,
     pub(crate) tiles: Vec<Tile>,
+    #[cfg(feature = "gpu")]
+    uploaded: std::sync::Mutex<Vec<(&'static str, Box<dyn std::any::Any + Send>)>>,
 }
 
 #[derive(Debug)]
@@ -73,6 +75,18 @@ impl Layout {
     /// Each row's position in its sequence.
     pub fn positions(&self) -> &[usize] {
         &self.positions
+    }
+
+    /// What `upload` makes of this layout, made once for all layers.
+    #[cfg(feature = "gpu")]
+    pub(crate) fn on_device<T: Clone + Send + 'static>(&self, name: &'static str, upload: impl FnOnce() -> T) -> T {
+        let mut uploaded = self.uploaded.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        let known = uploaded.iter().filter(|(other, _)| *other == name).find_map(|(_, made)| made.downcast_ref());
+        known.cloned().unwrap_or_else(|| {
+            let made = upload();
+            uploaded.push((name, Box::new(made.clone())));
+            made
+        })
     }
 
     /// `previous` lists the spans of the piece before this one, by index in the last tile.

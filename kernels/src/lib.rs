@@ -3,20 +3,24 @@
 //! - [`Kernels`] is what a device implements: a forward and a backward for each operation.
 //! - [`ops`] wraps them for any back end, with or without autodiff. Models call these.
 //! - [`Layout`] says which keys each token attends to, in a packed batch or a paged cache.
-//! - [`cpu`] is the vectorised, threaded implementation.
+//! - [`cpu`] is the vectorised, threaded implementation, and `gpu` the CubeCL one.
 //! - [`check`] compares an implementation with the same maths in plain burn operations.
+//! - [`peak`] measures what a device can do at best.
 
 mod autodiff;
 pub mod check;
 pub mod cpu;
 mod device;
+#[cfg(feature = "gpu")]
+pub mod gpu;
 mod layout;
 pub mod ops;
+pub mod peak;
 mod reference;
 
 pub use autodiff::Fused;
 pub use device::{
-    Cut, Derivatives, Draw, Drawn, Heads, Kernels, LinearGrads, Lora, Matrix, Ranking, Rotation,
+    Cut, DEVICE_FAILURE, HEAD_CHUNK_BYTES, read, Derivatives, Draw, Drawn, Heads, Kernels, LinearGrads, Lora, Matrix, Ranking, Rotation,
     Scores, Target,
 };
 pub use layout::{Extent, Layout, PAGE_TOKENS, Run};

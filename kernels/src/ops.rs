@@ -90,9 +90,9 @@ pub fn swiglu<B: Fused>(gate: Matrix<B>, up: Matrix<B>) -> Activation<B> {
 /// See [`Kernels::attention`].
 pub fn attention<B: Fused>(qkv: [Matrix<B>; 3], heads: Heads, layout: &Arc<Layout>) -> Matrix<B> {
     let (saved, layout) = (qkv.clone().map(B::untracked), layout.clone());
-    let output = B::Base::attention(saved.clone(), heads, &layout);
+    let (output, attended) = B::Base::attention(saved.clone(), heads, &layout);
     B::track(qkv, output, move |grad| {
-        B::Base::attention_backward(grad, saved.clone(), heads, &layout)
+        B::Base::attention_backward(grad, saved.clone(), &attended, heads, &layout)
     })
 }
 
@@ -114,6 +114,12 @@ pub fn score<B: Fused>(
             .iter()
             .enumerate()
             .map(|(column, derivative)| derivative.clone() * grad.clone().narrow(1, column, 1));
-        [terms.reduce(Tensor::add).expect("a derivative was requested")]
+        [B::Base::narrowed(terms.reduce(Tensor::add).expect("a derivative was requested"))]
     })
+}
+
+/// A scalar of no meaning, whose gradient by `x` is `slope`: where a backward pass starts.
+pub fn seed<B: Fused>(x: Matrix<B>, slope: Matrix<B::Base>) -> Matrix<B> {
+    let scalar = Tensor::zeros([1, 1], &slope.device());
+    B::track([x], scalar, move |_| [slope.clone()])
 }

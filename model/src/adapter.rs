@@ -127,9 +127,7 @@ impl AdapterShape {
 
     /// Views of `flat`, one entry a layer.
     pub fn unflatten<B: Backend>(&self, flat: &Tensor<B, 1>) -> Vec<LayerLora<B>> {
-        let LoraSettings { rank, alpha, use_rslora, .. } = self.settings;
-        let rank = rank.get() as f64;
-        let scale = (alpha / if use_rslora { rank.sqrt() } else { rank }) as f32;
+        let scale = self.settings.scale();
         let mut layers = vec![LayerLora::default(); self.layers];
         for site in &self.sites {
             let [a, b] =

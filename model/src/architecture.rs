@@ -21,6 +21,8 @@ pub struct Architecture {
     pub vocab_size: usize,
     pub context_length: usize,
     pub heads: Heads,
+    /// Whether the checkpoint says that its weights are bf16.
+    pub is_bf16: bool,
     pub(crate) norm_epsilon: f32,
     pub(crate) tied_head: bool,
     /// Queries and keys are normalised per head, as in Qwen3.
@@ -100,6 +102,7 @@ impl Architecture {
             vocab_size: config.vocab_size,
             context_length: scaling.context_length(trained_length),
             heads,
+            is_bf16: ["dtype", "torch_dtype"].iter().any(|key| json[key] == "bfloat16"),
             norm_epsilon: config.rms_norm_eps.unwrap_or(1e-6),
             tied_head: config.tie_word_embeddings.unwrap_or(false),
             head_norms: family == "qwen3",

@@ -1,12 +1,15 @@
 //! The adapter and its optimizer, on the device. Nothing past this file is generic over the back end.
 
+mod memory;
+mod timing;
+
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use burn::backend::Autodiff;
 use burn::optim::{AdamW, AdamWConfig, AdamWState, AdaptiveMomentumState, SimpleOptimizer};
-use burn::tensor::{Tensor, TensorData};
-use rollcage_kernels::{Derivatives, Fused, Kernels, Matrix, Rotation, ops};
+use burn::tensor::{DType, Tensor, TensorData};
+use rollcage_kernels::{Derivatives, Fused, Kernels, Matrix, Rotation, ops, read};
 use rollcage_model::{AdapterShape, LayerLora, Transformer};
 
 use crate::OptimizerSettings;
@@ -79,10 +82,6 @@ fn vector<K: Kernels>(values: Vec<f32>, device: &K::Device) -> Tensor<K, 1> {
     Tensor::from_data(TensorData::new(values, [len]), device)
 }
 
-fn floats<K: Kernels, const D: usize>(tensor: Tensor<K, D>) -> Vec<f32> {
-    tensor.into_data().convert::<f32>().into_vec().expect("the data was converted to f32")
-}
-
 /// A linear map of the last hidden state.
 struct ValueHead<K: Kernels> {
     /// `[1, hidden_size]`
@@ -97,9 +96,9 @@ fn outputs<K: Kernels>(
     head: Option<&ValueHead<K>>,
 ) -> Vec<Outputs> {
     let values = head
-        .map(|head| floats((hidden.clone() * head.weights.clone()).sum_dim(1) + head.bias.clone()));
+        .map(|head| read((hidden.clone().cast(DType::F32) * head.weights.clone()).sum_dim(1) + head.bias.clone()));
     let values = values.into_iter().flatten().chain(std::iter::repeat(0.0));
-    floats(scores)
+    read(scores)
         .as_chunks()
         .0
         .iter()
@@ -118,7 +117,7 @@ fn adamw(settings: &OptimizerSettings) -> AdamW {
 }
 
 fn norm<K: Kernels>(vector: &Tensor<K, 1>) -> f64 {
-    f64::from(floats(vector.clone().square().sum())[0]).sqrt()
+    f64::from(read(vector.clone().square().sum())[0]).sqrt()
 }
 
 /// One micro-batch on its way through the model.
@@ -150,7 +149,7 @@ impl<'a, K: Kernels> Pass<'a, K> {
         layers: Range<usize>,
         input: Matrix<K>,
         loras: &[LayerLora<K>],
-        loss: impl FnOnce(Matrix<Autodiff<K>>) -> Tensor<Autodiff<K>, 1>,
+        loss: impl FnOnce(Matrix<Autodiff<K>>) -> Matrix<Autodiff<K>>,
     ) -> (Matrix<K>, Vec<Tensor<K, 1>>) {
         let leaf = |matrix: Matrix<K>| Matrix::<Autodiff<K>>::from_inner(matrix).require_grad();
         let input = leaf(input);
@@ -201,12 +200,16 @@ impl<K: Kernels> DeviceLearner<K> {
         Some(ValueHead { weights: part(start..end - 1), bias: part(end - 1..end) })
     }
 
+    fn loras(&self, parameters: &Tensor<K, 1>) -> Vec<LayerLora<K>> {
+        self.shape.unflatten(&K::narrowed(parameters.clone()))
+    }
+
     fn forward(&self, batch: &MicroBatch, parameters: Option<&Tensor<K, 1>>) -> Vec<Outputs> {
         K::enter(|| {
             let base = || vec![LayerLora::default(); self.model.architecture().layers];
             let (pass, loras) = (
                 Pass::new(&self.model, batch),
-                parameters.map_or_else(base, |flat| self.shape.unflatten(flat)),
+                parameters.map_or_else(base, |flat| self.loras(flat)),
             );
             let hidden = loras
                 .iter()
@@ -233,7 +236,7 @@ impl<K: Kernels> DeviceLearner<K> {
         recompute: bool,
         slopes: &mut Slopes,
     ) -> Tensor<K, 1> {
-        let (pass, loras) = (Pass::new(&self.model, batch), self.shape.unflatten(&self.parameters));
+        let (pass, loras) = (Pass::new(&self.model, batch), self.loras(&self.parameters));
         let untracked = if recompute { loras.len() - 1 } else { 0 };
         let (mut hidden, mut inputs) = (self.model.embed(&batch.tokens), Vec::new());
         for (index, lora) in loras[..untracked].iter().enumerate() {
@@ -249,19 +252,19 @@ impl<K: Kernels> DeviceLearner<K> {
                 let slopes = slopes(&outputs(scores.clone().inner(), &states, head.as_ref()));
                 let by_score =
                     vector::<K>(slopes.iter().flat_map(|&[a, b, _]| [a, b]).collect(), device);
-                let loss = (scores * Tensor::from_inner(by_score.reshape([slopes.len(), 2]))).sum();
+                let loss = ops::seed(scores, by_score.reshape([slopes.len(), 2]));
                 let Some(head) = head else { return loss };
                 let by_value = vector::<K>(slopes.iter().map(|slopes| slopes[2]).collect(), device);
                 let column: Matrix<K> = by_value.clone().unsqueeze_dim(1);
                 head_gradient =
-                    vec![(states * column.clone()).sum_dim(0).flatten(0, 1), by_value.sum()];
-                loss + (hidden * Tensor::from_inner(column * head.weights)).sum()
+                    vec![(states.cast(DType::F32) * column.clone()).sum_dim(0).flatten(0, 1), by_value.sum()];
+                loss + ops::seed(hidden, K::narrowed(column * head.weights))
             });
         let mut parts = vec![head_gradient, last];
         while let Some(input) = inputs.pop() {
-            let (index, seed) = (inputs.len(), Tensor::from_inner(upstream));
+            let index = inputs.len();
             let (below, grads) =
-                pass.differentiate(index..index + 1, input, &loras, |output| (output * seed).sum());
+                pass.differentiate(index..index + 1, input, &loras, |output| ops::seed(output, upstream));
             upstream = below;
             parts.push(grads);
         }
@@ -306,7 +309,7 @@ impl<K: Kernels> Learner for DeviceLearner<K> {
     }
 
     fn take_gradient(&mut self) -> Option<Vec<f32>> {
-        self.gradient.take().map(floats)
+        self.gradient.take().map(read)
     }
 
     fn set_gradient(&mut self, gradient: Vec<f32>) {
@@ -341,12 +344,12 @@ impl<K: Kernels> Learner for DeviceLearner<K> {
     }
 
     fn parameters(&self) -> Vec<f32> {
-        floats(self.parameters.clone())
+        read(self.parameters.clone())
     }
 
     fn state(&self) -> LearnerState {
         let moments =
-            [&self.momentum.moment_1, &self.momentum.moment_2].map(|moment| floats(moment.clone()));
+            [&self.momentum.moment_1, &self.momentum.moment_2].map(|moment| read(moment.clone()));
         LearnerState { parameters: self.parameters(), moments, updates: self.updates() }
     }
 

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 
 use clap::ValueEnum;
+use clap::builder::PossibleValuesParser;
+use rollcage_model::{Device, ModelFiles};
 
 use super::Overrides;
 
@@ -12,6 +14,8 @@ pub(crate) enum Workload {
     Judge,
     /// 2 prompts of 64 tokens, each with 8 replies of 128
     Reason,
+    /// The trainer alone, on one sequence of 16,384 tokens
+    Long,
     /// The rollout server alone: groups for each second of its CPU time
     Queue,
 }
@@ -22,6 +26,12 @@ pub(crate) struct Bench {
     pub(crate) workload: Workload,
     #[command(flatten)]
     pub(crate) overrides: Overrides,
+    /// auto, cpu, cuda, cuda:N or wgpu
+    #[arg(long, env = "ROLLCAGE_DEVICE", default_value = "auto")]
+    pub(crate) device: Device,
+    /// Use random weights in this shape, and download nothing
+    #[arg(long, env = "ROLLCAGE_SHAPE", ignore_case = true, value_parser = PossibleValuesParser::new(ModelFiles::random_shapes()))]
+    pub(crate) shape: Option<String>,
     /// For `queue`: use this Redis, and count its CPU time too
     #[arg(long, value_name = "URL", env = "ROLLCAGE_REDIS", hide_env_values = true)]
     pub(crate) redis: Option<String>,
@@ -32,7 +42,7 @@ pub(crate) struct Bench {
 
 #[derive(clap::Args)]
 pub(crate) struct Doctor {
-    /// The device to check; both choices are the CPU
-    #[arg(long, env = "ROLLCAGE_DEVICE", default_value = "auto", value_parser = ["auto", "cpu"])]
-    device: String,
+    /// auto, cpu, cuda, cuda:N or wgpu
+    #[arg(long, env = "ROLLCAGE_DEVICE", default_value = "auto")]
+    pub(crate) device: Device,
 }

@@ -1,63 +1,114 @@
 //! Choosing a device, checking that the work fits on it, and loading a model there.
 
+mod place;
+mod plan;
+
 use std::sync::Arc;
 
 use anyhow::Result;
 use rollcage_inference_worker::{InferenceWorker, WorkerSettings};
 use rollcage_kernels::Kernels;
-use rollcage_kernels::cpu::Cpu;
-use rollcage_model::{Adapter, Architecture, Device, ModelFiles, Tokenizer, Transformer};
+use rollcage_model::{Adapter, Architecture, ModelFiles, Tokenizer, Transformer};
 use rollcage_proto::client::Server;
 use rollcage_trainer::{Trainer, TrainerConfig};
 use tokio::task::block_in_place;
 
+pub(crate) use self::place::{Place, cuda_devices, on, resolve};
+pub(crate) use self::plan::Plan;
 use crate::recipe::Recipe;
 
-/// One copy of the base weights.
+/// One copy of the base weights, on any device.
 #[derive(Clone)]
-pub(crate) struct Model(Arc<Transformer<Cpu>>);
+pub(crate) struct Model(Arc<dyn Loaded>);
+
+/// Where code stops being generic over the back end.
+trait Loaded: Send + Sync {
+    fn identity(&self) -> (&Architecture, &str);
+    fn worker(
+        self: Arc<Self>,
+        tokenizer: Tokenizer,
+        adapter: Option<Adapter>,
+        server: Option<Server>,
+        settings: WorkerSettings,
+    ) -> Result<InferenceWorker>;
+    fn trainer(self: Arc<Self>, config: TrainerConfig) -> Trainer;
+    fn time_updates(self: Arc<Self>, recipe: &Recipe) -> Option<Vec<f64>>;
+}
+
+impl<K: Kernels> Loaded for Transformer<K> {
+    fn identity(&self) -> (&Architecture, &str) {
+        (self.architecture(), self.fingerprint())
+    }
+
+    fn worker(
+        self: Arc<Self>,
+        tokenizer: Tokenizer,
+        adapter: Option<Adapter>,
+        server: Option<Server>,
+        settings: WorkerSettings,
+    ) -> Result<InferenceWorker> {
+        Ok(InferenceWorker::new(self, tokenizer, adapter, server, settings)?)
+    }
+
+    fn trainer(self: Arc<Self>, config: TrainerConfig) -> Trainer {
+        Trainer::new(self, config)
+    }
+
+    fn time_updates(self: Arc<Self>, recipe: &Recipe) -> Option<Vec<f64>> {
+        Trainer::time_updates(self, &recipe.lora, &recipe.train)
+    }
+}
+
+/// One plan if the worker and the trainer share a device, and else the worker's and the trainer's.
+pub(crate) fn plans(recipe: &Recipe, model: &Architecture) -> Result<Vec<Plan>> {
+    let worker = recipe.worker_settings();
+    let (sampling, training) = (Place::open(worker.device.unwrap_or_default())?, Place::open(recipe.model.device)?);
+    let plans = match sampling.device == training.device {
+        true => vec![Plan::new(&training, model, Some(worker), Some(recipe))],
+        false => vec![Plan::new(&sampling, model, Some(worker), None), Plan::new(&training, model, None, Some(recipe))],
+    };
+    plans.into_iter().map(Plan::checked).collect()
+}
 
 /// The memory plan of a whole run, in words, or an error if it cannot fit. It loads no weights.
-pub(crate) fn memory_plan(recipe: &Recipe, _files: &ModelFiles) -> Result<String> {
-    Ok(format!("KV cache {} MiB", recipe.worker.kv_cache_mib))
-}
-
-/// What `device` means on this machine. It is never `Auto`.
-pub(crate) fn resolve(device: Device) -> Result<Device> {
-    Ok(if device == Device::Auto { Device::Cpu } else { device })
-}
-
-/// The NVIDIA GPUs that this build can use.
-pub(crate) fn cuda_devices() -> u16 {
-    0
+pub(crate) fn memory_plan(recipe: &Recipe, files: &ModelFiles) -> Result<String> {
+    Ok(Vec::from_iter(plans(recipe, &files.architecture)?.iter().map(Plan::to_string)).join("\n"))
 }
 
 impl Model {
-    fn load(files: &ModelFiles) -> Result<Self> {
-        let model = block_in_place(|| Cpu::enter(|| Transformer::load(files, &Default::default())));
-        Ok(Self(Arc::new(model?)))
+    fn load(files: &ModelFiles, plan: &Plan) -> Result<Self> {
+        tracing::info!("{plan}");
+        block_in_place(|| {
+            on!(plan.place, |K, device| {
+                Ok(Self(Arc::new(K::enter(|| Transformer::<K>::load(files, device))?)))
+            })
+        })
     }
 
     /// The worker's and the trainer's, which are one copy if they share a device.
     pub(crate) fn for_run(files: &ModelFiles, recipe: &Recipe) -> Result<[Self; 2]> {
-        tracing::info!("{}", memory_plan(recipe, files)?);
-        Self::load(files).map(|model| [model.clone(), model])
+        let plans = plans(recipe, &files.architecture)?;
+        let first = Self::load(files, &plans[0])?;
+        let second = plans.get(1).map_or(Ok(first.clone()), |plan| Self::load(files, plan))?;
+        Ok([first, second])
     }
 
-    pub(crate) fn for_worker(files: &ModelFiles, _settings: WorkerSettings) -> Result<Self> {
-        Self::load(files)
+    pub(crate) fn for_worker(files: &ModelFiles, settings: WorkerSettings) -> Result<Self> {
+        let place = Place::open(settings.device.unwrap_or_default())?;
+        Self::load(files, &Plan::new(&place, &files.architecture, Some(settings), None).checked()?)
     }
 
-    pub(crate) fn for_trainer(files: &ModelFiles, _recipe: &Recipe) -> Result<Self> {
-        Self::load(files)
+    pub(crate) fn for_trainer(files: &ModelFiles, recipe: &Recipe) -> Result<Self> {
+        let place = Place::open(recipe.model.device)?;
+        Self::load(files, &Plan::new(&place, &files.architecture, None, Some(recipe)).checked()?)
     }
 
     pub(crate) fn architecture(&self) -> &Architecture {
-        self.0.architecture()
+        self.0.identity().0
     }
 
     pub(crate) fn fingerprint(&self) -> &str {
-        self.0.fingerprint()
+        self.0.identity().1
     }
 
     pub(crate) fn worker(
@@ -67,10 +118,15 @@ impl Model {
         server: Option<Server>,
         settings: WorkerSettings,
     ) -> Result<InferenceWorker> {
-        Ok(InferenceWorker::new(self.0, tokenizer, adapter, server, settings)?)
+        self.0.worker(tokenizer, adapter, server, settings)
     }
 
     pub(crate) fn trainer(self, config: TrainerConfig) -> Trainer {
-        Trainer::new(self.0, config)
+        self.0.trainer(config)
+    }
+
+    /// See [`Trainer::time_updates`].
+    pub(crate) fn time_updates(self, recipe: &Recipe) -> Option<Vec<f64>> {
+        block_in_place(|| self.0.time_updates(recipe))
     }
 }

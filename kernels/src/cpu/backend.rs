@@ -71,6 +71,7 @@ fn rotate(x: Matrix<Cpu>, rotation: &Rotation<Cpu>, direction: f32) -> Matrix<Cp
 impl Kernels for Cpu {
     type Frozen = Arc<Weight>;
     type KvCache = KvCache;
+    type Attended = ();
 
     /// From inside the pool, a parallel kernel starts without waking or waiting for a thread.
     fn enter<T: Send>(work: impl FnOnce() -> T + Send) -> T {
@@ -167,15 +168,16 @@ impl Kernels for Cpu {
             .map(|values| matrix(values, shape[1]))
     }
 
-    fn attention(qkv: [Matrix<Cpu>; 3], heads: Heads, layout: &Layout) -> Matrix<Cpu> {
+    fn attention(qkv: [Matrix<Cpu>; 3], heads: Heads, layout: &Layout) -> (Matrix<Cpu>, ()) {
         let [q, k, v] = qkv.map(Dense::new);
         let batch = attention::Batch::new(k.view(), v.view(), heads);
-        matrix(attention::forward(q.values(), &batch, heads, layout), q.cols)
+        (matrix(attention::forward(q.values(), &batch, heads, layout), q.cols), ())
     }
 
     fn attention_backward(
         grad: Matrix<Cpu>,
         qkv: [Matrix<Cpu>; 3],
+        (): &(),
         heads: Heads,
         layout: &Layout,
     ) -> [Matrix<Cpu>; 3] {

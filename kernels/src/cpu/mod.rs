@@ -17,6 +17,8 @@ mod sampling;
 mod simd;
 mod softmax;
 
+#[cfg(feature = "gpu")]
+pub(crate) use sampling::{cut_and_draw, ranking};
 use simd::Isa;
 
 /// The CPU back end.

@@ -28,22 +28,29 @@ fn draw_one(logits: Logits, draw: &Draw) -> Drawn {
         _ if greedy => whole(first_best(logprobs)),
         (None, None) => whole(invert_cdf(logprobs, draw.uniform)),
         (None, Some(cut)) => {
-            let kept = survivors(logprobs, cut);
-            let mut renormalised: Vec<f32> = kept.iter().map(|&index| logprobs[index]).collect();
-            log_softmax(&mut renormalised, 1.0);
-            let choice = invert_cdf(&renormalised, draw.uniform);
-            let tokens = kept.iter().map(|&index| logits.token(index)).collect();
-            (kept[choice], renormalised[choice], Some(tokens))
+            let (index, logprob, kept) = cut_and_draw(logprobs, cut, draw.uniform);
+            (index, logprob, Some(kept.iter().map(|&index| logits.token(index)).collect()))
         }
     };
-    let ranking = draw.ranks.map(|ranks| {
-        let cut = Cut { top_k: Some(ranks), top_p: None, max_kept: ranks };
-        let mut best = if ranks == 0 { Vec::new() } else { survivors(logprobs, cut) };
-        best.sort_by(|&a, &b| logprobs[b].total_cmp(&logprobs[a]));
-        let best = best.into_iter().map(|index| (logits.token(index), logprobs[index])).collect();
-        Ranking { logprob: logprobs[index], best }
-    });
+    let ranking = draw.ranks.map(|ranks| ranking(logprobs, ranks, logprobs[index], |i| logits.token(i)));
     Drawn { token: logits.token(index), logprob, kept, ranking }
+}
+
+/// The index that is drawn, its log-probability among the survivors, and their indices. `logprobs`
+/// need hold only the likeliest [`Cut::limit`] tokens.
+pub(crate) fn cut_and_draw(logprobs: &[f32], cut: Cut, uniform: f64) -> (usize, f32, Vec<usize>) {
+    let kept = survivors(logprobs, cut);
+    let mut renormalised: Vec<f32> = kept.iter().map(|&index| logprobs[index]).collect();
+    log_softmax(&mut renormalised, 1.0);
+    let choice = invert_cdf(&renormalised, uniform);
+    (kept[choice], renormalised[choice], kept)
+}
+
+pub(crate) fn ranking(logprobs: &[f32], ranks: usize, logprob: f32, token: impl Fn(usize) -> u32) -> Ranking {
+    let cut = Cut { top_k: Some(ranks), top_p: None, max_kept: ranks };
+    let mut best = if ranks == 0 { Vec::new() } else { survivors(logprobs, cut) };
+    best.sort_by(|&a, &b| logprobs[b].total_cmp(&logprobs[a]));
+    Ranking { logprob, best: best.into_iter().map(|index| (token(index), logprobs[index])).collect() }
 }
 
 fn first_best(values: &[f32]) -> usize {
@@ -72,7 +79,7 @@ fn invert_cdf(logprobs: &[f32], uniform: f64) -> usize {
 /// The indices that survive top-k and then top-p, in order. Only the candidates are sorted.
 fn survivors(logprobs: &[f32], cut: Cut) -> Vec<usize> {
     let likelier = |a: &usize, b: &usize| logprobs[*b].total_cmp(&logprobs[*a]).then(a.cmp(b));
-    let limit = cut.top_k.unwrap_or(usize::MAX).min(cut.max_kept).max(1);
+    let limit = cut.limit();
     let mut kept: Vec<usize> = (0..logprobs.len()).filter(|&i| logprobs[i].is_finite()).collect();
     if kept.len() > limit {
         kept.select_nth_unstable_by(limit, likelier);

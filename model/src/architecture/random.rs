@@ -65,6 +65,7 @@ impl ModelFiles {
             "head_dim": dim,
             "vocab_size": vocab,
             "max_position_embeddings": 32_768,
+            "dtype": "bfloat16",
             "tie_word_embeddings": true,
         });
         for (name, json) in

@@ -1,0 +1,171 @@
+//! `rollcage bench`: `rollcage run` on a synthetic workload, timed from outside.
+
+mod yardstick;
+
+use std::sync::{Mutex, PoisonError};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use rollcage_kernels::cpu;
+use rollcage_model::{Architecture, ModelFiles};
+use rollcage_trainer::{Event, Trainer};
+use serde_json::{Value, json};
+
+use self::yardstick::Yardstick;
+use super::train::whole_loop;
+use crate::args::{self, Workload};
+use crate::devices::{self, Model, Place, Plan};
+use crate::recipe::Recipe;
+use crate::roles;
+use crate::terminal::Terminal;
+
+/// What one workload did in its best step.
+struct Measured {
+    steps: Vec<f64>,
+    best: f64,
+    tokens: f64,
+    flops: f64,
+    /// Bytes of weights that sampling read in a second.
+    bandwidth: Option<f64>,
+    planned_bytes: u64,
+    detail: String,
+    fields: Value,
+}
+
+const NEEDS_STEPS: &str = "the first step is a warm-up; set train.steps to 2 or more";
+
+pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> {
+    let (name, source, defaults) = match args.workload {
+        Workload::Judge => ("judge", "bench-judge", None),
+        Workload::Reason => ("reason", "bench-reason", None),
+        Workload::Long => ("long", "bench-reason", Some("train.micro_batch_tokens=16384")),
+        Workload::Queue => return super::queue_bench::bench(&args, terminal).await,
+    };
+    let mut overrides = vec![format!("model.device={}", args.device)];
+    overrides.extend(defaults.map(String::from));
+    let folder = tempfile::tempdir()?;
+    if let Some(shape) = &args.shape {
+        ModelFiles::random(shape, folder.path())?;
+        overrides.push(format!("model.name={}", toml::Value::from(folder.path().to_string_lossy().as_ref())));
+    }
+    overrides.extend(args.overrides.all());
+    let recipe = Recipe::load(source, &overrides)?;
+    let (place, files) = (Place::open(recipe.model.device)?, roles::fetch(&recipe.model.name, terminal)?);
+    let measured = match args.workload {
+        Workload::Long => long(&recipe, &files, &place)?,
+        _ => steps(&recipe, &files.architecture, &place, terminal).await?,
+    };
+
+    let (peak, yardstick) = (place.peak_bytes(), Yardstick::of(&place));
+    let Measured { best, tokens, detail, .. } = &measured;
+    let flops_share = measured.flops / best / yardstick.flops_per_second;
+    let bandwidth_share = measured.bandwidth.map(|rate| rate / yardstick.bytes_per_second);
+    let mut text = format!("{name} on {place}: {best:.2} s a step{detail}, {:.0} tokens/s", tokens / best);
+    text.extend(peak.map(|bytes| {
+        format!("\npeak memory {:.2} GB, of {:.2} planned", bytes as f64 / 1e9, measured.planned_bytes as f64 / 1e9)
+    }));
+    text += &format!("\n{:.1}% of {:.0} GFLOP/s ({})", 100.0 * flops_share, yardstick.flops_per_second / 1e9, yardstick.source);
+    text.extend(bandwidth_share.map(|share| {
+        format!("; while sampling, {:.1}% of {:.0} GB/s", 100.0 * share, yardstick.bytes_per_second / 1e9)
+    }));
+    let mut report = json!({
+        "workload": name,
+        "model": args.shape.as_ref().unwrap_or(&recipe.model.name),
+        "device": place.device,
+        "device_name": place.name,
+        "seconds_per_step": best,
+        "steps": measured.steps,
+        "tokens_per_second": tokens / best,
+        "peak_memory_bytes": peak,
+        "planned_memory_bytes": measured.planned_bytes,
+        "flops_share": flops_share,
+        "bandwidth_share": bandwidth_share,
+        "yardstick": yardstick,
+        "threads": cpu::threads(),
+        "simd": cpu::instructions(),
+        "lora_rank": recipe.lora.rank,
+    });
+    if let (Some(report), Value::Object(fields)) = (report.as_object_mut(), measured.fields) {
+        report.extend(fields);
+        // So that a peer can build the same shape.
+        let config = std::fs::read(folder.path().join("config.json")).ok();
+        report.extend(config.and_then(|json| Some(("config".into(), serde_json::from_slice(&json).ok()?))));
+    }
+    terminal.say(text, report);
+    Ok(())
+}
+
+/// A multiply-add counts as two. Base weights have no gradient, so a backward pass costs as much
+/// as a forward one; attention's costs twice as much. Work that is done again does not count.
+fn long(recipe: &Recipe, files: &ModelFiles, place: &Place) -> Result<Measured> {
+    let (model, (tokens, recomputes)) = (&files.architecture, Trainer::timed_pass(&recipe.train));
+    let steps = Model::for_trainer(files, recipe)?.time_updates(recipe).context("a gradient is not finite")?;
+    let attention = model.layers * model.heads.query * model.heads.dim * tokens;
+    let per_token = 4 * model.matrix_parameters().iter().sum::<usize>() + 6 * attention;
+    Ok(Measured {
+        best: steps.iter().skip(1).copied().reduce(f64::min).context(NEEDS_STEPS)?,
+        steps,
+        tokens: tokens as f64,
+        flops: tokens as f64 * per_token as f64,
+        bandwidth: None,
+        planned_bytes: Plan::new(place, model, None, Some(recipe)).bytes(),
+        detail: String::new(),
+        fields: json!({"trained_tokens": tokens, "recompute": recomputes}),
+    })
+}
+
+async fn steps(recipe: &Recipe, model: &Architecture, place: &Place, terminal: &Terminal) -> Result<Measured> {
+    // The clock runs without a gap from the start of training, so nothing falls between steps.
+    let (record, folder) = (Mutex::new((Instant::now(), Vec::new())), tempfile::tempdir()?);
+    let events = |event: Event| {
+        let (last, steps) = &mut *record.lock().unwrap_or_else(PoisonError::into_inner);
+        match event {
+            Event::Started { .. } => *last = Instant::now(),
+            Event::Stepped { step, metrics, .. } => {
+                let seconds = std::mem::replace(last, Instant::now()).elapsed().as_secs_f64();
+                tracing::info!("step {step}: {seconds:.2} s");
+                steps.push((seconds, metrics.clone()));
+            }
+            _ => {}
+        }
+    };
+    let summary =
+        whole_loop(recipe, folder.path(), false, Default::default(), terminal, &events).await?;
+    ensure!(
+        !summary.interrupted && summary.updates == summary.step,
+        "not every step made an update, so the times would mislead"
+    );
+
+    let (_, steps) = record.into_inner().unwrap_or_else(PoisonError::into_inner);
+    // The first step's sampling starts a moment before the clock does.
+    let (best, metrics) = steps.iter().skip(1).min_by(|a, b| a.0.total_cmp(&b.0)).context(NEEDS_STEPS)?;
+    let [sampling, training, publishing] =
+        ["wait", "update", "publish"].map(|part| metrics[&format!("time/{part}_seconds")]);
+    let [prompt, completion, trained] = ["prompt", "completion", "trained"].map(|part| metrics[&format!("tokens/{part}")]);
+    let worst = |name: &str| steps.iter().map(|(_, metrics)| metrics[name]).reduce(f64::max);
+    let [blocks, head] = model.matrix_parameters().map(|count| count as f64);
+    let stored = if model.is_bf16 && !place.is_software { 2 } else { place.element_bytes() };
+    let passes = completion / f64::from(recipe.train.batch_size);
+    let groups = recipe.registrations().first().map(|environment| environment.options_json.clone());
+    Ok(Measured {
+        steps: steps.iter().map(|(seconds, _)| *seconds).collect(),
+        best: *best,
+        tokens: prompt + completion,
+        flops: blocks * (2.0 * (prompt + completion) + 4.0 * trained) + 6.0 * head * completion,
+        bandwidth: Some(passes * (blocks + head) * stored as f64 / sampling),
+        planned_bytes: devices::plans(recipe, model)?.last().map_or(0, Plan::bytes),
+        detail: format!(" (sampling {sampling:.2}, training {training:.2}, publishing {publishing:.2})"),
+        fields: json!({
+            "sampling_seconds": sampling,
+            "training_seconds": training,
+            "publishing_seconds": publishing,
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "trained_tokens": trained,
+            "sampler_gap": worst("train/sampler_gap"),
+            "sampler_gap_max": worst("train/sampler_gap_max"),
+            "batch_size": recipe.train.batch_size,
+            "groups": groups.and_then(|json| serde_json::from_str::<Value>(&json).ok()),
+        }),
+    })
+}

@@ -1,0 +1,109 @@
+//! Seeded inputs, and the comparison of an operation on a device with one on the CPU.
+
+use burn::backend::Autodiff;
+use burn::tensor::backend::Backend;
+use burn::tensor::{DType, Tensor, TensorData};
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use crate::cpu::Cpu;
+use crate::{Kernels, Matrix, ops, read};
+
+pub(super) type Tracked<B> = Matrix<Autodiff<B>>;
+
+/// Keeps the bits that bf16 has.
+pub(super) const HALF: u32 = 0xffff_0000;
+
+pub(super) struct Bench<K: Kernels> {
+    pub(super) random: ChaCha8Rng,
+    pub(super) device: K::Device,
+}
+
+/// NaN counts as the worst.
+pub(super) fn worst(errors: impl IntoIterator<Item = f32>) -> f32 {
+    errors.into_iter().map(f32::abs).max_by(f32::total_cmp).unwrap_or(f32::NAN)
+}
+
+pub(super) fn error<B: Backend>(actual: Matrix<B>, expected: Matrix<Cpu>) -> f32 {
+    if actual.dims() != expected.dims() {
+        return f32::INFINITY;
+    }
+    let (actual, expected) = (read(actual), read(expected));
+    // Inputs are of order 1, so a result that should vanish is judged on that scale.
+    worst(actual.iter().zip(&expected).map(|(a, b)| a - b)) / worst(expected).max(1.0)
+}
+
+pub(super) fn constant(x: &Matrix<Cpu>) -> Tracked<Cpu> {
+    Tensor::from_inner(x.clone())
+}
+
+/// Each input's gradient, and then the output.
+fn differentiate<B: Kernels, const N: usize>(
+    inputs: [Matrix<B>; N],
+    operation: impl Fn([Tracked<B>; N]) -> Tracked<B>,
+    upstream: impl FnOnce(&Matrix<B>) -> Matrix<B>,
+) -> Vec<Matrix<B>> {
+    let leaves = inputs.map(|input| Tracked::<B>::from_inner(input).require_grad());
+    let output = operation(leaves.clone());
+    let grads = ops::seed(output.clone(), upstream(&output.clone().inner())).backward();
+    let grads = leaves.map(|leaf| leaf.grad(&grads).expect("every input has a gradient"));
+    grads.into_iter().chain([output.inner()]).collect()
+}
+
+impl<K: Kernels> Bench<K> {
+    pub(super) fn new(device: &K::Device) -> Self {
+        Self { random: ChaCha8Rng::seed_from_u64(0), device: device.clone() }
+    }
+
+    /// For a narrow type, twice the gap between 1 and the next number.
+    pub(super) fn tolerance(&self) -> f32 {
+        match K::narrowed(Tensor::<K, 1>::zeros([1], &self.device)).dtype() {
+            DType::BF16 => 2.0 / 128.0,
+            DType::F16 => 2.0 / 1024.0,
+            _ => 2e-5,
+        }
+    }
+
+    /// Values that the device can hold exactly.
+    pub(super) fn matrix(&mut self, shape: [usize; 2]) -> Matrix<Cpu> {
+        self.rounded(shape, u32::MAX)
+    }
+
+    /// The same, with only the bits of `mask`.
+    pub(super) fn rounded(&mut self, shape: [usize; 2], mask: u32) -> Matrix<Cpu> {
+        let mask = if K::element_bytes() < size_of::<f32>() { mask & HALF } else { mask };
+        let draw = |_| f32::from_bits(self.random.random_range(-1.0..1.0f32).to_bits() & mask);
+        let values: Vec<f32> = (0..shape[0] * shape[1]).map(draw).collect();
+        Tensor::from_data(TensorData::new(values, shape), &Default::default())
+    }
+
+    /// In f32.
+    pub(super) fn upload(&self, x: &Matrix<Cpu>) -> Matrix<K> {
+        Tensor::from_data(x.to_data(), &self.device)
+    }
+
+    pub(super) fn activation(&self, x: &Matrix<Cpu>) -> Matrix<K> {
+        K::narrowed(self.upload(x))
+    }
+
+    pub(super) fn freeze(&self, weight: &Matrix<Cpu>, bias: Option<Matrix<Cpu>>) -> K::Frozen {
+        K::freeze(&read(weight.clone()), weight.dims(), bias.map(read), &self.device)
+    }
+
+    /// The worst error in the output and in each input's gradient.
+    pub(super) fn compare<const N: usize>(
+        &mut self,
+        shapes: [[usize; 2]; N],
+        fused: impl Fn([Tracked<K>; N]) -> Tracked<K>,
+        plain: impl Fn([Tracked<Cpu>; N]) -> Tracked<Cpu>,
+    ) -> f32 {
+        let (inputs, mut upstream) = (shapes.map(|shape| self.matrix(shape)), None);
+        let expected = differentiate(inputs.clone(), plain, |output| {
+            upstream.insert(self.matrix(output.dims())).clone()
+        });
+        let upstream = self.upload(&upstream.expect("it was just drawn"));
+        let inputs = inputs.each_ref().map(|input| self.activation(input));
+        let actual = differentiate(inputs, fused, |output| upstream.cast(output.dtype()));
+        worst(actual.into_iter().zip(expected).map(|(actual, expected)| error(actual, expected)))
+    }
+}

@@ -1,0 +1,91 @@
+//! Compares a device's kernels, forward and backward, with their plain burn versions on the CPU,
+//! on seeded shapes that include single rows and sizes that fit no tile.
+
+mod attention;
+mod bench;
+mod head;
+mod layers;
+
+use self::bench::{Bench, worst};
+use crate::Kernels;
+
+/// The worst error of one operation over all its shapes, outputs and gradients.
+#[derive(Clone, Debug)]
+pub struct Check {
+    pub operation: &'static str,
+    /// Which of the device's sets of kernels ran.
+    pub mode: String,
+    /// As a share of the largest reference value.
+    pub error: f32,
+    pub tolerance: f32,
+}
+
+impl Check {
+    pub fn passed(&self) -> bool {
+        self.error <= self.tolerance
+    }
+}
+
+/// Checks every kernel, in each of the device's modes, and tells `report` as it goes.
+pub fn kernels<K: Kernels>(device: &K::Device, report: &mut dyn FnMut(Check)) {
+    type Case<K> = fn(&mut Bench<K>) -> Vec<f32>;
+    let cases: [(&str, Case<K>); 8] = [
+        ("linear + LoRA", layers::linear),
+        ("RMSNorm", layers::rms_norm),
+        ("RoPE", layers::rope),
+        ("SwiGLU", layers::swiglu),
+        ("packed attention", attention::packed),
+        ("paged attention", attention::paged),
+        ("head + log-softmax", head::score),
+        ("embedding + sampling", head::embed_and_sample),
+    ];
+    K::in_each_mode(device, &mut |mode| {
+        let mut bench = Bench::new(device);
+        for (operation, case) in cases {
+            let error = worst(case(&mut bench));
+            report(Check { operation, mode: mode.clone(), error, tolerance: bench.tolerance() });
+        }
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::bench::Tracked;
+    use super::*;
+    use crate::cpu::Cpu;
+
+    /// Returns the modes.
+    fn assert_all_pass<K: Kernels>() -> Vec<String> {
+        let mut checks = Vec::new();
+        kernels::<K>(&Default::default(), &mut |check| {
+            println!("{check:?}");
+            checks.push(check);
+        });
+        assert!(checks.iter().all(Check::passed));
+        checks.dedup_by(|a, b| a.mode == b.mode);
+        checks.into_iter().map(|check| check.mode).collect()
+    }
+
+    #[test]
+    fn every_cpu_kernel_equals_its_plain_version() {
+        assert_eq!(assert_all_pass::<Cpu>(), ["f32"]);
+    }
+
+    #[cfg(feature = "wgpu")]
+    #[test]
+    fn every_gpu_kernel_equals_its_plain_version_in_two_modes() {
+        use crate::gpu::wgpu::{self, Wgpu};
+        wgpu::open().unwrap();
+        assert_eq!(assert_all_pass::<Wgpu>().len(), 2);
+        crate::gpu::assert_tuned_products_are_right();
+    }
+
+    #[test]
+    fn a_wrong_gradient_or_a_nan_fails_the_check() {
+        let mut bench = Bench::<Cpu>::new(&Default::default());
+        let same_value = |[x]: [Tracked<Cpu>; 1]| x.clone() * 0.999 + x.detach() * 0.001;
+        assert!(bench.compare([[4, 4]], same_value, |[x]| x * 1.0) > bench.tolerance());
+        let error = worst([0.0, f32::NAN, 0.0]);
+        assert!(!Check { operation: "", mode: String::new(), error, tolerance: 1.0 }.passed());
+    }
+}
