@@ -1,10 +1,11 @@
 //! A run's folder: claiming it, and checking that it belongs to this recipe.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{Read, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use rollcage_proto::storage::Location;
 
 use crate::recipe::Recipe;
 
@@ -13,7 +14,7 @@ const FORMAT: u64 = 1;
 const MARKER: &str = "run.json";
 const RECIPE: &str = "recipe.toml";
 const QUEUE: &str = "queue";
-const CONTENTS: [&str; 11] = [
+const CONTENTS: [&str; 13] = [
     QUEUE,
     "checkpoints",
     "adapter",
@@ -23,6 +24,8 @@ const CONTENTS: [&str; 11] = [
     "rounds.jsonl",
     "replay.jsonl",
     "kept",
+    "tensorboard",
+    "wandb",
     "FINAL_POLICY.txt",
     RECIPE,
 ];
@@ -38,19 +41,52 @@ impl RunFolder {
         Path::new("runs").join(Path::new(recipe).file_stem().unwrap_or_default())
     }
 
-    pub(crate) async fn claim(path: PathBuf, recipe: &Recipe) -> Result<Self> {
-        let shown = path.display().to_string();
-        if !path.join(MARKER).exists()
-            && let Some(name) = CONTENTS.iter().find(|name| path.join(name).exists())
-        {
-            bail!(
-                "{shown} is not a run's folder, and its `{name}` would be overwritten; choose another --out"
+    /// Whether `recipe` may run in `path`, which it leaves as it is. If the recipe differs from that
+    /// of a run there that has learned nothing yet, this is the first key that does.
+    pub(crate) async fn check(
+        path: &Path,
+        checkpoints: &Location,
+        recipe: &Recipe,
+    ) -> Result<Option<String>> {
+        let (shown, earlier) = (path.display(), path.join(RECIPE));
+        match fs::read_to_string(path.join(MARKER)) {
+            Ok(marker) => check_format(&marker).with_context(|| format!("{shown}/{MARKER}"))?,
+            Err(_) if path.join(MARKER).exists() => {
+                bail!("cannot read {shown}/{MARKER}; choose another --out")
+            }
+            Err(_) => {
+                if let Some(name) = CONTENTS.iter().find(|name| path.join(name).exists()) {
+                    bail!(
+                        "{shown} is not a run's folder, and its `{name}` would be overwritten; choose another --out"
+                    );
+                }
+            }
+        }
+        if !earlier.exists() {
+            return Ok(None);
+        }
+        let conflict = recipe.first_conflict(&Recipe::load(&earlier.to_string_lossy(), &[])?)?;
+        if let Some(key) = &conflict {
+            ensure!(
+                !rollcage_trainer::holds_updates(checkpoints).await?,
+                "{shown} holds a run with another `{key}`; set it back to resume that run, or choose another --out"
             );
         }
+        Ok(conflict)
+    }
+
+    pub(crate) async fn claim(
+        path: PathBuf,
+        checkpoints: &Location,
+        recipe: &Recipe,
+    ) -> Result<Self> {
+        let shown = path.display().to_string();
+        // The marker would make any folder look like a run's.
+        if !path.join(MARKER).exists() {
+            Self::check(&path, checkpoints, recipe).await?;
+        }
         let mut lock = fs::create_dir_all(&path)
-            .and_then(|()| {
-                File::options().read(true).append(true).create(true).open(path.join(MARKER))
-            })
+            .and_then(|()| File::options().append(true).create(true).open(path.join(MARKER)))
             .map_err(|error| {
                 anyhow::anyhow!("cannot write to {shown}: {error}; choose another --out")
             })?;
@@ -61,10 +97,19 @@ impl RunFolder {
             // Some network file systems have no locks. The queue still fences a second trainer.
             Ok(()) | Err(TryLockError::Error(_)) => {}
         }
-        check_format(&mut lock).with_context(|| format!("{shown}/{MARKER}"))?;
+        if lock.metadata()?.len() == 0 {
+            lock.write_all(format!("{{\"format\": {FORMAT}}}\n").as_bytes())
+                .with_context(|| format!("{shown}/{MARKER}"))?;
+        }
+        let conflict = Self::check(&path, checkpoints, recipe).await?;
         let folder = Self { path, _lock: lock };
-        folder.adopt(recipe).await?;
+        folder.adopt(recipe, conflict)?;
         Ok(folder)
+    }
+
+    /// With every default written out.
+    pub(crate) fn recipe(&self) -> PathBuf {
+        self.path.join(RECIPE)
     }
 
     pub(crate) fn queue(&self) -> PathBuf {
@@ -82,23 +127,14 @@ impl RunFolder {
         Ok(())
     }
 
-    async fn adopt(&self, recipe: &Recipe) -> Result<()> {
-        let (path, shown) = (self.path.join(RECIPE), self.path.display());
-        if path.exists()
-            && let Some(key) =
-                recipe.first_conflict(&Recipe::load(&path.to_string_lossy(), &[])?)?
-        {
-            ensure!(
-                !rollcage_trainer::has_learned(&self.path).await?,
-                "{shown} holds a run with another `{key}`; set it back to resume that run, or choose another --out"
+    fn adopt(&self, recipe: &Recipe, conflict: Option<String>) -> Result<()> {
+        let (path, shown) = (self.recipe(), self.path.display());
+        // With the queue on a server elsewhere, its checkpoint has to stay.
+        if let Some(key) = conflict.filter(|_| self.queue().exists()) {
+            tracing::info!(
+                "starting afresh: `{key}` has changed, and the run in {shown} had saved no update"
             );
-            // With the queue on a server elsewhere, its checkpoint has to stay.
-            if self.queue().exists() {
-                tracing::info!(
-                    "starting afresh: `{key}` has changed, and the run in {shown} had saved no update"
-                );
-                self.clear()?;
-            }
+            self.clear()?;
         }
         let (partial, text) = (path.with_extension("partial"), toml::to_string(recipe)?);
         fs::write(&partial, text)
@@ -107,13 +143,12 @@ impl RunFolder {
     }
 }
 
-fn check_format(marker: &mut File) -> Result<()> {
-    let mut text = String::new();
-    marker.read_to_string(&mut text)?;
+/// It is empty if a run was killed as it began.
+fn check_format(text: &str) -> Result<()> {
     if text.is_empty() {
-        return Ok(marker.write_all(format!("{{\"format\": {FORMAT}}}\n").as_bytes())?);
+        return Ok(());
     }
-    let format = serde_json::from_str::<serde_json::Value>(&text)
+    let format = serde_json::from_str::<serde_json::Value>(text)
         .ok()
         .and_then(|marker| marker["format"].as_u64());
     ensure!(

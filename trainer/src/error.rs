@@ -13,6 +13,12 @@ pub enum Error {
     /// The gate cannot decide.
     #[error("{0}")]
     Gate(String),
+    /// A rank died, fell silent or never came. Starting them all again may help.
+    #[error("{0}")]
+    RankLost(String),
+    /// The ranks cannot work together.
+    #[error("{0}")]
+    Ranks(String),
     #[error(transparent)]
     Model(#[from] rollcage_model::Error),
     #[error(transparent)]

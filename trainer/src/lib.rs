@@ -4,6 +4,7 @@
 //! - `learner` holds the adapter and the optimizer on the device; `update` makes a step of the three.
 //! - `course` says what comes next, `gate` what is kept, and `refine` what is distilled. All are pure.
 //! - `checkpoint` stores all that later steps depend on; `report` turns results into metrics.
+//! - `ranks` spreads the passes of a step over several processes.
 //! - `queue` speaks to the rollout server; `session` is the loop, which `trainer` starts and restarts.
 
 mod checkpoint;
@@ -15,6 +16,7 @@ mod logs;
 mod objective;
 mod packing;
 mod queue;
+mod ranks;
 mod refine;
 mod report;
 mod session;
@@ -22,12 +24,13 @@ mod settings;
 mod trainer;
 mod update;
 
-pub use checkpoint::has_learned;
+pub use checkpoint::holds_updates;
 pub use course::{Course, Phase};
 pub use error::Error;
 pub use gate::{Decision, GateSettings, Verdict};
 pub use objective::{GrpoSettings, PpoSettings};
 pub use queue::evaluate;
+pub use ranks::{Collective, Membership, Ranks};
 pub use refine::RefineSettings;
 pub use report::{EnvironmentEntry, Evaluation, Split};
 pub use settings::{ObjectiveKind, OptimizerSettings, TrainSettings};

@@ -1,7 +1,8 @@
-//! Packs examples into micro-batches in which a shared prefix appears once.
+//! Deals examples to ranks, and packs them into micro-batches in which a shared prefix appears once.
 //!
 //! Prefixes are found from the ids alone: sorted sequences are a depth-first walk of their trie.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use rollcage_kernels::{Extent, Layout, Run, Target};
@@ -11,6 +12,8 @@ use crate::objective::Example;
 pub(crate) struct MicroBatch {
     pub(crate) tokens: Vec<u32>,
     pub(crate) layout: Arc<Layout>,
+    /// What `layout` is made from.
+    pub(crate) runs: Vec<Run>,
     /// Indices of the examples, in the order of their targets.
     pub(crate) examples: Vec<usize>,
     pub(crate) targets: Vec<Target>,
@@ -41,17 +44,43 @@ impl Sequence {
     }
 }
 
+/// Each rank's examples, by index. Groups go whole, the longest first, each to the rank with the
+/// fewest tokens so far. A rank may get none.
+pub(crate) fn deal(examples: &[Example], ranks: usize) -> Vec<Vec<usize>> {
+    let indices = Vec::from_iter(0..examples.len());
+    let tokens = |group: &[usize]| {
+        let replies = group.iter().filter_map(|&index| examples[index].positions.last());
+        examples[group[0]].group.prompt.len() + replies.sum::<usize>()
+    };
+    let groups = indices.chunk_by(|&a, &b| std::ptr::eq(examples[a].group, examples[b].group));
+    let mut groups = Vec::from_iter(groups.map(|group| (tokens(group), group)));
+    groups.sort_by_key(|&(tokens, _)| Reverse(tokens));
+
+    let mut shares = vec![(0, Vec::new()); ranks];
+    for (tokens, group) in groups {
+        let (load, share) =
+            shares.iter_mut().min_by_key(|(load, _)| *load).expect("there is a rank");
+        *load += tokens;
+        share.extend(group);
+    }
+    shares.iter_mut().for_each(|(_, share)| share.sort_unstable());
+    shares.into_iter().map(|(_, share)| share).collect()
+}
+
+/// Packs the examples whose indices are `share`.
+///
 /// Groups stay whole where they fit `budget` tokens. A larger one spans several micro-batches,
 /// repeating its prompt; these exceed the budget rather than be more than half prompt, or cut a
 /// sequence.
-pub(crate) fn pack(examples: &[Example], budget: usize) -> Vec<MicroBatch> {
-    let sequence = |(index, example): (usize, &Example)| {
+pub(crate) fn pack(examples: &[Example], share: &[usize], budget: usize) -> Vec<MicroBatch> {
+    let sequence = |&index: &usize| {
+        let example = &examples[index];
         let (prompt, last) =
             (&example.group.prompt, example.positions[example.positions.len() - 1]);
         let inputs = [prompt, &example.trajectory.tokens[..last]].concat();
         Sequence { example: index, prompt_len: prompt.len(), inputs }
     };
-    let mut sequences: Vec<Sequence> = examples.iter().enumerate().map(sequence).collect();
+    let mut sequences: Vec<Sequence> = share.iter().map(sequence).collect();
     sequences.sort_by(|a, b| (a.prompt(), &a.inputs).cmp(&(b.prompt(), &b.inputs)));
 
     let (mut batches, mut current, mut used) = (Vec::new(), Vec::<&Sequence>::new(), 0);
@@ -103,7 +132,14 @@ fn build(sequences: &[&Sequence], examples: &[Example]) -> MicroBatch {
         }
     }
     let examples = sequences.iter().map(|sequence| sequence.example).collect();
-    MicroBatch { tokens, layout: Arc::new(Layout::new(&runs)), examples, targets, target_rows }
+    MicroBatch {
+        tokens,
+        layout: Arc::new(Layout::new(&runs)),
+        runs,
+        examples,
+        targets,
+        target_rows,
+    }
 }
 
 #[cfg(test)]
@@ -133,7 +169,8 @@ mod tests {
     }
 
     fn sizes(groups: &[ValidGroup], budget: usize) -> Vec<usize> {
-        pack(&GrpoSettings::default().examples(groups), budget)
+        let examples = GrpoSettings::default().examples(groups);
+        pack(&examples, &deal(&examples, 1)[0], budget)
             .iter()
             .map(|batch| batch.tokens.len())
             .collect()
@@ -147,6 +184,26 @@ mod tests {
         ];
         assert_eq!(sizes(&groups, 1000), [30 + 2 * (10 + 4 * 5)]);
         assert_eq!(sizes(&groups, 80), [60, 60]);
+    }
+
+    #[test]
+    fn groups_are_dealt_whole_and_by_their_tokens() {
+        // 10, 60, 20 and 30 tokens.
+        let groups =
+            [(6, 2), (20, 11), (16, 2), (10, 6)].map(|(len, reply)| group(vec![9; len], reply));
+        let examples = GrpoSettings::default().examples(&groups);
+        let dealt = |ranks| {
+            let of_share = |share: Vec<usize>| {
+                let whole = |four: &[usize]| {
+                    Some(four[0] / 4).filter(|n| four.iter().copied().eq(4 * n..4 * n + 4))
+                };
+                Vec::from_iter(share.chunks(4).map(|four| whole(four).unwrap()))
+            };
+            Vec::from_iter(deal(&examples, ranks).into_iter().map(of_share))
+        };
+        assert_eq!(dealt(1), [[0, 1, 2, 3]]);
+        assert_eq!(dealt(2), [&[1][..], &[0, 2, 3]]);
+        assert_eq!(dealt(5), [&[1][..], &[3], &[2], &[0], &[]]);
     }
 
     #[test]

@@ -6,12 +6,14 @@ use std::sync::Arc;
 use rollcage_kernels::Kernels;
 use rollcage_model::{Adapter, AdapterShape, LoraSettings, Transformer};
 use rollcage_proto::client::Server;
+use rollcage_proto::storage::Location;
 use rollcage_proto::v1::{Environment, Plan};
 use rollcage_telemetry::Metrics;
 use tokio_util::sync::CancellationToken;
 use tonic::Code;
 
 use crate::learner::{DeviceLearner, Learner};
+use crate::ranks::{Followers, Ranks, Role};
 use crate::session::Session;
 use crate::{Course, Decision, EnvironmentEntry, Error, Evaluation};
 
@@ -20,6 +22,7 @@ const MAX_RECOVERIES: u32 = 20;
 
 pub struct TrainerConfig {
     pub folder: PathBuf,
+    pub checkpoints: Location,
     /// For the saved adapter's `base_model_name_or_path`.
     pub model_name: String,
     pub plan: Plan,
@@ -105,15 +108,46 @@ impl Trainer {
 
     /// Trains to the last step, or until `stop`, and leaves a committed checkpoint either way.
     /// It blocks while it computes, so it needs a task of its own on a multi-threaded runtime.
+    ///
+    /// Any rank but the lead only helps it, and says no more than whether it was interrupted.
     pub async fn run(
         mut self,
+        ranks: Ranks,
+        server: &Server,
+        stop: &CancellationToken,
+        events: &(dyn Fn(Event) + Sync),
+    ) -> Result<Summary, Error> {
+        let loaded = format!("{} {:?}", self.config.plan.model, self.shape);
+        let mut followers = match ranks.0 {
+            Role::Lead(followers) => followers,
+            Role::Follower(follower) => {
+                let interrupted = follower.follow(self.learner.as_mut(), loaded, stop).await?;
+                return Ok(Summary { interrupted, ..Default::default() });
+            }
+        };
+        let alarm = followers.alarm();
+        let leading = async {
+            stop.run_until_cancelled(followers.await_loading(&loaded, stop.clone()))
+                .await
+                .transpose()?;
+            self.lead(&mut followers, server, stop, events).await
+        };
+        // A batch may be half trained when a rank is lost, so nothing is saved then.
+        let outcome = alarm.unless_raised(leading).await.flatten();
+        followers.dismiss(outcome.as_ref().map(|summary| summary.interrupted)).await;
+        outcome
+    }
+
+    async fn lead(
+        &mut self,
+        followers: &mut Followers,
         server: &Server,
         stop: &CancellationToken,
         events: &(dyn Fn(Event) + Sync),
     ) -> Result<Summary, Error> {
         let mut recoveries = 0;
         loop {
-            match Session::run(&mut self, server, stop, events).await {
+            match Session::run(self, followers, server, stop, events).await {
                 Err(Error::Server(status))
                     if status.code() == Code::Aborted && recoveries < MAX_RECOVERIES =>
                 {

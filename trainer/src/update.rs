@@ -13,7 +13,8 @@ use self::measured::{Measured, divergence};
 use self::passes::{accumulate, apply, survey};
 use crate::learner::Learner;
 use crate::objective::{Example, Objective, Sft, Token, weigh_tokens};
-use crate::{ObjectiveKind, Phase};
+use crate::ranks::Followers;
+use crate::{Error, ObjectiveKind, Phase};
 
 /// What came of a batch.
 #[derive(Default)]
@@ -28,6 +29,7 @@ pub(crate) struct Trained {
 
 pub(crate) struct Updater<'a> {
     pub(crate) learner: &'a mut dyn Learner,
+    pub(crate) followers: &'a mut Followers,
     pub(crate) phase: &'a Phase,
     /// The phase's length, for its schedule of rates.
     pub(crate) steps: u64,
@@ -43,54 +45,63 @@ fn split(len: usize, parts: usize) -> impl Iterator<Item = std::ops::Range<usize
 
 impl Updater<'_> {
     /// `None` if it was stopped, with nothing changed. `beta` is the last batch's.
-    pub(crate) fn train(mut self, groups: &[ValidGroup], beta: Option<f64>) -> Option<Trained> {
+    pub(crate) fn train(
+        mut self,
+        groups: &[ValidGroup],
+        beta: Option<f64>,
+    ) -> Result<Option<Trained>, Error> {
         let (phase, mut trained, mut all) = (self.phase, Trained::default(), Measured::default());
         let substeps = phase.train.substeps.get() as usize;
         if phase.objective() == ObjectiveKind::Ppo {
-            let mut examples = self.aimed(groups, beta, &mut trained);
+            let mut examples = self.aimed(groups, beta, &mut trained)?;
             for range in (0..phase.ppo.epochs.get())
                 .flat_map(|_| split(examples.len(), substeps))
                 .collect::<Vec<_>>()
             {
                 weigh_tokens(&mut examples[range.clone()], phase.ppo.entropy_coef);
-                all.absorb(self.update(&phase.ppo, &examples[range], &mut trained)?);
+                let Some(measured) = self.update(&phase.ppo, &examples[range], &mut trained)?
+                else {
+                    return Ok(None);
+                };
+                all.absorb(measured);
             }
             trained.metrics.insert("train/value_loss".into(), all.mean(|_, term| term.value_loss));
         } else {
             let objective: &dyn Objective =
                 if phase.objective() == ObjectiveKind::Sft { &Sft } else { &phase.grpo };
             for range in split(groups.len(), substeps) {
-                all.absorb(self.update(
-                    objective,
-                    &objective.examples(&groups[range]),
-                    &mut trained,
-                )?);
+                let examples = objective.examples(&groups[range]);
+                let Some(measured) = self.update(objective, &examples, &mut trained)? else {
+                    return Ok(None);
+                };
+                all.absorb(measured);
             }
         }
         trained.metrics.extend(all.metrics());
         if phase.train.compute_post_kl {
             let mut sampled = Sft.examples(groups);
             sampled.retain(|example| !example.trajectory.logprobs.is_empty());
-            let seen = survey(self.learner, &sampled, &phase.train, false).concat();
+            let seen =
+                survey(self.learner, self.followers, &sampled, &phase.train, false)?.concat();
             trained.metrics.extend(divergence(
                 "kl_pre_post",
                 seen.iter().map(|token| token.sampler - token.logprob),
             ));
         }
-        Some(trained)
+        Ok(Some(trained))
     }
 
     /// PPO's examples, with what the weights before any update make of them.
     fn aimed<'g>(
-        &self,
+        &mut self,
         groups: &'g [ValidGroup],
         beta: Option<f64>,
         trained: &mut Trained,
-    ) -> Vec<Example<'g>> {
+    ) -> Result<Vec<Example<'g>>, Error> {
         let ppo = &self.phase.ppo;
         let (mut examples, beta) =
             (ppo.examples(groups), beta.filter(|_| ppo.kl_target.is_some()).unwrap_or(ppo.beta));
-        let seen = survey(self.learner, &examples, &self.phase.train, beta > 0.0);
+        let seen = survey(self.learner, self.followers, &examples, &self.phase.train, beta > 0.0)?;
         ppo.aim(&mut examples, &seen, beta);
 
         let sum = |value: fn(&Token) -> f64| seen.iter().flatten().map(value).sum::<f64>();
@@ -100,7 +111,7 @@ impl Updater<'_> {
             trained.metrics.extend([("train/reply_kl".into(), kl), ("train/beta".into(), beta)]);
             trained.beta = ppo.adapted(beta, kl, examples.len());
         }
-        examples
+        Ok(examples)
     }
 
     fn update(
@@ -108,13 +119,17 @@ impl Updater<'_> {
         objective: &dyn Objective,
         examples: &[Example],
         trained: &mut Trained,
-    ) -> Option<Measured> {
+    ) -> Result<Option<Measured>, Error> {
         let Phase { train, optimizer, ppo, .. } = self.phase;
         let epochs =
             if self.phase.objective() == ObjectiveKind::Ppo { ppo.epochs.get() } else { 1 };
         let total = self.steps.saturating_mul(u64::from(train.substeps.get()) * u64::from(epochs));
         let rate = optimizer.rate(self.learner.updates(), total);
-        let measured = accumulate(self.learner, objective, examples, train, &self.stop)?;
+        let Some(measured) =
+            accumulate(self.learner, self.followers, objective, examples, train, &self.stop)?
+        else {
+            return Ok(None);
+        };
         self.stop = CancellationToken::new();
         trained.metrics.insert("train/learning_rate".into(), rate);
         match apply(self.learner, &measured, rate) {
@@ -125,6 +140,6 @@ impl Updater<'_> {
             }
             None => trained.not_finite += u64::from(!measured.is_empty()),
         }
-        Some(measured)
+        Ok(Some(measured))
     }
 }

@@ -19,7 +19,7 @@ for line in sys.stdin:
     print(json.dumps({"error": "the judge is away"} if score is None else {"reward": score}), flush=True)
 "#;
 
-fn prepare(workspace: &Workspace, out: &str, scores: Value) {
+pub(crate) fn prepare(workspace: &Workspace, out: &str, scores: Value) {
     workspace.write("reward.py", SCRIPT);
     workspace.write(
         "scores.json",

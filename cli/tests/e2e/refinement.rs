@@ -12,15 +12,15 @@ use crate::gate::{column, table, weights};
 use crate::harness::*;
 
 /// In every raw document, and in no pair.
-const MARKER: &str = "raw-marker";
-const THINGS: [&str; 12] = [
+pub(crate) const MARKER: &str = "raw-marker";
+pub(crate) const THINGS: [&str; 12] = [
     "owl", "fern", "lake", "drum", "comet", "canoe", "flute", "maple", "crab", "tower", "glove",
     "spade",
 ];
 
 /// Serves a page and a feed, and as a judge turns a document about a thing into an answer that
 /// opens with whatever model it was asked for.
-fn answer(mut stream: TcpStream) -> Option<()> {
+pub(crate) fn answer(mut stream: TcpStream) -> Option<()> {
     let mut reader = BufReader::new(&stream);
     let head = Vec::from_iter(
         reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()),

@@ -16,12 +16,14 @@ use rollcage_proto::client::Server;
 use rollcage_proto::v1::environment_status::State;
 use rollcage_proto::v1::{Checkpoint, EnvironmentStatus, Profile, Version};
 use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
 
 use crate::checkpoint::{Checkpoints, Place, Position};
 use crate::course::Part;
 use crate::learner::{Learner, LearnerState};
 use crate::logs::Logs;
 use crate::queue::Queue;
+use crate::ranks::Followers;
 use crate::{EnvironmentEntry, Error, Event, Summary, Trainer, TrainerConfig};
 
 /// Why a step made no update.
@@ -36,6 +38,7 @@ pub(crate) struct Session<'a> {
     parts: Vec<Part<'a>>,
     shape: &'a AdapterShape,
     learner: &'a mut dyn Learner,
+    followers: &'a mut Followers,
     stop: &'a CancellationToken,
     events: &'a (dyn Fn(Event) + Sync),
     queue: Queue,
@@ -60,6 +63,7 @@ pub(crate) struct Session<'a> {
 impl<'a> Session<'a> {
     pub(crate) async fn run(
         trainer: &'a mut Trainer,
+        followers: &'a mut Followers,
         server: &Server,
         stop: &'a CancellationToken,
         events: &'a (dyn Fn(Event) + Sync),
@@ -70,7 +74,8 @@ impl<'a> Session<'a> {
         else {
             return Ok(Summary { interrupted: true, ..Default::default() });
         };
-        let checkpoints = Checkpoints::open(&config.folder, &config.plan.model, shape.settings())?;
+        let checkpoints =
+            Checkpoints::at(&config.checkpoints, &config.plan.model, shape.settings())?;
         let (position, state) =
             saving::starting_point(config, shape, *value_head, &checkpoints, committed.as_ref())
                 .await?;
@@ -88,6 +93,7 @@ impl<'a> Session<'a> {
             quiet_until: [0; 2],
             config,
             shape,
+            followers,
             stop,
             events,
             queue,
@@ -117,7 +123,10 @@ impl<'a> Session<'a> {
             let (part, start) = (self.part(), Instant::now());
             match part {
                 _ if is_over => self.advance().await?,
-                Part::Phase(phase) => self.step(phase).await?,
+                Part::Phase(phase) => {
+                    let span = tracing::info_span!("step", step = self.position.step + 1);
+                    self.step(phase).instrument(span).await?
+                }
                 Part::Errand(name) => self.gather(name).await?,
                 Part::Distil(settings) => self.distil(settings).await?,
             }
@@ -186,6 +195,7 @@ impl<'a> Session<'a> {
                 Some(name) => Some(self.checkpoints.load(name).await?.1.parameters),
                 None => None,
             };
+            self.followers.set_reference(reference.as_deref()).await?;
             self.learner.set_reference(reference);
         }
         self.checkpoint().await

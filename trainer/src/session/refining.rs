@@ -100,9 +100,14 @@ impl Session<'_> {
         }
         let (steps, mut updates, mut loss) = (batches.len() as u64, 0, 0.0);
         for groups in &batches {
-            let updater =
-                Updater { learner: self.learner, phase: &phase, steps, stop: self.stop.clone() };
-            let Some(trained) = block_in_place(|| updater.train(groups, None)) else {
+            let updater = Updater {
+                learner: self.learner,
+                followers: self.followers,
+                phase: &phase,
+                steps,
+                stop: self.stop.clone(),
+            };
+            let Some(trained) = block_in_place(|| updater.train(groups, None))? else {
                 self.learner.restore(before);
                 return Ok(());
             };

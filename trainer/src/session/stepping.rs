@@ -53,9 +53,15 @@ impl Session<'_> {
         }
 
         let groups = self.take_groups(&mut results, phase)?;
-        let updater = Updater { learner: self.learner, phase, steps, stop: self.stop.clone() };
+        let updater = Updater {
+            learner: self.learner,
+            followers: self.followers,
+            phase,
+            steps,
+            stop: self.stop.clone(),
+        };
         let beta = self.position.place.beta;
-        let Some(trained) = block_in_place(|| updater.train(&groups, beta)) else { return Ok(()) };
+        let Some(trained) = block_in_place(|| updater.train(&groups, beta))? else { return Ok(()) };
         let updated = start.elapsed();
 
         (self.position.step, self.position.history, self.dirty) = (step, digest, true);

@@ -8,7 +8,8 @@ use crate::objective::{Term, Token, k3};
 pub(crate) struct Measured {
     /// For each example, in the objective's order.
     pub(super) examples: Vec<Vec<(Token, Term)>>,
-    pub(super) packed_tokens: usize,
+    /// For each rank.
+    pub(super) packed_tokens: Vec<usize>,
     pub(super) micro_batches: usize,
     pub(super) has_reference: bool,
     /// For each example, whether it has the sampler's log-probabilities and met no update before.
@@ -46,7 +47,10 @@ impl Measured {
         } else if !next.is_empty() {
             self.examples.extend(next.examples);
             self.is_comparable.resize(self.examples.len(), false);
-            self.packed_tokens += next.packed_tokens;
+            self.packed_tokens
+                .iter_mut()
+                .zip(next.packed_tokens)
+                .for_each(|(sum, more)| *sum += more);
             self.micro_batches += next.micro_batches;
             self.later_updates += 1;
         }
@@ -61,11 +65,19 @@ impl Measured {
         let compared = self.examples.iter().zip(&self.is_comparable).filter(|(_, is)| **is);
         let gaps =
             compared.flat_map(|(tokens, _)| tokens).map(|(token, _)| token.logprob - token.sampler);
+        let packed = self.packed_tokens.iter().map(|&tokens| tokens as f64);
         let mut metrics = vec![
             ("tokens/trained", self.tokens().count() as f64),
-            ("tokens/packed", self.packed_tokens as f64),
+            ("tokens/packed", packed.clone().fold(0.0, |sum, tokens| sum + tokens)),
             ("train/micro_batches", self.micro_batches as f64),
         ];
+        if packed.len() > 1 {
+            metrics.extend([
+                ("ranks/count", packed.len() as f64),
+                ("ranks/least_tokens", packed.clone().fold(f64::INFINITY, f64::min)),
+                ("ranks/most_tokens", packed.fold(0.0, f64::max)),
+            ]);
+        }
         if !self.is_empty() {
             metrics.extend([
                 ("train/loss", self.loss()),

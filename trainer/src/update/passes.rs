@@ -1,13 +1,14 @@
-//! Examples on their way through the model, a micro-batch at a time.
+//! Examples on their way through the model, a micro-batch at a time on each rank.
 
 use tokio_util::sync::CancellationToken;
 
 use super::measured::Measured;
-use crate::TrainSettings;
 use crate::learner::{Learner, Outputs};
 use crate::objective::{Example, Objective, Token};
-use crate::packing::{MicroBatch, pack};
+use crate::packing::{MicroBatch, deal, pack};
+use crate::ranks::Followers;
 use crate::settings::Recompute;
+use crate::{Error, TrainSettings};
 
 /// Each of a micro-batch's examples, by index, with its tokens.
 fn tokens_of(
@@ -37,33 +38,72 @@ fn tokens_of(
 
 /// Each example's tokens under the current weights, with no gradient.
 pub(super) fn survey(
-    learner: &dyn Learner,
+    learner: &mut dyn Learner,
+    followers: &mut Followers,
     examples: &[Example],
     settings: &TrainSettings,
     has_reference: bool,
-) -> Vec<Vec<Token>> {
-    let mut seen = vec![Vec::new(); examples.len()];
-    for batch in pack(examples, settings.micro_batch_tokens.get() as usize) {
-        let reference = has_reference.then(|| learner.reference_outputs(&batch));
-        for (index, tokens) in
-            tokens_of(&batch, examples, &learner.outputs(&batch), reference.as_deref())
-        {
-            seen[index] = tokens;
+) -> Result<Vec<Vec<Token>>, Error> {
+    let shares = deal(examples, followers.ranks());
+    let of_ranks = followers.on_every_rank(learner, |number, mut rank| {
+        let mut seen = Vec::new();
+        for batch in pack(examples, &shares[number], settings.micro_batch_tokens.get() as usize) {
+            let reference = has_reference.then(|| rank.reference_outputs(&batch)).transpose()?;
+            seen.extend(tokens_of(&batch, examples, &rank.outputs(&batch)?, reference.as_deref()));
         }
-    }
-    seen
+        Ok(seen)
+    })?;
+    let mut seen = vec![Vec::new(); examples.len()];
+    of_ranks.into_iter().flatten().for_each(|(index, tokens)| seen[index] = tokens);
+    Ok(seen)
 }
 
 /// Leaves the gradient of `examples` pending in `learner`. `None` if `stop` came first.
 pub(super) fn accumulate(
     learner: &mut dyn Learner,
+    followers: &mut Followers,
     objective: &dyn Objective,
     examples: &[Example],
     settings: &TrainSettings,
     stop: &CancellationToken,
-) -> Option<Measured> {
+) -> Result<Option<Measured>, Error> {
     let (budget, has_reference) =
         (settings.micro_batch_tokens.get() as usize, objective.needs_reference());
+    let shares = deal(examples, followers.ranks());
+    let of_ranks = followers.on_every_rank(learner, |number, mut rank| {
+        let (batches, mut seen) = (pack(examples, &shares[number], budget), Vec::new());
+        for batch in &batches {
+            if stop.is_cancelled() {
+                return Ok(None);
+            }
+            let reference = has_reference.then(|| rank.reference_outputs(batch)).transpose()?;
+            let recompute = match settings.recompute {
+                Recompute::Auto => batch.tokens.len() > budget,
+                Recompute::Always => true,
+                Recompute::Never => false,
+            };
+            rank.accumulate(batch, objective.derivatives(), recompute, &mut |outputs| {
+                let mut slopes = Vec::with_capacity(outputs.len());
+                for (index, tokens) in tokens_of(batch, examples, outputs, reference.as_deref()) {
+                    let terms = objective.terms(&examples[index], &tokens);
+                    slopes.extend(terms.iter().map(|term| {
+                        [term.by_logprob, term.by_entropy, term.by_value].map(|slope| slope as f32)
+                    }));
+                    seen.push((index, Vec::from_iter(tokens.into_iter().zip(terms))));
+                }
+                slopes
+            })?;
+        }
+        Ok(Some((seen, Vec::from_iter(batches.iter().map(|batch| batch.tokens.len())))))
+    })?;
+    if !examples.is_empty() {
+        followers.sum_gradients(learner)?;
+    }
+    let Some(of_ranks) = of_ranks.into_iter().collect::<Option<Vec<_>>>() else {
+        learner.take_gradient();
+        return Ok(None);
+    };
+
     let mut measured = Measured {
         examples: vec![Vec::new(); examples.len()],
         has_reference,
@@ -73,32 +113,12 @@ pub(super) fn accumulate(
             .collect(),
         ..Default::default()
     };
-    for batch in pack(examples, budget) {
-        if stop.is_cancelled() {
-            learner.take_gradient();
-            return None;
-        }
-        let reference = has_reference.then(|| learner.reference_outputs(&batch));
-        let recompute = match settings.recompute {
-            Recompute::Auto => batch.tokens.len() > budget,
-            Recompute::Always => true,
-            Recompute::Never => false,
-        };
-        learner.accumulate(&batch, objective.derivatives(), recompute, &mut |outputs| {
-            let mut slopes = Vec::with_capacity(outputs.len());
-            for (index, tokens) in tokens_of(&batch, examples, outputs, reference.as_deref()) {
-                let terms = objective.terms(&examples[index], &tokens);
-                slopes.extend(terms.iter().map(|term| {
-                    [term.by_logprob, term.by_entropy, term.by_value].map(|slope| slope as f32)
-                }));
-                measured.examples[index] = tokens.into_iter().zip(terms).collect();
-            }
-            slopes
-        });
-        measured.packed_tokens += batch.tokens.len();
-        measured.micro_batches += 1;
+    for (seen, sizes) in of_ranks {
+        seen.into_iter().for_each(|(index, tokens)| measured.examples[index] = tokens);
+        measured.packed_tokens.push(sizes.iter().sum());
+        measured.micro_batches += sizes.len();
     }
-    Some(measured)
+    Ok(Some(measured))
 }
 
 /// Applies the pending gradient and returns its norm, unless there is none or anything is not finite.

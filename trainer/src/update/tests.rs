@@ -68,11 +68,13 @@ fn gradient(
 ) -> Measured {
     accumulate(
         learner,
+        &mut Followers::default(),
         objective,
         &objective.examples(groups),
         &parse(&settings),
         &CancellationToken::new(),
     )
+    .unwrap()
     .unwrap()
 }
 
@@ -180,7 +182,7 @@ fn every_loss_and_gradient_equals_the_reference() {
 
             let examples = objective.examples(&groups);
             let unpacked: usize = examples.iter().map(|example| example.group.prompt.len()).sum();
-            assert!(measured.micro_batches == 1 && measured.packed_tokens < unpacked / 2);
+            assert!(measured.micro_batches == 1 && measured.packed_tokens[0] < unpacked / 2);
             for (example, tokens) in examples.iter().zip(&measured.examples) {
                 let mut all = groups.iter().flat_map(|group| &group.trajectories);
                 let index = all.position(|trajectory| trajectory == example.trajectory).unwrap();
@@ -274,7 +276,7 @@ fn nothing_that_is_not_finite_reaches_the_weights() {
     let mut learner = oracle.learner(json!({}));
     let before = learner.state();
 
-    let batch = &pack(&Sft.examples(&groups), 1000)[0];
+    let batch = &pack(&Sft.examples(&groups), &[0], 1000)[0];
     learner.accumulate(batch, Derivatives::Logprob, false, &mut |scores| {
         vec![[f32::NAN, 0.0, 0.0]; scores.len()]
     });

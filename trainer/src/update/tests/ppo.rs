@@ -48,12 +48,21 @@ fn advantages_loss_and_gradients_equal_pytorchs() {
         let (mut learner, mut examples) = (oracle.learner(json!({})), ppo.examples(&groups));
         let earlier = oracle.adapter.values.iter().map(|value| value * EARLIER_SHARE);
         learner.restore(LearnerState::new(earlier.chain(heads[0].clone()).collect()));
-        let seen = survey(&learner, &examples, &train, true);
+        let seen =
+            survey(&mut learner, &mut Followers::default(), &examples, &train, true).unwrap();
         ppo.aim(&mut examples, &seen, ppo.beta);
         weigh_tokens(&mut examples, ppo.entropy_coef);
         learner.restore(LearnerState::new([&oracle.adapter.values[..], &heads[1]].concat()));
-        let measured =
-            accumulate(&mut learner, &ppo, &examples, &train, &CancellationToken::new()).unwrap();
+        let measured = accumulate(
+            &mut learner,
+            &mut Followers::default(),
+            &ppo,
+            &examples,
+            &train,
+            &CancellationToken::new(),
+        )
+        .unwrap()
+        .unwrap();
 
         let aims = || examples.iter().flat_map(|example| &example.aims);
         let ours = aims()
@@ -102,12 +111,13 @@ fn the_value_head_has_its_own_rate_and_each_epoch_and_substep_is_an_update() {
         };
         let trained = Updater {
             learner: &mut learner,
+            followers: &mut Followers::default(),
             phase: &phase,
             steps: 1,
             stop: CancellationToken::new(),
         }
         .train(&groups, None);
-        (trained.unwrap(), learner.parameters())
+        (trained.unwrap().unwrap(), learner.parameters())
     };
     // AdamW's first step is as long as its rate.
     let (_, end) = train(json!({}), json!({"whiten": false}));

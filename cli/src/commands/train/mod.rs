@@ -1,0 +1,157 @@
+//! `rollcage run` and `rollcage trainer`.
+//!
+//! - `placement` reads what a launcher says; `rank` is the `trainer` command.
+//! - `supervisor` is `run` with device lists; `children` starts and ends its processes.
+
+mod children;
+mod placement;
+mod rank;
+mod supervisor;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use rollcage_model::Adapter;
+use rollcage_proto::storage::Location;
+use rollcage_trainer::{Event, Ranks, Summary, Trainer, TrainerConfig};
+use tokio_util::sync::CancellationToken;
+
+pub(crate) use self::rank::trainer;
+use super::{INTERRUPTED, stop_on_signal};
+use crate::args::{self, Ports};
+use crate::devices::Model;
+use crate::feedback::Listener;
+use crate::local_services::LocalServices;
+use crate::recipe::Recipe;
+use crate::roles::{self, FrozenParts, WorkerParts};
+use crate::run_folder::RunFolder;
+use crate::terminal::Terminal;
+
+/// The exit status of ranks that have lost one of their number: sysexits' "try again".
+const RANK_LOST: u8 = 75;
+
+/// Where a run keeps what it makes.
+struct Storage {
+    out: PathBuf,
+    checkpoints: Location,
+    restore: bool,
+}
+
+impl Storage {
+    fn new(out: PathBuf, checkpoints: Option<Location>, restore: bool) -> Self {
+        Self {
+            checkpoints: checkpoints.unwrap_or_else(|| out.join("checkpoints").into()),
+            out,
+            restore,
+        }
+    }
+
+    async fn claim(&self, recipe: &Recipe) -> Result<RunFolder> {
+        RunFolder::claim(self.out.clone(), &self.checkpoints, recipe).await
+    }
+
+    fn trainer(&self, recipe: &Recipe, model: Model, start: Option<Adapter>) -> Trainer {
+        let config = TrainerConfig {
+            folder: self.out.clone(),
+            checkpoints: self.checkpoints.clone(),
+            model_name: recipe.model.name.clone(),
+            plan: recipe.plan(&model),
+            environments: recipe.registrations(),
+            describe: roles::describe,
+            lora: recipe.lora.clone(),
+            start,
+            course: recipe.course.clone(),
+            restore: self.restore,
+        };
+        model.trainer(config)
+    }
+}
+
+pub(crate) async fn run(args: args::WholeLoop, terminal: &Terminal) -> Result<ExitCode> {
+    let (start, (recipe, storage)) = (Instant::now(), prepare(&args.run)?);
+    ensure!(
+        !recipe.environments.is_empty() || !recipe.outside.is_empty() || args.ports.grpc.is_some(),
+        "the recipe has no environment; add a section such as [envs.pairwise_judgement]"
+    );
+    if args.dry_run {
+        super::tools::dry_run(&recipe, &storage.out, terminal).await?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    if args.worker_devices.is_some() || args.ranks.trainer_devices.is_some() {
+        return supervisor::run(&args, &recipe, &storage, terminal).await;
+    }
+    let events = |event: Event| terminal.event(event);
+    let summary = in_one_process(&recipe, &storage, args.ports, terminal, &events).await?;
+    terminal.summary(&summary, &storage.out, start.elapsed());
+    Ok(exit_code(&summary))
+}
+
+pub(super) async fn whole_loop(
+    recipe: &Recipe,
+    out: &Path,
+    restore: bool,
+    ports: Ports,
+    terminal: &Terminal,
+    events: &(dyn Fn(Event) + Sync),
+) -> Result<Summary> {
+    in_one_process(recipe, &Storage::new(out.into(), None, restore), ports, terminal, events).await
+}
+
+/// All four roles. Everything that can be checked is checked before the weights load.
+async fn in_one_process(
+    recipe: &Recipe,
+    storage: &Storage,
+    ports: Ports,
+    terminal: &Terminal,
+    events: &(dyn Fn(Event) + Sync),
+) -> Result<Summary> {
+    let files = roles::fetch(&recipe.model.name, terminal)?;
+    let (inspections, start) = recipe.check(&files)?;
+    let workers = (
+        WorkerParts::new(&files, None, recipe.worker)?,
+        FrozenParts::new(&inspections, recipe.worker, terminal)?,
+    );
+    let folder = storage.claim(recipe).await?;
+    let listeners = LocalServices::bind(recipe, ports).await?;
+    let [sampler, model] = Model::for_run(&files, recipe)?;
+    let mut services =
+        LocalServices::start(recipe, listeners, &folder.queue(), &sampler, workers).await?;
+    let (server, stop) = (services.server.clone(), stop_on_signal()?);
+    take_feedback(recipe, &mut services, &stop, terminal).await?;
+    let training =
+        storage.trainer(recipe, model, start).run(Ranks::alone(), &server, &stop, events);
+    services.supervise(async { Ok(training.await?) }).await
+}
+
+/// Puts the environments' questions to the user, if they have any.
+async fn take_feedback(
+    recipe: &Recipe,
+    services: &mut LocalServices,
+    stop: &CancellationToken,
+    terminal: &Terminal,
+) -> Result<()> {
+    if recipe.environments.values().any(|options| options.asks_for_feedback()) {
+        let (listener, stop) =
+            (Listener::join(services.server.clone(), terminal).await?, stop.clone());
+        services.add(async move {
+            // The open question stays open until the run has stopped, so that it is asked again.
+            let _still_listening = listener.until_end_of_input().await?;
+            tracing::info!("the input has ended, so the run is saved and stops");
+            stop.cancel();
+            std::future::pending().await
+        });
+    }
+    Ok(())
+}
+
+fn prepare(args: &args::Run) -> Result<(Recipe, Storage)> {
+    let recipe = Recipe::load(&args.recipe.recipe, &args.recipe.overrides.all())?;
+    let out = args.out.clone().unwrap_or_else(|| RunFolder::default_path(&args.recipe.recipe));
+    Ok((recipe, Storage::new(out, args.checkpoints.clone(), args.restore)))
+}
+
+fn exit_code(summary: &Summary) -> ExitCode {
+    if summary.interrupted { INTERRUPTED.into() } else { ExitCode::SUCCESS }
+}

@@ -1,0 +1,192 @@
+//! `rollcage run` with device lists. This process keeps the queue and hosts the environments. Each
+//! device has a process of its own, so that a fault on one ends nothing that holds data.
+
+use std::collections::VecDeque;
+use std::process::{ExitCode, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::{CommandFactory, ValueEnum};
+use futures::future::join_all;
+use rollcage_inference_worker::WorkerSettings;
+use rollcage_model::Device;
+use tokio::process::Command;
+use tokio_util::sync::CancellationToken;
+
+use super::children::{self, FAILED, has_code, run_ranks};
+use super::placement::Placement;
+use super::{RANK_LOST, Storage, take_feedback};
+use crate::args::{self, Args, Devices};
+use crate::commands::stop_on_signal;
+use crate::local_services::LocalServices;
+use crate::recipe::Recipe;
+use crate::roles::{self, FrozenParts, WorkerParts};
+use crate::run_folder::RunFolder;
+use crate::terminal::Terminal;
+
+const ANY_PORT: &str = "127.0.0.1:0";
+/// For each worker, and for the trainer. More would mean a fault that a restart does not cure.
+const RESTARTS_AN_HOUR: usize = 5;
+
+#[derive(Default)]
+struct Restarts(VecDeque<Instant>);
+
+impl Restarts {
+    fn allow(&mut self, what: &str) -> Result<()> {
+        self.0.retain(|restart| restart.elapsed() < Duration::from_secs(3600));
+        ensure!(
+            self.0.len() < RESTARTS_AN_HOUR,
+            "{what} again, after {RESTARTS_AN_HOUR} restarts within an hour; check the device and its memory, then run this again to resume"
+        );
+        self.0.push_back(Instant::now());
+        tracing::warn!("{what}, and is started again");
+        Ok(())
+    }
+}
+
+/// Makes the children's command lines.
+struct Commands<'a> {
+    args: &'a args::WholeLoop,
+    storage: &'a Storage,
+    folder: &'a RunFolder,
+    server: String,
+    processes: usize,
+}
+
+impl Commands<'_> {
+    /// Variables such as `ROLLCAGE_HTTP` were meant for `run`, and mean something else to a role.
+    fn role(&self, name: &str) -> Result<Command> {
+        let (mut command, program) = (children::rollcage(self.processes)?, Args::command());
+        let own = program.find_subcommand(name).into_iter().flat_map(|role| role.get_arguments());
+        for variable in own.filter_map(|argument| argument.get_env()) {
+            command.env_remove(variable);
+        }
+        command.env_remove("ROLLCAGE_SET").args([name, "--server", &self.server]);
+        Ok(command)
+    }
+
+    fn worker(&self, model: &str, settings: WorkerSettings, http: &str) -> Result<Command> {
+        let mut command = self.role("inference-worker")?;
+        command.args(["--model", model, "--grpc", ANY_PORT, "--http", http]);
+        command.arg("--adapter-root").arg(&self.storage.out).stdout(Stdio::null());
+        // The keys of `[worker]` are a worker's flags.
+        for (key, value) in toml::Table::try_from(settings)? {
+            let value = value.as_str().map_or_else(|| value.to_string(), Into::into);
+            command.arg(format!("--{}={value}", key.replace('_', "-")));
+        }
+        Ok(command)
+    }
+
+    fn rank(&self, devices: &[Device]) -> Result<Command> {
+        let (mut command, options) = (self.role("trainer")?, &self.args.ranks);
+        let devices = Vec::from_iter(devices.iter().map(Device::to_string)).join(",");
+        command.arg(self.folder.recipe()).arg("--out").arg(&self.storage.out).args([
+            "--supervised".into(),
+            format!("--checkpoints={}", self.storage.checkpoints),
+            format!("--trainer-devices={devices}"),
+            format!("--rank-timeout-seconds={}", options.rank_timeout_seconds),
+            format!("--join-timeout-seconds={}", options.join_timeout_seconds),
+        ]);
+        let collective = options.collective.and_then(|name| name.to_possible_value());
+        command.args(collective.map(|value| format!("--collective={}", value.get_name())));
+        command.args(self.storage.restore.then_some("--restore"));
+        Ok(command)
+    }
+}
+
+pub(super) async fn run(
+    args: &args::WholeLoop,
+    recipe: &Recipe,
+    storage: &Storage,
+    terminal: &Terminal,
+) -> Result<ExitCode> {
+    let settings = recipe.worker_settings();
+    let or_one =
+        |listed: &Option<Devices>, usual| listed.clone().map_or(vec![usual], |listed| listed.0);
+    let samplers = or_one(&args.worker_devices, settings.device.unwrap_or_default());
+    let ranks = or_one(&args.ranks.trainer_devices, recipe.model.device);
+
+    // What can be checked is checked here, once, before any process starts.
+    let files = roles::fetch(&recipe.model.name, terminal)?;
+    let (inspections, _) = recipe.check(&files)?;
+    WorkerParts::new(&files, None, settings)?;
+    let frozen = FrozenParts::new(&inspections, settings, terminal)?.0;
+    let folder = storage.claim(recipe).await?;
+    let [server_ports, worker_ports] = LocalServices::bind(recipe, args.ports).await?;
+    let is_awaited = args.ports.worker_http.is_some() || !recipe.outside.is_empty();
+    let first_http =
+        if is_awaited { worker_ports.http_address.to_string() } else { ANY_PORT.into() };
+    drop(worker_ports);
+
+    let processes = samplers.len() + frozen.len() + ranks.len();
+    let commands =
+        Commands { args, storage, folder: &folder, server: server_ports.grpc_url(), processes };
+    let on = |device| WorkerSettings { device: Some(device), ..settings };
+    let mut workers = Vec::new();
+    for (index, &device) in samplers.iter().enumerate() {
+        let http = if index == 0 { &first_http } else { ANY_PORT };
+        workers.push((
+            format!("worker {index}"),
+            device,
+            commands.worker(&recipe.model.name, on(device), http)?,
+        ));
+    }
+    for ((model, ..), &device) in frozen.iter().zip(samplers.iter().rev().cycle()) {
+        let mut command = commands.worker(&model.name, on(device), ANY_PORT)?;
+        command.args(["--frozen", "--pool", &model.pool()]);
+        if let Some(adapter) = &model.adapter {
+            command.arg("--adapter").arg(adapter);
+        }
+        workers.push((format!("the worker of {}", model.pool()), device, command));
+    }
+
+    let mut services = LocalServices::without_workers(recipe, server_ports, &folder.queue())?;
+    let (stop, done) = (stop_on_signal()?, CancellationToken::new());
+    take_feedback(recipe, &mut services, &stop, terminal).await?;
+    let sampling = workers.into_iter().map(async |(name, device, command)| {
+        // A worker that cannot go on has the trainer save and stop.
+        keep_worker(&name, device, command, &done).await.inspect_err(|_| stop.cancel())
+    });
+    let training = async {
+        let _ends_the_workers = done.drop_guard_ref();
+        keep_trainer(&commands, &ranks, &stop).await
+    };
+    let both = async {
+        let (workers, status) = tokio::join!(join_all(sampling), training);
+        workers.into_iter().collect::<Result<()>>().and(status)
+    };
+    Ok(services.supervise(both).await?.into())
+}
+
+async fn keep_worker(
+    name: &str,
+    device: Device,
+    mut command: Command,
+    done: &CancellationToken,
+) -> Result<()> {
+    let mut restarts = Restarts::default();
+    loop {
+        let mut worker = children::start(name, device, &mut command)?;
+        let Some(status) = done.run_until_cancelled(worker.wait()).await.transpose()? else {
+            return worker.kill().await.with_context(|| format!("cannot end {name}"));
+        };
+        ensure!(!has_code(status, FAILED), "{name} cannot run on {device}; its own error is above");
+        restarts.allow(&format!("{name} has ended ({status})"))?;
+    }
+}
+
+/// The ranks start again together, from the last checkpoint. Returns their last exit status.
+async fn keep_trainer(
+    commands: &Commands<'_>,
+    devices: &[Device],
+    stop: &CancellationToken,
+) -> Result<u8> {
+    let mut restarts = Restarts::default();
+    loop {
+        let placement = Placement::local(Some(children::free_port()?));
+        match run_ranks(|| commands.rank(devices), devices, &placement, stop).await? {
+            RANK_LOST => restarts.allow("the trainer has lost a rank")?,
+            status => return Ok(status),
+        }
+    }
+}
