@@ -3,6 +3,7 @@
 //! This is a library only so that the two binaries can share it.
 #![doc(hidden)]
 
+mod advertise;
 mod args;
 mod commands;
 mod devices;
@@ -10,6 +11,7 @@ mod envctl;
 mod feedback;
 mod local_services;
 mod machine;
+mod monitor;
 mod recipe;
 mod roles;
 mod run_folder;
@@ -17,15 +19,19 @@ mod terminal;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
+use rollcage_telemetry::traces::Exporter;
 
 use crate::args::{Args, Command, Output};
 use crate::terminal::Terminal;
 
 pub fn rollcage() -> ExitCode {
     machine::keep_freed_memory();
-    let Args { command, output, threads, simd } = Args::parse();
-    start(&output, async |terminal| {
+    let matches = Args::command().get_matches();
+    let Args { command, output, threads, simd } =
+        Args::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let service = format!("rollcage-{}", matches.subcommand_name().unwrap_or_default());
+    start(&service, &output, async |terminal| {
         rollcage_kernels::cpu::configure(simd.as_deref(), threads.map(|n| n.get().into()))?;
         match command {
             Command::Run(args) => return commands::train::run(args, terminal).await,
@@ -52,17 +58,27 @@ pub fn rollcage() -> ExitCode {
 
 pub fn envctl() -> ExitCode {
     let envctl::Args { command, output } = envctl::Args::parse();
-    start(&output, async |terminal| command.run(terminal).await.map(|()| ExitCode::SUCCESS))
+    start("envctl", &output, async |terminal| {
+        command.run(terminal).await.map(|()| ExitCode::SUCCESS)
+    })
 }
 
+/// `service` names this process in traces.
 fn start(
+    service: &str,
     output: &Output,
     work: impl AsyncFnOnce(&Terminal) -> anyhow::Result<ExitCode>,
 ) -> ExitCode {
-    let terminal = Terminal::new(output.json, &output.log);
+    let terminal = Terminal::new(output.json, output.log_format);
     report_panics();
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
-        let outcome = runtime.block_on(work(&terminal));
+        let outcome = runtime.block_on(async {
+            let traces = Exporter::from_environment(service);
+            terminal.take_logs(&output.log, traces.as_ref().ok().and_then(Option::as_ref));
+            let _sent_at_the_end = traces?;
+            output.credentials.load()?.install();
+            work(&terminal).await
+        });
         runtime.shutdown_background();
         outcome
     });

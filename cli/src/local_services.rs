@@ -2,20 +2,29 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use rollcage_inference_worker::HttpSettings;
+use rollcage_proto::access;
 use rollcage_proto::client::Server;
 use rollcage_proto::server::{Listeners, ServeError};
 use rollcage_proto::v1::OutsideSource;
 use rollcage_rollout_server::RolloutServer;
 use tokio::task::JoinSet;
 
-use crate::args::{ATROPOS_ADDRESS, GROUPS_PER_WORKER, OPENAI_ADDRESS, Ports};
+use crate::args::{ATROPOS_ADDRESS, OPENAI_ADDRESS, Ports};
+use crate::commands::serve::host_here;
 use crate::devices::Model;
 use crate::recipe::Recipe;
-use crate::roles::{FrozenParts, WorkerParts, host};
+use crate::roles::{FrozenParts, WorkerParts};
+
+/// Adds the dashboard to a rollout server's HTTP port.
+pub(crate) fn with_dashboard(listeners: Listeners, runs: Vec<PathBuf>) -> Result<Listeners> {
+    let pages = rollcage_dashboard::pages(runs, Some(Server::new(&listeners.grpc_url())?));
+    tracing::info!("dashboard at {}/dashboard/", listeners.http_url());
+    Ok(listeners.with_pages(pages))
+}
 
 /// A rollout server, workers and a host on loopback ports. They stop when this is dropped.
 pub(crate) struct LocalServices {
@@ -47,15 +56,40 @@ impl LocalServices {
         }
         for OutsideSource { name, .. } in &recipe.outside {
             let (model, server, worker) =
-                (&recipe.model.name, server.http_address, worker.http_address);
+                (&recipe.model.name, server.http_url(), worker.http_url());
+            let (server, key) = match access::has_token() {
+                true => (
+                    server.replace("://", "://rollcage:$ROLLCAGE_TOKEN@"),
+                    " --openai.api_key $ROLLCAGE_TOKEN",
+                ),
+                false => (server, ""),
+            };
             tracing::info!(
                 "start the Atropos environment for `{name}` with: --env.wandb_name {name} \
-                 --env.rollout_server_url http://{server} --env.tokenizer_name {model} \
-                 --openai.base_url http://{worker}/v1 --openai.server_type vllm \
+                 --env.rollout_server_url {server} --env.tokenizer_name {model} \
+                 --openai.base_url {worker}/v1{key} --openai.server_type vllm \
                  --openai.tokenizer_name {model} --slurm false"
             );
         }
         Ok([server, worker])
+    }
+
+    /// The rollout server and a host. A `queue` in a run's folder puts that run on the dashboard.
+    pub(crate) async fn without_workers(
+        recipe: &Recipe,
+        ports: Listeners,
+        queue: &Path,
+    ) -> Result<Self> {
+        let server = Server::new(&ports.grpc_url())?;
+        let rollout_server = RolloutServer::open(queue, None, recipe.queue).await?;
+        let ports = match queue.parent().filter(|_| queue.ends_with("queue")) {
+            Some(run) => with_dashboard(ports, vec![run.into()])?,
+            None => ports,
+        };
+        let mut tasks = JoinSet::new();
+        tasks.spawn(async move { Ok(rollout_server.serve(ports).await?) });
+        tasks.spawn(host_here(server.clone(), None));
+        Ok(Self { server, tasks })
     }
 
     pub(crate) async fn start(
@@ -65,14 +99,10 @@ impl LocalServices {
         model: &Model,
         (worker, frozen): (WorkerParts, FrozenParts),
     ) -> Result<Self> {
-        let (server, worker_url) =
-            (Server::new(&server_ports.grpc_url())?, worker_ports.grpc_url());
+        let Self { server, mut tasks } = Self::without_workers(recipe, server_ports, queue).await?;
         let http = HttpSettings { model_name: recipe.model.name.clone(), adapter_root: None };
-        let (rollout_server, host_server) =
-            (RolloutServer::open(queue, recipe.queue)?, server.clone());
-        let worker = worker.build(model.clone(), Some(server.clone()))?;
-        let mut tasks = JoinSet::new();
-        tasks.spawn(async move { Ok(rollout_server.serve(server_ports).await?) });
+        let (worker, worker_url) =
+            (worker.build(model.clone(), Some(server.clone()))?, worker_ports.grpc_url());
         tasks.spawn(async move { Ok(worker.serve(worker_ports, worker_url, http).await?) });
         let mut loaded = BTreeMap::from([(recipe.model.name.clone(), model.clone())]);
         for (frozen, files, parts) in frozen.0 {
@@ -89,7 +119,6 @@ impl LocalServices {
                 (ports.grpc_url(), HttpSettings { model_name: frozen.name, adapter_root: None });
             tasks.spawn(async move { Ok(worker.serve(ports, url, http).await?) });
         }
-        tasks.spawn(host(host_server, GROUPS_PER_WORKER.get(), None));
         Ok(Self { server, tasks })
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use rollcage_envs::{EnvironmentOptions, Inspection};
 use rollcage_inference_worker::{InferenceWorker, WorkerSettings};
 use rollcage_model::{Adapter, ModelFiles, Tokenizer};
@@ -129,13 +129,4 @@ pub(crate) fn describe(model_name: &str, environment: Environment) -> Environmen
             (None, _) => Default::default(),
         }),
     }
-}
-
-pub(crate) async fn host(
-    server: Server,
-    groups_per_worker: u16,
-    only: Option<String>,
-) -> Result<()> {
-    let Err(status) = rollcage_envs::host(server, groups_per_worker.into(), only).await;
-    Err(anyhow!("the rollout server refused this host: {}", status.message()))
 }

@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use rollcage_model::DownloadProgress;
+use rollcage_telemetry::LogFormat;
+use rollcage_telemetry::traces::Exporter;
 use rollcage_trainer::{Decision, Evaluation, Event, FinalPolicy, Summary, Verdict};
 use serde_json::{Value, json};
 
@@ -17,6 +19,7 @@ const RECENT_STEPS: usize = 10;
 
 pub(crate) struct Terminal {
     json: bool,
+    log_format: LogFormat,
     /// Drawn only on a terminal.
     bar: ProgressBar,
     step_seconds: Mutex<VecDeque<f64>>,
@@ -110,12 +113,16 @@ fn headline(evaluation: &Evaluation) -> String {
 }
 
 impl Terminal {
-    /// Also routes the logs through the terminal.
-    pub(crate) fn new(json: bool, log_filter: &str) -> Self {
+    pub(crate) fn new(json: bool, log_format: LogFormat) -> Self {
         let bar = ProgressBar::no_length().with_style(style(""));
-        let above = bar.clone();
-        rollcage_telemetry::init_logs(log_filter, move || LogWriter(above.clone()));
-        Self { json, bar, step_seconds: Mutex::default() }
+        Self { json, log_format, bar, step_seconds: Mutex::default() }
+    }
+
+    /// Routes the logs through the terminal.
+    pub(crate) fn take_logs(&self, filter: &str, traces: Option<&Exporter>) {
+        let above = self.bar.clone();
+        let writer = move || LogWriter(above.clone());
+        rollcage_telemetry::init_logs(filter, self.log_format, writer, traces);
     }
 
     /// Prints one of the two. A closed pipe is the reader's choice, and does not stop a run.
@@ -133,7 +140,12 @@ impl Terminal {
             }
         }
         self.end_progress();
-        writeln!(io::stderr(), "error{}", line.replace('\n', " ")).ok();
+        let line = format!("error{}", line.replace('\n', " "));
+        if self.log_format == LogFormat::Json && tracing::event_enabled!(tracing::Level::ERROR) {
+            tracing::error!("{line}");
+        } else {
+            writeln!(io::stderr(), "{line}").ok();
+        }
     }
 
     pub(crate) fn bar(&self) -> ProgressBar {
@@ -146,6 +158,7 @@ impl Terminal {
     }
 
     pub(crate) fn event(&self, event: Event) {
+        crate::monitor::record(event);
         match event {
             Event::Started { step } => {
                 if step > 0 {

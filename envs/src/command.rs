@@ -21,6 +21,16 @@ use crate::tasks::{Attempt, Grade, Reward, RewardOptions};
 const MAX_ANSWER_BYTES: u64 = 1 << 16;
 /// The second is with a new process.
 const ATTEMPTS: usize = 2;
+/// A reward may run what the policy wrote, and has no use for the cluster's credentials.
+const WITHHELD: [&str; 7] = [
+    "ROLLCAGE_TOKEN",
+    "ROLLCAGE_TOKEN_FILE",
+    "ROLLCAGE_TLS_CERT",
+    "ROLLCAGE_TLS_KEY",
+    "ROLLCAGE_REDIS",
+    "OTEL_EXPORTER_OTLP_HEADERS",
+    "OTEL_EXPORTER_OTLP_TRACES_HEADERS",
+];
 
 #[derive(Clone, Debug, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(untagged, expecting = "it must be a string or a list of strings")]
@@ -106,6 +116,9 @@ impl Process {
         let mut command = Command::new(&words[0]);
         // Python would otherwise hold its answers back.
         command.args(&words[1..]).env("PYTHONUNBUFFERED", "1");
+        for name in WITHHELD {
+            command.env_remove(name);
+        }
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
         #[cfg(unix)]
         command.process_group(0);

@@ -37,5 +37,5 @@ mod testing;
 
 pub use catalog::{EnvironmentOptions, EnvironmentType, Inspection};
 pub use environment::LoadError;
-pub use host::host;
+pub use host::{HostSettings, host};
 pub use options::{OptionHelp, OptionsError};

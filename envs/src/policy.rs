@@ -1,17 +1,18 @@
 //! A rollout's way to the workers: one version of the weights, and seeds of its own.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use rollcage_proto::client::{self, Backoff, Server, is_transient};
+use rollcage_proto::client::{self, Backoff, Channel, Server, is_transient};
 use rollcage_proto::v1::inference_client::InferenceClient;
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::*;
 use rollcage_proto::{BASE_WEIGHTS, FrozenModel, derive_seed, rpc};
 use serde_json::{Map, Value};
-use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
+use tracing::Instrument;
 
 use crate::environment::finish_reason;
 
@@ -40,12 +41,15 @@ impl Workers {
         }
     }
 
-    /// The least loaded of those that have failed this call least often.
+    /// The least loaded of those that have failed this call least often. Ties fall by chance, or
+    /// every host would crowd the same few workers.
     fn pick(&self, pool: &str, failures: &BTreeMap<String, u32>) -> Option<(String, Arc<Client>)> {
         let workers = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let members = workers.iter().filter(|((known, _), _)| known == pool);
-        let best =
-            members.min_by_key(|((_, url), client)| (failures.get(url), Arc::strong_count(client)));
+        let chance = RandomState::new();
+        let best = members.min_by_key(|((_, url), client)| {
+            (failures.get(url), Arc::strong_count(client), chance.hash_one(url))
+        });
         best.map(|((_, url), client)| (url.clone(), client.clone()))
     }
 }
@@ -182,6 +186,7 @@ impl Policy {
         };
         let answer = self
             .call(request, |mut client, request| async move { client.generate(request).await })
+            .instrument(tracing::info_span!("sample", completions = i64::from(completions)))
             .await;
         self.logged_as.iter().for_each(|name| log(name, sampling, &answer));
         answer
@@ -292,6 +297,12 @@ impl Policy {
                     {
                         problem =
                             format!("the worker at {url} did not answer ({})", status.message());
+                        if status.message().contains("certificate") {
+                            return Err(Status::unavailable(format!(
+                                "{problem}; {}",
+                                client::remedy(&status)
+                            )));
+                        }
                         *failures.entry(url).or_default() += 1;
                     }
                     answer => return answer.map(Response::into_inner),

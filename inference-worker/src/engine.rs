@@ -8,11 +8,14 @@ use tonic::Status;
 
 use crate::decoder::Decoder;
 use crate::job::Job;
+use crate::metrics::{self, IN_FLIGHT, PAGES_USED, TOKENS};
 use crate::scheduler::{self, NotFinite, Scheduler};
 use crate::weights::Weights;
 
 /// Jobs in the scheduler; as many again may wait for a place.
 const MAX_JOBS: usize = 512;
+const NOT_FINITE: &str =
+    "the model's output is not finite; if training diverged, lower the learning rate";
 
 struct Caller {
     /// Held until the job ends, so it finishes on the weights that it started with.
@@ -33,6 +36,7 @@ impl Engine {
         batch_tokens: usize,
     ) -> std::io::Result<Self> {
         let (jobs, inbox) = mpsc::channel(MAX_JOBS);
+        metrics::add_worker(pages);
         let scheduler = Scheduler::new(pages, batch_tokens);
         std::thread::Builder::new()
             .name("engine".into())
@@ -57,17 +61,22 @@ impl Engine {
             )));
         }
         let stopped = || Status::unavailable("the worker is stopping");
-        let (reply, answer) = oneshot::channel();
+        let ((reply, answer), prompt_tokens) = (oneshot::channel(), job.prompt.len());
         self.jobs.try_send((job, Caller { weights, reply })).map_err(|error| match error {
             mpsc::error::TrySendError::Full(_) => {
                 Status::resource_exhausted("the worker's queue is full")
             }
             mpsc::error::TrySendError::Closed(_) => stopped(),
         })?;
+        let in_flight = IN_FLIGHT.hold();
         Ok(async move {
-            answer.await.map_err(|_| stopped())?.map_err(|NotFinite| {
-            Status::internal(
-                "the model's output is not finite; if training diverged, lower the learning rate",)})
+            let _in_flight = in_flight;
+            let answer = answer.await.map_err(|_| stopped())?;
+            let trajectories = answer.map_err(|NotFinite| Status::internal(NOT_FINITE))?;
+            let lengths = trajectories.iter().map(|trajectory| trajectory.tokens.len());
+            TOKENS.add(["prompt"], prompt_tokens as f64);
+            TOKENS.add(["completion"], lengths.sum::<usize>() as f64);
+            Ok(trajectories)
         })
     }
 
@@ -82,6 +91,7 @@ fn work(
     mut scheduler: Scheduler<Caller>,
     mut decoder: Box<dyn Decoder>,
 ) {
+    let mut available = scheduler.available_pages();
     loop {
         while scheduler.len() < MAX_JOBS
             && let Ok((job, caller)) = inbox.try_recv()
@@ -92,6 +102,8 @@ fn work(
             // A caller that has just gone away is no error.
             caller.reply.send(result).ok();
         }
+        let before = std::mem::replace(&mut available, scheduler.available_pages());
+        PAGES_USED.shift([], before as f64 - available as f64);
         // A step has one adapter. Taking the oldest job's means that no job waits for ever.
         let Some(weights) = scheduler.oldest().map(|caller| caller.weights.clone()) else {
             let Some((job, caller)) = inbox.blocking_recv() else { return };

@@ -10,6 +10,7 @@ mod decoder;
 mod engine;
 mod http;
 mod job;
+mod metrics;
 mod pages;
 mod request;
 mod scheduler;

@@ -90,6 +90,10 @@ impl<T> Scheduler<T> {
         self.active.len()
     }
 
+    pub(crate) fn available_pages(&self) -> usize {
+        self.pages.available()
+    }
+
     pub(crate) fn oldest(&self) -> Option<&T> {
         self.active.front().map(|active| &active.tag)
     }

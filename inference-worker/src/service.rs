@@ -72,7 +72,8 @@ impl InferenceWorker {
         self
     }
 
-    /// Runs until it is dropped. `url` is where environment hosts can reach the gRPC port.
+    /// Runs until it is dropped; or, once `listeners` are stopped, leaves the server and finishes
+    /// its requests. `url` is where environment hosts can reach the gRPC port.
     pub async fn serve(
         self,
         listeners: Listeners,
@@ -82,9 +83,16 @@ impl InferenceWorker {
         let worker = Arc::new(Self { model_name: http.model_name.clone(), ..self });
         let service =
             InferenceServer::from_arc(worker.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let (stop, routes) = (listeners.stop_token(), http::router(worker.clone(), http));
+        let serving = listeners.serve(service, routes, worker.library.readiness());
+        let leaving = async {
+            stop.cancelled().await;
+            worker.library.leave(&url).await;
+            Ok(())
+        };
         tokio::select! {
-            result = listeners.serve(service, http::router(worker.clone(), http), worker.library.readiness()) => Ok(result?),
-            status = worker.library.follow(url) => Err(Error::TurnedAway(status)),
+            result = futures::future::try_join(serving, leaving) => Ok(result.map(drop)?),
+            status = worker.library.follow(&url, &stop) => Err(Error::TurnedAway(status)),
             () = worker.engine.died() => Err(Error::EngineDied),
         }
     }

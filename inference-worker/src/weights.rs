@@ -10,11 +10,15 @@ use rollcage_proto::client::{Backoff, Server, is_transient};
 use rollcage_proto::v1::{Version, WatchWeightsRequest, Worker};
 use rollcage_proto::{BASE_WEIGHTS, rpc, weights};
 use tokio::sync::{Mutex, watch};
-use tonic::Status;
+use tokio_util::sync::CancellationToken;
+use tonic::{Code, Status};
+
+use crate::metrics::WEIGHTS_STEP;
 
 /// Versions kept in memory, besides those that running jobs hold.
 const CACHED_VERSIONS: usize = 3;
 const JOIN_INTERVAL: Duration = Duration::from_secs(1);
+const LEAVE_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Weights {
     /// Empty for the base model.
@@ -122,23 +126,24 @@ impl Library {
         Ok(weights)
     }
 
-    /// Serves each new head, and offers the worker at `url` once it has the first. Returns only
-    /// if the server turns the worker away.
-    pub(crate) async fn follow(&self, url: String) -> Status {
+    /// Serves each new head, and offers the worker at `url` from the first until `stop`. Returns
+    /// only if the server turns the worker away.
+    pub(crate) async fn follow(&self, url: &str, stop: &CancellationToken) -> Status {
         let Some(server) = &self.server else { return std::future::pending().await };
 
         let watching = async {
             let mut backoff = Backoff::default();
             loop {
                 if let Err(status) = self.watch(server).await {
-                    if !is_transient(&status) {
+                    if status.code() == Code::Unauthenticated {
+                        return status;
+                    } else if !is_transient(&status) {
                         tracing::warn!(
                             "cannot load the new weights, so the old ones stay: {}",
                             status.message()
                         );
                     }
-                    if status.code() == tonic::Code::FailedPrecondition && !*self.caught_up.borrow()
-                    {
+                    if status.code() == Code::FailedPrecondition && !*self.caught_up.borrow() {
                         return status;
                     }
                 }
@@ -147,7 +152,11 @@ impl Library {
         };
         let joining = async {
             self.readiness().wait_for(|&ready| ready).await.ok();
-            let worker = Worker { url, model: self.fingerprint.clone(), pool: self.pool.clone() };
+            let worker = Worker {
+                url: url.into(),
+                model: self.fingerprint.clone(),
+                pool: self.pool.clone(),
+            };
             loop {
                 match rpc!(server, join, worker.clone()).await {
                     Err(status) if !is_transient(&status) => return status,
@@ -157,7 +166,16 @@ impl Library {
         };
         tokio::select! {
             status = watching, if self.pool.is_empty() => status,
-            status = joining => status,
+            Some(status) = stop.run_until_cancelled(joining) => status,
+            else => std::future::pending().await,
+        }
+    }
+
+    /// A courtesy: a worker that says nothing is forgotten after a silence.
+    pub(crate) async fn leave(&self, url: &str) {
+        if let Some(server) = &self.server {
+            let leaving = rpc!(server, leave, Worker { url: url.into(), ..Default::default() });
+            tokio::time::timeout(LEAVE_PATIENCE, leaving).await.ok();
         }
     }
 
@@ -167,6 +185,7 @@ impl Library {
             self.is_led.store(head.version.is_some(), Ordering::Relaxed);
             if let Some(version) = head.version {
                 self.current.send_replace(self.get(Some(&version)).await?);
+                WEIGHTS_STEP.set([], version.step as f64);
             }
             self.caught_up.send_replace(true);
         }

@@ -3,42 +3,102 @@
 use std::error::Error as _;
 use std::time::Duration;
 
+use rollcage_telemetry::traces;
 use tokio::time::{Instant, Sleep, sleep, timeout};
-use tonic::transport::{Channel, Endpoint};
-use tonic::{Code, Status};
+use tonic::metadata::AsciiMetadataValue;
+use tonic::service::Interceptor;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::Endpoint;
+use tonic::{Code, Request, Status};
 
 use crate::MAX_MESSAGE_BYTES;
-use crate::server::WINDOW_BYTES;
+use crate::access::Access;
+use crate::server::{PING_INTERVAL, PING_TIMEOUT, WINDOW_BYTES};
 use crate::v1::inference_client::InferenceClient;
 use crate::v1::rollout_client::RolloutClient;
 
-/// For one call to the rollout server, a transfer of weights included.
+/// For one call to the rollout server.
 const CALL_DEADLINE: Duration = Duration::from_secs(120);
 /// How long the rollout server may be away before a call gives up.
 const PATIENCE: Duration = Duration::from_secs(600);
 
 #[derive(Debug, thiserror::Error)]
-#[error("`{0}` is not a gRPC address; write it like http://127.0.0.1:50051")]
-pub struct BadAddress(String);
+pub enum BadAddress {
+    #[error("`{0}` is not a gRPC address; write it like http://127.0.0.1:50051")]
+    Malformed(String),
+    #[error("a gRPC address cannot hold a password; put the token in ROLLCAGE_TOKEN")]
+    HoldsPassword,
+    #[error("cannot set up TLS for {0}; name the authority to trust with --tls-ca")]
+    Untrusted(String),
+}
+
+/// A connection whose calls carry the process's token and the current span.
+pub type Channel = InterceptedService<tonic::transport::Channel, Headers>;
+
+#[derive(Clone, Debug)]
+pub struct Headers;
+
+impl Interceptor for Headers {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        let token = Access::get().token.as_ref().map(|token| token.bearer());
+        for (name, value) in [("authorization", token), (traces::HEADER, traces::current())] {
+            if let Some(Ok(mut value)) = value.map(AsciiMetadataValue::try_from) {
+                value.set_sensitive(true);
+                request.metadata_mut().insert(name, value);
+            }
+        }
+        Ok(request)
+    }
+}
 
 /// Connects on first use, and again after any break.
-fn channel(url: &str) -> Result<Channel, BadAddress> {
-    let full = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
-    let endpoint =
-        Endpoint::from_shared(full).ok().filter(|e| e.uri().scheme_str() == Some("http"));
-    Ok(endpoint
-        .ok_or_else(|| BadAddress(url.to_owned()))?
+pub fn channel(url: &str) -> Result<Channel, BadAddress> {
+    connect(url, PING_INTERVAL, PING_TIMEOUT)
+}
+
+fn connect(
+    url: &str,
+    ping_interval: Duration,
+    ping_timeout: Duration,
+) -> Result<Channel, BadAddress> {
+    if url.contains('@') {
+        return Err(BadAddress::HoldsPassword);
+    }
+    let (tls, malformed) = (&Access::get().tls, || BadAddress::Malformed(url.into()));
+    let full =
+        if url.contains("://") { url.into() } else { format!("{}://{url}", tls.scheme_of_peers()) };
+    let endpoint = Endpoint::from_shared(full).map_err(|_| malformed())?;
+    let endpoint = match endpoint.uri().scheme_str() {
+        Some("http") => endpoint,
+        Some("https") => tls.secure(endpoint).map_err(|_| BadAddress::Untrusted(url.into()))?,
+        _ => return Err(malformed()),
+    };
+    let channel = endpoint
         .connect_timeout(Duration::from_secs(10))
-        // Pings end calls to a peer that has stopped answering, however long its work may take.
-        .http2_keep_alive_interval(Duration::from_secs(20))
-        .keep_alive_timeout(Duration::from_secs(60))
+        .http2_keep_alive_interval(ping_interval)
+        .keep_alive_timeout(ping_timeout)
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)
-        .connect_lazy())
+        .connect_lazy();
+    Ok(InterceptedService::new(channel, Headers))
 }
 
 pub fn worker(url: &str) -> Result<InferenceClient<Channel>, BadAddress> {
-    Ok(InferenceClient::new(channel(url)?).max_decoding_message_size(MAX_MESSAGE_BYTES))
+    // Another worker can take the call over, so a silent one is given up sooner.
+    let channel = connect(url, Duration::from_secs(10), Duration::from_secs(20))?;
+    Ok(InferenceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES))
+}
+
+/// What to do about a call that did not get through.
+pub fn remedy(status: &Status) -> &'static str {
+    match status.message() {
+        why if why.contains("certificate") => "check --tls-ca and --tls-server-name",
+        why if why.contains("corrupt message") => "it has no TLS, so use http://",
+        why if why.contains("connect error") || why.contains("dns error") => {
+            "check that it is running there"
+        }
+        _ => "check that it is running there, and whether it needs https://",
+    }
 }
 
 /// Whether the same call may succeed later.
@@ -71,17 +131,22 @@ pub struct Server {
     url: String,
     client: RolloutClient<Channel>,
     patience: Duration,
+    deadline: Duration,
 }
 
 impl Server {
     pub fn new(url: &str) -> Result<Self, BadAddress> {
         let client = RolloutClient::new(channel(url)?).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        Ok(Self { url: url.to_owned(), client, patience: PATIENCE })
+        Ok(Self { url: url.to_owned(), client, patience: PATIENCE, deadline: CALL_DEADLINE })
     }
 
     /// Changes how long calls wait for a server that is away.
     pub fn with_patience(self, patience: Duration) -> Self {
         Self { patience, ..self }
+    }
+
+    pub(crate) fn with_deadline(&self, deadline: Duration) -> Self {
+        Self { deadline, ..self.clone() }
     }
 
     /// Runs `call` with a copy of `request` until the server answers.
@@ -95,7 +160,7 @@ impl Server {
     {
         let (start, mut backoff, mut warned) = (Instant::now(), Backoff::default(), false);
         loop {
-            let answer = timeout(CALL_DEADLINE, call(self.client.clone(), request.clone())).await;
+            let answer = timeout(self.deadline, call(self.client.clone(), request.clone())).await;
             let status = match answer
                 .unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer in time")))
             {
@@ -106,12 +171,10 @@ impl Server {
             let problem =
                 format!("cannot reach the rollout server at {} ({})", self.url, status.message());
             if start.elapsed() >= self.patience {
-                return Err(Status::unavailable(format!(
-                    "{problem}; check that it is running there"
-                )));
+                return Err(Status::unavailable(format!("{problem}; {}", remedy(&status))));
             }
             if !warned && start.elapsed() > Duration::from_secs(2) {
-                tracing::warn!("{problem}; still trying");
+                tracing::warn!("{problem}; still trying, but {}", remedy(&status));
                 warned = true;
             }
             backoff.pause().await;

@@ -4,11 +4,15 @@
 //! - [`ValidGroup`] is a group that passed the checks at the server's door.
 //! - [`errand`] is what the trainer and an environment say to each other outside batches.
 //! - [`client`] connects and retries; [`server`] binds and serves; [`weights`] moves adapters.
+//! - [`access`] holds the token and TLS for both; [`storage`] keeps files in a folder or in S3.
 
+pub mod access;
 pub mod client;
 pub mod errand;
 mod group;
 pub mod server;
+pub mod storage;
+mod tls;
 pub mod weights;
 
 #[allow(clippy::all, unreachable_pub, reason = "generated code")]

@@ -1,5 +1,7 @@
 //! Weights travel in chunks, and are checked against their digest at the far end.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use futures::stream;
 use tonic::{Response, Status, Streaming};
@@ -7,7 +9,10 @@ use tonic::{Response, Status, Streaming};
 use crate::client::Server;
 use crate::v1::{Version, WeightsChunk};
 
-const CHUNK_BYTES: usize = 1 << 20;
+/// A server holds a few chunks for each worker that is downloading.
+const CHUNK_BYTES: usize = 64 << 10;
+/// Long, since a thousand workers may share the server's link. Pings end a transfer that is dead.
+const TRANSFER_DEADLINE: Duration = Duration::from_secs(1800);
 const MAX_WEIGHTS_BYTES: usize = 16 << 30;
 
 pub fn digest(bytes: &[u8]) -> String {
@@ -63,18 +68,20 @@ impl Server {
             version: Some(version.clone()),
             data: Bytes::new(),
         };
-        self.call((first, bytes), |mut client, (first, bytes)| async move {
-            client.put_weights(stream::iter([first].into_iter().chain(chunks(bytes)))).await
-        })
-        .await?;
+        self.with_deadline(TRANSFER_DEADLINE)
+            .call((first, bytes), |mut client, (first, bytes)| async move {
+                client.put_weights(stream::iter([first].into_iter().chain(chunks(bytes)))).await
+            })
+            .await?;
         Ok(version)
     }
 
     pub async fn get_weights(&self, version: &Version) -> Result<Bytes, Status> {
-        self.call(version.clone(), |mut client, version| async move {
-            let mut stream = client.get_weights(version.clone()).await?.into_inner();
-            receive(&mut stream, &version).await.map(Response::new)
-        })
-        .await
+        self.with_deadline(TRANSFER_DEADLINE)
+            .call(version.clone(), |mut client, version| async move {
+                let mut stream = client.get_weights(version.clone()).await?.into_inner();
+                receive(&mut stream, &version).await.map(Response::new)
+            })
+            .await
     }
 }

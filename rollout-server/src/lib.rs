@@ -4,11 +4,12 @@
 //! - `store` runs each of those functions as one durable transaction, in a file or in Redis.
 //! - `planner` divides a batch among environments; `weights` keeps published adapters.
 //! - `service` is the gRPC shell and `atropos` the HTTP one. Both go through `queue`, and `server`
-//!   runs them.
+//!   runs them. `metrics` shows the run to Prometheus.
 
 mod atropos;
 mod error;
 mod ledger;
+mod metrics;
 mod planner;
 mod queue;
 mod server;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, timeout_at};
 
-use crate::ledger::{self, Ledger};
+use crate::ledger::{self, Bulletin, Ledger};
 use crate::store::Store;
 use crate::{Error, QueueSettings};
 
@@ -20,11 +20,28 @@ pub(crate) struct Queue {
     /// Callers wait here, in order and with no thread, and one that goes away costs nothing.
     turn: Arc<Mutex<()>>,
     changes: watch::Sender<u64>,
+    heads: watch::Sender<u64>,
+    work: watch::Sender<u64>,
+}
+
+/// What a call waits for. There may be a thousand idle workers and hosts, so they are not woken by
+/// every change.
+#[derive(Clone, Copy)]
+pub(crate) enum Cue {
+    AnyChange,
+    NewHead,
+    /// Tickets are open, or a registration has changed.
+    Work,
+}
+
+fn raise(signal: &watch::Sender<u64>) {
+    signal.send_modify(|count| *count += 1);
 }
 
 impl Queue {
     pub(crate) fn new(store: Arc<dyn Store>, settings: QueueSettings) -> Self {
-        Self { store, settings, turn: Arc::default(), changes: watch::Sender::new(0) }
+        let (turn, changes, heads, work) = Default::default();
+        Self { store, settings, turn, changes, heads, work }
     }
 
     pub(crate) fn is_shared(&self) -> bool {
@@ -46,7 +63,7 @@ impl Queue {
         }
         // A transaction that failed may still have learned of another server's changes.
         if !matches!(outcome, Ok((_, false)) | Err(Error::Storage(_))) {
-            self.changes.send_modify(|count| *count += 1);
+            raise(&self.changes);
         }
         outcome.map(|(answer, _)| answer)
     }
@@ -63,13 +80,39 @@ impl Queue {
         transaction.await.map_err(Error::storage)?
     }
 
-    /// Repeats `operation` after each change, until its answer is `wanted` or the poll ends.
+    /// Turns changes into the rarer cues, with one transaction for all who wait.
+    pub(crate) async fn give_cues(&self) -> ! {
+        let (mut changes, mut last) = (self.changes.subscribe(), Bulletin::default());
+        loop {
+            changes.changed().await.expect("the queue holds the sender");
+            if self.heads.is_closed() && self.work.is_closed() {
+                continue;
+            }
+            // Those who wait learn of a failure when their polls end.
+            let Ok(now) = self.apply(|ledger| ledger.bulletin()).await else { continue };
+            if now.head != last.head {
+                raise(&self.heads);
+            }
+            if now.has_open_tickets || now.revision != last.revision {
+                raise(&self.work);
+            }
+            last = now;
+        }
+    }
+
+    /// Repeats `operation` after each `cue`, until its answer is `wanted` or the poll ends.
     pub(crate) async fn poll<T: Send + 'static>(
         &self,
+        cue: Cue,
         operation: impl Fn(&mut Ledger) -> Result<T, Error> + Send + Sync + 'static,
         wanted: impl Fn(&T) -> bool,
     ) -> Result<T, Error> {
-        let (deadline, mut changes) = (Instant::now() + LONG_POLL, self.changes.subscribe());
+        let signal = match cue {
+            Cue::AnyChange => &self.changes,
+            Cue::NewHead => &self.heads,
+            Cue::Work => &self.work,
+        };
+        let (deadline, mut changes) = (Instant::now() + LONG_POLL, signal.subscribe());
         let operation = Arc::new(operation);
         loop {
             let operation = operation.clone();

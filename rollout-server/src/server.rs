@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use rollcage_proto::MAX_MESSAGE_BYTES;
 use rollcage_proto::server::Listeners;
+use rollcage_proto::storage::{Location, Storage, StorageError};
 use rollcage_proto::v1::rollout_server::RolloutServer as GrpcService;
 use tokio::sync::watch;
 use tokio::time::{MissedTickBehavior, interval};
@@ -17,7 +18,7 @@ use crate::queue::Queue;
 use crate::service::Service;
 use crate::store::{EmbeddedStore, RedisStore};
 use crate::weights::WeightStore;
-use crate::{Error, QueueSettings};
+use crate::{Error, QueueSettings, metrics};
 
 const TICK: Duration = Duration::from_millis(500);
 /// How soon a call that waits here hears of a change that another replica made.
@@ -25,87 +26,90 @@ const REPLICA_LAG: Duration = Duration::from_millis(25);
 
 /// A store that is ready to be served. Needs tokio's multi-threaded runtime.
 pub struct RolloutServer {
-    service: Service,
+    queue: Queue,
+    weights: WeightStore,
     atropos: Arc<Atropos>,
 }
 
-fn in_folder<T>(folder: &Path, outcome: std::io::Result<T>) -> Result<T, Error> {
-    outcome.map_err(|error| Error::Storage(format!("{}: {error}", folder.display())))
+fn new_id() -> String {
+    format!("{:032x}", rand::random::<u128>())
 }
 
-/// A name for the folder, made on first use.
-fn identify(folder: &Path) -> std::io::Result<String> {
-    let (path, fresh) = (folder.join("id"), format!("{:032x}", rand::random::<u128>()));
-    if !path.exists() {
-        // Replicas may start together, and a link is made whole or not at all.
-        let draft = folder.join(&fresh);
-        fs::write(&draft, &fresh)?;
-        if fs::hard_link(&draft, &path).is_err() && !path.exists() {
-            fs::copy(&draft, &path)?;
-        }
-        fs::remove_file(draft)?;
-    }
-    fs::read_to_string(path)
+fn for_weights(error: StorageError) -> Error {
+    Error::Unworkable(format!("cannot keep the weights in {error}"))
 }
 
 impl RolloutServer {
-    /// Opens or creates the embedded store in `folder`.
-    pub fn open(folder: &Path, settings: QueueSettings) -> Result<Self, Error> {
+    /// Opens or creates the embedded store in `folder`. The weights go there too, or in `weights`.
+    pub async fn open(
+        folder: &Path,
+        weights: Option<&Location>,
+        settings: QueueSettings,
+    ) -> Result<Self, Error> {
         settings.validate().map_err(Error::Invalid)?;
-        let weights = folder.join("weights");
-        in_folder(folder, fs::create_dir_all(&weights))?;
+        fs::create_dir_all(folder)
+            .map_err(|error| Error::Storage(format!("{}: {error}", folder.display())))?;
         let queue =
             Queue::new(Arc::new(EmbeddedStore::open(&folder.join("queue.redb"))?), settings);
-        queue.apply_blocking(|ledger| {
-            ledger.check_format().and_then(|()| ledger.start_listening())
+        let id = queue.apply_blocking(|ledger| {
+            ledger.check_format().and_then(|()| ledger.start_listening())?;
+            ledger.claim_weight_store(&new_id())
         })?;
-        Self::new(queue, &weights)
+        // Other servers may have been given the same place.
+        let place =
+            weights.map_or(folder.join("weights").into(), |all| all.join(&format!("weights-{id}")));
+        let storage = Storage::open(&place).map_err(for_weights)?;
+        storage.list().await.map_err(for_weights)?;
+        Self::new(queue, storage)
     }
 
-    /// Opens or creates the run `namespace` in Redis. Its weights go in `folder`, which all its
-    /// replicas have to share.
-    pub fn open_redis(
+    /// Opens or creates the run `namespace` in Redis. All its replicas have to share `weights`.
+    pub async fn open_redis(
         url: &str,
         namespace: &str,
-        folder: &Path,
+        weights: &Location,
         settings: QueueSettings,
     ) -> Result<Self, Error> {
         settings.validate().map_err(Error::Invalid)?;
         check_name(namespace, "a namespace")?;
         let store = RedisStore::open(url, namespace)?;
         store.risks(settings.budget_bytes()).iter().for_each(|risk| tracing::warn!("{risk}"));
-        let (queue, weights) =
-            (Queue::new(Arc::new(store), settings), folder.join(format!("weights-{namespace}")));
-        let id = in_folder(folder, fs::create_dir_all(&weights).and_then(|()| identify(&weights)))?;
-        if !queue.apply_blocking(|ledger| {
+        let queue = Queue::new(Arc::new(store), settings);
+        let storage =
+            Storage::open(&weights.join(&format!("weights-{namespace}"))).map_err(for_weights)?;
+        let id = storage.get_or_put("id", new_id().into()).await.map_err(for_weights)?;
+        let id = String::from_utf8_lossy(&id);
+        let claimed = queue.apply_blocking(|ledger| {
             ledger.check_format().and_then(|()| ledger.claim_weight_store(&id))
-        })? {
+        })?;
+        if claimed != id {
             return Err(Error::Unworkable(format!(
-                "the run `{namespace}` in this Redis keeps its weights in another folder than {}; give \
-                 all its servers the same --data, or start another run with --namespace",
-                folder.display()
+                "the run `{namespace}` in this Redis keeps its weights in another folder than {weights}; give \
+                 all its servers the same --data or --weights, or start another run with --namespace"
             )));
         }
-        Self::new(queue, &weights)
+        Self::new(queue, storage)
     }
 
-    fn new(queue: Queue, weights: &Path) -> Result<Self, Error> {
+    fn new(queue: Queue, storage: Storage) -> Result<Self, Error> {
         let atropos = Atropos::new(queue.clone(), queue.apply_blocking(|ledger| ledger.outlook())?);
-        Ok(Self {
-            service: Service { queue, weights: WeightStore::in_folder(weights)? },
-            atropos: Arc::new(atropos),
-        })
+        Ok(Self { queue, weights: WeightStore::new(storage), atropos: Arc::new(atropos) })
     }
 
-    /// Runs until it is dropped. All that was acknowledged is already in the store.
+    /// Runs until it is dropped, or `listeners` are stopped. All that was acknowledged is already
+    /// in the store.
     pub async fn serve(self, listeners: Listeners) -> Result<(), Error> {
-        let (queue, routes) = (self.service.queue.clone(), atropos::router(self.atropos.clone()));
-        let service = GrpcService::new(self.service).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let Self { queue, weights, atropos } = self;
+        let service = Service { queue: queue.clone(), weights, stop: listeners.stop_token() };
+        let service = GrpcService::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let (routes, measured) = (atropos::router(atropos.clone()), queue.clone());
+        let listeners = listeners.refreshing(move || metrics::refresh(measured.clone()));
         // It stays healthy while the store is away, so that polls still reach it.
         let (_, always) = watch::channel(true);
         tokio::select! {
             result = listeners.serve(service, routes, always) => Ok(result?),
-            never = keep_time(&queue, &self.atropos) => never,
+            never = keep_time(&queue, &atropos) => never,
+            never = queue.give_cues() => never,
             never = follow_replicas(&queue), if queue.is_shared() => never,
         }
     }

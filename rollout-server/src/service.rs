@@ -5,16 +5,21 @@ use rollcage_proto::v1::progress::State;
 use rollcage_proto::v1::rollout_server::Rollout;
 use rollcage_proto::v1::*;
 use rollcage_proto::weights;
+use rollcage_telemetry::traces;
+use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::Error;
 use crate::ledger::Ledger;
-use crate::queue::Queue;
+use crate::metrics::WEIGHTS_SENT;
+use crate::queue::{Cue, Queue};
 use crate::weights::WeightStore;
 
 pub(crate) struct Service {
     pub(crate) queue: Queue,
     pub(crate) weights: WeightStore,
+    /// Ends the streams that would never end by themselves.
+    pub(crate) stop: CancellationToken,
 }
 
 impl Service {
@@ -32,7 +37,8 @@ impl Service {
     ) -> Reply<Progress> {
         let (is_over, quietly) =
             (|state: &State| !matches!(state, State::Waiting(_)), operation.clone());
-        let mut state = self.queue.poll(move |ledger| quietly(ledger, false), is_over).await?;
+        let mut state =
+            self.queue.poll(Cue::AnyChange, move |ledger| quietly(ledger, false), is_over).await?;
         if !is_over(&state) {
             state = self.apply(move |ledger| operation(ledger, true)).await?;
         }
@@ -95,13 +101,16 @@ impl Rollout for Service {
             true => Ok(None),
             false => ledger.take(&request).map(Some),
         };
-        let tickets =
-            self.queue.poll(take, |tickets| tickets.as_ref().is_none_or(|t| !t.is_empty())).await?;
+        let tickets = self
+            .queue
+            .poll(Cue::Work, take, |tickets| tickets.as_ref().is_none_or(|t| !t.is_empty()))
+            .await?;
         Ok(Response::new(TakeResponse { tickets: tickets.unwrap_or_default() }))
     }
 
     async fn push(&self, request: Request<PushRequest>) -> Reply<PushResponse> {
-        let accepted = self.apply(move |ledger| ledger.push(request.get_ref())).await?;
+        let trace = traces::current().unwrap_or_default();
+        let accepted = self.apply(move |ledger| ledger.push(request.get_ref(), &trace)).await?;
         Ok(Response::new(PushResponse { accepted }))
     }
 
@@ -112,12 +121,14 @@ impl Rollout for Service {
 
     async fn ask(&self, request: Request<Question>) -> Reply<AskResponse> {
         let ask = move |ledger: &mut Ledger| ledger.ask(request.get_ref());
-        Ok(Response::new(AskResponse { reply: self.queue.poll(ask, Option::is_some).await? }))
+        Ok(Response::new(AskResponse {
+            reply: self.queue.poll(Cue::AnyChange, ask, Option::is_some).await?,
+        }))
     }
 
     async fn listen(&self, request: Request<ListenRequest>) -> Reply<ListenResponse> {
         let is_over = |question: &Option<Question>| request.get_ref().is_busy || question.is_some();
-        let question = self.queue.poll(|ledger| ledger.listen(), is_over).await?;
+        let question = self.queue.poll(Cue::AnyChange, |ledger| ledger.listen(), is_over).await?;
         Ok(Response::new(ListenResponse { question }))
     }
 
@@ -138,18 +149,20 @@ impl Rollout for Service {
         let heads = stream::try_unfold((self.queue.clone(), None), |(queue, sent)| async move {
             loop {
                 let is_news = |version: &Option<Version>| sent.as_ref() != Some(version);
-                let version = queue.poll(|ledger| ledger.head(), is_news).await?;
+                let version = queue.poll(Cue::NewHead, |ledger| ledger.head(), is_news).await?;
                 if is_news(&version) {
                     return Ok(Some((Head { version: version.clone() }, (queue, Some(version)))));
                 }
             }
         });
-        Ok(Response::new(heads.boxed()))
+        Ok(Response::new(heads.take_until(self.stop.clone().cancelled_owned()).boxed()))
     }
 
     async fn get_weights(&self, request: Request<Version>) -> Reply<Replies<WeightsChunk>> {
         let bytes = self.weights.get(request.get_ref()).await?;
-        Ok(Response::new(stream::iter(weights::chunks(bytes).map(Ok)).boxed()))
+        let chunks =
+            weights::chunks(bytes).inspect(|chunk| WEIGHTS_SENT.add([], chunk.data.len() as f64));
+        Ok(Response::new(stream::iter(chunks.map(Ok)).boxed()))
     }
 
     async fn attach(&self, request: Request<Plan>) -> Reply<AttachResponse> {

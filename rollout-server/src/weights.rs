@@ -1,67 +1,84 @@
-//! Published adapters, in an object store. An object is written whole and never changed.
+//! Published adapters, in a folder or in S3. A file is written whole and never changed.
 
-use std::path::Path as FilePath;
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use bytes::Bytes;
-use futures::TryStreamExt;
-use object_store::local::LocalFileSystem;
-use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt};
+use rollcage_proto::storage::{Failure, Storage, StorageError};
 use rollcage_proto::v1::Version;
 use rollcage_proto::weights::is_digest;
+use tokio::sync::OnceCell;
 
 use crate::Error;
 
-pub(crate) struct WeightStore(Arc<dyn ObjectStore>);
+/// Versions kept in memory, besides those that are being sent.
+const CACHED_VERSIONS: usize = 2;
 
-fn path(version: &Version) -> Result<Path, Error> {
+pub(crate) struct WeightStore {
+    storage: Storage,
+    /// By name, the newest first. All workers that ask for a version share one read and one copy.
+    recent: Mutex<VecDeque<(String, Arc<OnceCell<Bytes>>)>>,
+}
+
+fn name_of(version: &Version) -> Result<String, Error> {
     match is_digest(&version.digest) {
-        true => Ok(format!("{:010}-{}.safetensors", version.step, version.digest).into()),
+        true => Ok(format!("{:010}-{}.safetensors", version.step, version.digest)),
         false => Err(Error::Invalid("`digest` must be 64 hexadecimal digits".into())),
     }
 }
 
-fn failure(version: &Version, error: object_store::Error) -> Error {
-    match error {
-        object_store::Error::NotFound { .. } => Error::NotFound(format!(
+fn is_before(name: &str, step: u64) -> bool {
+    name.split('-').next().and_then(|text| text.parse().ok()).is_some_and(|made: u64| made < step)
+}
+
+fn failure(version: &Version, error: StorageError) -> Error {
+    match error.kind {
+        Failure::NotFound => Error::NotFound(format!(
             "the rollout server does not hold these weights of step {}",
             version.step
         )),
-        error => Error::storage(error),
+        _ => Error::storage(error),
     }
 }
 
 impl WeightStore {
-    pub(crate) fn in_folder(folder: &FilePath) -> Result<Self, Error> {
-        let store = LocalFileSystem::new_with_prefix(folder).map_err(Error::storage)?;
-        Ok(Self(Arc::new(store.with_fsync(true))))
+    pub(crate) fn new(storage: Storage) -> Self {
+        Self { storage, recent: Mutex::default() }
+    }
+
+    fn cached(&self, name: &str) -> Arc<OnceCell<Bytes>> {
+        let mut recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, known)) = recent.iter().find(|(known, _)| known == name) {
+            return known.clone();
+        }
+        recent.truncate(CACHED_VERSIONS - 1);
+        recent.push_front((name.into(), Arc::default()));
+        recent[0].1.clone()
     }
 
     pub(crate) async fn put(&self, version: &Version, bytes: Bytes) -> Result<(), Error> {
-        self.0.put(&path(version)?, bytes.into()).await.map(drop).map_err(Error::storage)
+        let name = name_of(version)?;
+        self.storage.put(&name, bytes.clone()).await.map_err(Error::storage)?;
+        // If it is set, then to the same bytes.
+        self.cached(&name).set(bytes).ok();
+        Ok(())
     }
 
     pub(crate) async fn get(&self, version: &Version) -> Result<Bytes, Error> {
-        let path = path(version)?;
-        async { self.0.get(&path).await?.bytes().await }
-            .await
-            .map_err(|error| failure(version, error))
+        let name = name_of(version)?;
+        let cell = self.cached(&name);
+        let bytes = cell.get_or_try_init(|| self.storage.get(&name)).await;
+        bytes.cloned().map_err(|error| failure(version, error))
     }
 
     /// Fails unless the version is stored.
     pub(crate) async fn check(&self, version: &Version) -> Result<(), Error> {
-        self.0.head(&path(version)?).await.map(drop).map_err(|error| failure(version, error))
+        self.storage.check(&name_of(version)?).await.map_err(|error| failure(version, error))
     }
 
-    pub(crate) async fn delete_before(&self, step: u64) -> Result<(), Error> {
-        let objects: Vec<_> = self.0.list(None).try_collect().await.map_err(Error::storage)?;
-        for object in objects {
-            let made_at =
-                object.location.as_ref().split('-').next().and_then(|s| s.parse::<u64>().ok());
-            if made_at.is_some_and(|made_at| made_at < step) {
-                self.0.delete(&object.location).await.map_err(Error::storage)?;
-            }
+    pub(crate) async fn delete_before(&self, step: u64) -> Result<(), StorageError> {
+        for name in self.storage.list().await?.iter().filter(|name| is_before(name, step)) {
+            self.storage.delete(name).await?;
         }
         Ok(())
     }

@@ -1,13 +1,15 @@
-//! Logs for people, and run metrics for programs.
+//! Logs and traces for people, and metrics for programs.
 
 mod json_lines;
 mod logs;
+pub mod prometheus;
 mod tensorboard;
+pub mod traces;
 
 use std::collections::BTreeMap;
 
 pub use json_lines::{JsonLines, WriteError, replace_file};
-pub use logs::init_logs;
+pub use logs::{LogFormat, init_logs};
 pub use tensorboard::EventFiles;
 
 /// Named values of one step or one evaluation.

@@ -1,18 +1,36 @@
 use std::io::IsTerminal;
 
-use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::{FilterExt, filter_fn};
 use tracing_subscriber::fmt::MakeWriter;
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
+use tracing_subscriber::{EnvFilter, Layer};
 
-/// Sends logs to `writer`. `filter` is a level, or directives such as `warn,rollcage_trainer=debug`.
-pub fn init_logs<W>(filter: &str, writer: W)
+use crate::traces::Exporter;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LogFormat {
+    Text,
+    /// One object a line.
+    Json,
+}
+
+/// Sends logs to `writer`, and spans to `traces`. `filter` is a level, or directives such as
+/// `warn,rollcage_trainer=debug`; it has no say over spans.
+pub fn init_logs<W>(filter: &str, format: LogFormat, writer: W, traces: Option<&Exporter>)
 where
     W: for<'a> MakeWriter<'a> + Send + Sync + 'static,
 {
-    let logs = tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::new(filter))
-        .with_writer(writer)
-        .with_ansi(false)
-        .with_target(false);
-    // Someone who is watching needs no clock.
-    if std::io::stderr().is_terminal() { logs.without_time().init() } else { logs.init() }
+    let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_ansi(false);
+    let lines = match format {
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+        // Someone who is watching needs no clock.
+        _ if std::io::stderr().is_terminal() => lines.with_target(false).without_time().boxed(),
+        _ => lines.with_target(false).boxed(),
+    };
+    let wanted = filter_fn(|metadata| !metadata.is_span()).and(EnvFilter::new(filter));
+    tracing_subscriber::registry()
+        .with(lines.with_filter(wanted))
+        .with(traces.map(Exporter::layer))
+        .init();
 }

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
 use std::path::Path;
-use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use futures::TryStreamExt;
-use object_store::local::LocalFileSystem;
-use object_store::{ObjectStore, ObjectStoreExt};
+use bytes::Bytes;
 use rollcage_model::LoraSettings;
+use rollcage_proto::client::Backoff;
+use rollcage_proto::storage::{Failure, Location, Storage, StorageError};
 use rollcage_proto::weights::digest;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
@@ -19,6 +19,8 @@ use crate::learner::LearnerState;
 use crate::refine::Pool;
 use crate::{Error, Evaluation};
 
+/// How long S3 may be away before a checkpoint fails.
+const PATIENCE: Duration = Duration::from_secs(600);
 const FORMAT: u32 = 1;
 /// Starts the name of a learner's state that checkpoints refer to.
 const SNAPSHOT: &str = "snapshot";
@@ -105,34 +107,60 @@ fn header(bytes: &[u8]) -> Result<Header, Box<dyn std::error::Error>> {
     Ok(serde_json::from_str(json)?)
 }
 
-/// Whether the run in `folder` has a checkpoint that any update has gone into.
+impl From<StorageError> for Error {
+    fn from(error: StorageError) -> Self {
+        Self::Checkpoint(error.to_string())
+    }
+}
+
+async fn patiently<T, F>(operation: impl Fn() -> F) -> Result<T, StorageError>
+where
+    F: Future<Output = Result<T, StorageError>>,
+{
+    let (start, mut backoff, mut has_warned) = (Instant::now(), Backoff::default(), false);
+    loop {
+        match operation().await {
+            Err(error) if error.kind == Failure::Passing && start.elapsed() < PATIENCE => {
+                if !std::mem::replace(&mut has_warned, true) {
+                    tracing::warn!("{error}; still trying");
+                }
+                backoff.pause().await;
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
 pub async fn has_learned(folder: &Path) -> Result<bool, Error> {
+    holds_updates(&folder.join("checkpoints").into()).await
+}
+
+/// Whether there is a checkpoint in `location` that any update has gone into.
+#[allow(unreachable_pub)]
+pub async fn holds_updates(location: &Location) -> Result<bool, Error> {
     // Neither is read.
-    let checkpoints = Checkpoints::open(folder, "", &LoraSettings::default())?;
+    let checkpoints = Checkpoints::at(location, "", &LoraSettings::default())?;
     Ok(checkpoints.newest().await?.is_some_and(|(_, position)| position.updates > 0))
 }
 
 pub(crate) struct Checkpoints {
-    store: Arc<dyn ObjectStore>,
-    location: String,
+    storage: Storage,
     base: String,
     lora: LoraSettings,
 }
 
 impl Checkpoints {
-    /// `base` is the model's fingerprint.
     pub(crate) fn open(run_folder: &Path, base: &str, lora: &LoraSettings) -> Result<Self, Error> {
-        let folder = run_folder.join("checkpoints");
-        let location = folder.display().to_string();
-        let failure = |cause: &dyn Display| Error::Checkpoint(format!("{location}: {cause}"));
-        std::fs::create_dir_all(&folder).map_err(|error| failure(&error))?;
-        let store = LocalFileSystem::new_with_prefix(&folder).map_err(|error| failure(&error))?;
-        Ok(Self {
-            store: Arc::new(store.with_fsync(true)),
-            location,
-            base: base.into(),
-            lora: lora.clone(),
-        })
+        Self::at(&run_folder.join("checkpoints").into(), base, lora)
+    }
+
+    /// `base` is the model's fingerprint.
+    pub(crate) fn at(location: &Location, base: &str, lora: &LoraSettings) -> Result<Self, Error> {
+        Ok(Self { storage: Storage::open(location)?, base: base.into(), lora: lora.clone() })
+    }
+
+    pub(crate) fn location(&self) -> &Location {
+        self.storage.location()
     }
 
     /// Returns the checkpoint's name.
@@ -171,10 +199,8 @@ impl Checkpoints {
         let bytes = safetensors::serialize(TENSORS.into_iter().zip(views), Some(metadata))
             .map_err(|error| self.failure(stem, error))?;
         let name = format!("{stem}{}", name_ending(&bytes));
-        self.store
-            .put(&name.as_str().into(), bytes.into())
-            .await
-            .map_err(|error| self.failure(&name, error))?;
+        let bytes = Bytes::from(bytes);
+        patiently(|| self.storage.put(&name, bytes.clone())).await?;
         Ok(name)
     }
 
@@ -203,6 +229,7 @@ impl Checkpoints {
     /// The latest checkpoint, unless nothing had happened by then.
     pub(crate) async fn newest(&self) -> Result<Option<(String, Position)>, Error> {
         let Some(name) = self
+            .storage
             .list()
             .await?
             .into_iter()
@@ -212,42 +239,48 @@ impl Checkpoints {
         else {
             return Ok(None);
         };
-        let Header { position, .. } =
-            header(&self.read(&name).await?).map_err(|why| self.failure(&name, why))?;
+        let position = self.position_in(&name).await?;
         Ok((position.step > 0 || position.updates > 0).then_some((name, position)))
     }
 
-    /// Deletes the checkpoints before `step`, and the snapshots that are not `wanted`.
-    pub(crate) async fn prune(&self, step: u64, wanted: &[String]) -> Result<(), Error> {
-        for name in self.list().await? {
-            if step_of(&name)
-                .map_or(name.starts_with(SNAPSHOT) && !wanted.contains(&name), |made_at| {
-                    made_at < step
-                })
-            {
-                self.store
-                    .delete(&name.as_str().into())
-                    .await
-                    .map_err(|error| self.failure(&name, error))?;
+    /// Deletes the checkpoints before `step`, but for the newest `keep` of all, and the snapshots
+    /// that no checkpoint that stays refers to. Those from `step` on refer only to `wanted`.
+    pub(crate) async fn prune(
+        &self,
+        step: u64,
+        keep: usize,
+        mut wanted: Vec<String>,
+    ) -> Result<(), Error> {
+        let names = self.storage.list().await?;
+        let mut saved =
+            Vec::from_iter(names.iter().filter_map(|name| Some((step_of(name)?, name))));
+        saved.sort_by_key(|(made_at, _)| *made_at);
+        let (older, newest) = saved.split_at(saved.len().saturating_sub(keep));
+        for (_, name) in older.iter().filter(|(made_at, _)| *made_at < step) {
+            self.storage.delete(name).await?;
+        }
+        let snapshots = || names.iter().filter(|name| name.starts_with(SNAPSHOT));
+        for (_, name) in newest.iter().filter(|(made_at, _)| *made_at < step) {
+            if snapshots().any(|name| !wanted.contains(name)) {
+                wanted.extend(self.position_in(name).await?.snapshots());
             }
+        }
+        for name in snapshots().filter(|name| !wanted.contains(name)) {
+            self.storage.delete(name).await?;
         }
         Ok(())
     }
 
-    /// Oldest first.
-    async fn list(&self) -> Result<Vec<String>, Error> {
-        let mut objects: Vec<_> =
-            self.store.list(None).try_collect().await.map_err(|error| self.failure("", error))?;
-        objects.sort_by_key(|object| object.last_modified);
-        Ok(objects.into_iter().map(|object| object.location.to_string()).collect())
+    async fn position_in(&self, name: &str) -> Result<Position, Error> {
+        Ok(header(&self.read(name).await?).map_err(|why| self.failure(name, why))?.position)
     }
 
-    async fn read(&self, wanted: &str) -> Result<bytes::Bytes, Error> {
-        let bytes = match async { self.store.get(&wanted.into()).await?.bytes().await }.await {
-            Err(object_store::Error::NotFound { .. }) => {
-                return Err(self.failure(wanted, "the queue's committed checkpoint is not here; give the --out that the run began with"));
+    async fn read(&self, wanted: &str) -> Result<Bytes, Error> {
+        let bytes = match patiently(|| self.storage.get(wanted)).await {
+            Err(error) if error.kind == Failure::NotFound => {
+                return Err(self.failure(wanted, "the queue's committed checkpoint is not here; give the --out and --checkpoints that the run began with"));
             }
-            other => other.map_err(|error| self.failure(wanted, error))?,
+            other => other?,
         };
         if !wanted.ends_with(&name_ending(&bytes)) {
             return Err(self.failure(
@@ -259,6 +292,6 @@ impl Checkpoints {
     }
 
     fn failure(&self, name: &str, cause: impl Display) -> Error {
-        Error::Checkpoint(format!("{}/{name}: {cause}", self.location))
+        Error::Checkpoint(format!("{}/{name}: {cause}", self.location()))
     }
 }

@@ -8,6 +8,7 @@ use rollcage_proto::client::{Backoff, Server};
 use rollcage_proto::rpc;
 use rollcage_proto::v1::progress::State;
 use rollcage_proto::v1::*;
+use rollcage_telemetry::traces;
 use tonic::{Response, Status};
 
 use crate::logs::Logs;
@@ -105,10 +106,11 @@ impl Queue {
     ) -> Result<Leased, Status> {
         let request = LeaseRequest { token: self.token.clone(), step, history: history.into() };
         match wait(|| rpc!(self.server, lease, request.clone()), waiting).await? {
-            State::Ready(digest) => Ok(Leased::Batch {
-                digest,
-                results: self.read(Round { step, evaluated_digest: None }).await?,
-            }),
+            State::Ready(digest) => {
+                let results = self.read(Round { step, evaluated_digest: None }).await?;
+                results.iter().for_each(|result| link_to_step(result, step));
+                Ok(Leased::Batch { digest, results })
+            }
             State::Exhausted(_) => Ok(Leased::Exhausted),
             _ => Ok(Leased::CheckpointFirst),
         }
@@ -172,6 +174,16 @@ impl Queue {
                 Ok(Response::new(results))
             })
             .await
+    }
+}
+
+/// Ends a group's trace with a span that points at the current one, the step's, and back.
+fn link_to_step(result: &TicketResult, step: u64) {
+    if !result.traceparent.is_empty() {
+        let outcome = result.outcome().as_str_name();
+        let leased = tracing::info_span!(parent: None, "leased", step = step as i64, outcome);
+        traces::continue_from(&leased, &result.traceparent);
+        traces::link(&leased, &tracing::Span::current());
     }
 }
 

@@ -7,21 +7,42 @@ use std::path::PathBuf;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use rollcage_inference_worker::WorkerSettings;
 use rollcage_model::Device;
+use rollcage_proto::storage::Location;
 use rollcage_rollout_server::QueueSettings;
 
 use super::{ATROPOS_ADDRESS, GROUPS_PER_WORKER, OPENAI_ADDRESS, Server};
+
+#[derive(clap::Args)]
+pub(crate) struct Monitor {
+    /// Where to serve GET /health and GET /metrics
+    #[arg(long, value_name = "ADDR", env = "ROLLCAGE_HTTP")]
+    pub(crate) http: Option<SocketAddr>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Drain {
+    /// After SIGTERM, take no new work, and go on with what is in hand for up to this long
+    #[arg(long, value_name = "SECONDS", env = "ROLLCAGE_DRAIN_SECONDS", default_value_t = 0)]
+    pub(crate) drain_seconds: u32,
+}
 
 #[derive(clap::Args)]
 pub(crate) struct RolloutServer {
     /// Where to serve gRPC
     #[arg(long, value_name = "ADDR", env = "ROLLCAGE_GRPC", default_value = "127.0.0.1:50051")]
     pub(crate) grpc: SocketAddr,
-    /// Where to serve the Atropos routes and GET /health
+    /// Where to serve the Atropos routes, the dashboard, GET /health and GET /metrics
     #[arg(long, value_name = "ADDR", env = "ROLLCAGE_HTTP", default_value = ATROPOS_ADDRESS)]
     pub(crate) http: SocketAddr,
-    /// The folder that holds the weights and, without --redis, the queue
+    /// The folder that holds the queue, without --redis, and the weights, without --weights
     #[arg(long, value_name = "DIR", env = "ROLLCAGE_DATA", default_value = "rollcage-queue")]
     pub(crate) data: PathBuf,
+    /// Keep the weights in this folder, or in s3://BUCKET/PREFIX
+    #[arg(long, value_name = "URL", env = "ROLLCAGE_WEIGHTS")]
+    pub(crate) weights: Option<Location>,
+    /// A run's folder, or a folder of them, to show on the dashboard
+    #[arg(long, value_name = "DIR", env = "ROLLCAGE_RUNS")]
+    pub(crate) runs: Vec<PathBuf>,
     /// Keep the queue in Redis: redis://, rediss:// or redis+sentinel://HOSTS/MASTER
     #[arg(long, value_name = "URL", env = "ROLLCAGE_REDIS", hide_env_values = true)]
     pub(crate) redis: Option<String>,
@@ -37,6 +58,8 @@ pub(crate) struct RolloutServer {
     /// A host, a worker or an environment that is silent for this long is taken for dead
     #[arg(long, env = "ROLLCAGE_SILENCE_SECONDS", default_value_t = QueueSettings::default().silence_seconds)]
     pub(crate) silence_seconds: NonZeroU32,
+    #[command(flatten)]
+    pub(crate) drain: Drain,
 }
 
 #[derive(clap::Args)]
@@ -53,7 +76,7 @@ pub(crate) struct InferenceWorker {
     /// Where to serve gRPC
     #[arg(long, value_name = "ADDR", env = "ROLLCAGE_GRPC", default_value = "127.0.0.1:50052")]
     pub(crate) grpc: SocketAddr,
-    /// Where to serve the OpenAI-style routes and GET /health
+    /// Where to serve the OpenAI-style routes, GET /health and GET /metrics
     #[arg(long, value_name = "ADDR", env = "ROLLCAGE_HTTP", default_value = OPENAI_ADDRESS)]
     pub(crate) http: SocketAddr,
     /// The folder under which the LoRA routes may read adapters
@@ -68,8 +91,8 @@ pub(crate) struct InferenceWorker {
     /// The frozen model as the recipe names it [default: MODEL, or MODEL+ADAPTER]
     #[arg(long, value_name = "NAME", env = "ROLLCAGE_POOL", requires = "frozen", value_parser = NonEmptyStringValueParser::new())]
     pub(crate) pool: Option<String>,
-    /// Where environment hosts reach this worker [default: the --grpc address]
-    #[arg(long, value_name = "URL", env = "ROLLCAGE_ADVERTISE")]
+    /// Where environment hosts reach this worker: a URL, or a host or IP address [default: the --grpc address; for 0.0.0.0, the one that leads to --server]
+    #[arg(long, value_name = "ADDRESS", env = "ROLLCAGE_ADVERTISE")]
     pub(crate) advertise: Option<String>,
     /// Memory for keys and values; work that does not fit waits its turn
     #[arg(long, env = "ROLLCAGE_KV_CACHE_MIB", default_value_t = WorkerSettings::default().kv_cache_mib)]
@@ -77,6 +100,8 @@ pub(crate) struct InferenceWorker {
     /// The most tokens in one pass through the model
     #[arg(long, env = "ROLLCAGE_BATCH_TOKENS", default_value_t = WorkerSettings::default().batch_tokens)]
     pub(crate) batch_tokens: NonZeroU32,
+    #[command(flatten)]
+    pub(crate) drain: Drain,
 }
 
 #[derive(clap::Args)]
@@ -86,4 +111,11 @@ pub(crate) struct EnvHost {
     /// Rollouts in flight for each inference worker
     #[arg(long, env = "ROLLCAGE_GROUPS_PER_WORKER", default_value_t = GROUPS_PER_WORKER)]
     pub(crate) groups_per_worker: NonZeroU16,
+    /// Registered environments may name files only under these folders [default: anywhere]
+    #[arg(long, value_name = "DIR", env = "ROLLCAGE_DATA_ROOT", value_delimiter = ',')]
+    pub(crate) data_root: Vec<PathBuf>,
+    #[command(flatten)]
+    pub(crate) monitor: Monitor,
+    #[command(flatten)]
+    pub(crate) drain: Drain,
 }

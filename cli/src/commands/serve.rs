@@ -2,19 +2,24 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
+use rollcage_envs::HostSettings;
 use rollcage_inference_worker::{HttpSettings, WorkerSettings};
+use rollcage_proto::FrozenModel;
 use rollcage_proto::client::{self, Server};
 use rollcage_proto::server::Listeners;
-use rollcage_proto::v1::Worker;
-use rollcage_proto::{FrozenModel, rpc};
 use rollcage_rollout_server::{QueueSettings, RolloutServer};
+use tokio_util::sync::CancellationToken;
 
 use super::stop_on_signal;
-use crate::args;
+use crate::args::{self, Drain};
 use crate::devices::Model;
 use crate::roles::{self, WorkerParts};
 use crate::terminal::Terminal;
+use crate::{advertise, local_services};
+
+/// Even with no time to drain, a role may take this long to say that it is leaving.
+const LEAST_DRAIN: Duration = Duration::from_secs(1);
 
 pub(crate) async fn until_signal<E>(service: impl Future<Output = Result<(), E>>) -> Result<()>
 where
@@ -23,12 +28,32 @@ where
     Ok(stop_on_signal()?.run_until_cancelled(service).await.unwrap_or(Ok(()))?)
 }
 
+/// Runs `service`, which ends by itself after `stop`, and gives it until `drain` is over to do so.
+async fn until_drained<E>(
+    service: impl Future<Output = Result<(), E>>,
+    stop: CancellationToken,
+    Drain { drain_seconds }: Drain,
+) -> Result<()>
+where
+    anyhow::Error: From<E>,
+{
+    let signal = stop_on_signal()?;
+    let out_of_time = async {
+        signal.cancelled().await;
+        stop.cancel();
+        tokio::time::sleep(LEAST_DRAIN.max(Duration::from_secs(drain_seconds.into()))).await;
+        if drain_seconds > 0 {
+            tracing::warn!("--drain-seconds are over; others will do the unfinished work again");
+        }
+    };
+    tokio::select! {
+        outcome = service => Ok(outcome?),
+        () = out_of_time => Ok(()),
+    }
+}
+
 fn announce(role: &str, listeners: &Listeners) {
-    tracing::info!(
-        "{role}: gRPC at {}, HTTP at http://{}",
-        listeners.grpc_url(),
-        listeners.http_address
-    );
+    tracing::info!("{role}: gRPC at {}, HTTP at {}", listeners.grpc_url(), listeners.http_url());
 }
 
 pub(crate) async fn rollout_server(args: args::RolloutServer) -> Result<()> {
@@ -40,11 +65,16 @@ pub(crate) async fn rollout_server(args: args::RolloutServer) -> Result<()> {
     };
     let namespace = args.namespace.as_deref().unwrap_or("default");
     let server = match &args.redis {
-        Some(url) => RolloutServer::open_redis(url, namespace, &args.data, settings)?,
-        None => RolloutServer::open(&args.data, settings)?,
+        Some(url) => {
+            let weights = args.weights.unwrap_or(args.data.into());
+            RolloutServer::open_redis(url, namespace, &weights, settings).await?
+        }
+        None => RolloutServer::open(&args.data, args.weights.as_ref(), settings).await?,
     };
     announce("rollout server", &listeners);
-    until_signal(server.serve(listeners)).await
+    let stop = listeners.stop_token();
+    let listeners = local_services::with_dashboard(listeners, args.runs)?;
+    until_drained(server.serve(listeners), stop, args.drain).await
 }
 
 pub(crate) async fn inference_worker(
@@ -52,13 +82,15 @@ pub(crate) async fn inference_worker(
     terminal: &Terminal,
 ) -> Result<()> {
     let server = args.server.as_deref().map(Server::new).transpose()?;
-    ensure!(
-        server.is_none() || args.advertise.is_some() || !args.grpc.ip().is_unspecified(),
-        "hosts cannot reach a worker at {}; give its real address with --advertise",
-        args.grpc
-    );
     let listeners = Listeners::bind(args.grpc, args.http).await?;
-    let url = args.advertise.unwrap_or_else(|| listeners.grpc_url());
+    let (ip, port) = (args.grpc.ip(), listeners.grpc_address.port());
+    let url = match (&args.advertise, &args.server) {
+        (Some(given), _) => advertise::complete(given, port),
+        (None, Some(server)) if ip.is_unspecified() => {
+            advertise::complete(&advertise::address_towards(server, ip).await?.to_string(), port)
+        }
+        (None, _) => listeners.grpc_url(),
+    };
     client::worker(&url)?;
     let files = roles::fetch(&args.model, terminal)?;
     let settings = WorkerSettings {
@@ -67,23 +99,36 @@ pub(crate) async fn inference_worker(
         batch_tokens: args.batch_tokens,
     };
     let mut worker = WorkerParts::new(&files, args.adapter.as_deref(), settings)?
-        .build(Model::for_worker(&files, settings)?, server.clone())?;
+        .build(Model::for_worker(&files, settings)?, server)?;
     if args.frozen {
         let model = FrozenModel { name: args.model.clone(), adapter: args.adapter };
         worker = worker.frozen(args.pool.unwrap_or_else(|| model.pool()));
     }
     announce("inference worker", &listeners);
     let http = HttpSettings { model_name: args.model, adapter_root: Some(args.adapter_root) };
-    until_signal(worker.serve(listeners, url.clone(), http)).await?;
-    // A courtesy: a worker that says nothing is forgotten after a silence.
-    if let Some(server) = server {
-        let leaving = rpc!(server, leave, Worker { url, ..Default::default() });
-        tokio::time::timeout(Duration::from_secs(1), leaving).await.ok();
-    }
-    Ok(())
+    let stop = listeners.stop_token();
+    until_drained(worker.serve(listeners, url, http), stop, args.drain).await
 }
 
 pub(crate) async fn env_host(args: args::EnvHost) -> Result<()> {
-    until_signal(roles::host(Server::new(&args.server.server)?, args.groups_per_worker.get(), None))
-        .await
+    for root in &args.data_root {
+        ensure!(root.is_dir(), "{} is not a folder; check --data-root", root.display());
+    }
+    let (server, stop) = (Server::new(&args.server.server)?, CancellationToken::new());
+    let _serving = args.monitor.serve().await?;
+    let groups_per_worker = args.groups_per_worker.get().into();
+    let settings = HostSettings { groups_per_worker, only: None, data_roots: args.data_root };
+    until_drained(host(server, settings, stop.clone()), stop, args.drain).await
+}
+
+/// Hosts every registered environment, or `only` one, until it is dropped.
+pub(crate) async fn host_here(server: Server, only: Option<String>) -> Result<()> {
+    let groups_per_worker = args::GROUPS_PER_WORKER.get().into();
+    let settings = HostSettings { groups_per_worker, only, data_roots: Vec::new() };
+    host(server, settings, CancellationToken::new()).await
+}
+
+async fn host(server: Server, settings: HostSettings, stop: CancellationToken) -> Result<()> {
+    let hosting = rollcage_envs::host(server, settings, stop).await;
+    hosting.map_err(|status| anyhow!("the rollout server refused this host: {}", status.message()))
 }

@@ -14,10 +14,9 @@ use rollcage_proto::v1::{
 use serde_json::{Value, json};
 
 use super::Choice;
-use crate::args::{self, GROUPS_PER_WORKER};
-use crate::commands::serve::until_signal;
+use crate::args;
+use crate::commands::serve::{host_here, until_signal};
 use crate::feedback::Listener;
-use crate::roles;
 use crate::terminal::Terminal;
 
 /// For a server that is restarting.
@@ -174,8 +173,7 @@ async fn register(
     if !run {
         return confirming.await;
     }
-    let hosting =
-        roles::host(Server::new(&server.server)?, GROUPS_PER_WORKER.get(), Some(name.clone()));
+    let hosting = host_here(Server::new(&server.server)?, Some(name.clone()));
     until_signal(async { tokio::try_join!(confirming, hosting).map(drop) }).await
 }
 

@@ -6,6 +6,7 @@ use std::process::{Child, Command, ExitStatus};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use rollcage_proto::client::Channel;
 use rollcage_proto::v1::inference_client::InferenceClient;
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::*;
@@ -13,7 +14,6 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tempfile::TempDir;
 use tonic::Status;
-use tonic::transport::Channel;
 
 /// Only a hang takes this long.
 const DEADLINE: Duration = Duration::from_secs(1200);

@@ -30,6 +30,7 @@ pub(crate) use self::inbox::{Arrival, Key, Payload};
 pub(crate) use self::pulling::Pulled;
 pub(crate) use self::records::{Client, Puller};
 use self::records::{FORMAT, RunRecord, key};
+pub(crate) use self::status::{Bulletin, Census};
 use crate::store::{Records, Store};
 use crate::{Error, QueueSettings};
 
@@ -81,11 +82,11 @@ impl Ledger<'_> {
         }
     }
 
-    /// Whether `id` names this store's folder of weights. The first to ask sets it.
-    pub(crate) fn claim_weight_store(&mut self, id: &str) -> Result<bool, Error> {
-        match self.get::<String>(key::WEIGHT_STORE)? {
-            Some(claimed) => Ok(claimed == id),
-            None => self.put(key::WEIGHT_STORE, &id).map(|()| true),
+    /// The name of this store's place for weights. The first to ask sets it to `id`.
+    pub(crate) fn claim_weight_store(&mut self, id: &str) -> Result<String, Error> {
+        match self.get(key::WEIGHT_STORE)? {
+            Some(claimed) => Ok(claimed),
+            None => self.put(key::WEIGHT_STORE, &id).map(|()| id.into()),
         }
     }
 

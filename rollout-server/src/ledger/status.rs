@@ -1,13 +1,65 @@
-//! What the run is waiting for, in words.
+//! How the run stands, and what it is waiting for, in words.
 
-use rollcage_proto::v1::{Stage, StatusResponse};
+use rollcage_proto::v1::{Counts, Stage, StatusResponse, Version};
 
 use super::Ledger;
 use super::records::{Lane, RoundRecord, RunRecord, key};
 use super::rounds::{Obstacle, awaited_environments};
 use crate::Error;
 
+/// The figures that are kept as metrics.
+pub(crate) struct Census {
+    pub(crate) counts: Counts,
+    pub(crate) open_tickets: u64,
+    pub(crate) held_tickets: u64,
+    pub(crate) reserved_bytes: u64,
+    pub(crate) budget_bytes: u64,
+    pub(crate) head_step: u64,
+    pub(crate) committed_step: u64,
+    pub(crate) is_complete: bool,
+    pub(crate) workers: u64,
+    pub(crate) hosts: u64,
+}
+
+/// All that idle workers and hosts wait on.
+#[derive(Default)]
+pub(crate) struct Bulletin {
+    pub(crate) head: Option<Version>,
+    pub(crate) revision: u64,
+    pub(crate) has_open_tickets: bool,
+}
+
 impl Ledger<'_> {
+    pub(crate) fn census(&self) -> Result<Census, Error> {
+        let count = |prefix| self.records.keys(prefix, usize::MAX).map(|keys| keys.len() as u64);
+        let run = self.run()?.unwrap_or_default();
+        Ok(Census {
+            counts: self.get_or_default(key::COUNTS)?,
+            open_tickets: count(key::OPEN)?,
+            held_tickets: count(key::HOLDS)?,
+            reserved_bytes: run.reserved_bytes,
+            budget_bytes: self.settings.budget_bytes(),
+            head_step: run.head.as_ref().map_or(0, |head| head.step),
+            committed_step: run.committed.as_ref().map_or(0, |checkpoint| checkpoint.step()),
+            is_complete: self.is_complete(&run)?,
+            workers: self.workers()?.len() as u64,
+            hosts: count(key::HOSTS)?,
+        })
+    }
+
+    pub(crate) fn bulletin(&self) -> Result<Bulletin, Error> {
+        Ok(Bulletin {
+            head: self.head()?,
+            revision: self.get_or_default(key::REVISION)?,
+            has_open_tickets: !self.records.keys(key::OPEN, 1)?.is_empty(),
+        })
+    }
+
+    fn is_complete(&self, run: &RunRecord) -> Result<bool, Error> {
+        let Stage { goes_on, .. } = self.get_or_default(key::STAGE)?;
+        Ok(!goes_on && run.committed.as_ref().is_some_and(|last| last.step() >= run.stage_end))
+    }
+
     pub(crate) fn status(&self) -> Result<StatusResponse, Error> {
         let run = self.run()?;
         let clients = self.live_clients()?.into_iter();
@@ -63,11 +115,10 @@ impl Ledger<'_> {
         if let Some(unfinished) = rounds.iter().find(|record| record.unsettled > 0) {
             return self.awaited_by(run, unfinished);
         }
-        let Stage { goes_on, .. } = self.get_or_default(key::STAGE)?;
-        let finished = !goes_on
-            && run.committed.as_ref().is_some_and(|checkpoint| checkpoint.step() >= run.stage_end);
         Ok(match self.plan_next_step(run)? {
-            Err(Obstacle::StageEnd) if finished => "nothing: the run is complete".into(),
+            Err(Obstacle::StageEnd) if self.is_complete(run)? => {
+                "nothing: the run is complete".into()
+            }
             Err(Obstacle::Environments(awaited)) => awaited,
             Err(Obstacle::Budget) => "a checkpoint, to make room in the queue".into(),
             Err(Obstacle::Unworkable(why)) => format!("a fix: {why}"),

@@ -113,7 +113,7 @@ impl Ledger<'_> {
     }
 
     /// Whether the push counted. The first result wins, whoever holds the ticket by then.
-    pub(crate) fn push(&mut self, request: &PushRequest) -> Result<bool, Error> {
+    pub(crate) fn push(&mut self, request: &PushRequest, traceparent: &str) -> Result<bool, Error> {
         let (Some(ticket @ Ticket { id: Some(id), .. }), Some(outcome)) =
             (&request.ticket, &request.outcome)
         else {
@@ -127,7 +127,7 @@ impl Ledger<'_> {
         match outcome {
             Pushed::Scored(scored) => {
                 let result = self.admit(id, ticket, scored)?;
-                self.settle(record, result)?;
+                self.settle(record, TicketResult { traceparent: traceparent.into(), ..result })?;
             }
             Pushed::Skipped(reason) => {
                 self.settle(record, without_group(Outcome::Skipped, reason))?
@@ -243,18 +243,25 @@ impl Ledger<'_> {
         self.put(&key::ticket(&record.id), &record)
     }
 
-    fn settle(&mut self, mut record: TicketRecord, result: TicketResult) -> Result<(), Error> {
+    fn settle(&mut self, mut record: TicketRecord, mut result: TicketResult) -> Result<(), Error> {
         let (id, round, outcome) = (record.id.clone(), round_of(&record.id), result.outcome());
         let run: RunRecord = self.require(key::RUN)?;
         self.withdraw(&id)?;
         if run.puller.is_some() {
             return self.settle_for_puller(&run, &id, result);
         }
+        // The trace follows the part that is digested, so that it cannot change the run's history.
+        let trace = TicketResult {
+            traceparent: std::mem::take(&mut result.traceparent),
+            ..Default::default()
+        };
         let body =
             TicketResult { environment: id.environment.clone(), number: id.number, ..result };
-        let (key, body) = (key::result_body(&id), body.encode_to_vec());
+        let (key, mut body) = (key::result_body(&id), body.encode_to_vec());
+        let digest = weights::digest(&body);
+        body.extend(trace.encode_to_vec());
         self.records.put_body(&key, &body)?;
-        record.settled = Some(Body { key, digest: weights::digest(&body) });
+        record.settled = Some(Body { key, digest });
         self.put(&key::ticket(&id), &record)?;
 
         if !id.is_evaluation() {

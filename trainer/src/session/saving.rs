@@ -19,13 +19,13 @@ pub(super) async fn starting_point(
     checkpoints: &Checkpoints,
     committed: Option<&Checkpoint>,
 ) -> Result<(Position, LearnerState), Error> {
-    let folder = config.folder.display();
+    let place = checkpoints.location();
     let name = match committed {
         Some(committed) => Some(committed.name.clone()),
         None => match checkpoints.newest().await? {
             Some((name, _)) if !config.restore => {
                 return Err(Error::Checkpoint(format!(
-                    "the queue is empty, but {folder} holds {name}; pass --restore to go on from it, or choose a new --out"
+                    "the queue is empty, but {place} holds {name}; pass --restore to go on from it, or choose a new --out"
                 )));
             }
             newest => newest.map(|(name, _)| name),
@@ -37,7 +37,7 @@ pub(super) async fn starting_point(
             || position.place.part >= config.course.parts().len()
         {
             return Err(Error::Checkpoint(format!(
-                "the run in {folder} had other phases or another objective; restore those, or choose a new --out"
+                "the run in {place} had other phases or another objective; restore those, or choose a new --out"
             )));
         }
         return Ok((position, state));
@@ -85,6 +85,11 @@ impl Session<'_> {
         )
     }
 
+    fn checkpoints_to_keep(&self) -> usize {
+        let phases = self.config.course.phases.iter();
+        phases.map(|phase| phase.train.keep_checkpoints.get() as usize).max().unwrap_or(1)
+    }
+
     /// Writes the checkpoint, commits it, and only then writes `adapter/` and cleans up. With
     /// nothing new, committing the last one again tells the server where the stage now ends.
     pub(super) async fn checkpoint(&mut self) -> Result<(), Error> {
@@ -112,7 +117,12 @@ impl Session<'_> {
             let earlier =
                 std::mem::replace(&mut self.committed_snapshots, self.position.snapshots());
             let oldest = previous.step().saturating_sub(config.plan.max_staleness);
-            self.checkpoints.prune(oldest, &[earlier, self.position.snapshots()].concat()).await?;
+            let wanted = [earlier, self.position.snapshots()].concat();
+            if let Err(error) =
+                self.checkpoints.prune(oldest, self.checkpoints_to_keep(), wanted).await
+            {
+                tracing::warn!("old checkpoints stay until the next one: {error}");
+            }
         }
         self.dirty = false;
         Ok(())

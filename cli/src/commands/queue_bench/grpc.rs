@@ -28,7 +28,8 @@ struct Cluster {
 
 /// The server's CPU seconds for the measured batches.
 pub(super) async fn measure(subject: &Subject, load: Load) -> Result<f64> {
-    let mut cluster = Cluster::start(Server::new(&subject.grpc.to_string())?, load).await?;
+    let mut cluster =
+        Cluster::start(Server::new(&format!("http://{}", subject.grpc))?, load).await?;
     cluster.push(load.backlog).await?;
     cluster.step().await?;
     let start = subject.cpu_seconds()?;

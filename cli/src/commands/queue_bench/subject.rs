@@ -33,6 +33,10 @@ impl Subject {
         command
             .args(["rollout-server", "--data", ".", "--budget-mib", "8192"])
             .env_remove("ROLLCAGE_NAMESPACE");
+        // The subject is plain and alone, however the cluster here is set up.
+        for name in ["TOKEN", "TOKEN_FILE", "TLS_CERT", "TLS_KEY", "WEIGHTS"] {
+            command.env_remove(format!("ROLLCAGE_{name}"));
+        }
         command.envs(
             redis
                 .map(|url| [("ROLLCAGE_REDIS", url), ("ROLLCAGE_NAMESPACE", &namespace)])

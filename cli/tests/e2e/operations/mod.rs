@@ -1,1 +1,11 @@
-//! Access, object stores, traces and metrics.
+//! What running a cluster takes: tokens and TLS, traces and metrics, S3, draining, and size.
+
+mod access;
+mod draining;
+mod fixtures;
+#[cfg(target_os = "linux")]
+mod partition;
+mod s3;
+#[cfg(target_os = "linux")]
+mod scale;
+mod telemetry;

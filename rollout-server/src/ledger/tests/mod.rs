@@ -242,7 +242,7 @@ impl Queue {
 
     fn fill_all(&self) {
         for ticket in self.take_all() {
-            self.ok(|l| l.push(&scored(&ticket, [0.0, 1.0])));
+            self.ok(|l| l.push(&scored(&ticket, [0.0, 1.0]), ""));
         }
     }
 

@@ -24,14 +24,27 @@ fn a_checkpoint_starts_an_empty_store_where_it_left_off(store: NewStore) {
     assert_eq!(tickets[0].id.as_ref().unwrap().number, 777);
 }
 
+fn a_trace_reaches_the_trainer_and_leaves_the_history_alone(store: NewStore) {
+    let [plain, traced] = ["", "00-trace"].map(|trace| {
+        let queue = Queue::started(store, 0, 9);
+        for ticket in queue.take_all() {
+            queue.ok(|l| l.push(&scored(&ticket, [0.0, 1.0]), trace));
+        }
+        let history = queue.train(1, "");
+        assert_eq!(queue.results(&training_round(1)).unwrap()[0].traceparent, trace);
+        history
+    });
+    assert_eq!(plain, traced);
+}
+
 fn a_repeated_push_is_stored_once_even_after_its_step_is_committed(store: NewStore) {
     let queue = Queue::started(store, 0, 9);
     let pushes: Vec<_> = queue.take_all().iter().map(|ticket| scored(ticket, [0.0, 1.0])).collect();
-    let answers = [0, 0, 1].map(|index| queue.ok(|l| l.push(&pushes[index])));
+    let answers = [0, 0, 1].map(|index| queue.ok(|l| l.push(&pushes[index], "")));
     assert_eq!(answers, [true, false, true]);
     let history = queue.train(1, "");
     queue.ok(|l| l.commit(&commit_of("t", "step-0", 1, &history, 9)));
-    assert!(!queue.ok(|l| l.push(&pushes[0])));
+    assert!(!queue.ok(|l| l.push(&pushes[0], "")));
     assert_eq!((queue.counts().accepted, queue.counts().trained), (2, 2));
 }
 
@@ -40,7 +53,7 @@ fn flat_groups_are_replaced_up_to_a_limit_and_counted(store: NewStore) {
     while let tickets @ [_, ..] = &queue.take_all()[..] {
         tickets
             .iter()
-            .for_each(|ticket| assert!(queue.ok(|l| l.push(&scored(ticket, [5.0, 5.0])))));
+            .for_each(|ticket| assert!(queue.ok(|l| l.push(&scored(ticket, [5.0, 5.0]), ""))));
     }
     assert!(matches!(queue.lease(1, ""), Ok(State::Ready(_))));
     let counts = queue.counts();
@@ -53,7 +66,7 @@ fn an_error_is_retried_and_then_fails_the_ticket_without_a_score(store: NewStore
     for _ in 0..3 {
         let ticket = queue.ok(|l| l.take(&one)).remove(0);
         assert_eq!(ticket.id.as_ref().unwrap().number, 0);
-        assert_eq!([(); 2].map(|()| queue.ok(|l| l.push(&broken(&ticket)))), [true, false]);
+        assert_eq!([(); 2].map(|()| queue.ok(|l| l.push(&broken(&ticket), ""))), [true, false]);
     }
     queue.train(1, "");
     let results = queue.results(&training_round(1)).unwrap();
@@ -87,9 +100,9 @@ fn bad_groups_are_refused_and_cost_nothing(store: NewStore) {
     for (push, field) in
         [(scored(&ticket, [0.0, f32::NAN]), "score"), (scored(&stale, [0.0, 1.0]), "weights")]
     {
-        assert!(queue.try_(|l| l.push(&push)).unwrap_err().to_string().contains(field));
+        assert!(queue.try_(|l| l.push(&push, "")).unwrap_err().to_string().contains(field));
     }
-    assert!(queue.ok(|l| l.push(&scored(&ticket, [0.0, 1.0]))));
+    assert!(queue.ok(|l| l.push(&scored(&ticket, [0.0, 1.0]), "")));
 }
 
 fn a_full_budget_asks_for_a_checkpoint_and_a_commit_frees_everything(store: NewStore) {
@@ -133,7 +146,9 @@ fn evaluations_go_first_on_their_own_weights_and_enter_no_batch(store: NewStore)
     let pinned: Vec<_> =
         tickets.iter().map(|ticket| ticket.weights.as_ref().unwrap().step).collect();
     assert_eq!(pinned, [7, 7, 7, 0, 0]);
-    tickets.iter().for_each(|ticket| assert!(queue.ok(|l| l.push(&scored(ticket, [0.0, 1.0])))));
+    tickets
+        .iter()
+        .for_each(|ticket| assert!(queue.ok(|l| l.push(&scored(ticket, [0.0, 1.0]), ""))));
     assert!(matches!(queue.ok(|l| l.evaluate(&request, true)), State::Ready(_)));
     assert_eq!(queue.counts().accepted, 2);
 }
@@ -159,6 +174,7 @@ fn a_store_from_a_later_release_is_refused(store: NewStore) {
 on_both_stores!(
     tickets_open_only_as_far_as_staleness_and_the_stage_allow,
     a_checkpoint_starts_an_empty_store_where_it_left_off,
+    a_trace_reaches_the_trainer_and_leaves_the_history_alone,
     a_repeated_push_is_stored_once_even_after_its_step_is_committed,
     flat_groups_are_replaced_up_to_a_limit_and_counted,
     an_error_is_retried_and_then_fails_the_ticket_without_a_score,

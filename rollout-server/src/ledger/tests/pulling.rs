@@ -96,10 +96,10 @@ fn our_environments_fill_a_pullers_batches_and_share_them_with_its_own(store: Ne
     let tickets = queue.take_all();
     assert_eq!(tickets.len(), 8);
     let flat = scored(&tickets[0], [1.0, 1.0]);
-    assert_eq!([(); 2].map(|()| queue.ok(|l| l.push(&flat))), [true, false]);
+    assert_eq!([(); 2].map(|()| queue.ok(|l| l.push(&flat, ""))), [true, false]);
     tickets[1..]
         .iter()
-        .for_each(|ticket| assert!(queue.ok(|l| l.push(&scored(ticket, [0.0, 1.0])))));
+        .for_each(|ticket| assert!(queue.ok(|l| l.push(&scored(ticket, [0.0, 1.0]), ""))));
     assert_eq!((queue.pull().unwrap(), queue.take_all().len()), ("****".into(), 5));
 
     let theirs = queue.connect("theirs", 2, 0.0).unwrap();

@@ -29,11 +29,11 @@ fn a_stage_sets_the_batch_and_its_givers_and_items_are_counted_from_its_start(st
     // Neither a flat group nor one with nothing in it is replaced, once there are no more items.
     let empty = Pushed::Scored(Scored { group: None, report: Some(Report::default()) });
     queue.ok(|l| {
-        l.push(&PushRequest { ticket: Some(tickets[0].clone()), outcome: Some(empty.clone()) })
+        l.push(&PushRequest { ticket: Some(tickets[0].clone()), outcome: Some(empty.clone()) }, "")
     });
     tickets[1..]
         .iter()
-        .for_each(|ticket| assert!(queue.ok(|l| l.push(&scored(ticket, [1.0, 1.0])))));
+        .for_each(|ticket| assert!(queue.ok(|l| l.push(&scored(ticket, [1.0, 1.0]), ""))));
     let history = queue.train(2, &queue.train(1, ""));
     assert!(matches!(queue.lease(3, &history), Ok(State::Exhausted(_))));
     assert_eq!((queue.counts().accepted, queue.counts().failed_tickets), (4, 0));

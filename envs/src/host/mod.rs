@@ -1,8 +1,12 @@
 //! The environment host: loads what is registered, takes tickets, and pushes their results.
 
+mod roots;
+
 use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture};
@@ -10,12 +14,34 @@ use rollcage_proto::client::{Backoff, Server, is_transient};
 use rollcage_proto::rpc;
 use rollcage_proto::v1::push_request::Outcome;
 use rollcage_proto::v1::*;
+use rollcage_telemetry::prometheus::{Counter, Gauge, Histogram};
+use tokio::sync::watch;
 use tokio::task::{AbortHandle, Id, JoinSet};
+use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
+use tracing::Instrument;
 
 use crate::EnvironmentOptions;
 use crate::environment::{self, Context, RolloutError};
 use crate::policy::{Policy, Workers};
+
+static IN_FLIGHT: Gauge = Gauge::new("host_rollouts_in_flight", "Rollouts under way", []);
+static ROLLOUTS: Counter<2> =
+    Counter::new("host_rollouts", "Rollouts that ended", ["environment", "outcome"]);
+static DURATIONS: Histogram<1> = Histogram::new(
+    "host_rollout_duration_seconds",
+    "Time to sample and score a group",
+    ["environment"],
+);
+
+pub struct HostSettings {
+    /// The most rollouts in flight for each worker.
+    pub groups_per_worker: usize,
+    /// The one environment to run, and not every registered one.
+    pub only: Option<String>,
+    /// The folders in which registrations may name files. With none, they may name any.
+    pub data_roots: Vec<PathBuf>,
+}
 
 type Load = Result<Arc<dyn environment::Environment>, String>;
 
@@ -28,8 +54,9 @@ struct Slot {
 struct Host {
     server: Server,
     name: String,
-    groups_per_worker: usize,
-    only: Option<String>,
+    settings: HostSettings,
+    stop: CancellationToken,
+    in_flight: watch::Sender<()>,
     view: HeartbeatResponse,
     workers: Arc<Workers>,
     slots: BTreeMap<String, Slot>,
@@ -38,19 +65,38 @@ struct Host {
     held: HashMap<Id, (Ticket, AbortHandle)>,
 }
 
-/// Runs until it is dropped, with up to `groups_per_worker` rollouts in flight for each worker.
-/// It waits out any absence of the server, and returns only if the server refuses it.
-/// It runs every registered environment, or `only` one.
+/// Runs until it is dropped; or, after `stop`, until it has pushed the results of its tickets.
+/// It waits out any absence of the server, and fails only if the server refuses it.
 pub async fn host(
     server: Server,
-    groups_per_worker: usize,
-    only: Option<String>,
+    settings: HostSettings,
+    stop: CancellationToken,
+) -> Result<(), Status> {
+    // Each rollout holds a receiver. The loop may be stuck on a server that is away.
+    let in_flight = watch::Sender::new(());
+    let drained = async {
+        stop.cancelled().await;
+        in_flight.closed().await;
+    };
+    IN_FLIGHT.shift([], 0.0);
+    tokio::select! {
+        Err(status) = run(server, settings, stop.clone(), in_flight.clone()) => Err(status),
+        () = drained => Ok(()),
+    }
+}
+
+async fn run(
+    server: Server,
+    settings: HostSettings,
+    stop: CancellationToken,
+    in_flight: watch::Sender<()>,
 ) -> Result<Infallible, Status> {
     let mut host = Host {
         server,
         name: format!("host-{:08x}", rand::random::<u32>()),
-        groups_per_worker,
-        only,
+        settings,
+        stop: stop.clone(),
+        in_flight,
         view: HeartbeatResponse::default(),
         workers: Arc::default(),
         slots: BTreeMap::new(),
@@ -80,6 +126,7 @@ pub async fn host(
                 }
                 tickets.into_iter().for_each(|ticket| host.start(ticket));
             }
+            () = stop.cancelled(), if taking.is_some() => taking = None,
             Some(Ok((name, slot))) = host.loading.join_next() => {
                 if let Some(current) = host.slots.get_mut(&name).filter(|current| current.revision == slot.revision) {
                     *current = slot;
@@ -139,8 +186,9 @@ impl Host {
         };
         let registered =
             self.view.registrations.iter().filter_map(|Registration { environment, revision }| {
-                let is_ours =
-                    |e: &Environment| self.only.as_ref().is_none_or(|only| *only == e.name);
+                let is_ours = |e: &Environment| {
+                    self.settings.only.as_ref().is_none_or(|only| *only == e.name)
+                };
                 Some((environment.clone().filter(is_ours)?, *revision))
             });
         let registered: Vec<_> = registered.collect();
@@ -151,8 +199,9 @@ impl Host {
                 self.slots.insert(environment.name.clone(), Slot { revision, load: None });
                 let policy =
                     Policy::new(self.workers.clone(), &self.server, plan, &Ticket::default());
+                let roots = self.settings.data_roots.clone();
                 self.loading.spawn(async move {
-                    let load = Some(load(&environment, context, &policy).await);
+                    let load = Some(load(&environment, context, roots, &policy).await);
                     (environment.name, Slot { revision, load })
                 });
             }
@@ -161,8 +210,8 @@ impl Host {
 
     /// Asks for as many tickets as there is room for, if there is any.
     fn take(&self) -> Option<BoxFuture<'static, Result<TakeResponse, Status>>> {
-        let room =
-            (self.groups_per_worker * self.view.workers.len()).saturating_sub(self.held.len());
+        let room = (self.settings.groups_per_worker * self.view.workers.len())
+            .saturating_sub(self.held.len());
         let ready = self.slots.iter().filter(|(_, slot)| matches!(slot.load, Some(Ok(_))));
         let request = TakeRequest {
             environments: ready.map(|(name, _)| name.clone()).collect(),
@@ -170,7 +219,7 @@ impl Host {
             revision: Some(self.view.revision),
         };
         let server = self.server.clone();
-        (room > 0 && !request.environments.is_empty())
+        (room > 0 && !request.environments.is_empty() && !self.stop.is_cancelled())
             .then(|| async move { rpc!(server, take, request).await }.boxed())
     }
 
@@ -181,22 +230,26 @@ impl Host {
             (slot, &self.view.plan)
         {
             let policy = Policy::new(self.workers.clone(), &self.server, plan, &ticket);
-            let handle = self.rollouts.spawn(roll_out(
-                self.server.clone(),
-                environment.clone(),
-                ticket.clone(),
-                policy,
-            ));
+            let rollout =
+                roll_out(self.server.clone(), environment.clone(), ticket.clone(), policy);
+            let (span, receiver) = (span_of(&ticket), self.in_flight.subscribe());
+            let handle = self.rollouts.spawn(rollout.instrument(span).map(|()| drop(receiver)));
             self.held.insert(handle.id(), (ticket, handle));
         }
     }
 }
 
-async fn load(registered: &Environment, context: Context, policy: &Policy) -> Load {
+async fn load(
+    registered: &Environment,
+    context: Context,
+    roots: Vec<PathBuf>,
+    policy: &Policy,
+) -> Load {
     let Environment { name, kind, options_json } = registered.clone();
     let build = move || -> Result<_, Box<dyn std::error::Error + Send + Sync>> {
-        Ok(EnvironmentOptions::parse(&kind, &serde_json::from_str(&options_json)?)?
-            .load(context)?)
+        let options = serde_json::from_str(&options_json)?;
+        roots::check(&options, &roots)?;
+        Ok(EnvironmentOptions::parse(&kind, &options)?.load(context)?)
     };
     let environment = async {
         let environment = tokio::task::spawn_blocking(build).await??;
@@ -215,6 +268,21 @@ async fn load(registered: &Environment, context: Context, policy: &Policy) -> Lo
     environment
 }
 
+/// The root of a group's trace.
+fn span_of(ticket: &Ticket) -> tracing::Span {
+    let id = ticket.id.clone().unwrap_or_default();
+    tracing::info_span!(
+        parent: None,
+        "rollout",
+        environment = id.environment,
+        number = id.number as i64,
+        step = id.round.as_ref().map(|round| round.step as i64),
+        is_evaluation = id.is_evaluation(),
+        weights_step = ticket.weights.as_ref().map(|weights| weights.step as i64),
+        otel.status_code = tracing::field::Empty,
+    )
+}
+
 async fn roll_out(
     server: Server,
     environment: Arc<dyn environment::Environment>,
@@ -222,6 +290,7 @@ async fn roll_out(
     policy: Policy,
 ) {
     let id = ticket.id.clone().unwrap_or_default();
+    let (_in_flight, start) = (IN_FLIGHT.hold(), Instant::now());
     let alone = |report| Scored { group: None, report: Some(report) };
     let result = match &ticket.errand {
         Some(errand) => (environment.errand(errand, id.number, policy).await)
@@ -232,11 +301,17 @@ async fn roll_out(
     let push = |outcome| {
         rpc!(server, push, PushRequest { ticket: Some(ticket.clone()), outcome: Some(outcome) })
     };
-    let mut answer = match result {
-        Ok(scored) => push(Outcome::Scored(scored)).await,
-        Err(RolloutError::Skipped(why)) => push(Outcome::Skipped(why)).await,
-        Err(RolloutError::Failed(why)) => push(Outcome::Error(why)).await,
+    let (label, outcome) = match result {
+        Ok(scored) => ("scored", Outcome::Scored(scored)),
+        Err(RolloutError::Skipped(why)) => ("skipped", Outcome::Skipped(why)),
+        Err(RolloutError::Failed(why)) => {
+            tracing::Span::current().record("otel.status_code", "error");
+            ("failed", Outcome::Error(why))
+        }
     };
+    ROLLOUTS.add([&id.environment, label], 1.0);
+    DURATIONS.observe([&id.environment], start.elapsed());
+    let mut answer = push(outcome).await;
     if let Err(refusal) = &answer
         && matches!(refusal.code(), Code::InvalidArgument | Code::OutOfRange)
     {

@@ -1,0 +1,72 @@
+//! Checkpoints and weights in a real MinIO.
+
+use rand::{Rng, SeedableRng};
+use rollcage_proto::client::Server;
+use rollcage_proto::rpc;
+use rollcage_proto::v1::Plan;
+
+use super::fixtures::*;
+use crate::harness::*;
+use crate::services::Redis;
+
+#[test]
+fn a_run_keeps_its_newest_checkpoints_in_s3_and_goes_on_from_them_elsewhere() {
+    let workspace = Workspace::new();
+    let minio = Minio::start(&workspace);
+    let run = |more: &str| {
+        let line = format!(
+            "run tiny.toml --checkpoints s3://runs/mine --set train.checkpoint_every=1 {more}"
+        );
+        workspace.start_with(&words(&line), &minio.variables())
+    };
+    let steps = || {
+        Vec::from_iter(
+            objects(&workspace, "mine").iter().map(|name| name[5..13].parse::<u64>().unwrap()),
+        )
+    };
+    run("--out first --set train.steps=5 --set train.keep_checkpoints=4").succeeds();
+    assert_eq!(steps(), [2, 3, 4, 5]);
+    assert!(!workspace.path("first/checkpoints").exists());
+    run("--out first --set seed=1").fails_with(&["another `seed`"]);
+
+    run("--out second").fails_with(&["s3://runs/mine holds step-00000005", "--restore"]);
+    let mut second = run("--out second --restore --set train.steps=40");
+    second.says("resuming after step 5");
+    let endpoint = minio.variables()[0].1.to_owned();
+    drop(minio);
+    second.says("; still trying");
+    let _minio = Minio::start_at(&workspace, std::process::Command::new("minio"), &endpoint);
+    second.succeeds();
+    assert_eq!(steps(), [39, 40]);
+    workspace.run("straight", &["train.steps=40"]).succeeds();
+    assert_eq!(workspace.outcome("second")[0], workspace.outcome("straight")[0]);
+}
+
+#[tokio::test]
+async fn replicas_share_large_weights_through_s3_alone() {
+    let workspace = Workspace::new();
+    let (minio, redis) = (Minio::start(&workspace), Redis::start(&workspace, &[]));
+    let start = |weights: &str, secret: &str| {
+        let line =
+            format!("rollout-server {ANY_PORTS} --redis {} --weights {weights}", redis.url());
+        let variables = [&minio.variables()[..], &[("AWS_SECRET_ACCESS_KEY", secret)]].concat();
+        workspace.start_with(&words(&line), &variables)
+    };
+    let mut replicas = [(); 2].map(|()| start("s3://runs/shared", S3_SECRET));
+    let [first, second] =
+        replicas.each_mut().map(|replica| Server::new(&replica.grpc_address()).unwrap());
+    let token =
+        rpc!(first, attach, Plan { batch_size: 4, ..Default::default() }).await.unwrap().token;
+    // More than one part.
+    let mut weights = vec![0; 20 << 20];
+    rand::rngs::SmallRng::seed_from_u64(0).fill_bytes(&mut weights);
+    let version = first.put_weights(&token, 0, weights.clone().into()).await.unwrap();
+    assert!(second.get_weights(&version).await.unwrap() == weights);
+    assert!(!workspace.path("rollcage-queue").exists());
+
+    start("s3://runs/other", S3_SECRET).fails_with(&["another folder", "--weights"]);
+    start("s3://absent/shared", S3_SECRET).fails_with(&["s3://absent", "NoSuchBucket"]);
+    let refused =
+        start("s3://runs/shared", "not-the-secret").fails_with(&["SignatureDoesNotMatch", "AWS_*"]);
+    assert!(!refused.stderr().contains("not-the-secret"));
+}

@@ -1,0 +1,119 @@
+//! What every request passes on its way to a route: the check of its token, a count and a span.
+
+use std::time::Instant;
+
+use axum::Router;
+use axum::body::Body;
+use axum::extract::{MatchedPath, Request};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::middleware::{Next, from_fn};
+use axum::response::{IntoResponse, Response};
+use rollcage_telemetry::prometheus::{Counter, Histogram};
+use rollcage_telemetry::traces;
+use tonic::{Code, Status};
+use tracing::{Instrument, Span};
+
+use crate::access::Access;
+
+const HEALTH: [&str; 3] =
+    ["/health", "/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch"];
+const REFUSAL: &str =
+    "the token is missing or wrong; set ROLLCAGE_TOKEN to the one that the server has";
+
+static REQUESTS: Counter<2> = Counter::new("requests", "Requests answered", ["route", "code"]);
+static DURATIONS: Histogram<1> =
+    Histogram::new("request_duration_seconds", "Time until the answer starts", ["route"]);
+static REFUSED: Counter =
+    Counter::new("refused_requests", "Requests with a missing or wrong token", []);
+
+#[derive(Clone, Copy)]
+pub(super) enum Protocol {
+    Grpc,
+    Http,
+}
+
+/// It has to be the last thing done to `routes`, since it covers only those that are there.
+pub(super) fn guarded(routes: Router, protocol: Protocol) -> Router {
+    REFUSED.add([], 0.0);
+    routes.layer(from_fn(move |request, next| pass(protocol, request, next)))
+}
+
+/// A browser sends the password that it holds for the dashboard with any other site's requests too.
+pub(super) fn closed_to_other_sites(routes: Router) -> Router {
+    routes.layer(from_fn(async |request: Request, next: Next| {
+        match request.headers().get("sec-fetch-site").map(|site| site.as_bytes()) {
+            Some(b"cross-site" | b"same-site") => {
+                (StatusCode::FORBIDDEN, "other sites' pages may not call this route\n")
+                    .into_response()
+            }
+            _ => next.run(request).await,
+        }
+    }))
+}
+
+fn has_token(headers: &HeaderMap) -> bool {
+    let given = headers.get(header::AUTHORIZATION);
+    Access::get().token.as_ref().is_none_or(|token| given.is_some_and(|given| token.is_in(given)))
+}
+
+fn refusal(protocol: Protocol) -> Response {
+    match protocol {
+        Protocol::Grpc => Status::unauthenticated(REFUSAL).into_http::<Body>(),
+        Protocol::Http => {
+            let headers = [
+                (header::WWW_AUTHENTICATE, r#"Basic realm="Rollcage""#),
+                (header::CONTENT_TYPE, "application/json"),
+            ];
+            // Atropos's clients read the first, and OpenAI's the second.
+            let body = format!(r#"{{"detail": "{REFUSAL}", "error": {{"message": "{REFUSAL}"}}}}"#);
+            (StatusCode::UNAUTHORIZED, headers, body).into_response()
+        }
+    }
+}
+
+/// Only calls that are part of a trace get a span, which leaves out heartbeats and idle polls.
+fn span_of(route: &str, headers: &HeaderMap) -> Span {
+    let Some(parent) = headers.get(traces::HEADER).and_then(|parent| parent.to_str().ok()) else {
+        return Span::none();
+    };
+    let name = route.strip_prefix("/rollcage.").map_or(route, |_| &route[1..]);
+    let span = tracing::info_span!(
+        "request",
+        otel.name = name,
+        otel.kind = "server",
+        otel.status_code = tracing::field::Empty,
+    );
+    traces::continue_from(&span, parent);
+    span
+}
+
+async fn pass(protocol: Protocol, request: Request, next: Next) -> Response {
+    if HEALTH.contains(&request.uri().path()) {
+        return next.run(request).await;
+    }
+    if !has_token(request.headers()) {
+        REFUSED.add([], 1.0);
+        return refusal(protocol);
+    }
+    let route = match protocol {
+        Protocol::Grpc => request.uri().path(),
+        Protocol::Http => request.extensions().get().map_or("unknown", MatchedPath::as_str),
+    };
+    let (route, span, start) =
+        (route.to_owned(), span_of(route, request.headers()), Instant::now());
+    let response = next.run(request).instrument(span.clone()).await;
+    // A call that fails before its first message has its status in the headers.
+    let status = response.headers().get("grpc-status");
+    let grpc = status.map_or(Code::Ok, |status| Code::from_bytes(status.as_bytes()));
+    if grpc != Code::Ok || response.status().is_server_error() {
+        span.record("otel.status_code", "error");
+    }
+    let route = if grpc == Code::Unimplemented { "unknown" } else { &route };
+    let code = match protocol {
+        Protocol::Grpc => format!("{grpc:?}"),
+        Protocol::Http => response.status().as_str().into(),
+    };
+    REQUESTS.add([route, &code], 1.0);
+    DURATIONS.observe([route], start.elapsed());
+    response
+}
