@@ -54,6 +54,7 @@ step env-host "$trainers" "$workers" 1 bash -c "$again" - rollcage env-host &
 
 # Near the time limit, the ranks alone are told to stop: they need the server to commit a checkpoint.
 is_late=
+# shellcheck disable=SC2329
 checkpoint() {
   is_late=1
   squeue --steps --noheader --jobs="$SLURM_JOB_ID" --format='%j %i' |

@@ -19,7 +19,7 @@ from programs import MODELS, Json, run, wait_until
 T = TypeVar("T")
 INDEX = "batch.kubernetes.io/job-completion-index"
 # The one claim that the tests bring themselves, as a user would.
-MODEL_VOLUME = {
+MODEL_VOLUME: Json = {
     "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
     "volumeMounts": [{"name": "models", "mountPath": "/models", "readOnly": True}],
 }
@@ -212,5 +212,5 @@ class Kubelet:
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
             (folder / name).write_bytes(content)
-            (folder / name).chmod(source["defaultMode"])
+            (folder / name).chmod((volume.get("secret") or volume["configMap"])["defaultMode"])
         return folder
