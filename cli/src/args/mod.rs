@@ -45,8 +45,8 @@ pub(crate) enum Command {
     Search(Eval),
     #[command(flatten)]
     Tools(crate::commands::tools::Command),
-    /// Show runs, finished or not, in a browser
-    Dashboard(crate::commands::dashboard::Args),
+    #[command(flatten)]
+    Dashboard(crate::commands::dashboard::Command),
     /// Keep the queue of scored groups and the published weights
     RolloutServer(RolloutServer),
     /// Sample from a model, following the trainer's weights
