@@ -18,9 +18,13 @@ const OF_THE_RUN: [&str; 3] = ["rounds", "max_staleness", "keep_checkpoints"];
 pub(super) struct Settings {
     /// The environments that work in this phase; all of the recipe's, unless set.
     envs: Option<Vec<String>>,
+    /// Keys of `[train]`, for this phase alone.
     train: TrainSettings,
+    /// The same for `[optimizer]`.
     optimizer: OptimizerSettings,
+    /// The same for `[grpo]`.
     grpo: GrpoSettings,
+    /// The same for `[ppo]`.
     ppo: PpoSettings,
 }
 

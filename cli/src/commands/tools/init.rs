@@ -4,9 +4,9 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
-use rollcage_envs::EnvironmentOptions;
+use rollcage_envs::{EnvironmentOptions, LoadError};
 use serde_json::json;
 
 use crate::recipe::Recipe;
@@ -107,7 +107,11 @@ impl Draft {
         section.insert("train_dataset".into(), self.data.as_str().into());
         section.insert("columns".into(), self.columns.clone().into());
         let options = EnvironmentOptions::parse(&kind.name(), &json!(section))?;
-        Ok(options.inspect(u32::MAX)?.profile.training_items)
+        // There is no recipe yet to set a key in.
+        let fault = |error: LoadError| {
+            anyhow!(error.to_string().replace("set columns.", "use --column to set "))
+        };
+        Ok(options.inspect(u32::MAX).map_err(fault)?.profile.training_items)
     }
 
     fn text(&self, kind: Kind, items: u64, file: &Path) -> String {

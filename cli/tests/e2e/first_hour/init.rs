@@ -1,0 +1,55 @@
+//! `rollcage init`.
+
+use serde_json::json;
+
+use crate::harness::*;
+
+fn init(workspace: &Workspace, more: &[&str]) -> Process {
+    workspace.start(&[&["init", "--json", "--model", &tiny_model("qwen3")], more].concat())
+}
+
+#[test]
+fn the_columns_choose_the_environment_and_its_recipe_is_ready() {
+    let turns = json!([{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]);
+    for (kind, row) in [
+        ("pairwise_judgement", json!({"prompt": "q", "chosen": "a", "rejected": "b"})),
+        ("code", json!({"prompt": "q", "tests": "assert f() == 1"})),
+        ("math", json!({"question": "q", "answer": 4})),
+        ("sft", json!({"messages": turns})),
+        ("command", json!({"prompt": "q", "topic": "t"})),
+    ] {
+        let workspace = Workspace::new();
+        workspace.write_rows("data.jsonl", [row.clone(), row]);
+        let said = init(&workspace, &["--data", "data.jsonl"]).succeeds().stdout();
+        assert_eq!(json_lines(&said)[0]["type"], kind);
+        assert_eq!(workspace.path("reward.py").exists(), kind == "command");
+        workspace.rollcage("run recipe.toml --dry-run").succeeds();
+    }
+}
+
+#[test]
+fn with_no_data_it_writes_an_example_that_trains_wherever_it_is_put() {
+    let workspace = Workspace::new();
+    init(&workspace, &["my 'first'/brief.toml"]).succeeds();
+    workspace.start(&["run", "my 'first'/brief.toml", "--set", "train.steps=1"]).succeeds();
+    assert_eq!(workspace.series("runs/brief", "eval/reward").len(), 2);
+}
+
+#[test]
+fn a_spreadsheets_own_column_can_be_named_and_no_file_is_replaced() {
+    let workspace = Workspace::new();
+    workspace.write("a \"b\".csv", "\u{feff}Task text;Answer\r\nq;4\r\n\r\n");
+    workspace.write("reward.py", "while True: input(); print('{\"reward\": 7}')");
+    let data = ["--data", "a \"b\".csv", "--column", "prompt=Task text"];
+    init(&workspace, &data[..2]).fails_with(&["line 2", "Task text", "--column"]);
+    init(&workspace, &["--data", "absent.csv"]).fails_with(&["absent.csv", "no such file"]);
+    init(&workspace, &["--type", "math"]).fails_with(&["give --data"]);
+    assert!(!workspace.path("recipe.toml").exists());
+
+    init(&workspace, &data).succeeds();
+    let report = workspace.rollcage("run recipe.toml --dry-run").succeeds().stdout();
+    assert!(report.contains("command: 7 for the reply"), "{report}");
+    workspace.write("recipe.toml", "mine");
+    init(&workspace, &data).fails_with(&["recipe.toml exists"]);
+    assert_eq!(workspace.text("recipe.toml"), "mine");
+}
