@@ -1,6 +1,6 @@
-"""Seconds per GRPO-LoRA step in TRL, on the CPU in f32, for a workload of `rollcage bench`.
+"""Seconds per GRPO-LoRA step in TRL, on the CPU, for a workload of `rollcage bench`.
 
-usage: python trl_step.py judge|reason        (the last line printed is JSON)
+usage: python trl_step.py judge|reason MODEL f32|bf16 STEPS        (the last line printed is JSON)
 """
 
 import ctypes
@@ -18,7 +18,7 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 # prompts per step, group size, prompt tokens, completion tokens
 WORKLOADS = {"judge": (2, 16, 384, 16), "reason": (2, 8, 64, 128)}
 WORDS = [f" {word}" for word in "the of and to in is that for it with as was on be by".split()]
@@ -44,15 +44,16 @@ def keep_freed_memory() -> None:
 
 def main() -> None:
     keep_freed_memory()
-    per_step, group, prompt_tokens, new_tokens = WORKLOADS[sys.argv[1]]
+    workload, model, precision, count = sys.argv[1:]
+    per_step, group, prompt_tokens, new_tokens = WORKLOADS[workload]
     rng = random.Random(0)
     prompts = ["".join(rng.choices(WORDS, k=prompt_tokens)) for _ in range(16)]
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(model)
     assert {len(tokenizer.encode(prompt)) for prompt in prompts} == {prompt_tokens}
     clock = Clock()
     with tempfile.TemporaryDirectory() as folder:
         GRPOTrainer(
-            model=AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
+            model=AutoModelForCausalLM.from_pretrained(model, dtype=DTYPES[precision]),
             reward_funcs=lambda completions, **_: [rng.random() for _ in completions],
             train_dataset=Dataset.from_dict({"prompt": prompts}),
             peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
@@ -60,7 +61,7 @@ def main() -> None:
             args=GRPOConfig(
                 output_dir=folder,
                 use_cpu=True,
-                bf16=False,
+                bf16=precision == "bf16",
                 gradient_checkpointing=False,
                 beta=0.0,
                 num_generations=group,
@@ -68,7 +69,7 @@ def main() -> None:
                 gradient_accumulation_steps=per_step * group // 4,
                 max_completion_length=new_tokens,
                 generation_kwargs={"min_new_tokens": new_tokens},
-                max_steps=3,
+                max_steps=int(count),
                 report_to="none",
                 save_strategy="no",
                 disable_tqdm=True,
@@ -76,7 +77,7 @@ def main() -> None:
         ).train()
     steps = [end - start for start, end in zip(clock.stamps, clock.stamps[1:])]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(json.dumps({"seconds_per_step": min(steps), "steps": steps, "peak_memory_bytes": peak}))
+    print(json.dumps({"steps": steps, "peak_memory_bytes": peak}))
 
 
 if __name__ == "__main__":

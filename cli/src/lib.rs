@@ -5,6 +5,7 @@
 
 mod advertise;
 mod args;
+mod balance;
 mod commands;
 mod devices;
 mod envctl;
@@ -22,17 +23,20 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser};
 use rollcage_telemetry::traces::Exporter;
 
-use crate::args::{Args, Command, Output};
+use crate::args::{Args, Command, Output, Precision};
 use crate::terminal::Terminal;
 
 pub fn rollcage() -> ExitCode {
     machine::keep_freed_memory();
     let matches = Args::command().get_matches();
-    let Args { command, output, threads, simd } =
+    let Args { command, output, threads, simd, precision } =
         Args::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let service = format!("rollcage-{}", matches.subcommand_name().unwrap_or_default());
     start(&service, &output, async |terminal| {
         rollcage_kernels::cpu::configure(simd.as_deref(), threads.map(|n| n.get().into()))?;
+        if precision == Precision::Bf16 {
+            rollcage_kernels::cpu::use_bf16();
+        }
         match command {
             Command::Run(args) => return commands::train::run(args, terminal).await,
             Command::Trainer(args) => return commands::train::trainer(args, terminal).await,

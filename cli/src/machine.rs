@@ -26,6 +26,11 @@ pub(crate) fn peak_memory() -> Option<u64> {
     proc_bytes("/proc/self/status", "VmHWM:")
 }
 
+/// What this process holds now. Known on Linux only.
+pub(crate) fn resident_memory() -> Option<u64> {
+    proc_bytes("/proc/self/status", "VmRSS:")
+}
+
 fn proc_bytes(file: &str, label: &str) -> Option<u64> {
     let text = std::fs::read_to_string(file).ok()?;
     let kib = text.lines().find_map(|line| line.strip_prefix(label))?.split_whitespace().next()?;

@@ -14,6 +14,8 @@ use rollcage_telemetry::traces::Exporter;
 use rollcage_trainer::{Decision, Evaluation, Event, FinalPolicy, Summary, Verdict};
 use serde_json::{Value, json};
 
+use crate::balance::Balance;
+
 /// The time left is estimated from this many of the latest steps.
 const RECENT_STEPS: usize = 10;
 
@@ -23,6 +25,7 @@ pub(crate) struct Terminal {
     /// Drawn only on a terminal.
     bar: ProgressBar,
     step_seconds: Mutex<VecDeque<f64>>,
+    balance: Mutex<Balance>,
 }
 
 /// Writes above the bar.
@@ -115,7 +118,7 @@ fn headline(evaluation: &Evaluation) -> String {
 impl Terminal {
     pub(crate) fn new(json: bool, log_format: LogFormat) -> Self {
         let bar = ProgressBar::no_length().with_style(style(""));
-        Self { json, log_format, bar, step_seconds: Mutex::default() }
+        Self { json, log_format, bar, step_seconds: Mutex::default(), balance: Mutex::default() }
     }
 
     /// Routes the logs through the terminal.
@@ -180,6 +183,7 @@ impl Terminal {
     }
 
     fn step(&self, step: u64, last_step: u64, metrics: &BTreeMap<String, f64>) {
+        self.balance.lock().unwrap_or_else(PoisonError::into_inner).add(metrics);
         let mut recent = self.step_seconds.lock().unwrap_or_else(PoisonError::into_inner);
         recent.truncate(RECENT_STEPS - 1);
         recent.push_front(metrics["time/step_seconds"]);
@@ -251,6 +255,8 @@ impl Terminal {
                 ),
             };
         }
+        let balance = self.balance.lock().unwrap_or_else(PoisonError::into_inner).describe();
+        text.extend(balance.map(|balance| format!("\n  time      {balance}")));
         let (adapter, metrics) = (folder.join("adapter"), folder.join("metrics.jsonl"));
         text += &format!("\n  adapter   {}\n  metrics   {}", adapter.display(), metrics.display());
         self.say(text, json!({"summary": summary, "adapter": adapter.to_string_lossy(), "seconds": elapsed.as_secs_f64()}));

@@ -53,7 +53,7 @@ impl InferenceWorker {
     ) -> Result<Self, Error> {
         let architecture = model.architecture().clone();
         let pages = ((settings.kv_cache_mib.get() as usize) << 20)
-            / (architecture.kv_bytes_per_token() * PAGE_TOKENS);
+            / (architecture.kv_numbers_per_token() * K::stored_bytes() * PAGE_TOKENS);
         let library =
             Library::new(architecture.clone(), model.fingerprint().to_owned(), adapter, server);
         let decoder = Box::new(DeviceDecoder::new(model, pages));

@@ -148,9 +148,14 @@ pub trait Kernels: Backend {
     /// What attention's backward pass needs from its forward pass, besides the inputs.
     type Attended: Send + Sync + 'static;
 
-    /// The size of one weight or activation.
+    /// The size of one activation.
     fn element_bytes() -> usize {
         size_of::<f32>()
+    }
+
+    /// The size of one number in the KV cache, and the most that a weight takes.
+    fn stored_bytes() -> usize {
+        Self::element_bytes()
     }
 
     /// In the type of activations, which [`Lora`] matrices must have too. Their gradients are f32.
@@ -165,9 +170,7 @@ pub trait Kernels: Backend {
 
     /// Runs `work` once for each set of kernels that the device can use, with its description.
     /// Nothing else may use the back end meanwhile.
-    fn in_each_mode(_device: &Self::Device, work: &mut dyn FnMut(String)) {
-        work("f32".into());
-    }
+    fn in_each_mode(device: &Self::Device, work: &mut dyn FnMut(String));
 
     /// Runs `work` where the device's threads are close at hand.
     fn enter<T: Send>(work: impl FnOnce() -> T + Send) -> T {

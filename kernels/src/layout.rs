@@ -11,7 +11,7 @@ pub const PAGE_TOKENS: usize = 32;
 /// Queries are processed this many tokens at a time.
 const TILE_TOKENS: usize = 16;
 
-/// Consecutive slots that hold consecutive tokens. In a KV cache they lie within one page.
+/// Consecutive slots that hold consecutive tokens. In a KV cache they are the start of a page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Extent {
     pub slot: usize,

@@ -19,6 +19,7 @@ pub mod peak;
 mod reference;
 
 pub use autodiff::Fused;
+pub use burn::tensor::Device as DeviceOf;
 pub use device::{
     Cut, DEVICE_FAILURE, HEAD_CHUNK_BYTES, read, Derivatives, Draw, Drawn, Heads, Kernels, LinearGrads, Lora, Matrix, Ranking, Rotation,
     Scores, Target,

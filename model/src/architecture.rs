@@ -110,9 +110,9 @@ impl Architecture {
         })
     }
 
-    /// Bytes of KV cache that one token takes, over all layers, in f32.
-    pub fn kv_bytes_per_token(&self) -> usize {
-        self.layers * 2 * self.heads.key_value * self.heads.dim * size_of::<f32>()
+    /// The keys' and values' elements of one token, over all layers.
+    pub fn kv_numbers_per_token(&self) -> usize {
+        self.layers * 2 * self.heads.key_value * self.heads.dim
     }
 
     /// The weights of the blocks' linear layers, and those of the head.

@@ -43,12 +43,16 @@ def describe(log: Path) -> dict[str, Any]:
             for item in record.history.item:
                 (name, *inner), value = item.nested_key or [item.key], json.loads(item.value_json)
                 if inner == ["path"]:
-                    run["tables"].append({"name": name} | json.loads((log.parent / "files" / value).read_text()))
+                    run["tables"].append(
+                        {"name": name} | json.loads((log.parent / "files" / value).read_text())
+                    )
                 elif not inner and not name.startswith("_"):
                     row[name] = value
             run["history"].append(row)
     return run
 
 
-for found in sorted(map(describe, Path("out/wandb").glob("offline-run-*/*.wandb")), key=lambda run: run["start"]):
+for found in sorted(
+    map(describe, Path("out/wandb").glob("offline-run-*/*.wandb")), key=lambda run: run["start"]
+):
     print(json.dumps(found))

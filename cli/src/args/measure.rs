@@ -14,6 +14,8 @@ pub(crate) enum Workload {
     Judge,
     /// 2 prompts of 64 tokens, each with 8 replies of 128
     Reason,
+    /// A worker alone: a prefill of 384 tokens, and 1, 16 and 64 replies of 64
+    Decode,
     /// The trainer alone, on one sequence of 16,384 tokens
     Long,
     /// The rollout server alone: groups for each second of its CPU time

@@ -33,6 +33,15 @@ pub(crate) struct Args {
     /// Vector instructions: avx512, avx2, neon or portable [default: the best available]
     #[arg(long, global = true, env = "ROLLCAGE_SIMD")]
     pub(crate) simd: Option<String>,
+    /// How the CPU keeps weights and the KV cache. Give workers and trainer the same
+    #[arg(long, global = true, env = "ROLLCAGE_PRECISION", default_value = "f32", ignore_case = true)]
+    pub(crate) precision: Precision,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub(crate) enum Precision {
+    F32,
+    Bf16,
 }
 
 #[derive(Subcommand)]

@@ -69,7 +69,7 @@ impl Lesson {
             first_reward: rewards[0],
             last_reward: rewards[1],
             sampler_gap_max: steps.iter().map(|step| step[1]).fold(f64::NAN, f64::max),
-            sampler_gap_limit: if place.element_bytes() == size_of::<f32>() { 1e-3 } else { 0.25 },
+            sampler_gap_limit: if place.stored_bytes() == size_of::<f32>() { 1e-3 } else { 0.25 },
         })
     }
 

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow};
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 use rollcage_kernels::gpu;
 use rollcage_kernels::{Kernels, cpu};
-use rollcage_model::Device;
+use rollcage_model::{Architecture, Device};
 
 use crate::machine;
 
@@ -38,12 +38,12 @@ macro_rules! on {
             #[cfg(feature = "wgpu")]
             rollcage_model::Device::Wgpu => {
                 type $K = rollcage_kernels::gpu::wgpu::Wgpu;
-                let $device = &Default::default();
+                let $device = &rollcage_kernels::DeviceOf::<$K>::default();
                 $body
             }
             _ => {
                 type $K = rollcage_kernels::cpu::Cpu;
-                let $device = &Default::default();
+                let $device = &rollcage_kernels::DeviceOf::<$K>::default();
                 $body
             }
         }
@@ -93,7 +93,7 @@ impl Place {
         let place = match device {
             Device::Cpu => Ok(Self {
                 device,
-                name: format!("{} threads, {}", cpu::threads(), cpu::instructions()),
+                name: format!("{} threads, {}{}", cpu::threads(), cpu::instructions(), if cpu::is_bf16() { ", bf16" } else { "" }),
                 free_bytes: machine::free_memory(),
                 max_buffer_bytes: None,
                 is_software: false,
@@ -130,19 +130,25 @@ impl Place {
         })
     }
 
-    /// The size of one weight or activation.
+    /// The size of one activation.
     pub(crate) fn element_bytes(&self) -> usize {
-        on!(self, |K, device| element_bytes::<K>(device))
+        on!(self, |K, _| K::element_bytes())
+    }
+
+    /// The size of one number in the KV cache.
+    pub(crate) fn stored_bytes(&self) -> usize {
+        on!(self, |K, _| K::stored_bytes())
+    }
+
+    /// The CPU keeps weights that are bf16 as such, whatever its arithmetic.
+    pub(crate) fn weight_bytes(&self, model: &Architecture) -> usize {
+        if self.device == Device::Cpu && model.is_bf16 { 2 } else { self.stored_bytes() }
     }
 
     /// The most that this process has held there.
     pub(crate) fn peak_bytes(&self) -> Option<u64> {
         on!(self, |K, device| K::peak_bytes(device)).or_else(machine::peak_memory)
     }
-}
-
-fn element_bytes<K: Kernels>(_: &K::Device) -> usize {
-    K::element_bytes()
 }
 
 impl fmt::Display for Place {

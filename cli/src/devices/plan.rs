@@ -38,12 +38,9 @@ impl Plan {
         worker: Option<WorkerSettings>,
         trainer: Option<&Recipe>,
     ) -> Self {
-        let (element, is_cpu) = (place.element_bytes(), place.device == Device::Cpu);
-        let (stored, copies) = match is_cpu {
-            // The CPU keeps a transposed copy for the backward pass.
-            true => (if model.is_bf16 { 2 } else { 4 }, 1 + usize::from(trainer.is_some())),
-            false => (element, 1),
-        };
+        let (element, stored) = (place.element_bytes(), place.weight_bytes(model));
+        // The CPU keeps a transposed copy for the backward pass.
+        let copies = 1 + usize::from(place.device == Device::Cpu && trainer.is_some());
         let mut parts = vec![Part {
             name: "weights",
             bytes: (model.parameters() * stored * copies) as u64,

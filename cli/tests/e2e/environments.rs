@@ -196,7 +196,6 @@ fn a_pytest_task_that_imports_numpy_is_scored() {
 #[test]
 fn the_python_example_raises_its_reward() {
     let workspace = Workspace::new();
-    std::os::unix::fs::symlink(format!("{ROOT}/examples"), workspace.path("examples")).unwrap();
     workspace.start(&["run", "command"]).succeeds();
     let [reward, words] =
         ["eval/reward", "eval/words"].map(|name| workspace.series("runs/command", name));

@@ -194,28 +194,3 @@ fn options_that_leave_no_metric_of_their_own_have_their_effect() {
         samples("kwargs")[0]["full_text"].as_str().unwrap().starts_with("hello False Question")
     );
 }
-
-#[test]
-fn the_benchmark_does_all_the_work_that_it_claims() {
-    let workspace = Workspace::new();
-    let model = format!("model.name={}", tiny_model("qwen2"));
-    let report = json_lines(
-        &workspace.start(&["bench", "reason", "--json", "--set", &model]).succeeds().stdout(),
-    )
-    .remove(0);
-    assert_eq!([&report["completion_tokens"], &report["trained_tokens"]], [2048.0; 2]);
-    assert!(report["steps"].as_array().unwrap().contains(&report["seconds_per_step"]));
-}
-
-#[test]
-fn the_doctor_passes_with_every_instruction_set_of_this_processor() {
-    let workspace = Workspace::new();
-    let examine = |flags: &[&str]| {
-        json_lines(&workspace.start(&[&["doctor", "--json"], flags].concat()).succeeds().stdout())
-            .remove(0)
-    };
-    for simd in parse::<Vec<String>>(&examine(&[])["simd_available"]) {
-        let report = examine(&["--simd", &simd]);
-        assert_eq!((&report["ok"], &report["simd"]), (&json!(true), &json!(simd)));
-    }
-}

@@ -58,8 +58,8 @@ impl<K: Kernels> Bench<K> {
     /// For a narrow type, twice the gap between 1 and the next number.
     pub(super) fn tolerance(&self) -> f32 {
         match K::narrowed(Tensor::<K, 1>::zeros([1], &self.device)).dtype() {
-            DType::BF16 => 2.0 / 128.0,
             DType::F16 => 2.0 / 1024.0,
+            _ if K::stored_bytes() == 2 => 2.0 / 128.0,
             _ => 2e-5,
         }
     }
@@ -71,7 +71,7 @@ impl<K: Kernels> Bench<K> {
 
     /// The same, with only the bits of `mask`.
     pub(super) fn rounded(&mut self, shape: [usize; 2], mask: u32) -> Matrix<Cpu> {
-        let mask = if K::element_bytes() < size_of::<f32>() { mask & HALF } else { mask };
+        let mask = if K::stored_bytes() < size_of::<f32>() { mask & HALF } else { mask };
         let draw = |_| f32::from_bits(self.random.random_range(-1.0..1.0f32).to_bits() & mask);
         let values: Vec<f32> = (0..shape[0] * shape[1]).map(draw).collect();
         Tensor::from_data(TensorData::new(values, shape), &Default::default())

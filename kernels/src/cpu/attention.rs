@@ -8,7 +8,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::buffer::{Cursor, Output, View, fill_rows};
-use super::gemm::{multiply_into, prefetch_all};
+use super::gemm::{Operand, multiply_into};
 use super::simd::{dot, vectorize};
 use super::softmax::softmax;
 use crate::layout::{Span, Tile};
@@ -17,9 +17,9 @@ use crate::{Extent, Heads, Layout, PAGE_TOKENS};
 /// Where keys and values are kept.
 pub(super) trait Memory: Sync {
     /// `[head_dim, extent.len]`
-    fn keys_transposed(&self, head: usize, extent: Extent) -> View<'_>;
+    fn keys_transposed(&self, head: usize, extent: Extent) -> impl Operand;
     /// `[extent.len, head_dim]`
-    fn values(&self, head: usize, extent: Extent) -> View<'_>;
+    fn values(&self, head: usize, extent: Extent) -> impl Operand;
 }
 
 /// The keys or the values of a packed batch, in both orientations.
@@ -61,11 +61,11 @@ impl<'a> Batch<'a> {
 }
 
 impl Memory for Batch<'_> {
-    fn keys_transposed(&self, head: usize, extent: Extent) -> View<'_> {
+    fn keys_transposed(&self, head: usize, extent: Extent) -> impl Operand {
         self.keys.sideways(head, extent)
     }
 
-    fn values(&self, head: usize, extent: Extent) -> View<'_> {
+    fn values(&self, head: usize, extent: Extent) -> impl Operand {
         self.values.upright(head, extent)
     }
 }
@@ -130,26 +130,26 @@ impl<'a> Block<'a> {
 
     /// The tile's spans. A page that a single token reads is too little work to hide the wait for
     /// memory, so it is fetched while the span before it is in use.
-    fn spans<'m>(&self, slots: &impl Fn(Extent) -> View<'m>) -> impl Iterator<Item = &Span> {
+    fn spans<M: Operand>(&self, slots: &impl Fn(Extent) -> M) -> impl Iterator<Item = &Span> {
         self.tile.spans.iter().enumerate().map(move |(index, span)| {
             let next = self.tile.spans.get(index + 1);
             if let Some(next) =
                 next.filter(|next| next.rows.len() == 1 && next.extent.len <= PAGE_TOKENS)
             {
-                prefetch_all(slots(next.extent));
+                slots(next.extent).prefetch();
             }
             span
         })
     }
 
     /// `[lines, width]`: each line's product with the columns that `slots` gives, by position.
-    fn by_position<'m>(&self, lines: &[f32], slots: impl Fn(Extent) -> View<'m>) -> Vec<f32> {
+    fn by_position<M: Operand>(&self, lines: &[f32], slots: impl Fn(Extent) -> M) -> Vec<f32> {
         let lines = View::new(lines, self.heads.dim);
         let mut out = vec![0.0; lines.shape()[0] * self.width];
         for span in self.spans(&slots) {
             let range = self.lines(span);
             let at = &mut out[range.start * self.width + span.position..];
-            multiply_into(at, self.width, lines.rows(range), slots(span.extent), false);
+            slots(span.extent).multiply_into(at, self.width, lines.rows(range), false);
         }
         out
     }
@@ -160,12 +160,12 @@ impl<'a> Block<'a> {
     }
 
     /// `[lines, head_dim]`: the rows that `slots` gives, summed under each line's weights.
-    fn mix<'m>(&self, weights: &[f32], slots: impl Fn(Extent) -> View<'m>) -> Vec<f32> {
+    fn mix<M: Operand>(&self, weights: &[f32], slots: impl Fn(Extent) -> M) -> Vec<f32> {
         let dim = self.heads.dim;
         let mut out = vec![0.0; weights.len() / self.width * dim];
         for span in self.spans(&slots) {
             let at = &mut out[self.lines(span).start * dim..];
-            multiply_into(at, dim, self.weights_of(weights, span), slots(span.extent), true);
+            slots(span.extent).multiply_into(at, dim, self.weights_of(weights, span), true);
         }
         out
     }

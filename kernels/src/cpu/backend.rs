@@ -8,7 +8,7 @@ use burn::tensor::{Tensor, TensorData, TensorPrimitive};
 use super::buffer::{View, fill_rows};
 use super::kv_cache::KvCache;
 use super::linear::{self, Update, Weight};
-use super::{Cpu, attention, head, rowwise, sampling};
+use super::{Cpu, attention, bf16, head, is_bf16, rowwise, sampling};
 use crate::{
     Derivatives, Draw, Drawn, Heads, Kernels, Layout, LinearGrads, Lora, Matrix, Rotation, Scores,
     Target,
@@ -57,6 +57,16 @@ fn map_rows(shape: [usize; 2], fill: impl Fn(usize, &mut [f32]) + Sync) -> Matri
     matrix(values, shape[1])
 }
 
+/// As the KV cache and the head's product see it, for the paths that go past them.
+fn as_stored(x: Matrix<Cpu>) -> Dense {
+    let x = Dense::new(x);
+    if !is_bf16() {
+        return x;
+    }
+    let rows = x.rows();
+    Dense::new(map_rows(x.shape(), |row, out| bf16::round(out, rows(row))))
+}
+
 fn with_update<T>(lora: &Lora<Cpu>, work: impl FnOnce(Update) -> T) -> T {
     let (a, b) = (Dense::new(lora.a.clone()), Dense::new(lora.b.clone()));
     work(Update { a: a.view(), b: b.view(), scale: lora.scale })
@@ -72,6 +82,14 @@ impl Kernels for Cpu {
     type Frozen = Arc<Weight>;
     type KvCache = KvCache;
     type Attended = ();
+
+    fn stored_bytes() -> usize {
+        if is_bf16() { 2 } else { 4 }
+    }
+
+    fn in_each_mode(_: &Self::Device, work: &mut dyn FnMut(String)) {
+        work(if is_bf16() { "bf16" } else { "f32" }.into());
+    }
 
     /// From inside the pool, a parallel kernel starts without waking or waiting for a thread.
     fn enter<T: Send>(work: impl FnOnce() -> T + Send) -> T {
@@ -168,20 +186,20 @@ impl Kernels for Cpu {
             .map(|values| matrix(values, shape[1]))
     }
 
-    fn attention(qkv: [Matrix<Cpu>; 3], heads: Heads, layout: &Layout) -> (Matrix<Cpu>, ()) {
-        let [q, k, v] = qkv.map(Dense::new);
+    fn attention([q, k, v]: [Matrix<Cpu>; 3], heads: Heads, layout: &Layout) -> (Matrix<Cpu>, ()) {
+        let (q, [k, v]) = (Dense::new(q), [k, v].map(as_stored));
         let batch = attention::Batch::new(k.view(), v.view(), heads);
         (matrix(attention::forward(q.values(), &batch, heads, layout), q.cols), ())
     }
 
     fn attention_backward(
         grad: Matrix<Cpu>,
-        qkv: [Matrix<Cpu>; 3],
+        [q, k, v]: [Matrix<Cpu>; 3],
         (): &(),
         heads: Heads,
         layout: &Layout,
     ) -> [Matrix<Cpu>; 3] {
-        let (grad, [q, k, v]) = (Dense::new(grad), qkv.map(Dense::new));
+        let ([grad, q], [k, v]) = ([grad, q].map(Dense::new), [k, v].map(as_stored));
         let batch = attention::Batch::new(k.view(), v.view(), heads);
         let [dq, dk, dv] = attention::backward(grad.values(), q.values(), &batch, heads, layout);
         [matrix(dq, q.cols), matrix(dk, k.cols), matrix(dv, v.cols)]
@@ -203,7 +221,7 @@ impl Kernels for Cpu {
         targets: &[Target],
         derivatives: Derivatives,
     ) -> Scores<Cpu> {
-        let hidden = Dense::new(hidden);
+        let hidden = as_stored(hidden);
         let (values, derivatives) = head::score(hidden.values(), head, targets, derivatives);
         Scores {
             values: matrix(values, 2),
@@ -215,6 +233,6 @@ impl Kernels for Cpu {
     }
 
     fn sample(hidden: Matrix<Cpu>, head: &Arc<Weight>, draws: &[Draw]) -> Vec<Drawn> {
-        sampling::sample(Dense::new(hidden).values(), head, draws)
+        sampling::sample(as_stored(hidden).values(), head, draws)
     }
 }

@@ -61,6 +61,12 @@ impl<'a> View<'a> {
         self.data[row * self.row_stride + col * self.col_stride]
     }
 
+    #[inline]
+    pub(super) fn row(self, row: usize) -> &'a [f32] {
+        assert!(self.col_stride == 1 || self.cols == 1);
+        &self.data[row * self.row_stride..][..self.cols]
+    }
+
     /// A row-major copy whose rows are `stride` apart.
     pub(super) fn copied(self, stride: usize) -> Vec<f32> {
         const BLOCK: usize = 16;

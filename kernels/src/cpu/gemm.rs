@@ -23,6 +23,11 @@ pub(super) trait Panel: Copy {
     /// # Safety
     /// Row `k` must lie within the panel's allocation.
     unsafe fn row<S: Simd>(self, simd: S, k: usize) -> [S::f32s; 2];
+
+    #[inline(always)]
+    fn multiply_add<S: Simd>(simd: S, a: S::f32s, b: S::f32s, sum: S::f32s) -> S::f32s {
+        simd.mul_add_e_f32s(a, b, sum)
+    }
 }
 
 /// Whole rows of floats, `stride` apart.
@@ -67,11 +72,16 @@ impl Panel for Halves {
     #[inline(always)]
     unsafe fn row<S: Simd>(self, simd: S, k: usize) -> [S::f32s; 2] {
         // SAFETY: the caller's promise.
-        let words = unsafe { self.0.cast::<S::u32s>().add(k).read_unaligned() };
-        let low = simd.wrapping_dyn_shl_u32s(words, simd.splat_u32s(16));
-        let high = simd.and_u32s(words, simd.splat_u32s(0xffff_0000));
-        [simd.transmute_f32s_u32s(low), simd.transmute_f32s_u32s(high)]
+        widen(simd, unsafe { self.0.cast::<S::u32s>().add(k).read_unaligned() })
     }
+}
+
+/// The words' low halves and their high halves, each a bf16.
+#[inline(always)]
+pub(super) fn widen<S: Simd>(simd: S, words: S::u32s) -> [S::f32s; 2] {
+    let low = simd.wrapping_dyn_shl_u32s(words, simd.splat_u32s(16));
+    let high = simd.and_u32s(words, simd.splat_u32s(0xffff_0000));
+    [simd.transmute_f32s_u32s(low), simd.transmute_f32s_u32s(high)]
 }
 
 /// Where a product goes: `cols` columns at `out`, added to what is there or replacing it.
@@ -90,7 +100,7 @@ pub(super) struct Upcoming {
 }
 
 #[inline(always)]
-fn prefetch(_ptr: *const u8) {
+pub(super) fn prefetch(_ptr: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults.
     unsafe {
@@ -122,7 +132,7 @@ pub(super) unsafe fn multiply_panel<P: Panel>(a: View, panel: P, to: Destination
 }
 
 #[inline(always)]
-unsafe fn multiply_tiles<S: Simd, P: Panel>(
+pub(super) unsafe fn multiply_tiles<S: Simd, P: Panel>(
     simd: S,
     a: View,
     panel: P,
@@ -222,8 +232,8 @@ unsafe fn sweep<S: Simd, P: Panel, const ROWS: usize>(
                     let value =
                         simd.splat_f32s(*a.as_ptr().add(row * row_stride).add($k * col_stride));
                     *sums = [
-                        simd.mul_add_e_f32s(value, low, sums[0]),
-                        simd.mul_add_e_f32s(value, high, sums[1]),
+                        P::multiply_add(simd, value, low, sums[0]),
+                        P::multiply_add(simd, value, high, sums[1]),
                     ];
                 }
             }
@@ -286,6 +296,23 @@ pub(super) fn multiply_into(out: &mut [f32], stride: usize, a: View, b: View, ac
     assert!(cols <= stride && (rows - 1) * stride + cols <= out.len());
     // SAFETY: the product fits in `out`, which is initialised and ours alone.
     unsafe { multiply_at(Cursor { ptr: out.as_mut_ptr(), stride }, a, b, accumulate) }
+}
+
+/// A small right-hand matrix.
+pub(super) trait Operand: Copy {
+    fn prefetch(self);
+    /// As [`multiply_into`].
+    fn multiply_into(self, out: &mut [f32], stride: usize, a: View, accumulate: bool);
+}
+
+impl Operand for View<'_> {
+    fn prefetch(self) {
+        prefetch_all(self);
+    }
+
+    fn multiply_into(self, out: &mut [f32], stride: usize, a: View, accumulate: bool) {
+        multiply_into(out, stride, a, self, accumulate);
+    }
 }
 
 /// `a · b` on all threads, where one of the product's sides is short.

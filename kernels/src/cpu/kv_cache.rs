@@ -1,15 +1,17 @@
 //! One layer's paged keys and values.
 
 use super::attention::Memory;
-use super::buffer::View;
+use super::gemm::Operand;
+use super::is_bf16;
+use super::sheet::Sheet;
 use crate::{Extent, Heads, PAGE_TOKENS};
 
 /// One head's part of a page.
 struct Block {
     /// `[head_dim][slot]`
-    keys: Vec<f32>,
+    keys: Sheet,
     /// `[slot][head_dim]`
-    values: Vec<f32>,
+    values: Sheet,
 }
 
 /// Grows up to the highest page that has been used, so an idle budget takes no memory.
@@ -30,7 +32,7 @@ impl KvCache {
         let used = slots.iter().max().map_or(0, |slot| slot / PAGE_TOKENS + 1);
         assert!(used <= self.pages, "a slot is outside the cache");
         while self.blocks.len() < used * key_value {
-            let [keys, values] = [(); 2].map(|()| vec![0.0; dim * PAGE_TOKENS]);
+            let [keys, values] = [[dim, PAGE_TOKENS], [PAGE_TOKENS, dim]].map(|shape| Sheet::zeros(shape, is_bf16()));
             self.blocks.push(Block { keys, values });
         }
         for (index, (key, value)) in
@@ -38,10 +40,10 @@ impl KvCache {
         {
             let (block, within) = self.locate(index % key_value, slots[index / key_value]);
             let block = &mut self.blocks[block];
-            for (row, &element) in block.keys.chunks_exact_mut(PAGE_TOKENS).zip(key) {
-                row[within] = element;
+            for at in 0..dim {
+                block.keys.set(at, within, key[at]);
+                block.values.set(within, at, value[at]);
             }
-            block.values[within * dim..][..dim].copy_from_slice(value);
         }
     }
 
@@ -49,16 +51,20 @@ impl KvCache {
     fn locate(&self, head: usize, slot: usize) -> (usize, usize) {
         (slot / PAGE_TOKENS * self.heads.key_value + head, slot % PAGE_TOKENS)
     }
+
+    fn page(&self, head: usize, slot: usize) -> &Block {
+        let (block, within) = self.locate(head, slot);
+        assert_eq!(within, 0, "an extent starts where its page does");
+        &self.blocks[block]
+    }
 }
 
 impl Memory for KvCache {
-    fn keys_transposed(&self, head: usize, Extent { slot, len }: Extent) -> View<'_> {
-        let (block, within) = self.locate(head, slot);
-        View::new(&self.blocks[block].keys, PAGE_TOKENS).cols(within..within + len)
+    fn keys_transposed(&self, head: usize, Extent { slot, len }: Extent) -> impl Operand {
+        self.page(head, slot).keys.corner([self.heads.dim, len])
     }
 
-    fn values(&self, head: usize, Extent { slot, len }: Extent) -> View<'_> {
-        let (block, within) = self.locate(head, slot);
-        View::new(&self.blocks[block].values, self.heads.dim).rows(within..within + len)
+    fn values(&self, head: usize, Extent { slot, len }: Extent) -> impl Operand {
+        self.page(head, slot).values.corner([len, self.heads.dim])
     }
 }

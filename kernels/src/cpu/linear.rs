@@ -4,8 +4,8 @@ use std::fmt;
 use std::sync::OnceLock;
 
 use super::buffer::View;
-use super::gemm;
-use super::panels::Panels;
+use super::panels::{Format, Panels};
+use super::{bf16, gemm, is_bf16};
 
 /// A weight matrix packed for the CPU.
 pub struct Weight {
@@ -37,8 +37,15 @@ impl Weight {
         bias: Option<Vec<f32>>,
     ) -> Self {
         assert_eq!(values.len(), outputs * inputs);
-        let halved = values.iter().fold(0, |bits, value| bits | value.to_bits()) & 0xffff == 0;
-        let forward = Panels::new([inputs, outputs], halved, |k, col| values[col * inputs + k]);
+        let is_exact = || values.iter().fold(0, |bits, value| bits | value.to_bits()) & 0xffff == 0;
+        let format = if is_bf16() && bf16::has_dot_products() {
+            Format::Pairs
+        } else if is_bf16() || is_exact() {
+            Format::Halves
+        } else {
+            Format::Floats
+        };
+        let forward = Panels::new([inputs, outputs], format, |k, col| values[col * inputs + k]);
         Self { forward, backward: OnceLock::new(), bias }
     }
 

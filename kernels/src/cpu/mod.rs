@@ -6,17 +6,23 @@
 
 mod attention;
 mod backend;
+mod bf16;
 mod buffer;
 mod gemm;
 mod head;
 mod kv_cache;
 mod linear;
 mod panels;
+mod peak;
 mod rowwise;
 mod sampling;
+mod sheet;
 mod simd;
 mod softmax;
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
+pub use peak::{peak_bytes_per_second, peak_flops_per_second};
 #[cfg(feature = "gpu")]
 pub(crate) use sampling::{cut_and_draw, ranking};
 use simd::Isa;
@@ -51,6 +57,19 @@ pub fn configure(instructions: Option<&str>, threads: Option<usize>) -> Result<(
         .stack_size(16 << 20)
         .build_global()?;
     Ok(())
+}
+
+static BF16: AtomicBool = AtomicBool::new(false);
+
+/// Keeps weights and the KV cache in bf16, and multiplies in it where the processor can. Sums stay
+/// in f32. Call it before any weights are frozen.
+pub fn use_bf16() {
+    BF16.store(true, Ordering::Relaxed);
+}
+
+/// Whether [`use_bf16`] was called.
+pub fn is_bf16() -> bool {
+    BF16.load(Ordering::Relaxed)
 }
 
 /// The instruction sets that this processor has, fastest first.

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use super::bf16;
 use super::buffer::{Cursor, Output, View, share};
 use super::gemm::{self, Destination, Floats, Halves, Upcoming};
 
@@ -17,40 +18,52 @@ const TASKS_PER_THREAD: usize = 12;
 #[repr(C, align(64))]
 struct CacheLine([u32; 16]);
 
-/// A `[depth, cols]` matrix stored as `[block of depth][panel][k][column of the panel]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Format {
+    Floats,
+    /// bf16, with two columns in a word. The arithmetic is that of `Floats`, on half the memory.
+    Halves,
+    /// bf16, with two rows in a word, for dot-product instructions. The other side is rounded too.
+    Pairs,
+}
+
+/// An `[inputs, cols]` matrix stored as `[block of depth][panel][k][column of the panel]`.
 pub(super) struct Panels {
     lines: Vec<CacheLine>,
+    inputs: usize,
+    /// Rows of words.
     depth: usize,
     cols: usize,
     width: usize,
-    /// Values that are exact in bf16 are stored so: same results, half the memory traffic.
-    halved: bool,
+    format: Format,
 }
 
 impl Panels {
-    /// `value(k, col)` must be exact in bf16 when `halved`.
     pub(super) fn new(
-        [depth, cols]: [usize; 2],
-        halved: bool,
+        [inputs, cols]: [usize; 2],
+        format: Format,
         value: impl Fn(usize, usize) -> f32 + Sync,
     ) -> Self {
         let width = gemm::panel_width();
-        let mut panels = Self { lines: Vec::new(), depth, cols, width, halved };
+        let depth = if format == Format::Pairs { inputs.div_ceil(2) } else { inputs };
+        let mut panels = Self { lines: Vec::new(), inputs, depth, cols, width, format };
         let row_words = panels.row_words();
         let words = panels.count() * depth * row_words;
         let mut lines = vec![CacheLine([0; 16]); words.div_ceil(16)];
         // SAFETY: cache lines are plain words without padding, and hold at least `words` of them.
         let all =
             unsafe { std::slice::from_raw_parts_mut(lines.as_mut_ptr().cast::<u32>(), words) };
-        let bits = |k, col| if col < cols { value(k, col).to_bits() } else { 0 };
+        let value = |k, col| if k < inputs && col < cols { value(k, col) } else { 0.0 };
+        let half = |k, col| bf16::bits(value(k, col));
         for block in panels.blocks() {
             let stored = &mut all[panels.offset(&block, 0)..panels.offset(&block, panels.count())];
             stored.par_chunks_mut(block.len() * row_words).enumerate().for_each(|(panel, out)| {
                 for (k, row) in block.clone().zip(out.chunks_exact_mut(row_words)) {
                     for (col, word) in (panel * width..).zip(row) {
-                        *word = match halved {
-                            true => bits(k, col) >> 16 | bits(k, col + row_words),
-                            false => bits(k, col),
+                        *word = match format {
+    Format::Floats => value(k, col).to_bits(),
+    Format::Halves => half(k, col) >> 16 | half(k, col + row_words),
+    Format::Pairs => half(2 * k, col) >> 16 | half(2 * k + 1, col),
                         };
                     }
                 }
@@ -61,26 +74,28 @@ impl Panels {
     }
 
     pub(super) fn shape(&self) -> [usize; 2] {
-        [self.depth, self.cols]
+        [self.inputs, self.cols]
     }
 
     pub(super) fn transposed(&self) -> Self {
-        Self::new([self.cols, self.depth], self.halved, |k, col| self.get(col, k))
+        Self::new([self.cols, self.inputs], self.format, |k, col| self.get(col, k))
     }
 
     #[inline]
-    pub(super) fn get(&self, k: usize, col: usize) -> f32 {
+    pub(super) fn get(&self, input: usize, col: usize) -> f32 {
+        let k = input >> usize::from(self.format == Format::Pairs);
         let block = self.block_at(k - k % BLOCK_DEPTH);
         let (panel, lane) = (col >> self.width.trailing_zeros(), col & (self.width - 1));
         let row_words = self.row_words();
         let index =
             self.offset(&block, panel) + (k - block.start) * row_words + (lane & (row_words - 1));
         let word = self.lines[index / 16].0[index % 16];
-        f32::from_bits(match (self.halved, lane < row_words) {
-            (false, _) => word,
-            (true, true) => word << 16,
-            (true, false) => word & 0xffff_0000,
-        })
+        let is_low = match self.format {
+            Format::Floats => return f32::from_bits(word),
+            Format::Halves => lane < row_words,
+            Format::Pairs => input.is_multiple_of(2),
+        };
+        f32::from_bits(if is_low { word << 16 } else { word & 0xffff_0000 })
     }
 
     /// `bias + x · self + update.0 · update.1`, on all threads.
@@ -90,8 +105,10 @@ impl Panels {
         bias: Option<&[f32]>,
         update: Option<(View, View)>,
     ) -> Vec<f32> {
-        let [rows, depth] = x.shape();
-        assert!(depth == self.depth && depth > 0);
+        let [rows, inputs] = x.shape();
+        assert!(inputs == self.inputs && inputs > 0);
+        let paired = (self.format == Format::Pairs).then(|| bf16::paired(x));
+        let x = paired.as_deref().map_or(x, |words| View::new(words, self.depth));
         let threads = rayon::current_num_threads();
         let row_parts = rows.div_ceil(BLOCK_ROWS);
         // Many tasks, so that threads of unequal speed finish together, but none too small to pay.
@@ -159,12 +176,12 @@ impl Panels {
                 // SAFETY: the panel holds `block.len()` whole rows; the rest is the caller's promise.
                 unsafe {
                     let ptr = words.add(self.offset(&block, panel));
-                    if self.halved {
-                        gemm::multiply_panel(a, Halves(ptr), to, next);
-                    } else {
-                        let floats = Floats { ptr: ptr.cast(), stride: self.width };
-                        gemm::multiply_panel(a, floats, to, next);
-                    }
+let floats = Floats { ptr: ptr.cast(), stride: self.width };
+match self.format {
+ Format::Floats => gemm::multiply_panel(a, floats, to, next),
+ Format::Halves => gemm::multiply_panel(a, Halves(ptr), to, next),
+ Format::Pairs => bf16::multiply_panel(a, floats, to, next),
+}
                     // Now, while these outputs are still in the cache.
                     if let Some((a, b)) = update {
                         gemm::multiply_at(to.out, a, b.cols(col..col + to.cols), true);
@@ -179,7 +196,7 @@ impl Panels {
     }
 
     fn row_words(&self) -> usize {
-        self.width >> usize::from(self.halved)
+        self.width >> usize::from(self.format == Format::Halves)
     }
 
     fn block_at(&self, start: usize) -> Range<usize> {
@@ -193,5 +210,26 @@ impl Panels {
     /// In words.
     fn offset(&self, block: &Range<usize>, panel: usize) -> usize {
         (block.start * self.count() + panel * block.len()) * self.row_words()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Small whole numbers, so that every sum is exact. Pairs use the instruction if there is one.
+    #[test]
+    fn every_format_gives_the_exact_product() {
+        let value = |k: usize, col: usize| ((k * 7 + col * 3) % 11) as f32 - 5.0;
+        for format in [Format::Floats, Format::Halves, Format::Pairs] {
+            for [rows, inputs, cols] in [[1, 1, 1], [9, 33, 70], [20, 2 * BLOCK_DEPTH + 3, 17]] {
+                let x = Vec::from_iter((0..rows * inputs).map(|i| value(i / inputs + 1, i % inputs)));
+                let expected = (0..rows * cols)
+                    .map(|i| (0..inputs).map(|k| x[i / cols * inputs + k] * value(k, i % cols)).sum::<f32>());
+                let panels = Panels::new([cols, inputs], format, |col, k| value(k, col)).transposed();
+                let product = panels.multiply(View::new(&x, inputs), None, None);
+                assert_eq!(product, Vec::from_iter(expected), "{format:?}, {inputs} inputs");
+            }
+        }
     }
 }

@@ -27,6 +27,7 @@ impl Trainer {
         let batch = MicroBatch {
             tokens: (0..len).map(token).collect(),
             layout: Arc::new(Layout::new(&runs)),
+            runs,
             examples: Vec::new(),
             targets: (0..len).map(target).collect(),
             target_rows: (0..len).collect(),

@@ -1,5 +1,6 @@
 //! `rollcage bench`: `rollcage run` on a synthetic workload, timed from outside.
 
+mod decode;
 mod yardstick;
 
 use std::sync::{Mutex, PoisonError};
@@ -7,7 +8,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use rollcage_kernels::cpu;
-use rollcage_model::{Architecture, ModelFiles};
+use rollcage_model::{AdapterShape, Architecture, ModelFiles};
 use rollcage_trainer::{Event, Trainer};
 use serde_json::{Value, json};
 
@@ -16,7 +17,7 @@ use super::train::whole_loop;
 use crate::args::{self, Workload};
 use crate::devices::{self, Model, Place, Plan};
 use crate::recipe::Recipe;
-use crate::roles;
+use crate::{machine, roles};
 use crate::terminal::Terminal;
 
 /// What one workload did in its best step.
@@ -25,6 +26,8 @@ struct Measured {
     best: f64,
     tokens: f64,
     flops: f64,
+    /// What the trainer's products with weights did in a second of its update.
+    training_rate: f64,
     /// Bytes of weights that sampling read in a second.
     bandwidth: Option<f64>,
     planned_bytes: u64,
@@ -32,12 +35,14 @@ struct Measured {
     fields: Value,
 }
 
+const RESIDENT: &str = "resident_bytes";
 const NEEDS_STEPS: &str = "the first step is a warm-up; set train.steps to 2 or more";
 
 pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> {
     let (name, source, defaults) = match args.workload {
         Workload::Judge => ("judge", "bench-judge", None),
         Workload::Reason => ("reason", "bench-reason", None),
+        Workload::Decode => ("decode", "bench-judge", None),
         Workload::Long => ("long", "bench-reason", Some("train.micro_batch_tokens=16384")),
         Workload::Queue => return super::queue_bench::bench(&args, terminal).await,
     };
@@ -52,6 +57,7 @@ pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> 
     let recipe = Recipe::load(source, &overrides)?;
     let (place, files) = (Place::open(recipe.model.device)?, roles::fetch(&recipe.model.name, terminal)?);
     let measured = match args.workload {
+        Workload::Decode => return decode::bench(&recipe, &files, &place, terminal).await,
         Workload::Long => long(&recipe, &files, &place)?,
         _ => steps(&recipe, &files.architecture, &place, terminal).await?,
     };
@@ -65,6 +71,8 @@ pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> 
         format!("\npeak memory {:.2} GB, of {:.2} planned", bytes as f64 / 1e9, measured.planned_bytes as f64 / 1e9)
     }));
     text += &format!("\n{:.1}% of {:.0} GFLOP/s ({})", 100.0 * flops_share, yardstick.flops_per_second / 1e9, yardstick.source);
+    let training_share = measured.training_rate / yardstick.flops_per_second;
+    text += &format!("; while training, {:.1}%", 100.0 * training_share);
     text.extend(bandwidth_share.map(|share| {
         format!("; while sampling, {:.1}% of {:.0} GB/s", 100.0 * share, yardstick.bytes_per_second / 1e9)
     }));
@@ -79,10 +87,12 @@ pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> 
         "peak_memory_bytes": peak,
         "planned_memory_bytes": measured.planned_bytes,
         "flops_share": flops_share,
+        "training_flops_share": training_share,
         "bandwidth_share": bandwidth_share,
         "yardstick": yardstick,
         "threads": cpu::threads(),
         "simd": cpu::instructions(),
+        "precision": if place.stored_bytes() == 2 { "bf16" } else { "f32" },
         "lora_rank": recipe.lora.rank,
     });
     if let (Some(report), Value::Object(fields)) = (report.as_object_mut(), measured.fields) {
@@ -102,11 +112,13 @@ fn long(recipe: &Recipe, files: &ModelFiles, place: &Place) -> Result<Measured> 
     let steps = Model::for_trainer(files, recipe)?.time_updates(recipe).context("a gradient is not finite")?;
     let attention = model.layers * model.heads.query * model.heads.dim * tokens;
     let per_token = 4 * model.matrix_parameters().iter().sum::<usize>() + 6 * attention;
+    let (best, flops) = (steps.iter().skip(1).copied().reduce(f64::min).context(NEEDS_STEPS)?, (tokens * per_token) as f64);
     Ok(Measured {
-        best: steps.iter().skip(1).copied().reduce(f64::min).context(NEEDS_STEPS)?,
+        best,
         steps,
         tokens: tokens as f64,
-        flops: tokens as f64 * per_token as f64,
+        flops,
+ training_rate: flops / best,
         bandwidth: None,
         planned_bytes: Plan::new(place, model, None, Some(recipe)).bytes(),
         detail: String::new(),
@@ -124,7 +136,9 @@ async fn steps(recipe: &Recipe, model: &Architecture, place: &Place, terminal: &
             Event::Stepped { step, metrics, .. } => {
                 let seconds = std::mem::replace(last, Instant::now()).elapsed().as_secs_f64();
                 tracing::info!("step {step}: {seconds:.2} s");
-                steps.push((seconds, metrics.clone()));
+                let mut metrics = metrics.clone();
+                metrics.extend(machine::resident_memory().map(|bytes| (RESIDENT.into(), bytes as f64)));
+                steps.push((seconds, metrics));
             }
             _ => {}
         }
@@ -144,18 +158,25 @@ async fn steps(recipe: &Recipe, model: &Architecture, place: &Place, terminal: &
     let [prompt, completion, trained] = ["prompt", "completion", "trained"].map(|part| metrics[&format!("tokens/{part}")]);
     let worst = |name: &str| steps.iter().map(|(_, metrics)| metrics[name]).reduce(f64::max);
     let [blocks, head] = model.matrix_parameters().map(|count| count as f64);
-    let stored = if model.is_bf16 && !place.is_software { 2 } else { place.element_bytes() };
+    let stored = place.weight_bytes(model);
+    let adapter = AdapterShape::new(model, &recipe.lora).parameters() as f64;
+    // Tokens that are not scored skip most of the last layer; none of it is counted for them.
+    let through_layers = |tokens: f64| tokens - (tokens - completion) / model.layers as f64;
+    let sampling_flops = 2.0 * ((blocks + adapter) * through_layers(prompt + completion) + head * completion);
+    let training_flops = (4.0 * blocks + 6.0 * adapter) * through_layers(trained) + 4.0 * head * completion;
     let passes = completion / f64::from(recipe.train.batch_size);
     let groups = recipe.registrations().first().map(|environment| environment.options_json.clone());
     Ok(Measured {
         steps: steps.iter().map(|(seconds, _)| *seconds).collect(),
         best: *best,
         tokens: prompt + completion,
-        flops: blocks * (2.0 * (prompt + completion) + 4.0 * trained) + 6.0 * head * completion,
+        flops: sampling_flops + training_flops,
+        training_rate: training_flops / training,
         bandwidth: Some(passes * (blocks + head) * stored as f64 / sampling),
         planned_bytes: devices::plans(recipe, model)?.last().map_or(0, Plan::bytes),
         detail: format!(" (sampling {sampling:.2}, training {training:.2}, publishing {publishing:.2})"),
         fields: json!({
+            "flops": sampling_flops + training_flops,
             "sampling_seconds": sampling,
             "training_seconds": training,
             "publishing_seconds": publishing,
@@ -164,6 +185,7 @@ async fn steps(recipe: &Recipe, model: &Architecture, place: &Place, terminal: &
             "trained_tokens": trained,
             "sampler_gap": worst("train/sampler_gap"),
             "sampler_gap_max": worst("train/sampler_gap_max"),
+            "resident_bytes": Vec::from_iter(steps.iter().map(|(_, metrics)| metrics.get(RESIDENT))),
             "batch_size": recipe.train.batch_size,
             "groups": groups.and_then(|json| serde_json::from_str::<Value>(&json).ok()),
         }),

@@ -1,6 +1,6 @@
 //! The most that a device can compute and read in a second.
 
-use rollcage_kernels::peak;
+use rollcage_kernels::{cpu, peak};
 use rollcage_model::Device;
 use serde::Serialize;
 use tokio::task::block_in_place;
@@ -28,6 +28,13 @@ impl Yardstick {
         if let Some((_, flops, bytes)) = CARDS.iter().find(|card| place.name.contains(card.0)) {
             let source = "the card's data sheet";
             return Self { flops_per_second: flops * 1e12, bytes_per_second: bytes * 1e12, source };
+        }
+        if place.device == Device::Cpu {
+            return block_in_place(|| Self {
+                flops_per_second: cpu::peak_flops_per_second(),
+                bytes_per_second: cpu::peak_bytes_per_second(),
+                source: "f32 multiply-adds on registers, as measured now",
+            });
         }
         let (side, bytes) = match place.device {
             _ if place.is_software => (128, 1 << 20),
