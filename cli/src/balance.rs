@@ -32,7 +32,9 @@ impl Balance {
             true => "scale the workers, or the env hosts if rewards are slow",
             false => "scale the trainer",
         };
-        Some(format!("the trainer waited for groups {waited:.0}% of the time{others}; to go faster, {advice}"))
+        Some(format!(
+            "the trainer waited for groups {waited:.0}% of the time{others}; to go faster, {advice}"
+        ))
     }
 }
 
@@ -41,7 +43,11 @@ mod tests {
     use super::*;
 
     fn advice(waited: f64, staleness: f64) -> String {
-        let row = [("time/wait_seconds", waited), ("time/step_seconds", 10.0), ("train/staleness_max", staleness)];
+        let row = [
+            ("time/wait_seconds", waited),
+            ("time/step_seconds", 10.0),
+            ("train/staleness_max", staleness),
+        ];
         let mut balance = Balance::default();
         assert_eq!(balance.describe(), None);
         balance.add(&row.map(|(name, value)| (name.to_owned(), value)).into());
@@ -50,7 +56,9 @@ mod tests {
 
     #[test]
     fn the_slower_side_is_named() {
-        assert!(advice(3.0, 0.0).ends_with("30% of the time, and the workers for it 70%; to go faster, scale the trainer"));
+        assert!(advice(3.0, 0.0).ends_with(
+            "30% of the time, and the workers for it 70%; to go faster, scale the trainer"
+        ));
         assert!(advice(6.0, 0.0).contains("scale the workers"));
         assert!(advice(3.0, 1.0).contains("30% of the time; to go faster, scale the workers"));
         assert!(advice(0.5, 1.0).contains("scale the trainer"));

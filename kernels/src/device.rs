@@ -228,7 +228,11 @@ pub trait Kernels: Backend {
 
     /// Causal attention within a packed batch, whose slots are its own rows. Its runs have to be
     /// a depth-first walk of their tree.
-    fn attention(qkv: [Matrix<Self>; 3], heads: Heads, layout: &Layout) -> (Matrix<Self>, Self::Attended);
+    fn attention(
+        qkv: [Matrix<Self>; 3],
+        heads: Heads,
+        layout: &Layout,
+    ) -> (Matrix<Self>, Self::Attended);
 
     fn attention_backward(
         grad: Matrix<Self>,

@@ -79,9 +79,16 @@ impl Layout {
 
     /// What `upload` makes of this layout, made once for all layers.
     #[cfg(feature = "gpu")]
-    pub(crate) fn on_device<T: Clone + Send + 'static>(&self, name: &'static str, upload: impl FnOnce() -> T) -> T {
+    pub(crate) fn on_device<T: Clone + Send + 'static>(
+        &self,
+        name: &'static str,
+        upload: impl FnOnce() -> T,
+    ) -> T {
         let mut uploaded = self.uploaded.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-        let known = uploaded.iter().filter(|(other, _)| *other == name).find_map(|(_, made)| made.downcast_ref());
+        let known = uploaded
+            .iter()
+            .filter(|(other, _)| *other == name)
+            .find_map(|(_, made)| made.downcast_ref());
         known.cloned().unwrap_or_else(|| {
             let made = upload();
             uploaded.push((name, Box::new(made.clone())));

@@ -1,7 +1,7 @@
 //! The process's Prometheus metrics. Each is a `static` beside the code that it measures, and is
 //! shown from its first use on.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
@@ -32,6 +32,7 @@ pub struct Metric<M, const LABELS: usize> {
     help: &'static str,
     labels: [&'static str; LABELS],
     family: OnceLock<Family<Vec<(&'static str, String)>, M>>,
+    series: AtomicUsize,
 }
 
 impl<M, const LABELS: usize> Metric<M, LABELS>
@@ -44,7 +45,7 @@ where
         help: &'static str,
         labels: [&'static str; LABELS],
     ) -> Self {
-        Self { name, help, labels, family: OnceLock::new() }
+        Self { name, help, labels, family: OnceLock::new(), series: AtomicUsize::new(0) }
     }
 
     fn change(&self, values: [&str; LABELS], new: fn() -> M, change: impl FnOnce(&M)) {
@@ -55,7 +56,8 @@ where
             family
         });
         let labels = Vec::from_iter(self.labels.into_iter().zip(values.map(str::to_owned)));
-        if family.len() < MAX_SERIES || family.contains(&labels) {
+        let is_known = family.get(&labels).is_some();
+        if is_known || self.series.fetch_add(1, Ordering::Relaxed) < MAX_SERIES {
             change(&family.get_or_create(&labels));
         }
     }

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -131,12 +130,7 @@ where
     }
 }
 
-pub async fn has_learned(folder: &Path) -> Result<bool, Error> {
-    holds_updates(&folder.join("checkpoints").into()).await
-}
-
 /// Whether there is a checkpoint in `location` that any update has gone into.
-#[allow(unreachable_pub)]
 pub async fn holds_updates(location: &Location) -> Result<bool, Error> {
     // Neither is read.
     let checkpoints = Checkpoints::at(location, "", &LoraSettings::default())?;
@@ -150,10 +144,6 @@ pub(crate) struct Checkpoints {
 }
 
 impl Checkpoints {
-    pub(crate) fn open(run_folder: &Path, base: &str, lora: &LoraSettings) -> Result<Self, Error> {
-        Self::at(&run_folder.join("checkpoints").into(), base, lora)
-    }
-
     /// `base` is the model's fingerprint.
     pub(crate) fn at(location: &Location, base: &str, lora: &LoraSettings) -> Result<Self, Error> {
         Ok(Self { storage: Storage::open(location)?, base: base.into(), lora: lora.clone() })

@@ -95,8 +95,11 @@ fn outputs<K: Kernels>(
     hidden: &Matrix<K>,
     head: Option<&ValueHead<K>>,
 ) -> Vec<Outputs> {
-    let values = head
-        .map(|head| read((hidden.clone().cast(DType::F32) * head.weights.clone()).sum_dim(1) + head.bias.clone()));
+    let values = head.map(|head| {
+        read(
+            (hidden.clone().cast(DType::F32) * head.weights.clone()).sum_dim(1) + head.bias.clone(),
+        )
+    });
     let values = values.into_iter().flatten().chain(std::iter::repeat(0.0));
     read(scores)
         .as_chunks()
@@ -256,15 +259,18 @@ impl<K: Kernels> DeviceLearner<K> {
                 let Some(head) = head else { return loss };
                 let by_value = vector::<K>(slopes.iter().map(|slopes| slopes[2]).collect(), device);
                 let column: Matrix<K> = by_value.clone().unsqueeze_dim(1);
-                head_gradient =
-                    vec![(states.cast(DType::F32) * column.clone()).sum_dim(0).flatten(0, 1), by_value.sum()];
+                head_gradient = vec![
+                    (states.cast(DType::F32) * column.clone()).sum_dim(0).flatten(0, 1),
+                    by_value.sum(),
+                ];
                 loss + ops::seed(hidden, K::narrowed(column * head.weights))
             });
         let mut parts = vec![head_gradient, last];
         while let Some(input) = inputs.pop() {
             let index = inputs.len();
-            let (below, grads) =
-                pass.differentiate(index..index + 1, input, &loras, |output| ops::seed(output, upstream));
+            let (below, grads) = pass.differentiate(index..index + 1, input, &loras, |output| {
+                ops::seed(output, upstream)
+            });
             upstream = below;
             parts.push(grads);
         }

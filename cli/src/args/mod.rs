@@ -34,7 +34,13 @@ pub(crate) struct Args {
     #[arg(long, global = true, env = "ROLLCAGE_SIMD")]
     pub(crate) simd: Option<String>,
     /// How the CPU keeps weights and the KV cache. Give workers and trainer the same
-    #[arg(long, global = true, env = "ROLLCAGE_PRECISION", default_value = "f32", ignore_case = true)]
+    #[arg(
+        long,
+        global = true,
+        env = "ROLLCAGE_PRECISION",
+        default_value = "f32",
+        ignore_case = true
+    )]
     pub(crate) precision: Precision,
 }
 

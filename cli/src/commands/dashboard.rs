@@ -66,7 +66,11 @@ async fn serve(Pages { runs, http, server }: Pages, terminal: &Terminal) -> Resu
     let url = format!("http://{}/dashboard/", listener.local_addr()?);
     terminal.say(format!("dashboard at {url}"), json!({"dashboard": url}));
     let pages = rollcage_dashboard::pages(runs, server);
-    until_signal(axum::serve(listener, pages.route("/", get(async || Redirect::temporary("dashboard/")))).into_future()).await
+    until_signal(
+        axum::serve(listener, pages.route("/", get(async || Redirect::temporary("dashboard/"))))
+            .into_future(),
+    )
+    .await
 }
 
 async fn mirror(

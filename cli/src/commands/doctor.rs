@@ -53,15 +53,18 @@ impl Lesson {
         let steps = Mutex::new(Vec::new());
         let events = |event: Event| {
             if let Event::Stepped { metrics, .. } = event {
-                let row = ["train/reward", "train/sampler_gap_max"].map(|name| metrics.get(name).copied().unwrap_or(f64::NAN));
+                let row = ["train/reward", "train/sampler_gap_max"]
+                    .map(|name| metrics.get(name).copied().unwrap_or(f64::NAN));
                 steps.lock().unwrap_or_else(PoisonError::into_inner).push(row);
             }
         };
         // Once it has learned, every group is flat, which ends a run early.
-        let ended = whole_loop(&recipe, out.path(), false, Default::default(), terminal, &events).await;
+        let ended =
+            whole_loop(&recipe, out.path(), false, Default::default(), terminal, &events).await;
         let mut steps = steps.into_inner().unwrap_or_else(PoisonError::into_inner);
         steps.retain(|[reward, _]| reward.is_finite());
-        let rewards = [steps.first(), steps.last()].map(|step| step.map_or(f64::NAN, |step| step[0]));
+        let rewards =
+            [steps.first(), steps.last()].map(|step| step.map_or(f64::NAN, |step| step[0]));
         if rewards[1] < LEARNED || steps.is_empty() {
             ended?;
         }
@@ -74,7 +77,9 @@ impl Lesson {
     }
 
     fn passed(&self) -> bool {
-        self.first_reward < LEARNED && self.last_reward >= LEARNED && self.sampler_gap_max <= self.sampler_gap_limit
+        self.first_reward < LEARNED
+            && self.last_reward >= LEARNED
+            && self.sampler_gap_max <= self.sampler_gap_limit
     }
 }
 
@@ -84,13 +89,18 @@ fn verdict(passed: bool) -> &'static str {
 
 pub(crate) async fn doctor(args: args::Doctor, terminal: &Terminal) -> Result<()> {
     let (place, available) = (Place::open(args.device)?, cpu::available_instructions());
-    let mut text = format!("device: {place}, on {OS} {ARCH}\nthe CPU's vector instructions: {}\n", available.join(", "));
+    let mut text = format!(
+        "device: {place}, on {OS} {ARCH}\nthe CPU's vector instructions: {}\n",
+        available.join(", ")
+    );
     let mut checks = Vec::<Check>::new();
     let mut report = |check: Check| {
         let Check { operation, mode, error, tolerance } = &check;
         if checks.last().is_none_or(|last| last.mode != *mode) {
             tracing::info!("checking the kernels: {mode}");
-            text += &format!("{mode}: errors against plain burn operations, of at most {tolerance:.1e}\n");
+            text += &format!(
+                "{mode}: errors against plain burn operations, of at most {tolerance:.1e}\n"
+            );
         }
         text += &format!("  {} {operation:<22} {error:.1e}\n", verdict(check.passed()));
         checks.push(check);
@@ -128,6 +138,9 @@ pub(crate) async fn doctor(args: args::Doctor, terminal: &Terminal) -> Result<()
             "loop": lesson.map_or_else(|error| json!({"error": error}), |lesson| json!(lesson)),
         }),
     );
-    ensure!(passed, "a check failed on {place}; please report it, and choose another device or --simd meanwhile");
+    ensure!(
+        passed,
+        "a check failed on {place}; please report it, and choose another device or --simd meanwhile"
+    );
     Ok(())
 }

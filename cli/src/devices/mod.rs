@@ -62,10 +62,14 @@ impl<K: Kernels> Loaded for Transformer<K> {
 /// One plan if the worker and the trainer share a device, and else the worker's and the trainer's.
 pub(crate) fn plans(recipe: &Recipe, model: &Architecture) -> Result<Vec<Plan>> {
     let worker = recipe.worker_settings();
-    let (sampling, training) = (Place::open(worker.device.unwrap_or_default())?, Place::open(recipe.model.device)?);
+    let (sampling, training) =
+        (Place::open(worker.device.unwrap_or_default())?, Place::open(recipe.model.device)?);
     let plans = match sampling.device == training.device {
         true => vec![Plan::new(&training, model, Some(worker), Some(recipe))],
-        false => vec![Plan::new(&sampling, model, Some(worker), None), Plan::new(&training, model, None, Some(recipe))],
+        false => vec![
+            Plan::new(&sampling, model, Some(worker), None),
+            Plan::new(&training, model, None, Some(recipe)),
+        ],
     };
     plans.into_iter().map(Plan::checked).collect()
 }

@@ -69,7 +69,10 @@ pub(crate) fn resolve(device: Device) -> Result<Device> {
 fn best() -> Device {
     let reasons: [Result<Device, String>; _] = [
         #[cfg(feature = "cuda")]
-        gpu::cuda::count().and_then(|_| gpu::cuda::check_compiler()).map(|()| Device::Cuda(0)).map_err(|why| why.to_string()),
+        gpu::cuda::count()
+            .and_then(|_| gpu::cuda::check_compiler())
+            .map(|()| Device::Cuda(0))
+            .map_err(|why| why.to_string()),
         #[cfg(feature = "wgpu")]
         match gpu::wgpu::has_hardware() {
             true => Ok(Device::Wgpu),
@@ -86,14 +89,20 @@ fn best() -> Device {
 impl Place {
     pub(crate) fn open(device: Device) -> Result<Self> {
         static OPEN: LazyLock<Mutex<HashMap<String, Place>>> = LazyLock::new(Mutex::default);
-        let (device, mut open) = (resolve(device)?, OPEN.lock().unwrap_or_else(PoisonError::into_inner));
+        let (device, mut open) =
+            (resolve(device)?, OPEN.lock().unwrap_or_else(PoisonError::into_inner));
         if let Some(place) = open.get(&device.to_string()) {
             return Ok(place.clone());
         }
         let place = match device {
             Device::Cpu => Ok(Self {
                 device,
-                name: format!("{} threads, {}{}", cpu::threads(), cpu::instructions(), if cpu::is_bf16() { ", bf16" } else { "" }),
+                name: format!(
+                    "{} threads, {}{}",
+                    cpu::threads(),
+                    cpu::instructions(),
+                    if cpu::is_bf16() { ", bf16" } else { "" }
+                ),
                 free_bytes: machine::free_memory(),
                 max_buffer_bytes: None,
                 is_software: false,
@@ -107,12 +116,16 @@ impl Place {
                 Err(format!("this build has no {feature}; build with `--features {feature}`"))
             }
         };
-        let place = place.map_err(|why| anyhow!("cannot use the device `{device}`: {why}, or use `cpu`"))?;
+        let place = place
+            .map_err(|why| anyhow!("cannot use the device `{device}`: {why}, or use `cpu`"))?;
         Ok(open.entry(device.to_string()).or_insert(place).clone())
     }
 
     #[cfg(any(feature = "cuda", feature = "wgpu"))]
-    fn of_card(device: Device, open: impl FnOnce() -> Result<gpu::Card, gpu::Unavailable>) -> Result<Self, String> {
+    fn of_card(
+        device: Device,
+        open: impl FnOnce() -> Result<gpu::Card, gpu::Unavailable>,
+    ) -> Result<Self, String> {
         report_device_failures();
         let card = open().map_err(|why| why.to_string())?;
         if card.mode.is_software {
@@ -164,12 +177,14 @@ fn report_device_failures() {
     let other = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         let message = panic.payload_as_str().unwrap_or_default();
-        let is_device_thread = std::thread::current().name().is_some_and(|name| name.starts_with("DS"));
+        let is_device_thread =
+            std::thread::current().name().is_some_and(|name| name.starts_with("DS"));
         if !is_device_thread && !message.starts_with(DEVICE_FAILURE) {
             return other(panic);
         }
         let cause = message.trim_start_matches(DEVICE_FAILURE).trim_start_matches(": ");
-        let cause = String::from_iter(Vec::from_iter(cause.split_whitespace()).join(" ").chars().take(600));
+        let cause =
+            String::from_iter(Vec::from_iter(cause.split_whitespace()).join(" ").chars().take(600));
         eprintln!(
             "error: {DEVICE_FAILURE}: {cause}; if its memory ran out, lower train.micro_batch_tokens \
              or worker.kv_cache_mib, and else run `rollcage doctor`. A run resumes from its last checkpoint."

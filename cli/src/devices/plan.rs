@@ -55,21 +55,41 @@ impl Plan {
             let tokens = worker.batch_tokens.get() as usize;
             let buffer = (tokens * model.intermediate_size * element) as u64;
             passing = 6 * buffer + (tokens.min(512) * model.vocab_size * size_of::<f32>()) as u64;
-            parts.push(Part { name: "sampling", bytes: passing, buffer, fix: "lower worker.batch_tokens" });
+            parts.push(Part {
+                name: "sampling",
+                bytes: passing,
+                buffer,
+                fix: "lower worker.batch_tokens",
+            });
         }
         if let Some(recipe) = trainer {
-            let buffer = (AdapterShape::new(model, &recipe.lora).parameters() * size_of::<f32>()) as u64;
+            let buffer =
+                (AdapterShape::new(model, &recipe.lora).parameters() * size_of::<f32>()) as u64;
             let bytes = ADAPTER_COPIES as u64 * buffer;
-            parts.push(Part { name: "adapter and optimizer", bytes, buffer, fix: "lower lora.rank" });
-            let passes = recipe.course.phases.iter().map(|phase| &phase.train).chain([&recipe.train]);
-            let bytes = passes.map(|train| train.pass_bytes(model, recipe.lora.rank.get(), element)).max();
+            parts.push(Part {
+                name: "adapter and optimizer",
+                bytes,
+                buffer,
+                fix: "lower lora.rank",
+            });
+            let passes =
+                recipe.course.phases.iter().map(|phase| &phase.train).chain([&recipe.train]);
+            let bytes =
+                passes.map(|train| train.pass_bytes(model, recipe.lora.rank.get(), element)).max();
             let fix = "lower train.micro_batch_tokens, or set train.recompute to \"always\"";
             parts.push(Part { name: "activations", bytes: bytes.unwrap_or(0), buffer: 0, fix });
             passing += bytes.unwrap_or(0);
         }
-        if let Some(page) = place.max_buffer_bytes.filter(|_| matches!(place.device, Device::Cuda(_))) {
+        if let Some(page) =
+            place.max_buffer_bytes.filter(|_| matches!(place.device, Device::Cuda(_)))
+        {
             // CubeCL's pools grow by pages of a fixed share of the card.
-            parts.push(Part { name: "allocator", bytes: page / 3 + passing / 4, buffer: 0, fix: "" });
+            parts.push(Part {
+                name: "allocator",
+                bytes: page / 3 + passing / 4,
+                buffer: 0,
+                fix: "",
+            });
         }
         Self { place: place.clone(), parts }
     }
@@ -100,15 +120,23 @@ impl Plan {
         let settings = self.parts[1..].iter().filter(|part| !part.fix.is_empty());
         let has_cure = settings.clone().map(|part| part.bytes).sum::<u64>() > excess;
         let largest = settings.max_by_key(|part| part.bytes).filter(|_| has_cure);
-        ensure!(excess == 0, "this cannot fit in {self}; {}", largest.unwrap_or(&self.parts[0]).fix);
+        ensure!(
+            excess == 0,
+            "this cannot fit in {self}; {}",
+            largest.unwrap_or(&self.parts[0]).fix
+        );
         Ok(self)
     }
 }
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let parts = self.parts.iter().map(|part| format!("{} {}", part.name, gigabytes(part.bytes)));
-        let free = self.place.free_bytes.map_or("free memory unknown".into(), |bytes| format!("{} free", gigabytes(bytes)));
+        let parts =
+            self.parts.iter().map(|part| format!("{} {}", part.name, gigabytes(part.bytes)));
+        let free = self
+            .place
+            .free_bytes
+            .map_or("free memory unknown".into(), |bytes| format!("{} free", gigabytes(bytes)));
         let (parts, total) = (Vec::from_iter(parts).join(", "), gigabytes(self.bytes()));
         write!(f, "memory on {}: {parts}; up to {total} in all, {free}", self.place)
     }

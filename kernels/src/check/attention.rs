@@ -98,4 +98,3 @@ pub(super) fn paged<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
     };
     attention_cases().map(case).collect()
 }
-

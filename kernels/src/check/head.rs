@@ -9,25 +9,27 @@ use super::bench::{Bench, HALF, constant, error, worst};
 use crate::cpu::Cpu;
 use crate::{Cut, Derivatives, Draw, Drawn, Kernels, Matrix, Target, ops, read, reference};
 
-    fn targets<K: Kernels>(bench: &mut Bench<K>, rows: usize, vocab: usize) -> Vec<Target> {
-        let target = |row: usize| {
-            let size = [vocab, 1, 4, vocab, 100, vocab][row % 6].min(vocab);
-            let mut set: Vec<u32> =
-                index::sample(&mut bench.random, vocab, size).iter().map(|i| i as u32).collect();
-            let token = set[0];
-            set.sort_unstable();
-            let temperature = [1.0, 0.7, 1.3, 2.0][row % 4];
-            Target { token, temperature, allowed: (size < vocab).then(|| set.into()) }
-        };
-        (0..rows).map(target).collect()
-    }
+fn targets<K: Kernels>(bench: &mut Bench<K>, rows: usize, vocab: usize) -> Vec<Target> {
+    let target = |row: usize| {
+        let size = [vocab, 1, 4, vocab, 100, vocab][row % 6].min(vocab);
+        let mut set: Vec<u32> =
+            index::sample(&mut bench.random, vocab, size).iter().map(|i| i as u32).collect();
+        let token = set[0];
+        set.sort_unstable();
+        let temperature = [1.0, 0.7, 1.3, 2.0][row % 4];
+        Target { token, temperature, allowed: (size < vocab).then(|| set.into()) }
+    };
+    (0..rows).map(target).collect()
+}
 
 pub(super) fn score<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
     let shapes = [[1, 3, 2, 0], [13, 40, 321, 0], [170, 24, 2100, 0], [9, 24, 2100, 4]];
     Vec::from(shapes.map(|[rows, size, vocab, most_allowed]| {
         let (head, mut targets) = (bench.matrix([vocab, size]), targets(bench, 6 * rows, vocab));
         if most_allowed > 0 {
-            targets.retain(|target| target.allowed.as_ref().is_some_and(|set| set.len() <= most_allowed));
+            targets.retain(|target| {
+                target.allowed.as_ref().is_some_and(|set| set.len() <= most_allowed)
+            });
         }
         targets.truncate(rows);
         let frozen = bench.freeze(&head, None);
@@ -92,7 +94,8 @@ pub(super) fn embed_and_sample<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
             target.allowed = drawn.kept.as_deref().map(Arc::from).or(target.allowed.take());
             target.temperature = if draw.temperature == 0.0 { 1.0 } else { draw.temperature };
         }
-        let logprobs = TensorData::new(drawn.iter().map(|drawn| drawn.logprob).collect(), [rows, 1]);
+        let logprobs =
+            TensorData::new(drawn.iter().map(|drawn| drawn.logprob).collect(), [rows, 1]);
         let expected = reference::score(hidden, table.clone(), &targets).narrow(1, 0, 1);
         errors.push(error(Matrix::<Cpu>::from_data(logprobs, &table.device()), expected));
     }

@@ -64,4 +64,3 @@ pub(super) fn swiglu<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
         )
     }))
 }
-

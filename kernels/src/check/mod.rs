@@ -54,30 +54,12 @@ mod tests {
     use super::*;
     use crate::cpu::Cpu;
 
-    /// Returns the modes.
-    fn assert_all_pass<K: Kernels>() -> Vec<String> {
-        let mut checks = Vec::new();
-        kernels::<K>(&Default::default(), &mut |check| {
-            println!("{check:?}");
-            checks.push(check);
-        });
-        assert!(checks.iter().all(Check::passed));
-        checks.dedup_by(|a, b| a.mode == b.mode);
-        checks.into_iter().map(|check| check.mode).collect()
-    }
-
+    /// The GPU's kernels are checked through `rollcage doctor`.
     #[test]
     fn every_cpu_kernel_equals_its_plain_version() {
-        assert_eq!(assert_all_pass::<Cpu>(), ["f32"]);
-    }
-
-    #[cfg(feature = "wgpu")]
-    #[test]
-    fn every_gpu_kernel_equals_its_plain_version_in_two_modes() {
-        use crate::gpu::wgpu::{self, Wgpu};
-        wgpu::open().unwrap();
-        assert_eq!(assert_all_pass::<Wgpu>().len(), 2);
-        crate::gpu::assert_tuned_products_are_right();
+        let mut checks = Vec::new();
+        kernels::<Cpu>(&Default::default(), &mut |check| checks.push(check));
+        assert!(checks.len() == 8 && checks.iter().all(Check::passed), "{checks:#?}");
     }
 
     #[test]

@@ -116,7 +116,13 @@ mod avx512 {
 
     #[target_feature(enable = "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx512bf16")]
     #[target_feature(enable = "bmi1,bmi2,lzcnt,popcnt")]
-    pub(super) unsafe fn multiply_panel(simd: V4, a: View, words: Floats, to: Destination, next: Upcoming) {
+    pub(super) unsafe fn multiply_panel(
+        simd: V4,
+        a: View,
+        words: Floats,
+        to: Destination,
+        next: Upcoming,
+    ) {
         // SAFETY: the caller's promise.
         unsafe { gemm::multiply_tiles(simd, a, Native(words), to, next) }
     }
@@ -130,7 +136,10 @@ mod tests {
     fn rounding_goes_to_the_nearest_and_keeps_what_is_not_a_number() {
         let step = 1.0 / 128.0;
         let rounded = |value| f32::from_bits(bits(value));
-        assert_eq!([0.49, 0.5, 0.51, 1.5].map(|n| rounded(1.0 + n * step)), [0.0, 0.0, 1.0, 2.0].map(|n| 1.0 + n * step));
+        assert_eq!(
+            [0.49, 0.5, 0.51, 1.5].map(|n| rounded(1.0 + n * step)),
+            [0.0, 0.0, 1.0, 2.0].map(|n| 1.0 + n * step)
+        );
         assert_eq!(rounded(f32::NEG_INFINITY), f32::NEG_INFINITY);
         assert!([0x7f80_0001, u32::MAX].iter().all(|&nan| rounded(f32::from_bits(nan)).is_nan()));
     }

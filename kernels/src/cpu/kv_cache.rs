@@ -32,7 +32,8 @@ impl KvCache {
         let used = slots.iter().max().map_or(0, |slot| slot / PAGE_TOKENS + 1);
         assert!(used <= self.pages, "a slot is outside the cache");
         while self.blocks.len() < used * key_value {
-            let [keys, values] = [[dim, PAGE_TOKENS], [PAGE_TOKENS, dim]].map(|shape| Sheet::zeros(shape, is_bf16()));
+            let [keys, values] = [[dim, PAGE_TOKENS], [PAGE_TOKENS, dim]]
+                .map(|shape| Sheet::zeros(shape, is_bf16()));
             self.blocks.push(Block { keys, values });
         }
         for (index, (key, value)) in

@@ -61,9 +61,9 @@ impl Panels {
                 for (k, row) in block.clone().zip(out.chunks_exact_mut(row_words)) {
                     for (col, word) in (panel * width..).zip(row) {
                         *word = match format {
-    Format::Floats => value(k, col).to_bits(),
-    Format::Halves => half(k, col) >> 16 | half(k, col + row_words),
-    Format::Pairs => half(2 * k, col) >> 16 | half(2 * k + 1, col),
+                            Format::Floats => value(k, col).to_bits(),
+                            Format::Halves => half(k, col) >> 16 | half(k, col + row_words),
+                            Format::Pairs => half(2 * k, col) >> 16 | half(2 * k + 1, col),
                         };
                     }
                 }
@@ -176,12 +176,12 @@ impl Panels {
                 // SAFETY: the panel holds `block.len()` whole rows; the rest is the caller's promise.
                 unsafe {
                     let ptr = words.add(self.offset(&block, panel));
-let floats = Floats { ptr: ptr.cast(), stride: self.width };
-match self.format {
- Format::Floats => gemm::multiply_panel(a, floats, to, next),
- Format::Halves => gemm::multiply_panel(a, Halves(ptr), to, next),
- Format::Pairs => bf16::multiply_panel(a, floats, to, next),
-}
+                    let floats = Floats { ptr: ptr.cast(), stride: self.width };
+                    match self.format {
+                        Format::Floats => gemm::multiply_panel(a, floats, to, next),
+                        Format::Halves => gemm::multiply_panel(a, Halves(ptr), to, next),
+                        Format::Pairs => bf16::multiply_panel(a, floats, to, next),
+                    }
                     // Now, while these outputs are still in the cache.
                     if let Some((a, b)) = update {
                         gemm::multiply_at(to.out, a, b.cols(col..col + to.cols), true);
@@ -223,10 +223,13 @@ mod tests {
         let value = |k: usize, col: usize| ((k * 7 + col * 3) % 11) as f32 - 5.0;
         for format in [Format::Floats, Format::Halves, Format::Pairs] {
             for [rows, inputs, cols] in [[1, 1, 1], [9, 33, 70], [20, 2 * BLOCK_DEPTH + 3, 17]] {
-                let x = Vec::from_iter((0..rows * inputs).map(|i| value(i / inputs + 1, i % inputs)));
-                let expected = (0..rows * cols)
-                    .map(|i| (0..inputs).map(|k| x[i / cols * inputs + k] * value(k, i % cols)).sum::<f32>());
-                let panels = Panels::new([cols, inputs], format, |col, k| value(k, col)).transposed();
+                let x =
+                    Vec::from_iter((0..rows * inputs).map(|i| value(i / inputs + 1, i % inputs)));
+                let expected = (0..rows * cols).map(|i| {
+                    (0..inputs).map(|k| x[i / cols * inputs + k] * value(k, i % cols)).sum::<f32>()
+                });
+                let panels =
+                    Panels::new([cols, inputs], format, |col, k| value(k, col)).transposed();
                 let product = panels.multiply(View::new(&x, inputs), None, None);
                 assert_eq!(product, Vec::from_iter(expected), "{format:?}, {inputs} inputs");
             }

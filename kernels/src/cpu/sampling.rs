@@ -32,7 +32,8 @@ fn draw_one(logits: Logits, draw: &Draw) -> Drawn {
             (index, logprob, Some(kept.iter().map(|&index| logits.token(index)).collect()))
         }
     };
-    let ranking = draw.ranks.map(|ranks| ranking(logprobs, ranks, logprobs[index], |i| logits.token(i)));
+    let ranking =
+        draw.ranks.map(|ranks| ranking(logprobs, ranks, logprobs[index], |i| logits.token(i)));
     Drawn { token: logits.token(index), logprob, kept, ranking }
 }
 
@@ -46,11 +47,19 @@ pub(crate) fn cut_and_draw(logprobs: &[f32], cut: Cut, uniform: f64) -> (usize, 
     (kept[choice], renormalised[choice], kept)
 }
 
-pub(crate) fn ranking(logprobs: &[f32], ranks: usize, logprob: f32, token: impl Fn(usize) -> u32) -> Ranking {
+pub(crate) fn ranking(
+    logprobs: &[f32],
+    ranks: usize,
+    logprob: f32,
+    token: impl Fn(usize) -> u32,
+) -> Ranking {
     let cut = Cut { top_k: Some(ranks), top_p: None, max_kept: ranks };
     let mut best = if ranks == 0 { Vec::new() } else { survivors(logprobs, cut) };
     best.sort_by(|&a, &b| logprobs[b].total_cmp(&logprobs[a]));
-    Ranking { logprob, best: best.into_iter().map(|index| (token(index), logprobs[index])).collect() }
+    Ranking {
+        logprob,
+        best: best.into_iter().map(|index| (token(index), logprobs[index])).collect(),
+    }
 }
 
 fn first_best(values: &[f32]) -> usize {

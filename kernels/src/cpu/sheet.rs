@@ -5,16 +5,27 @@ use super::buffer::{Cursor, View};
 use super::gemm::{self, Destination, Halves, Operand, Upcoming};
 
 pub(super) enum Sheet {
-    Floats { values: Vec<f32>, cols: usize },
+    Floats {
+        values: Vec<f32>,
+        cols: usize,
+    },
     /// `[panel][row][word]`, as [`Halves`] reads them.
-    Halves { words: Vec<u32>, rows: usize, row_words: usize },
+    Halves {
+        words: Vec<u32>,
+        rows: usize,
+        row_words: usize,
+    },
 }
 
 impl Sheet {
     pub(super) fn zeros([rows, cols]: [usize; 2], is_bf16: bool) -> Self {
         let width = gemm::panel_width();
         match is_bf16 {
-            true => Self::Halves { words: vec![0; cols.div_ceil(width) * rows * width / 2], rows, row_words: width / 2 },
+            true => Self::Halves {
+                words: vec![0; cols.div_ceil(width) * rows * width / 2],
+                rows,
+                row_words: width / 2,
+            },
             false => Self::Floats { values: vec![0.0; rows * cols], cols },
         }
     }
@@ -25,7 +36,8 @@ impl Sheet {
             Self::Floats { values, cols } => values[row * *cols + col] = value,
             Self::Halves { words, rows, row_words } => {
                 let vector = col >> row_words.trailing_zeros();
-                let word = &mut words[(vector / 2 * *rows + row) * *row_words + (col & (*row_words - 1))];
+                let word =
+                    &mut words[(vector / 2 * *rows + row) * *row_words + (col & (*row_words - 1))];
                 *word = match vector % 2 {
                     0 => *word & 0xffff_0000 | bf16::bits(value) >> 16,
                     _ => *word & 0xffff | bf16::bits(value),
@@ -57,21 +69,31 @@ impl Operand for Corner<'_> {
         const LINE_WORDS: usize = 16;
         match self.sheet {
             Sheet::Floats { values, cols } => self.of(values, *cols).prefetch(),
-            Sheet::Halves { words, .. } => words.chunks(LINE_WORDS).for_each(|line| gemm::prefetch(line.as_ptr().cast())),
+            Sheet::Halves { words, .. } => {
+                words.chunks(LINE_WORDS).for_each(|line| gemm::prefetch(line.as_ptr().cast()))
+            }
         }
     }
 
     fn multiply_into(self, out: &mut [f32], stride: usize, a: View, accumulate: bool) {
         let (words, rows, row_words) = match self.sheet {
-            Sheet::Floats { values, cols } => return self.of(values, *cols).multiply_into(out, stride, a, accumulate),
+            Sheet::Floats { values, cols } => {
+                return self.of(values, *cols).multiply_into(out, stride, a, accumulate);
+            }
             Sheet::Halves { words, rows, row_words } => (words, *rows, *row_words),
         };
         let ([lines, depth], cols, width) = (a.shape(), self.shape[1], 2 * row_words);
-        assert!(depth == self.shape[0] && depth <= rows && cols <= stride && (lines - 1) * stride + cols <= out.len());
+        assert!(
+            depth == self.shape[0]
+                && depth <= rows
+                && cols <= stride
+                && (lines - 1) * stride + cols <= out.len()
+        );
         let out = Cursor { ptr: out.as_mut_ptr(), stride };
         for (col, panel) in (0..cols).step_by(width).zip(words.chunks_exact(rows * row_words)) {
             let to = Destination { out: out.at(0, col), cols: width.min(cols - col), accumulate };
-            let next = Upcoming { ptr: panel.as_ptr_range().end.cast(), bytes_per_k: 4 * row_words };
+            let next =
+                Upcoming { ptr: panel.as_ptr_range().end.cast(), bytes_per_k: 4 * row_words };
             // SAFETY: the panel has `depth` rows, and the product fits in `out`, which is ours alone.
             unsafe { gemm::multiply_panel(a, Halves(panel.as_ptr()), to, next) }
         }

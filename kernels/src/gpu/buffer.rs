@@ -46,7 +46,12 @@ impl<R: CubeRuntime> Dense<R> {
         Self::wrap(client, device, handle, shape, dtype)
     }
 
-    pub(super) fn upload(device: &R::Device, bytes: &[u8], shape: [usize; 2], dtype: DType) -> Self {
+    pub(super) fn upload(
+        device: &R::Device,
+        bytes: &[u8],
+        shape: [usize; 2],
+        dtype: DType,
+    ) -> Self {
         let client = R::client(device);
         let handle = client.create_from_slice(bytes);
         Self::wrap(client, device, handle, shape, dtype)

@@ -43,7 +43,9 @@ pub(super) struct Chunk<R: CubeRuntime> {
 
 impl<R: CubeRuntime> Chunk<R> {
     pub(super) fn token(&self, column: u32) -> u32 {
-        self.tokens.as_ref().map_or(column, |tokens| tokens[(column as usize).min(tokens.len() - 1)])
+        self.tokens
+            .as_ref()
+            .map_or(column, |tokens| tokens[(column as usize).min(tokens.len() - 1)])
     }
 
     pub(super) fn column(&self, token: u32) -> u32 {

@@ -75,7 +75,8 @@ fn gather_kernel<E: Float, N: Size>(
 
 /// The rows of `table` that `ids` name.
 pub(super) fn gather<R: CubeRuntime>(table: &Dense<R>, ids: &[u32]) -> Dense<R> {
-    let (out, width) = (table.beside([ids.len(), table.cols], table.dtype()), table.width(table.cols));
+    let (out, width) =
+        (table.beside([ids.len(), table.cols], table.dtype()), table.width(table.cols));
     let len = out.len() / width;
     gather_kernel::launch(
         table.client(),

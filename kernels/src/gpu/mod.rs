@@ -27,11 +27,9 @@ use cubecl::config::cache::CacheConfig;
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 
 pub use self::mode::{Mode, Precision};
-#[cfg(all(test, feature = "wgpu"))]
-pub(crate) use self::product::tests::assert_tuned_products_are_right;
 
 /// A GPU back end, without burn's fusion, whose tensors no custom kernel accepts.
-type Gpu<R> = CubeBackend<R, f32, i32, u8>;
+pub type Gpu<R> = CubeBackend<R, f32, i32, u8>;
 
 /// A device that is ready for use.
 #[derive(Clone, Debug)]
@@ -60,7 +58,8 @@ fn cache_folder() -> Option<PathBuf> {
 }
 
 /// Has to come before any other use of CubeCL.
-fn configure() {
+#[doc(hidden)]
+pub fn configure() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
         let mut config = CubeClRuntimeConfig::default();

@@ -44,10 +44,17 @@ pub struct Mode {
 static MODES: RwLock<BTreeMap<TypeId, Mode>> = RwLock::new(BTreeMap::new());
 
 impl Mode {
-    pub(super) fn best<R: Runtime>(client: &ComputeClient<R>, is_software: bool) -> Self {
+    #[doc(hidden)]
+    pub fn best<R: Runtime>(client: &ComputeClient<R>, is_software: bool) -> Self {
         let (half, matmul) = (DType::BF16.into(), &client.features().matmul);
-        let mma =
-            MmaConfig { a_type: half, b_type: half, cd_type: DType::F32.into(), m: 16, n: 8, k: 16 };
+        let mma = MmaConfig {
+            a_type: half,
+            b_type: half,
+            cd_type: DType::F32.into(),
+            m: 16,
+            n: 8,
+            k: 16,
+        };
         let tensor_cores = matmul.mma.contains(&mma) && matmul.ldmatrix.contains(&half);
         // CUDA lists bf16 on every card, but those before Ampere cannot multiply it.
         let has_bf16 = tensor_cores || matmul.cmma.iter().any(|config| config.a_type == half);
@@ -60,7 +67,8 @@ impl Mode {
         *modes.get(&TypeId::of::<R>()).expect("a device is opened before it is used")
     }
 
-    pub(super) fn choose<R: Runtime>(self) {
+    #[doc(hidden)]
+    pub fn choose<R: Runtime>(self) {
         MODES.write().unwrap_or_else(PoisonError::into_inner).insert(TypeId::of::<R>(), self);
     }
 

@@ -108,24 +108,3 @@ fn tuned<R: CubeRuntime>(operands: Operands<R>) {
     let out = operands[2].clone();
     TUNER.execute(&CubeTuneId::new(&out.client, &out.device), &out.client, candidates, operands);
 }
-
-#[cfg(all(test, feature = "wgpu"))]
-pub(super) mod tests {
-    use burn::tensor::Tensor;
-    use burn_wgpu::WgpuRuntime;
-
-    use super::*;
-    use crate::gpu::wgpu::Wgpu;
-
-    /// Changes the mode, so it runs within the one test that uses the device.
-    pub(crate) fn assert_tuned_products_are_right() {
-        let chosen = Mode::of::<WgpuRuntime>();
-        Mode { is_software: false, ..chosen }.choose::<WgpuRuntime>();
-        for side in [5, TUNED_SIDE] {
-            let ones = Dense::new(Tensor::<Wgpu, 2>::ones([side, side], &Default::default()));
-            let sums = crate::read(product(ones.plain(), ones.transposed(), DType::F32).matrix());
-            assert_eq!(sums, vec![side as f32; side * side]);
-        }
-        chosen.choose::<WgpuRuntime>();
-    }
-}

@@ -114,7 +114,11 @@ fn rope_kernel<E: Float, N: Size>(
 }
 
 /// `direction` is 1 going forward, and -1 for the gradient.
-pub(super) fn rope<R: CubeRuntime>(x: &Dense<R>, [cos, sin]: [Dense<R>; 2], direction: f32) -> Dense<R> {
+pub(super) fn rope<R: CubeRuntime>(
+    x: &Dense<R>,
+    [cos, sin]: [Dense<R>; 2],
+    direction: f32,
+) -> Dense<R> {
     let (out, width) = (x.twin(), cos.width(cos.cols));
     let pairs = x.len() / 2 / width;
     rope_kernel::launch(

@@ -193,7 +193,8 @@ fn draw_chunk<R: CubeRuntime>(chunk: &Chunk<R>, draws: &[Draw]) -> Vec<Drawn> {
         if let Some(cut) = cut_of(draw) {
             let (index, logprob, kept) = cut_and_draw(&likely, cut, draw.uniform);
             let kept = Some(kept.iter().map(|&index| tokens[index]).collect());
-            (drawn, uncut) = (Drawn { token: tokens[index], logprob, kept, ranking: None }, likely[index]);
+            (drawn, uncut) =
+                (Drawn { token: tokens[index], logprob, kept, ranking: None }, likely[index]);
         }
         let ranking = draw.ranks.map(|ranks| ranking(&likely, ranks, uncut, |index| tokens[index]));
         Drawn { ranking, ..drawn }

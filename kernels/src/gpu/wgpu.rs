@@ -37,7 +37,8 @@ fn find() -> Option<Card> {
     adapter()?;
     super::configure();
     let device = WgpuDevice::default();
-    let adapter = init_setup::<AutoGraphicsApi>(&device, RuntimeOptions::default()).adapter.get_info();
+    let adapter =
+        init_setup::<AutoGraphicsApi>(&device, RuntimeOptions::default()).adapter.get_info();
     let client = WgpuRuntime::client(&device);
     let mode = Mode::best(&client, adapter.device_type == wgpu::DeviceType::Cpu);
     mode.choose::<WgpuRuntime>();

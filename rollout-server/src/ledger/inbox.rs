@@ -225,7 +225,7 @@ impl Ledger<'_> {
                     outcome,
                     weights_step,
                     scored,
-                    reason: String::new(),
+                    ..Default::default()
                 };
                 encoded = result.encode_to_vec();
                 (&encoded, weights::digest(&encoded))

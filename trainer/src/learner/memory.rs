@@ -10,7 +10,8 @@ impl TrainSettings {
     /// The most bytes that a pass of `micro_batch_tokens` holds, if all of them are scored.
     pub fn pass_bytes(&self, model: &Architecture, rank: usize, element_bytes: usize) -> u64 {
         let (tokens, hidden) = (self.micro_batch_tokens.get() as usize, model.hidden_size);
-        let [queries, keys] = [model.heads.query, model.heads.key_value].map(|n| n * model.heads.dim);
+        let [queries, keys] =
+            [model.heads.query, model.heads.key_value].map(|n| n * model.heads.dim);
         // Two norms' inputs; queries and keys before and after their norms; values; attention's
         // output; the gate's two inputs; and seven low-rank products.
         let layer = 2 * hidden + 3 * (queries + keys) + 2 * model.intermediate_size + 7 * rank;

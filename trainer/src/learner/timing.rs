@@ -20,7 +20,8 @@ impl Trainer {
         lora: &LoraSettings,
         settings: &TrainSettings,
     ) -> Option<Vec<f64>> {
-        let (len, vocab) = (settings.micro_batch_tokens.get() as usize, model.architecture().vocab_size);
+        let (len, vocab) =
+            (settings.micro_batch_tokens.get() as usize, model.architecture().vocab_size);
         let token = |position: usize| (position * 7919 % vocab) as u32;
         let target = |row| Target { token: token(row + 1), temperature: 1.0, allowed: None };
         let runs = vec![Run { rows: len, context: vec![Extent { slot: 0, len }] }];
@@ -38,7 +39,9 @@ impl Trainer {
         let recompute = settings.recompute == Recompute::Always;
         let step = |_| {
             let (start, slopes) = (Instant::now(), [-1.0 / len as f32, 0.0, 0.0]);
-            learner.accumulate(&batch, Derivatives::Logprob, recompute, &mut |rows| vec![slopes; rows.len()]);
+            learner.accumulate(&batch, Derivatives::Logprob, recompute, &mut |rows| {
+                vec![slopes; rows.len()]
+            });
             learner.update(1e-5).map(|_| start.elapsed().as_secs_f64())
         };
         (0..settings.steps).map(step).collect()

@@ -15,10 +15,13 @@ mod generated {
 
 impl Pass {
     pub(super) fn new(kind: pass::Kind, batch: &MicroBatch) -> Self {
-        let extent = |&Extent { slot, len }| pass::Extent { slot: slot as u64, len: len as u64 };
         let run = |run: &Run| pass::Run {
             rows: run.rows as u64,
-            context: run.context.iter().map(extent).collect(),
+            context: run
+                .context
+                .iter()
+                .map(|&Extent { slot, len }| pass::Extent { slot: slot as u64, len: len as u64 })
+                .collect(),
         };
         let mut sets = Vec::<pass::Set>::new();
         let target = |(target, &row): (&Target, &usize)| {

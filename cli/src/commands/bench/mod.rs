@@ -17,8 +17,8 @@ use super::train::whole_loop;
 use crate::args::{self, Workload};
 use crate::devices::{self, Model, Place, Plan};
 use crate::recipe::Recipe;
-use crate::{machine, roles};
 use crate::terminal::Terminal;
+use crate::{machine, roles};
 
 /// What one workload did in its best step.
 struct Measured {
@@ -51,11 +51,15 @@ pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> 
     let folder = tempfile::tempdir()?;
     if let Some(shape) = &args.shape {
         ModelFiles::random(shape, folder.path())?;
-        overrides.push(format!("model.name={}", toml::Value::from(folder.path().to_string_lossy().as_ref())));
+        overrides.push(format!(
+            "model.name={}",
+            toml::Value::from(folder.path().to_string_lossy().as_ref())
+        ));
     }
     overrides.extend(args.overrides.all());
     let recipe = Recipe::load(source, &overrides)?;
-    let (place, files) = (Place::open(recipe.model.device)?, roles::fetch(&recipe.model.name, terminal)?);
+    let (place, files) =
+        (Place::open(recipe.model.device)?, roles::fetch(&recipe.model.name, terminal)?);
     let measured = match args.workload {
         Workload::Decode => return decode::bench(&recipe, &files, &place, terminal).await,
         Workload::Long => long(&recipe, &files, &place)?,
@@ -66,15 +70,29 @@ pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> 
     let Measured { best, tokens, detail, .. } = &measured;
     let flops_share = measured.flops / best / yardstick.flops_per_second;
     let bandwidth_share = measured.bandwidth.map(|rate| rate / yardstick.bytes_per_second);
-    let mut text = format!("{name} on {place}: {best:.2} s a step{detail}, {:.0} tokens/s", tokens / best);
+    let mut text =
+        format!("{name} on {place}: {best:.2} s a step{detail}, {:.0} tokens/s", tokens / best);
     text.extend(peak.map(|bytes| {
-        format!("\npeak memory {:.2} GB, of {:.2} planned", bytes as f64 / 1e9, measured.planned_bytes as f64 / 1e9)
+        format!(
+            "\npeak memory {:.2} GB, of {:.2} planned",
+            bytes as f64 / 1e9,
+            measured.planned_bytes as f64 / 1e9
+        )
     }));
-    text += &format!("\n{:.1}% of {:.0} GFLOP/s ({})", 100.0 * flops_share, yardstick.flops_per_second / 1e9, yardstick.source);
+    text += &format!(
+        "\n{:.1}% of {:.0} GFLOP/s ({})",
+        100.0 * flops_share,
+        yardstick.flops_per_second / 1e9,
+        yardstick.source
+    );
     let training_share = measured.training_rate / yardstick.flops_per_second;
     text += &format!("; while training, {:.1}%", 100.0 * training_share);
     text.extend(bandwidth_share.map(|share| {
-        format!("; while sampling, {:.1}% of {:.0} GB/s", 100.0 * share, yardstick.bytes_per_second / 1e9)
+        format!(
+            "; while sampling, {:.1}% of {:.0} GB/s",
+            100.0 * share,
+            yardstick.bytes_per_second / 1e9
+        )
     }));
     let mut report = json!({
         "workload": name,
@@ -99,7 +117,9 @@ pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> 
         report.extend(fields);
         // So that a peer can build the same shape.
         let config = std::fs::read(folder.path().join("config.json")).ok();
-        report.extend(config.and_then(|json| Some(("config".into(), serde_json::from_slice(&json).ok()?))));
+        report.extend(
+            config.and_then(|json| Some(("config".into(), serde_json::from_slice(&json).ok()?))),
+        );
     }
     terminal.say(text, report);
     Ok(())
@@ -109,16 +129,21 @@ pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> 
 /// as a forward one; attention's costs twice as much. Work that is done again does not count.
 fn long(recipe: &Recipe, files: &ModelFiles, place: &Place) -> Result<Measured> {
     let (model, (tokens, recomputes)) = (&files.architecture, Trainer::timed_pass(&recipe.train));
-    let steps = Model::for_trainer(files, recipe)?.time_updates(recipe).context("a gradient is not finite")?;
+    let steps = Model::for_trainer(files, recipe)?
+        .time_updates(recipe)
+        .context("a gradient is not finite")?;
     let attention = model.layers * model.heads.query * model.heads.dim * tokens;
     let per_token = 4 * model.matrix_parameters().iter().sum::<usize>() + 6 * attention;
-    let (best, flops) = (steps.iter().skip(1).copied().reduce(f64::min).context(NEEDS_STEPS)?, (tokens * per_token) as f64);
+    let (best, flops) = (
+        steps.iter().skip(1).copied().reduce(f64::min).context(NEEDS_STEPS)?,
+        (tokens * per_token) as f64,
+    );
     Ok(Measured {
         best,
         steps,
         tokens: tokens as f64,
         flops,
- training_rate: flops / best,
+        training_rate: flops / best,
         bandwidth: None,
         planned_bytes: Plan::new(place, model, None, Some(recipe)).bytes(),
         detail: String::new(),
@@ -126,7 +151,12 @@ fn long(recipe: &Recipe, files: &ModelFiles, place: &Place) -> Result<Measured> 
     })
 }
 
-async fn steps(recipe: &Recipe, model: &Architecture, place: &Place, terminal: &Terminal) -> Result<Measured> {
+async fn steps(
+    recipe: &Recipe,
+    model: &Architecture,
+    place: &Place,
+    terminal: &Terminal,
+) -> Result<Measured> {
     // The clock runs without a gap from the start of training, so nothing falls between steps.
     let (record, folder) = (Mutex::new((Instant::now(), Vec::new())), tempfile::tempdir()?);
     let events = |event: Event| {
@@ -137,7 +167,9 @@ async fn steps(recipe: &Recipe, model: &Architecture, place: &Place, terminal: &
                 let seconds = std::mem::replace(last, Instant::now()).elapsed().as_secs_f64();
                 tracing::info!("step {step}: {seconds:.2} s");
                 let mut metrics = metrics.clone();
-                metrics.extend(machine::resident_memory().map(|bytes| (RESIDENT.into(), bytes as f64)));
+                metrics.extend(
+                    machine::resident_memory().map(|bytes| (RESIDENT.into(), bytes as f64)),
+                );
                 steps.push((seconds, metrics));
             }
             _ => {}
@@ -152,18 +184,22 @@ async fn steps(recipe: &Recipe, model: &Architecture, place: &Place, terminal: &
 
     let (_, steps) = record.into_inner().unwrap_or_else(PoisonError::into_inner);
     // The first step's sampling starts a moment before the clock does.
-    let (best, metrics) = steps.iter().skip(1).min_by(|a, b| a.0.total_cmp(&b.0)).context(NEEDS_STEPS)?;
+    let (best, metrics) =
+        steps.iter().skip(1).min_by(|a, b| a.0.total_cmp(&b.0)).context(NEEDS_STEPS)?;
     let [sampling, training, publishing] =
         ["wait", "update", "publish"].map(|part| metrics[&format!("time/{part}_seconds")]);
-    let [prompt, completion, trained] = ["prompt", "completion", "trained"].map(|part| metrics[&format!("tokens/{part}")]);
+    let [prompt, completion, trained] =
+        ["prompt", "completion", "trained"].map(|part| metrics[&format!("tokens/{part}")]);
     let worst = |name: &str| steps.iter().map(|(_, metrics)| metrics[name]).reduce(f64::max);
     let [blocks, head] = model.matrix_parameters().map(|count| count as f64);
     let stored = place.weight_bytes(model);
     let adapter = AdapterShape::new(model, &recipe.lora).parameters() as f64;
     // Tokens that are not scored skip most of the last layer; none of it is counted for them.
     let through_layers = |tokens: f64| tokens - (tokens - completion) / model.layers as f64;
-    let sampling_flops = 2.0 * ((blocks + adapter) * through_layers(prompt + completion) + head * completion);
-    let training_flops = (4.0 * blocks + 6.0 * adapter) * through_layers(trained) + 4.0 * head * completion;
+    let sampling_flops =
+        2.0 * ((blocks + adapter) * through_layers(prompt + completion) + head * completion);
+    let training_flops =
+        (4.0 * blocks + 6.0 * adapter) * through_layers(trained) + 4.0 * head * completion;
     let passes = completion / f64::from(recipe.train.batch_size);
     let groups = recipe.registrations().first().map(|environment| environment.options_json.clone());
     Ok(Measured {
@@ -174,7 +210,9 @@ async fn steps(recipe: &Recipe, model: &Architecture, place: &Place, terminal: &
         training_rate: training_flops / training,
         bandwidth: Some(passes * (blocks + head) * stored as f64 / sampling),
         planned_bytes: devices::plans(recipe, model)?.last().map_or(0, Plan::bytes),
-        detail: format!(" (sampling {sampling:.2}, training {training:.2}, publishing {publishing:.2})"),
+        detail: format!(
+            " (sampling {sampling:.2}, training {training:.2}, publishing {publishing:.2})"
+        ),
         fields: json!({
             "flops": sampling_flops + training_flops,
             "sampling_seconds": sampling,

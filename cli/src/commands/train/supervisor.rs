@@ -114,8 +114,8 @@ pub(super) async fn run(
     let folder = storage.claim(recipe).await?;
     let [server_ports, worker_ports] = LocalServices::bind(recipe, args.ports).await?;
     let is_awaited = args.ports.worker_http.is_some() || !recipe.outside.is_empty();
-    let first_http =
-        if is_awaited { worker_ports.http_address.to_string() } else { ANY_PORT.into() };
+    let url = worker_ports.http_url();
+    let first_http = url.split_once("://").filter(|_| is_awaited).map_or(ANY_PORT, |parts| parts.1);
     drop(worker_ports);
 
     let processes = samplers.len() + frozen.len() + ranks.len();
@@ -124,7 +124,7 @@ pub(super) async fn run(
     let on = |device| WorkerSettings { device: Some(device), ..settings };
     let mut workers = Vec::new();
     for (index, &device) in samplers.iter().enumerate() {
-        let http = if index == 0 { &first_http } else { ANY_PORT };
+        let http = if index == 0 { first_http } else { ANY_PORT };
         workers.push((
             format!("worker {index}"),
             device,
@@ -140,7 +140,8 @@ pub(super) async fn run(
         workers.push((format!("the worker of {}", model.pool()), device, command));
     }
 
-    let mut services = LocalServices::without_workers(recipe, server_ports, &folder.queue())?;
+    let mut services =
+        LocalServices::without_workers(recipe, server_ports, &folder.queue()).await?;
     let (stop, done) = (stop_on_signal()?, CancellationToken::new());
     take_feedback(recipe, &mut services, &stop, terminal).await?;
     let sampling = workers.into_iter().map(async |(name, device, command)| {

@@ -27,7 +27,8 @@ fn held_run(allowed: u64) -> Workspace {
     workspace.write("allowed", &allowed.to_string());
     let prompts = ["<script>a()</script>", "<script>b()</script>"];
     workspace.write_rows("train.jsonl", prompts.map(|prompt| json!({"prompt": prompt})));
-    workspace.write_rows("held.jsonl", ["held 1", "held 2"].map(|prompt| json!({"prompt": prompt})));
+    workspace
+        .write_rows("held.jsonl", ["held 1", "held 2"].map(|prompt| json!({"prompt": prompt})));
     let recipe = format!(
         r#"
         model.name = {:?}

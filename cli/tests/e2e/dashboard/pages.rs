@@ -21,11 +21,15 @@ fn finished_runs_stand_side_by_side_and_a_long_one_costs_the_page_no_more() {
     workspace.run("runs/out", &[]).succeeds();
     let rows = workspace.rows("runs/out/metrics.jsonl");
     let evaluated = &rows[0];
-    assert!(evaluated["judge/eval/reward"].is_f64() && evaluated["judge/eval/reward"] == evaluated["eval/reward"]);
+    assert!(
+        evaluated["judge/eval/reward"].is_f64()
+            && evaluated["judge/eval/reward"] == evaluated["eval/reward"]
+    );
 
     // The run's own rows, over and over.
     let trained = rows.iter().filter(|row| row["train/updates"].is_f64());
-    let texts = Vec::from_iter(trained.map(|row| row.to_string().split_once(',').unwrap().1.to_owned()));
+    let texts =
+        Vec::from_iter(trained.map(|row| row.to_string().split_once(',').unwrap().1.to_owned()));
     fs::create_dir(workspace.path("runs/long")).unwrap();
     let mut log = BufWriter::new(File::create(workspace.path("runs/long/metrics.jsonl")).unwrap());
     for (step, rest) in (1..=100_000).zip(texts.iter().cycle()) {
@@ -33,7 +37,10 @@ fn finished_runs_stand_side_by_side_and_a_long_one_costs_the_page_no_more() {
     }
     log.flush().unwrap();
     let recipe = fs::read_to_string(workspace.path("runs/out/recipe.toml")).unwrap();
-    workspace.write("runs/long/recipe.toml", &recipe.replace("learning_rate = 0.001", "learning_rate = 0.5"));
+    workspace.write(
+        "runs/long/recipe.toml",
+        &recipe.replace("learning_rate = 0.001", "learning_rate = 0.5"),
+    );
 
     let mut dashboard = workspace.start(&["dashboard", "--http", ANY_PORT]);
     script(&workspace, "browser.py", &["finished", &dashboard.says("dashboard at ")]).succeeds();

@@ -11,7 +11,8 @@ use crate::harness::*;
 /// Offline, and with all its files in the workspace.
 fn wandb(workspace: &Workspace, args: &[&str]) -> Process {
     let home = workspace.path("home").display().to_string();
-    let folders = ["WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"].map(|name| (name, &*home));
+    let folders =
+        ["WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"].map(|name| (name, &*home));
     let offline = [("WANDB_MODE", "offline"), ("WANDB_ERROR_REPORTING", "false")];
     workspace.start_with(&[&["wandb"], args].concat(), &[&folders[..], &offline].concat())
 }
@@ -49,12 +50,16 @@ fn both_hold_the_metrics_of_a_run_that_was_killed_and_resumed() {
     let [lost, copy] = &copies[..] else { panic!("{} copies", copies.len()) };
     assert_eq!((&lost["tags"], &copy["tags"]), (&json!(["superseded"]), &json!([])));
     assert_eq!(copy["history"], json!(rows));
-    let described = json!([copy["project"], copy["name"], copy["config"]["train"]["steps"], copy["exit"]]);
+    let described =
+        json!([copy["project"], copy["name"], copy["config"]["train"]["steps"], copy["exit"]]);
     assert_eq!(described, json!(["rollcage", "out", 9, 0]));
     assert!(copy["axes"].as_array().unwrap().contains(&json!(["*", "step"])));
 
-    let tables = |name| copy["tables"].as_array().unwrap().iter().filter(move |t| t["name"] == name);
-    let sent = Vec::from_iter(tables("train/rollouts").flat_map(|table| parse::<Vec<Value>>(&table["data"])));
+    let tables =
+        |name| copy["tables"].as_array().unwrap().iter().filter(move |t| t["name"] == name);
+    let sent = Vec::from_iter(
+        tables("train/rollouts").flat_map(|table| parse::<Vec<Value>>(&table["data"])),
+    );
     let samples = workspace.rows("out/samples/train.jsonl");
     let due = samples.iter().filter(|row| [1, 3, 6, 9].contains(&parse(&row["step"])));
     let expected = due.map(|row| {
@@ -71,8 +76,12 @@ fn wandb_names_what_it_lacks() {
     let workspace = Workspace::new();
     wandb(&workspace, &["."]).fails_with(&["there is no run in ."]);
     workspace.write("metrics.jsonl", "{\"step\":1}\n");
-    wandb(&workspace, &[".", "--python", "absent"]).fails_with(&["cannot start absent", "--python"]);
-    workspace.launch(Command::new("python3").args(["-m", "venv", "--without-pip", "bare"])).succeeds();
+    wandb(&workspace, &[".", "--python", "absent"])
+        .fails_with(&["cannot start absent", "--python"]);
+    workspace
+        .launch(Command::new("python3").args(["-m", "venv", "--without-pip", "bare"]))
+        .succeeds();
     std::fs::create_dir(workspace.path("wandb")).unwrap();
-    wandb(&workspace, &[".", "--follow", "--python", "bare/bin/python"]).fails_with(&["pip install wandb"]);
+    wandb(&workspace, &[".", "--follow", "--python", "bare/bin/python"])
+        .fails_with(&["pip install wandb"]);
 }

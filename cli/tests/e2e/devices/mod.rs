@@ -30,8 +30,14 @@ fn the_doctor_passes_with_every_instruction_set_and_precision() {
     let doctor = ["doctor", "--device", "cpu"];
     for simd in parse::<Vec<String>>(&report(&workspace, &doctor)["simd_available"]) {
         for precision in ["f32", "bf16"] {
-            let found = report(&workspace, &[&doctor[..], &["--simd", &simd, "--precision", precision]].concat());
-            assert_eq!([&found["ok"], &found["simd"], &found["kernels"][0]["mode"]], [&json!(true), &json!(simd), &json!(precision)]);
+            let found = report(
+                &workspace,
+                &[&doctor[..], &["--simd", &simd, "--precision", precision]].concat(),
+            );
+            assert_eq!(
+                [&found["ok"], &found["simd"], &found["kernels"][0]["mode"]],
+                [&json!(true), &json!(simd), &json!(precision)]
+            );
         }
     }
 }
@@ -40,7 +46,16 @@ fn the_doctor_passes_with_every_instruction_set_and_precision() {
 fn in_bf16_sampler_and_trainer_still_agree() {
     let workspace = Workspace::new();
     let gaps = |out: &str, variables: &[(&str, &str)]| {
-        let run = ["run", "tiny.toml", "--out", out, "--set", "train.steps=2", "--set", "model.device=cpu"];
+        let run = [
+            "run",
+            "tiny.toml",
+            "--out",
+            out,
+            "--set",
+            "train.steps=2",
+            "--set",
+            "model.device=cpu",
+        ];
         workspace.start_with(&run, variables).succeeds();
         let gaps = workspace.series(out, "train/sampler_gap_max");
         assert!(gaps.len() == 2 && gaps.iter().all(|&gap| gap < 1e-4), "{out}: {gaps:?}");
@@ -48,8 +63,12 @@ fn in_bf16_sampler_and_trainer_still_agree() {
     };
     let exact = gaps("f32", &[]);
     let bf16 = ("ROLLCAGE_PRECISION", "bf16");
-    for rounded in [gaps("best", &[bf16]), gaps("portable", &[bf16, ("ROLLCAGE_SIMD", "portable")])] {
-        assert!(rounded != exact && (rounded / exact - 1.0).abs() < 0.05, "{rounded} against {exact}");
+    for rounded in [gaps("best", &[bf16]), gaps("portable", &[bf16, ("ROLLCAGE_SIMD", "portable")])]
+    {
+        assert!(
+            rounded != exact && (rounded / exact - 1.0).abs() < 0.05,
+            "{rounded} against {exact}"
+        );
     }
 }
 
@@ -59,8 +78,15 @@ fn memory_is_planned_first_and_what_cannot_fit_is_refused_by_its_setting() {
     let workspace = Workspace::new();
     let said = workspace.run("fits", &["train.steps=1"]).succeeds().stderr();
     let plan = said.lines().find(|line| line.contains("memory on ")).unwrap();
-    assert!(["weights", "KV cache 2.15 GB", "activations", "free"].iter().all(|part| plan.contains(part)), "{plan}");
+    assert!(
+        ["weights", "KV cache 2.15 GB", "activations", "free"]
+            .iter()
+            .all(|part| plan.contains(part)),
+        "{plan}"
+    );
     for setting in ["worker.kv_cache_mib", "train.micro_batch_tokens"] {
-        workspace.run(setting, &[&format!("{setting}=4000000000")]).fails_with(&["cannot fit", setting]);
+        workspace
+            .run(setting, &[&format!("{setting}=4000000000")])
+            .fails_with(&["cannot fit", setting]);
     }
 }

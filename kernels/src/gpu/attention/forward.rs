@@ -7,6 +7,7 @@ use super::tile::{MASKED, Pair, Softmax, Tiling, column, dot, load, row, tile};
 
 /// The first query of this cube. Late queries have the most keys, so they start first.
 #[cube]
+#[allow(arithmetic_overflow, reason = "on the host, the two built-ins are placeholders")]
 pub(super) fn first_query(#[comptime] t: Tiling) -> usize {
     (CUBE_COUNT_X - 1 - CUBE_POS_X) as usize * comptime!(t.rows())
 }

@@ -24,7 +24,8 @@ fn reach<R: CubeRuntime>(layout: &Layout, beside: &Dense<R>) -> Dense<R> {
             let keys = &mut reach[span.extent.slot..][..span.extent.len];
             keys.iter_mut().for_each(|reach| *reach = (span.rows.end as u32).max(*reach));
         }
-        let blocks = Vec::from_iter(reach.chunks(BLOCK).filter_map(|keys| keys.iter().max()).copied());
+        let blocks =
+            Vec::from_iter(reach.chunks(BLOCK).filter_map(|keys| keys.iter().max()).copied());
         beside.words(&[reach, blocks].concat())
     })
 }
@@ -49,7 +50,8 @@ pub(in crate::gpu) fn forward<R: CubeRuntime>(
     heads: Heads,
     layout: &Layout,
 ) -> [Dense<R>; 2] {
-    let (t, out, norms) = (Tiling::new(q, heads), q.twin(), q.beside([q.rows, heads.query], DType::F32));
+    let (t, out, norms) =
+        (Tiling::new(q, heads), q.twin(), q.beside([q.rows, heads.query], DType::F32));
     attention_kernel::launch(
         q.client(),
         cubes(q.rows, heads.query, t),

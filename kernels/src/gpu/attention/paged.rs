@@ -8,7 +8,9 @@ use burn::tensor::DType;
 use burn_cubecl::CubeRuntime;
 use cubecl::prelude::*;
 
-use super::tile::{MASKED, Pair, Softmax, Tiling, WARP, WARP_ROWS, column, dot, load, tile, warp_row};
+use super::tile::{
+    MASKED, Pair, Softmax, Tiling, WARP, WARP_ROWS, column, dot, load, tile, warp_row,
+};
 use crate::gpu::Mode;
 use crate::gpu::buffer::{Dense, UNITS, cube, spread};
 use crate::gpu::linear::exactly;
@@ -39,7 +41,13 @@ fn plan(layout: &Layout) -> Vec<u32> {
         at += SPAN * tile.spans.len();
     }
     for span in layout.tiles.iter().flat_map(|tile| &tile.spans) {
-        words.extend([span.rows.start, span.rows.end, span.extent.slot, span.extent.len, span.position]);
+        words.extend([
+            span.rows.start,
+            span.rows.end,
+            span.extent.slot,
+            span.extent.len,
+            span.position,
+        ]);
     }
     words.into_iter().map(|word| word as u32).collect()
 }
@@ -76,7 +84,8 @@ fn paged_kernel<E: Float, N: Size>(
     #[define(E)] _dtype: StorageType,
 ) {
     let (sets, key_heads) = (comptime!(t.group.div_ceil(t.warps)), comptime!(t.key_heads()));
-    let (key_head, first_member) = (CUBE_POS_Y as usize / sets, CUBE_POS_Y as usize % sets * t.warps);
+    let (key_head, first_member) =
+        (CUBE_POS_Y as usize / sets, CUBE_POS_Y as usize % sets * t.warps);
     let (at, split) = (2 * tokens + TILE * CUBE_POS_X as usize, CUBE_POS_Z as usize);
     let (first, end) = (plan[at] as usize, plan[at + 1] as usize);
     let mut queries = tile::<E, N>(comptime!(t.rows()), t);
@@ -155,7 +164,11 @@ impl<R: CubeRuntime> KvCache<R> {
         Self { heads, keys, values }
     }
 
-    pub(in crate::gpu) fn attend(&mut self, [q, k, v]: &[Dense<R>; 3], layout: &Layout) -> Dense<R> {
+    pub(in crate::gpu) fn attend(
+        &mut self,
+        [q, k, v]: &[Dense<R>; 3],
+        layout: &Layout,
+    ) -> Dense<R> {
         let (heads, client) = (self.heads, q.client());
         let plan = layout.on_device("pages", || q.words(&plan(layout)));
         let width = k.width(k.cols);

@@ -55,7 +55,8 @@ impl Tiling {
             tensor_cores,
         });
         let room = q.client().properties().hardware.max_shared_memory_size;
-        let fits = |t: &Self| 2 * (t.rows() + t.step) * t.stride() * width * q.dtype().size() <= room;
+        let fits =
+            |t: &Self| 2 * (t.rows() + t.step) * t.stride() * width * q.dtype().size() <= room;
         tilings.into_iter().find(fits).unwrap_or(tilings[3])
     }
 

@@ -1,9 +1,6 @@
 //! Opening a CUDA device. cudarc and CubeCL panic when a library or a header is missing, so
 //! everything that they will need is looked for first.
 
-#[cfg(test)]
-mod compiles;
-
 use std::path::Path;
 
 pub use burn_cuda::CudaDevice;
@@ -29,7 +26,9 @@ pub fn count() -> Result<u16, Unavailable> {
     }
     let mut version = 0;
     // SAFETY: the library is there, and the pointer is to a live integer.
-    unsafe { cudarc::driver::sys::cuDriverGetVersion(&raw mut version) }.result().map_err(broken)?;
+    unsafe { cudarc::driver::sys::cuDriverGetVersion(&raw mut version) }
+        .result()
+        .map_err(broken)?;
     if version < DRIVER_VERSION {
         let (major, minor) = (version / 1000, version % 1000 / 10);
         return Err(Unavailable(format!(
@@ -53,7 +52,8 @@ pub fn check_compiler() -> Result<(), Unavailable> {
 
 #[expect(unsafe_code, reason = "cudarc has no safe way to look for its libraries")]
 fn check_toolkit(toolkit: Option<&Path>) -> Result<(), Unavailable> {
-    let has = |header: &&str| toolkit.is_some_and(|root| root.join("include").join(header).exists());
+    let has =
+        |header: &&str| toolkit.is_some_and(|root| root.join("include").join(header).exists());
     if let Some(header) = HEADERS.into_iter().find(|header| !has(header)) {
         return Err(Unavailable(format!(
             "CUDA's header {header} is missing; install the CUDA 13 toolkit, and set CUDA_PATH to its folder"
@@ -81,7 +81,8 @@ pub fn open(index: u16) -> Result<Card, Unavailable> {
     super::configure();
     // The primary context, which CubeCL then shares. Dropping this only releases one reference.
     let context = CudaContext::new(index.into()).map_err(broken)?;
-    let (name, (free, _)) = (context.name().map_err(broken)?, context.mem_get_info().map_err(broken)?);
+    let (name, (free, _)) =
+        (context.name().map_err(broken)?, context.mem_get_info().map_err(broken)?);
     let client = CudaRuntime::client(&CudaDevice::new(index.into()));
     let mode = Mode::best(&client, false);
     mode.choose::<CudaRuntime>();

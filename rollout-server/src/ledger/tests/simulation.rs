@@ -102,7 +102,7 @@ impl World {
 
     /// Whether the host heard an answer.
     fn push(&mut self, request: &PushRequest) -> bool {
-        let accepted = self.call(|ledger| ledger.push(request)).map(Result::unwrap);
+        let accepted = self.call(|ledger| ledger.push(request, "")).map(Result::unwrap);
         let id = group_id(request.ticket.as_ref().unwrap());
         let is_group = matches!(request.outcome, Some(push_request::Outcome::Scored(_)));
         if accepted == Some(true) && is_group && !is_flat(&id) {

@@ -5,12 +5,14 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 use cubecl::bytes::Bytes;
 use cubecl::cuda::{CudaCompiler, CudaDevice, CudaRuntime, install};
 use cubecl::device::{DeviceId, DeviceService, ServerUtilitiesHandle};
 use cubecl::future::DynFut;
-use cubecl::ir::{DeviceProperties, HardwareProperties, MemoryDeviceProperties, TargetProperties, features::Plane};
+use cubecl::ir::{
+    DeviceProperties, HardwareProperties, MemoryDeviceProperties, TargetProperties, features::Plane,
+};
 use cubecl::prelude::*;
 use cubecl::profile::{ProfileDuration, TimingMethod};
 use cubecl::server::*;
@@ -26,9 +28,10 @@ use cubecl_runtime::logging::ServerLogger;
 use cubecl_runtime::memory_management::ManagedMemoryHandle;
 use cubecl_runtime::storage::{BytesResource, BytesStorage, ManagedResource};
 use cudarc::nvrtc::{CompileOptions, compile_ptx_with_opts};
-
-use crate::gpu::{Gpu, Mode, Precision};
-use crate::{Cut, Derivatives, Draw, Extent, Heads, Kernels, Layout, Lora, Rotation, Run, Target};
+use rollcage_kernels::gpu::{self, Gpu, Mode, Precision};
+use rollcage_kernels::{
+    Cut, Derivatives, Draw, Extent, Heads, Kernels, Layout, Lora, Rotation, Run, Target,
+};
 
 /// Each kernel's name and source, by its id.
 static SOURCES: Mutex<BTreeMap<String, (String, String)>> = Mutex::new(BTreeMap::new());
@@ -57,12 +60,13 @@ fn properties() -> DeviceProperties {
         max_vector_size: VectorSize::MAX,
     };
     let memory = MemoryDeviceProperties { max_page_size: 20 << 30, alignment: 512 };
-    let mut card = DeviceProperties::new(Default::default(), memory, hardware, TimingMethod::System);
+    let mut card =
+        DeviceProperties::new(Default::default(), memory, hardware, TimingMethod::System);
     let arch = CudaArchitecture { version: 80 };
     cubecl_cpp::register_supported_types(&mut card);
     shared::register_wmma_features(CudaWmmaCompiler::supported_wmma_combinations(&arch), &mut card);
     shared::register_mma_features(CudaWmmaCompiler::supported_mma_combinations(&arch), &mut card);
-    card.features.matmul.ldmatrix.insert(Precision::Bf16.dtype().into());
+    card.features.matmul.ldmatrix.insert(DType::BF16.into());
     card.features.plane.extend([Plane::Ops, Plane::Sync, Plane::NonUniformControlFlow]);
     (card.features.alignment, card.features.memory_reinterpret) = (true, true);
     card
@@ -70,7 +74,12 @@ fn properties() -> DeviceProperties {
 
 impl DeviceService for Transcriber {
     fn init(_: DeviceId) -> Self {
-        Self(Arc::new(ServerUtilities::new(properties(), Arc::default(), (), PitchedMemoryLayoutPolicy::new(512))))
+        Self(Arc::new(ServerUtilities::new(
+            properties(),
+            Arc::default(),
+            (),
+            PitchedMemoryLayoutPolicy::new(512),
+        )))
     }
 
     fn utilities(&self) -> ServerUtilitiesHandle {
@@ -88,20 +97,38 @@ impl ComputeServer for Transcriber {
     type MemoryLayoutPolicy = PitchedMemoryLayoutPolicy;
     type Storage = BytesStorage;
 
-    unsafe fn launch(&mut self, kernel: Self::Kernel, _: CubeCount, _: KernelArguments, mode: ExecutionMode, _: StreamId) {
+    unsafe fn launch(
+        &mut self,
+        kernel: Self::Kernel,
+        _: CubeCount,
+        _: KernelArguments,
+        mode: ExecutionMode,
+        _: StreamId,
+    ) {
         let mut options = CompilationOptions::default();
-        (options.supports_features.fast_math, options.supports_features.grid_constants) = (true, true);
+        (options.supports_features.fast_math, options.supports_features.grid_constants) =
+            (true, true);
         let id = kernel.id().to_string();
         if !SOURCES.lock().unwrap().contains_key(&id) {
             // A panic here is swallowed, so a kernel that fails to translate leaves no source.
-            SOURCES.lock().unwrap().insert(id.clone(), (kernel.name().into(), "#error untranslated".into()));
-            let compiled = kernel.compile(&mut Default::default(), &options, mode, kernel.address_type());
+            SOURCES
+                .lock()
+                .unwrap()
+                .insert(id.clone(), (kernel.name().into(), "#error untranslated".into()));
+            let compiled =
+                kernel.compile(&mut Default::default(), &options, mode, kernel.address_type());
             SOURCES.lock().unwrap().insert(id, (kernel.name().into(), compiled.unwrap().source));
         }
     }
 
-    fn read(&mut self, wanted: Vec<CopyDescriptor>, _: StreamId) -> DynFut<Result<Vec<Bytes>, ServerError>> {
-        let zeros = |copy: &CopyDescriptor| Bytes::from_elems(vec![0u32; copy.shape.iter().product::<usize>() * copy.elem_size / 4]);
+    fn read(
+        &mut self,
+        wanted: Vec<CopyDescriptor>,
+        _: StreamId,
+    ) -> DynFut<Result<Vec<Bytes>, ServerError>> {
+        let zeros = |copy: &CopyDescriptor| {
+            Bytes::from_elems(vec![0u32; copy.shape.iter().product::<usize>() * copy.elem_size / 4])
+        };
         Box::pin(std::future::ready(Ok(wanted.iter().map(zeros).collect())))
     }
 
@@ -126,7 +153,11 @@ impl ComputeServer for Transcriber {
     fn memory_cleanup(&mut self, _: StreamId) {}
     fn allocation_mode(&mut self, _: MemoryAllocationMode, _: StreamId) {}
 
-    fn get_resource(&mut self, _: Binding, _: StreamId) -> Result<ManagedResource<BytesResource>, ServerError> {
+    fn get_resource(
+        &mut self,
+        _: Binding,
+        _: StreamId,
+    ) -> Result<ManagedResource<BytesResource>, ServerError> {
         unreachable!("no kernel asks for a pointer")
     }
 
@@ -138,7 +169,11 @@ impl ComputeServer for Transcriber {
         unreachable!("no product here is large enough to be tuned")
     }
 
-    fn end_profile(&mut self, _: StreamId, _: ProfilingToken) -> Result<ProfileDuration, ProfileError> {
+    fn end_profile(
+        &mut self,
+        _: StreamId,
+        _: ProfilingToken,
+    ) -> Result<ProfileDuration, ProfileError> {
         unreachable!("no profile starts")
     }
 }
@@ -210,8 +245,8 @@ fn launch_the_rest() {
 
 #[test]
 fn every_kernel_compiles_in_bf16_for_ampere_and_hopper() {
-    super::check_compiler().expect("run the tests with scripts/test");
-    crate::gpu::configure();
+    gpu::cuda::check_compiler().expect("run the tests with scripts/test");
+    gpu::configure();
     let client = Dry::client(&Default::default());
     let best = Mode::best(&client, false);
     assert!(best.tensor_cores && best.precision == Precision::Bf16);
@@ -225,23 +260,53 @@ fn every_kernel_compiles_in_bf16_for_ampere_and_hopper() {
 
     let sources = SOURCES.lock().unwrap();
     let ours = [
-        "rms_norm", "rope", "swiglu", "swiglu_backward", "gather", "add", "normalise", "slope", "draw",
-        "likeliest", "attention", "query_gradient", "key_gradient", "append", "paged", "merge",
+        "rms_norm",
+        "rope",
+        "swiglu",
+        "swiglu_backward",
+        "gather",
+        "add",
+        "normalise",
+        "slope",
+        "draw",
+        "likeliest",
+        "attention",
+        "query_gradient",
+        "key_gradient",
+        "append",
+        "paged",
+        "merge",
     ];
     for kernel in ours {
-        assert!(sources.values().any(|(name, _)| name.contains(&format!("::{kernel}_kernel"))), "{kernel}");
+        assert!(
+            sources.values().any(|(name, _)| name.contains(&format!("::{kernel}_kernel"))),
+            "{kernel}"
+        );
     }
-    let include_paths = [install::include_path(), install::cccl_include_path()].map(|path| path.display().to_string());
+    let include_paths = [install::include_path(), install::cccl_include_path()]
+        .map(|path| path.display().to_string());
     let mut on_tensor_cores = 0;
     for (index, (name, source)) in sources.values().enumerate() {
         if let Some(folder) = std::env::var_os("TEST_CUDA_SOURCES") {
-            std::fs::write(std::path::Path::new(&folder).join(format!("{index}.cu")), source).unwrap();
+            std::fs::write(std::path::Path::new(&folder).join(format!("{index}.cu")), source)
+                .unwrap();
         }
         for arch in ["sm_80", "sm_90a"] {
-            let options = CompileOptions { arch: Some(arch), include_paths: include_paths.to_vec(), ..Default::default() };
-            let ptx = compile_ptx_with_opts(source, options).unwrap_or_else(|error| panic!("{name}, {arch}: {error}"));
-            on_tensor_cores += usize::from(ptx.to_src().contains("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"));
+            let options = CompileOptions {
+                arch: Some(arch),
+                include_paths: include_paths.to_vec(),
+                ..Default::default()
+            };
+            let ptx = compile_ptx_with_opts(source, options)
+                .unwrap_or_else(|error| panic!("{name}, {arch}: {error}"));
+            on_tensor_cores += usize::from(
+                ptx.to_src().contains("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"),
+            );
         }
     }
-    assert_eq!(on_tensor_cores, 4 * 2 * 2, "four attention kernels, for two head sizes and two cards");
+    assert_eq!(
+        on_tensor_cores,
+        4 * 2 * 2,
+        "four attention kernels, for two head sizes and two cards"
+    );
 }
