@@ -27,7 +27,8 @@ services:
     <<: *hardened
     image: docker.io/library/redis:7.2
     user: redis
-    command: [redis-server, --dir, /data, --appendonly, "yes", --appendfsync, always, --maxmemory-policy, noeviction]
+    command: [redis-server, --dir, /data, --appendonly, "yes", --appendfsync, always, --maxmemory-policy, noeviction,
+              --protected-mode, "no"]
     volumes: [redis:/data]
     # Only the rollout server is on it.
     networks: [queue]

@@ -28,6 +28,8 @@ use crate::terminal::Terminal;
 
 pub fn rollcage() -> ExitCode {
     machine::keep_freed_memory();
+    #[cfg(feature = "wgpu")]
+    machine::quieten_mesa();
     let matches = Args::command().get_matches();
     let Args { command, output, threads, simd, precision } =
         Args::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());

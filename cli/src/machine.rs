@@ -1,4 +1,4 @@
-//! Memory: the allocator, and what the operating system says about it.
+//! This process on this machine: its allocator, its drivers, and what the system says of memory.
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -9,6 +9,19 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 pub(crate) fn keep_freed_memory() {
     // SAFETY: this only stores a number, and no other thread exists yet.
     unsafe { libmimalloc_sys::mi_option_set(libmimalloc_sys::mi_option_purge_delay, -1) }
+}
+
+/// With no desktop session, Mesa's layer for choosing a GPU prints errors that are none.
+#[cfg(feature = "wgpu")]
+#[expect(unsafe_code, reason = "the layer is switched off by a variable alone")]
+pub(crate) fn quieten_mesa() {
+    if ["XDG_RUNTIME_DIR", "MESA_VK_DEVICE_SELECT", "DRI_PRIME"]
+        .iter()
+        .all(|name| std::env::var_os(name).is_none())
+    {
+        // SAFETY: no other thread exists yet.
+        unsafe { std::env::set_var("NODEVICE_SELECT", "1") }
+    }
 }
 
 /// Known on Linux only.

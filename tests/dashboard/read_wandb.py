@@ -47,7 +47,8 @@ def describe(log: Path) -> dict[str, Any]:
                         {"name": name} | json.loads((log.parent / "files" / value).read_text())
                     )
                 elif not inner and not name.startswith("_"):
-                    row[name] = value
+                    # The client writes 1.0 as 1.
+                    row[name] = value if name == "step" else float(value)
             run["history"].append(row)
     return run
 

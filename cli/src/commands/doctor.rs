@@ -19,20 +19,19 @@ use crate::terminal::Terminal;
 use crate::{args, machine};
 
 /// A few steps in which a model with random weights learns to write even token ids.
-const LESSON: [&str; 10] = [
-    "train.steps=12",
-    "train.batch_size=32",
-    "train.micro_batch_tokens=64",
-    "optimizer.learning_rate=0.02",
+const LESSON: [&str; 9] = [
+    "train.steps=20",
+    "train.batch_size=256",
+    "optimizer.learning_rate=0.01",
     "worker.kv_cache_mib=16",
     "envs.synthetic.learnable=true",
-    "envs.synthetic.group_size=16",
-    "envs.synthetic.prompt_words=40",
-    "envs.synthetic.train_max_tokens=3",
+    "envs.synthetic.group_size=128",
+    "envs.synthetic.prompt_words=36",
+    "envs.synthetic.train_max_tokens=2",
     "train.recompute=always",
 ];
-/// Chance is 0.5.
-const LEARNED: f64 = 0.85;
+/// Chance is 0.5, give or take 0.02. So small a model levels off between 0.8 and 0.95.
+const LEARNED: f64 = 0.75;
 
 #[derive(Serialize)]
 struct Lesson {
@@ -58,16 +57,10 @@ impl Lesson {
                 steps.lock().unwrap_or_else(PoisonError::into_inner).push(row);
             }
         };
-        // Once it has learned, every group is flat, which ends a run early.
-        let ended =
-            whole_loop(&recipe, out.path(), false, Default::default(), terminal, &events).await;
-        let mut steps = steps.into_inner().unwrap_or_else(PoisonError::into_inner);
-        steps.retain(|[reward, _]| reward.is_finite());
+        whole_loop(&recipe, out.path(), false, Default::default(), terminal, &events).await?;
+        let steps = steps.into_inner().unwrap_or_else(PoisonError::into_inner);
         let rewards =
             [steps.first(), steps.last()].map(|step| step.map_or(f64::NAN, |step| step[0]));
-        if rewards[1] < LEARNED || steps.is_empty() {
-            ended?;
-        }
         Ok(Self {
             first_reward: rewards[0],
             last_reward: rewards[1],

@@ -80,9 +80,7 @@ impl Plan {
             parts.push(Part { name: "activations", bytes: bytes.unwrap_or(0), buffer: 0, fix });
             passing += bytes.unwrap_or(0);
         }
-        if let Some(page) =
-            place.max_buffer_bytes.filter(|_| matches!(place.device, Device::Cuda(_)))
-        {
+        if let Some(page) = place.max_buffer_bytes {
             // CubeCL's pools grow by pages of a fixed share of the card.
             parts.push(Part {
                 name: "allocator",

@@ -66,7 +66,7 @@ impl<R: CubeRuntime> Kernels for Gpu<R> {
         weight: &Weight<R>,
         lora: Option<(&Lora<Self>, Matrix<Self>, Matrix<Self>)>,
     ) -> LinearGrads<Self> {
-        let lora = lora.map(|(lora, x, reduced)| (lora, Dense::new(x), Dense::new(reduced)));
+        let lora = lora.map(|(lora, x, reduced)| (lora, [x, reduced].map(Dense::new)));
         linear::backward(&Dense::new(grad), weight, lora)
     }
 

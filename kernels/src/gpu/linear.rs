@@ -145,13 +145,16 @@ pub(super) fn forward<R: CubeRuntime>(
     (out, reduced)
 }
 
+/// An update, with the forward pass's input and its reduced input.
+type Saved<'a, R> = (&'a Lora<Gpu<R>>, [Dense<R>; 2]);
+
 pub(super) fn backward<R: CubeRuntime>(
     grad: &Dense<R>,
     weight: &Weight<R>,
-    lora: Option<(&Lora<Gpu<R>>, Dense<R>, Dense<R>)>,
+    lora: Option<Saved<R>>,
 ) -> LinearGrads<Gpu<R>> {
     let input = product(grad.plain(), weight.matrix.plain(), grad.dtype());
-    let lora = lora.map(|(Lora { a, b, scale }, x, reduced)| {
+    let lora = lora.map(|(Lora { a, b, scale }, [x, reduced])| {
         let [a, b] = [a, b].map(|factor| Dense::new(factor.clone()).transposed());
         let by_reduced = product(grad.plain(), b, grad.dtype());
         add(&input, &product(by_reduced.plain(), a, grad.dtype()), *scale);

@@ -6,11 +6,13 @@ use burn_cubecl::{CubeRuntime, CubeTuneId};
 use cubecl::tune::{CloneInputGenerator, LocalTuner, Tunable, TunableSet, local_tuner};
 use cubek_matmul::components::tile::TileMatmulKind::Mma;
 use cubek_matmul::definition::{MatmulElems, MatmulGlobalElems};
-use cubek_matmul::launch::{Strategy, launch_ref};
+use cubek_matmul::launch::launch_tiling::{launch_ref, launch_ref_tma};
+use cubek_matmul::launch::{Strategy, launch_naive};
 use cubek_matmul::routines::BlueprintStrategy::Inferred;
 use cubek_matmul::routines::double_buffering::DoubleBufferingArgs;
 use cubek_matmul::routines::ordered_double_buffering::OrderedSelectionArgs;
 use cubek_matmul::routines::simple::SimpleArgs;
+use cubek_matmul::routines::specialized::SpecializedStrategy;
 use cubek_std::InputBinding;
 
 use super::Mode;
@@ -52,13 +54,30 @@ pub(super) fn product<R: CubeRuntime>(
     out
 }
 
+/// The library's own dispatch would compile all its strategies into the program.
 fn launch<R: CubeRuntime>(strategy: &Strategy, operands: &Operands<R>) -> Result<(), String> {
     let [lhs, rhs, out] = operands.each_ref().map(|operand| operand.dtype.into());
     let [left, right, result] = operands.clone().map(CubeTensor::binding);
     let (left, right) = (InputBinding::new(left, lhs), InputBinding::new(right, rhs));
     let mut types = MatmulElems::from_globals(&MatmulGlobalElems { lhs, rhs, out });
-    launch_ref(strategy, &operands[2].client, left, right, result, &mut types)
-        .map_err(|error| format!("{error:?}"))
+    let client = &operands[2].client;
+    macro_rules! by {
+        ($launcher:ident, $blueprint:ident) => {
+            $launcher(client, left, right, result, $blueprint, &mut types)
+        };
+    }
+    match strategy {
+        Strategy::SimpleCyclicCmma(blueprint) | Strategy::SimpleCyclicMma(blueprint) => {
+            by!(launch_ref, blueprint)
+        }
+        Strategy::OrderedDoubleMma(blueprint) => by!(launch_ref, blueprint),
+        Strategy::DoubleCyclicMma(blueprint) => by!(launch_ref, blueprint),
+        Strategy::SimpleUnit(blueprint) => by!(launch_ref, blueprint),
+        Strategy::SimpleTmaMma(blueprint) => by!(launch_ref_tma, blueprint),
+        Strategy::SpecializedTmaMma(blueprint) => by!(launch_ref_tma, blueprint),
+        _ => launch_naive::launch_ref(client, left, right, result, &types),
+    }
+    .map_err(|error| format!("{error:?}"))
 }
 
 /// The first kernel that takes these shapes on this device.
@@ -95,7 +114,7 @@ fn tuned<R: CubeRuntime>(operands: Operands<R>) {
             Strategy::OrderedDoubleMma(Inferred(ordered)),
             Strategy::DoubleCyclicMma(Inferred(double)),
             Strategy::SimpleTmaMma(Inferred(simple())),
-            Strategy::SpecializedTmaMma(Inferred(().into())),
+            Strategy::SpecializedTmaMma(Inferred(SpecializedStrategy { tile_matmul: Mma })),
         ];
         let set = TunableSet::<String, Operands<R>, ()>::new(bucket::<R>, CloneInputGenerator);
         strategies.into_iter().fold(set, |set, strategy| {

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use rollcage_envs::{EnvironmentOptions, Inspection};
 use rollcage_model::{AdapterShape, Message, ModelFiles, Tokenizer};
+use rollcage_proto::storage::Location;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -12,13 +13,19 @@ use super::fetch_without_weights;
 use crate::devices::memory_plan;
 use crate::recipe::Recipe;
 use crate::roles::WorkerParts;
+use crate::run_folder::RunFolder;
 use crate::terminal::{Terminal, harmless};
 
 /// Of the first prompt, which is shown.
 const SHOWN_CHARACTERS: usize = 600;
 const TRIAL_REPLY: &str = "This is a reply.";
 
-pub(crate) async fn dry_run(recipe: &Recipe, out: &Path, terminal: &Terminal) -> Result<()> {
+pub(crate) async fn dry_run(
+    recipe: &Recipe,
+    out: &Path,
+    checkpoints: &Location,
+    terminal: &Terminal,
+) -> Result<()> {
     let passed = |check: &str, detail: &str| {
         let lines = harmless(detail.trim_end()).replace('\n', &format!("\n{:10}", ""));
         terminal.say(format!("{check:<10}{lines}"), json!({"check": check, "detail": detail}));
@@ -53,6 +60,7 @@ pub(crate) async fn dry_run(recipe: &Recipe, out: &Path, terminal: &Terminal) ->
         }
     }
     passed("memory", &memory_plan(recipe, &files)?);
+    RunFolder::check(out, checkpoints, recipe).await?;
     passed("folder", &out.display().to_string());
     terminal.say("\nReady. Leave out --dry-run to train.", json!({"ready": true}));
     Ok(())

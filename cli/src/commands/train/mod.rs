@@ -76,7 +76,7 @@ pub(crate) async fn run(args: args::WholeLoop, terminal: &Terminal) -> Result<Ex
         "the recipe has no environment; add a section such as [envs.pairwise_judgement]"
     );
     if args.dry_run {
-        super::tools::dry_run(&recipe, &storage.out, terminal).await?;
+        super::tools::dry_run(&recipe, &storage.out, &storage.checkpoints, terminal).await?;
         return Ok(ExitCode::SUCCESS);
     }
     if args.worker_devices.is_some() || args.ranks.trainer_devices.is_some() {

@@ -31,7 +31,7 @@ fn the_gpu_check_passes_on_vulkan() {
     let doctor = read_json(workspace.path("gpu-check/doctor.json"));
     assert_eq!(doctor["device"], "wgpu");
     assert_eq!(doctor["kernels"].as_array().unwrap().len(), 16, "eight operations in two modes");
-    assert!(doctor["loop"]["last_reward"].as_f64() >= Some(0.85));
+    assert!(doctor["loop"]["last_reward"].as_f64() >= Some(0.75));
 }
 
 #[test]

@@ -13,7 +13,7 @@ fn the_columns_choose_the_environment_and_its_recipe_is_ready() {
     let turns = json!([{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]);
     for (kind, row) in [
         ("pairwise_judgement", json!({"prompt": "q", "chosen": "a", "rejected": "b"})),
-        ("code", json!({"prompt": "q", "tests": "assert f() == 1"})),
+        ("code", json!({"prompt": "q", "test": "assert f() == 1"})),
         ("math", json!({"question": "q", "answer": 4})),
         ("sft", json!({"messages": turns})),
         ("command", json!({"prompt": "q", "topic": "t"})),

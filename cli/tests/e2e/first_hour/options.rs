@@ -146,7 +146,8 @@ fn a_validator_accepts_real_recipes_and_refuses_the_mistakes_that_rollcage_refus
     validator.args(["recipe.toml", "run/recipe.toml", "outside.toml"]).args(shipped_recipes());
     let mut validator = workspace.launch(validator.args(&wrong));
     validator.exit();
-    let report: Value = serde_json::from_str(&validator.stdout()).expect(&validator.stderr());
+    let report: Value = serde_json::from_str(&validator.stdout())
+        .unwrap_or_else(|_| panic!("{}", validator.stderr()));
     let errors = report["errors"].as_array().unwrap().iter();
     let mut refused = Vec::from_iter(errors.map(|error| error["filename"].as_str().unwrap()));
     refused.dedup();

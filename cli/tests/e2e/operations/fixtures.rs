@@ -57,7 +57,7 @@ pub(super) fn metric(port: &Http, name: &str) -> f64 {
 /// It has one bucket, `runs`.
 pub(super) struct Minio {
     endpoint: String,
-    pub(super) process: Process,
+    _process: Process,
 }
 
 impl Minio {
@@ -81,7 +81,7 @@ impl Minio {
         ]);
         let mut process = workspace.launch(&mut minio);
         process.says("API: ");
-        Self { endpoint: endpoint.into(), process }
+        Self { endpoint: endpoint.into(), _process: process }
     }
 
     pub(super) fn variables(&self) -> [(&str, &str); 4] {

@@ -95,8 +95,8 @@ fn one_trace_follows_each_group_to_its_step_and_every_role_has_metrics() {
     for batch in &workspace.rows("run/batches.jsonl")[..5] {
         let step = find(&|span| {
             span["name"] == "step"
-                && span["attributes"]["step"].to_string().trim_matches('"')
-                    == batch["step"].to_string()
+                && span["attributes"]["step"].to_string().trim_matches('"').parse().ok()
+                    == batch["step"].as_u64()
         });
         for (environment, numbers) in batch["groups"].as_object().unwrap() {
             for number in numbers.as_array().unwrap() {

@@ -40,7 +40,7 @@ fn assert_ends(rank: &mut Process, code: Option<i32>, said: &str) {
 
 #[test]
 fn a_rank_that_dies_or_freezes_ends_the_others_and_any_launcher_resumes_the_run() {
-    let workspace = Workspace::new();
+    let workspace = two_judges();
     workspace.run("single", &[STEPS]).succeeds();
     let (server, _services) = services(&workspace, "queue");
 

@@ -17,6 +17,18 @@ use crate::harness::*;
 /// Ranks add up the same terms as one process does, in another order.
 const TOLERANCE: f32 = 1e-5;
 
+/// Two judges with prompts of very different lengths. Rounding changes about one draw in 6,000 from
+/// the whole vocabulary, and runs then part ways; between two verdicts it practically never does.
+fn two_judges() -> Workspace {
+    let workspace = Workspace::new();
+    let recipe = fs::read_to_string(workspace.path("tiny.toml")).unwrap();
+    let (start, judge) =
+        recipe.split_once("[envs.synthetic]").unwrap().0.split_once("[envs.judge]").unwrap();
+    let wordy = judge.replace("Pick.", &"Pick one. ".repeat(30));
+    workspace.write("tiny.toml", &format!("{start}[envs.judge]{judge}[envs.wordy]{wordy}"));
+    workspace
+}
+
 fn with_sets<'a>(args: &[&'a str], sets: &[&'a str]) -> Vec<&'a str> {
     args.iter().copied().chain(sets.iter().flat_map(|&set| ["--set", set])).collect()
 }

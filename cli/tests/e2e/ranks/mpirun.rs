@@ -19,7 +19,7 @@ fn mpirun(workspace: &Workspace, ranks: u32, server: &str, out: &str, sets: &[&s
 fn two_and_three_ranks_give_the_weights_of_one_with_uneven_groups_and_an_idle_rank() {
     // A step has four groups of two very different lengths, or only two.
     for (batch_size, rank_counts) in [(16, &[2, 3][..]), (8, &[3])] {
-        let (workspace, batch) = (Workspace::new(), format!("train.batch_size={batch_size}"));
+        let (workspace, batch) = (two_judges(), format!("train.batch_size={batch_size}"));
         let sets = ["train.steps=5", &batch];
         workspace.run("single", &sets).succeeds();
         assert_eq!(workspace.series("single", "train/updates"), [1.0, 2.0, 3.0, 4.0, 5.0]);
@@ -42,7 +42,7 @@ fn two_and_three_ranks_give_the_weights_of_one_with_uneven_groups_and_an_idle_ra
 
 #[test]
 fn killed_ranks_end_the_job_and_another_number_of_them_goes_on_with_every_group_once() {
-    let (workspace, sets) = (Workspace::new(), ["train.steps=20"]);
+    let (workspace, sets) = (two_judges(), ["train.steps=20"]);
     workspace.run("single", &sets).succeeds();
     let (server, _services) = services(&workspace, "queue");
     // Each time a step or two past a checkpoint.

@@ -21,6 +21,7 @@ fn phases_of_sft_and_of_grpo_and_ppo_against_a_reference() {
     workspace.write_rows("chats.jsonl", (1..9).map(chat));
     let sets = [
         "train={steps = 2, batch_size = 16, max_staleness = 0, micro_batch_tokens = 64, compute_post_kl = true}",
+        "envs.synthetic.train_max_tokens=3",
         "envs.examples={type = 'sft', train_dataset = 'chats.jsonl'}",
         "phases.warm-up={envs = ['examples'], train = {batch_size = 4}}",
         "phases.grpo={envs = ['judge', 'synthetic'], grpo = {beta = 0.1, entropy_coef = 0.01}, train = {substeps = 2}}",
@@ -72,6 +73,11 @@ fn a_round_of_refinement() {
     workspace.run("single", &[]).succeeds();
     on_ranks(&workspace, &[]);
     let round = &table(&workspace, "ranks")[1];
-    assert!(round["pairs_trained"] == 3 && round["decision"] == "keep", "{round}");
+    assert!(
+        round["pairs_curated"] == 3
+            && round["pairs_trained"].as_u64() >= Some(3)
+            && round["decision"] == "keep",
+        "{round}"
+    );
     assert_trained_alike(&workspace, "ranks");
 }

@@ -20,7 +20,7 @@ fn run(workspace: &Workspace, sets: &[&str], more: &[&str]) -> Process {
 
 #[test]
 fn what_dies_is_started_again_and_nothing_outlives_the_run_however_it_ends() {
-    let (workspace, sets) = (Workspace::new(), ["train.steps=24"]);
+    let (workspace, sets) = (two_judges(), ["train.steps=24"]);
     workspace.run("single", &sets).succeeds();
 
     let mut first = run(&workspace, &sets, &[]);
