@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use bytes::Bytes;
 use rollcage_proto::storage::{Failure, Storage, StorageError};
 use rollcage_proto::v1::Version;
-use rollcage_proto::weights::is_digest;
+use rollcage_proto::weights::{digest, is_digest};
 use tokio::sync::OnceCell;
 
 use crate::Error;
@@ -67,8 +67,14 @@ impl WeightStore {
     pub(crate) async fn get(&self, version: &Version) -> Result<Bytes, Error> {
         let name = name_of(version)?;
         let cell = self.cached(&name);
-        let bytes = cell.get_or_try_init(|| self.storage.get(&name)).await;
-        bytes.cloned().map_err(|error| failure(version, error))
+        // A damaged file is sent for the worker to refuse, but not kept: it may be mended.
+        let read = || async {
+            match self.storage.get(&name).await {
+                Ok(bytes) if digest(&bytes) == version.digest => Ok(bytes),
+                unfit => Err(unfit.map_err(|error| failure(version, error))),
+            }
+        };
+        cell.get_or_try_init(read).await.cloned().or_else(|unfit| unfit)
     }
 
     /// Fails unless the version is stored.

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::process::{ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{CommandFactory, ValueEnum};
 use futures::future::join_all;
 use rollcage_inference_worker::WorkerSettings;
@@ -187,6 +187,7 @@ async fn keep_trainer(
         let placement = Placement::local(Some(children::free_port()?));
         match run_ranks(|| commands.rank(devices), devices, &placement, stop).await? {
             RANK_LOST => restarts.allow("the trainer has lost a rank")?,
+            FAILED => bail!("the trainer cannot go on; its own error is above"),
             status => return Ok(status),
         }
     }

@@ -21,6 +21,7 @@ fn phases_of_sft_and_of_grpo_and_ppo_against_a_reference() {
     workspace.write_rows("chats.jsonl", (1..9).map(chat));
     let sets = [
         "train={steps = 2, batch_size = 16, max_staleness = 0, micro_batch_tokens = 64, compute_post_kl = true}",
+        "optimizer.learning_rate=3e-4",
         "envs.synthetic.train_max_tokens=3",
         "envs.examples={type = 'sft', train_dataset = 'chats.jsonl'}",
         "phases.warm-up={envs = ['examples'], train = {batch_size = 4}}",

@@ -62,7 +62,8 @@ fn a_process_that_keeps_dying_or_says_what_is_wrong_ends_the_run() {
     assert!(!has_left_a_child(&dying.fails_with(&["worker 1 has ended", "after 5 restarts"])));
 
     let refused = run(&workspace, &[], &["--collective", "nccl", "--set", "model.device=cpu"]);
-    let refused = refused.fails_with(&["NCCL needs a CUDA device"]);
+    let refused = refused.fails_with(&["the trainer cannot go on"]);
+    assert!(refused.stderr().contains("error: NCCL needs a CUDA device"));
     assert!(children(&refused).len() == 4 && !has_left_a_child(&refused));
 }
 
