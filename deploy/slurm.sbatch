@@ -57,8 +57,9 @@ is_late=
 # shellcheck disable=SC2329
 checkpoint() {
   is_late=1
+  # scancel can report an error for a step that it has ended.
   squeue --steps --noheader --jobs="$SLURM_JOB_ID" --format='%j %i' |
-    awk '$1 == "trainer" { print $2 }' | xargs -r scancel --signal=TERM
+    awk '$1 == "trainer" { print $2 }' | xargs -r scancel --signal=TERM || true
 }
 trap checkpoint USR1
 

@@ -45,6 +45,8 @@ def slurm(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     (tmp_path / "hosts").write_text("".join(f"{address} {name}\n" for name, address in names.items()))
     run("mount", "--bind", tmp_path / "hosts", "/etc/hosts")
     (tmp_path / "slurm.conf").write_text(CONFIGURATION.format(host=host, address=NODE, folder=tmp_path))
+    # The one plugin that does nothing until it is used, which it is not.
+    (tmp_path / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
     monkeypatch.setenv("PATH", str(BINARIES), prepend=":")
     monkeypatch.chdir(tmp_path)
@@ -61,6 +63,12 @@ def slurm(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
 def steps() -> list[int]:
     path = Path("out/run/batches.jsonl")
     return [json.loads(line)["step"] for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def living_programs() -> list[str]:
+    """Nothing here reaps orphans."""
+    rows = [line.split() for line in run("ps", "-e", "-o", "stat=,comm=").splitlines()]
+    return [row[1] for row in rows if not row[0].startswith("Z")]
 
 
 def state(job: str) -> str:
@@ -86,4 +94,4 @@ def test_a_job_checkpoints_at_its_time_limit_and_resumes() -> None:
     assert state(job) == "COMPLETED", Path(f"slurm-{job}.out").read_text()
     assert steps() == list(range(1, last + 1))
     assert Path("out/run/batches.jsonl").read_text().startswith(before)
-    wait_until("every role to end", lambda: "rollcage" not in run("ps", "-e", "-o", "comm").split())
+    wait_until("every role to end", lambda: "rollcage" not in living_programs())
