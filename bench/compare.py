@@ -155,7 +155,7 @@ PARTS: dict[str, Callable[[Comparison], None]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
     parser.add_argument("rollcage", help=argparse.SUPPRESS)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: the first three)")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: the first two)")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--precision", choices=["f32", "bf16"], default="f32", help="for both sides")
     parser.add_argument("--repeats", type=int, default=2, help="measured steps, after one to warm up")
@@ -166,7 +166,7 @@ def main() -> None:
     if given.no_avx512:
         os.environ.update(WITHOUT_AVX512)
     comparison = Comparison(given.rollcage, given.model, given.precision, max(given.repeats, 1))
-    for part in given.parts or list(PARTS)[:3]:
+    for part in given.parts or list(PARTS)[:2]:
         PARTS[part](comparison)
         sys.stdout.flush()
 

@@ -59,6 +59,9 @@ def measure(path: Path, flash: str, prompt: str, new: str) -> dict[str, float]:
     rows = [json.loads(line) for line in (done.stdout + done.stderr).splitlines() if line.startswith('{"')]
     if len(rows) != 3:
         sys.exit(f"{PROGRAM} failed:\n{done.stderr[-2000:]}")
+    # Some packaged builds, such as conda-forge's, use no wide vectors, which would flatter Rollcage.
+    if not any(f"{name} = 1" in done.stderr for name in ("AVX2", "NEON")):
+        sys.exit(f"this {PROGRAM} reports neither AVX2 nor NEON; build llama.cpp from its source")
     rates = {f"sampling_{row['pl']}": row["speed_tg"] for row in rows}
     return {"prefill": max(row["speed_pp"] for row in rows), **rates}
 
@@ -66,7 +69,7 @@ def measure(path: Path, flash: str, prompt: str, new: str) -> dict[str, float]:
 def main() -> None:
     name, prompt, new, repeats = sys.argv[1:]
     if not shutil.which(PROGRAM):
-        sys.exit(f"{PROGRAM} is needed; install llama.cpp, or micromamba to have it installed")
+        sys.exit(f"{PROGRAM} is needed; build llama.cpp from its source for this machine")
     model = AutoModelForCausalLM.from_pretrained(name)
     with tempfile.TemporaryDirectory() as folder:
         for kind in ("f16", "bf16"):
