@@ -1,6 +1,6 @@
 //! One real server on Redis, with hundreds of workers and hosts that compute nothing.
-//! `TEST_SCALE_ROLES`, `TEST_SCALE_ADAPTER_MIB` and `TEST_SCALE_STEPS` change its size, and it prints
-//! the figures of docs/sizing.md.
+//! `TEST_SCALE_ROLES`, `TEST_SCALE_HOSTS`, `TEST_SCALE_ADAPTER_MIB` and `TEST_SCALE_STEPS` change its
+//! size, and it prints the figures of docs/sizing.md.
 
 use std::time::{Duration, Instant};
 
@@ -178,6 +178,7 @@ impl Trainer {
 #[tokio::test(flavor = "multi_thread")]
 async fn an_adapter_reaches_hundreds_of_workers_and_the_servers_memory_stays_bounded() {
     let (roles, steps) = (setting("TEST_SCALE_ROLES", 256), setting("TEST_SCALE_STEPS", 2));
+    let hosts = setting("TEST_SCALE_HOSTS", roles);
     let adapter_mib = setting("TEST_SCALE_ADAPTER_MIB", 6);
     let workspace = Workspace::new();
     let redis = Redis::start(&workspace, &[]);
@@ -206,7 +207,9 @@ async fn an_adapter_reaches_hundreds_of_workers_and_the_servers_memory_stays_bou
         // One connection for the two keeps the test within the usual limit of 1,024 open files.
         let own = Server::new(&address).unwrap();
         simulated.spawn(worker(own.clone(), number, size, loads.clone()));
-        simulated.spawn(host(own, number));
+        if number < hosts {
+            simulated.spawn(host(own, number));
+        }
     }
     let training = async {
         loop {
@@ -215,13 +218,15 @@ async fn an_adapter_reaches_hundreds_of_workers_and_the_servers_memory_stays_bou
                 .unwrap()
                 .environments;
             if all.iter().filter(|environment| environment.profile.is_some()).count() as u64
-                == roles
+                == hosts
             {
                 break;
             }
             sleep(HEARTBEAT).await;
         }
-        meter.report(&format!("{roles} workers and hosts, idle"), sleep(3 * HEARTBEAT)).await;
+        meter
+            .report(&format!("{roles} workers and {hosts} hosts, idle"), sleep(3 * HEARTBEAT))
+            .await;
         for step in 0..=steps {
             if step > 0 {
                 trainer.commit(trainer.committed.clone(), step).await;
@@ -241,7 +246,7 @@ async fn an_adapter_reaches_hundreds_of_workers_and_the_servers_memory_stays_bou
     }
     for (name, expected) in [
         ("rollcage_workers", roles),
-        ("rollcage_hosts", roles),
+        ("rollcage_hosts", hosts),
         ("rollcage_groups_trained_total", roles * steps),
         ("rollcage_weights_sent_bytes_total", roles * (steps + 1) * size as u64),
     ] {
