@@ -3,8 +3,8 @@
 usage: python sandbox.py ENVCTL [HUMANEVAL_JSONL]
 
 Without a file it uses generated tasks with no imports, which is the hardest case for the ratio. The bare side
-is the interpreter itself, not a version manager's shim, and skips the start-up hooks of installed packages
-(`-S`), as the checker does. Linux only.
+is the interpreter itself, not a version manager's shim. Installed packages can slow its start, which would
+flatter the ratio, so it is also timed without them (`-S`). Linux only.
 """
 
 import json
@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-ROUNDS = 5
+ROUNDS = 3
 GENERATED = 200
 
 
@@ -42,12 +42,12 @@ def compare(name: str, envctl: str, cases: list[tuple[dict[str, Any], str, str]]
         for number, (_, _, program) in enumerate(cases):
             (folder / f"{number}.py").write_text(program)
 
-        def bare() -> float:
+        def bare(*flags: str) -> float:
             os.sched_setaffinity(0, {min(cores)})
             start = time.perf_counter()
             for number in range(len(cases)):
                 program = folder / f"{number}.py"
-                subprocess.run([python, "-S", program], input=b"1\n", capture_output=True, check=True)
+                subprocess.run([python, *flags, program], input=b"1\n", capture_output=True, check=True)
             return time.perf_counter() - start
 
         def sandboxed(allowed: set[int]) -> float:
@@ -59,12 +59,13 @@ def compare(name: str, envctl: str, cases: list[tuple[dict[str, Any], str, str]]
                 sys.exit(f"{name}: a right solution failed")
             return seconds
 
-        rounds = [(bare(), sandboxed({min(cores)}), sandboxed(cores)) for _ in range(ROUNDS)]
-    theirs, one, every = (1000 * statistics.median(times) / len(cases) for times in zip(*rounds))
-    ratios = [ours / base for base, ours, _ in rounds]
+        rounds = [(bare(), bare("-S"), sandboxed({min(cores)}), sandboxed(cores)) for _ in range(ROUNDS)]
+    theirs, least, one, every = (1000 * statistics.median(times) / len(cases) for times in zip(*rounds))
+    ratios = [ours / base for base, _, ours, _ in rounds]
     print(
         f"{name}, {len(cases)} checks: {one:.1f} ms each on one core, against {theirs:.1f} ms bare: "
         f"{one / theirs:.2f} times (rounds {min(ratios):.2f} to {max(ratios):.2f}); "
+        f"{one / least:.2f} times `python3 -S`; "
         f"{one / every:.2f} times as fast on {len(cores)} cores",
         flush=True,
     )

@@ -198,8 +198,8 @@ async fn steps(
     let through_layers = |tokens: f64| tokens - (tokens - completion) / model.layers as f64;
     let sampling_flops =
         2.0 * ((blocks + adapter) * through_layers(prompt + completion) + head * completion);
-    let training_flops =
-        (4.0 * blocks + 6.0 * adapter) * through_layers(trained) + 4.0 * head * completion;
+    let training_flops = (4.0 * blocks + 6.0 * adapter) * through_layers(metrics["tokens/packed"])
+        + 4.0 * head * completion;
     let passes = completion / f64::from(recipe.train.batch_size);
     let groups = recipe.registrations().first().map(|environment| environment.options_json.clone());
     Ok(Measured {
