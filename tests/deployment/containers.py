@@ -80,7 +80,15 @@ class Container:
     def inside(self, command: list[str]) -> list[str]:
         words = f"ip netns exec {self.address} bwrap --die-with-parent --unshare-user --uid 10001".split()
         words += "--gid 10001 --proc /proc --dev /dev --clearenv".split()
-        for path in ["/usr", "/bin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache", "/etc/ssl/certs"]:
+        for path in [
+            "/usr",
+            "/bin",
+            "/lib",
+            "/lib64",
+            "/etc/alternatives",
+            "/etc/ld.so.cache",
+            "/etc/ssl/certs",
+        ]:
             words += ["--ro-bind-try", path, path]
         words += ["--ro-bind", str(self.hosts), "/etc/hosts", "--tmpfs", "/usr/local"]
         redis = [Path(shutil.which(name) or name) for name in ["redis-server", "redis-cli"]]
