@@ -76,7 +76,7 @@ fn a_round_of_refinement() {
     let round = &table(&workspace, "ranks")[1];
     assert!(
         round["pairs_curated"] == 3
-            && round["pairs_trained"].as_u64() >= Some(3)
+            && round["pairs_trained"] == 3 + parse::<u64>(&round["revisions_better"])
             && round["decision"] == "keep",
         "{round}"
     );
