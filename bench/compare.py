@@ -87,9 +87,11 @@ class Comparison:
         self.step("reason")
 
     def decode(self) -> None:
+        build = [str(Path(__file__).with_name("build-llama-cpp")), os.environ.get("ROLLCAGE_SIMD", "native")]
+        program = subprocess.run(build, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
         ours = Comparison(self.rollcage, self.model, "bf16", self.repeats).ours("decode")
         sizes = [str(number) for number in (ours["prompt_tokens"], ours["new_tokens"], self.repeats)]
-        theirs = peer("llama_bench.py", self.model, *sizes)
+        theirs = peer("llama_bench.py", program, self.model, *sizes)
         print("decode, 16 bits: tokens/s against llama.cpp's best settings for each row")
         for name, rates in ours["tokens_per_second"].items():
             best = theirs[name]
@@ -159,7 +161,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--precision", choices=["f32", "bf16"], default="f32", help="for both sides")
     parser.add_argument("--repeats", type=int, default=2, help="measured steps, after one to warm up")
-    parser.add_argument("--no-avx512", action="store_true", help="for Rollcage and PyTorch")
+    parser.add_argument("--no-avx512", action="store_true", help="for both sides")
     given = parser.parse_args()
     if unknown := set(given.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}; choose from {', '.join(PARTS)}")

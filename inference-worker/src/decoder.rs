@@ -13,6 +13,8 @@ use crate::weights::Weights;
 pub(crate) trait Decoder: Send {
     /// Answers the step's questions, in order.
     fn run(&mut self, step: &Step, weights: &Weights) -> Vec<Drawn>;
+    /// These pages will be written before they are read again.
+    fn discard(&mut self, pages: &[usize]);
 }
 
 pub(crate) struct DeviceDecoder<K: Kernels> {
@@ -95,5 +97,9 @@ impl<K: Kernels> Decoder for DeviceDecoder<K> {
         let answers = K::enter(|| self.answer(step, &loras));
         self.loaded = Some((digest, loras));
         answers
+    }
+
+    fn discard(&mut self, pages: &[usize]) {
+        self.caches.iter_mut().for_each(|cache| K::discard_pages(cache, pages));
     }
 }

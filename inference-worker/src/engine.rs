@@ -106,6 +106,8 @@ fn work(
         PAGES_USED.shift([], before as f64 - available as f64);
         // A step has one adapter. Taking the oldest job's means that no job waits for ever.
         let Some(weights) = scheduler.oldest().map(|caller| caller.weights.clone()) else {
+            // A trainer in this process needs the most memory just when nothing is sampled.
+            decoder.discard(scheduler.free_pages());
             let Some((job, caller)) = inbox.blocking_recv() else { return };
             scheduler.add(job, &caller.weights.clone().digest, caller);
             continue;

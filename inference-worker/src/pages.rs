@@ -1,22 +1,20 @@
 //! The pages of the KV cache. A full page of a prompt is known by the weights and all the tokens up
 //! to its end, so that any later prompt with the same start reads it and does not compute it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use rollcage_kernels::PAGE_TOKENS;
 
 /// At most this part of the cache is kept for prompts that may come.
 const IDLE_SHARE: usize = 8;
 
-pub(crate) type Key = blake3::Hash;
+/// Idle pages are kept for this many versions of the weights: those that were asked for last.
+const KEPT_VERSIONS: usize = 2;
 
-/// The key of each full page of `prompt`.
-pub(crate) fn keys(weights_digest: &str, prompt: &[u32]) -> Vec<Key> {
-    let mut hasher = blake3::Hasher::new_derive_key(weights_digest);
-    let key = |page: &[u32]| {
-        hasher.update(&Vec::from_iter(page.iter().flat_map(|token| token.to_le_bytes()))).finalize()
-    };
-    prompt.chunks_exact(PAGE_TOKENS).map(key).collect()
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Key {
+    weights: blake3::Hash,
+    tokens: blake3::Hash,
 }
 
 #[derive(Clone, Default)]
@@ -34,12 +32,37 @@ pub(crate) struct Pages {
     idle: BTreeMap<u64, usize>,
     by_key: HashMap<Key, usize>,
     clock: u64,
+    /// Newest first.
+    versions: VecDeque<blake3::Hash>,
 }
 
 impl Pages {
     pub(crate) fn new(count: usize) -> Self {
         let (all, free) = (vec![Page::default(); count], (0..count).rev().collect());
-        Self { all, free, idle: BTreeMap::new(), by_key: HashMap::new(), clock: 0 }
+        let (idle, by_key, versions) = Default::default();
+        Self { all, free, idle, by_key, clock: 0, versions }
+    }
+
+    /// The key of each full page of a new job's prompt.
+    pub(crate) fn keys(&mut self, weights_digest: &str, prompt: &[u32]) -> Vec<Key> {
+        let weights = blake3::hash(weights_digest.as_bytes());
+        self.versions.retain(|&other| other != weights);
+        self.versions.push_front(weights);
+        if self.versions.len() > KEPT_VERSIONS {
+            self.versions.pop_back();
+            self.forget_old_versions();
+        }
+        let mut hasher = blake3::Hasher::new();
+        let key = |page: &[u32]| {
+            hasher.update(&Vec::from_iter(page.iter().flat_map(|token| token.to_le_bytes())));
+            Key { weights, tokens: hasher.finalize() }
+        };
+        prompt.chunks_exact(PAGE_TOKENS).map(key).collect()
+    }
+
+    /// Those that hold nothing of use.
+    pub(crate) fn free(&self) -> &[usize] {
+        &self.free
     }
 
     pub(crate) fn available(&self) -> usize {
@@ -88,8 +111,38 @@ impl Pages {
         }
     }
 
+    fn forget_old_versions(&mut self) {
+        let Self { all, free, idle, by_key, versions, .. } = self;
+        idle.retain(|_, &mut page| {
+            let old = all[page].key.take_if(|key| !versions.contains(&key.weights));
+            free.extend(old.and_then(|key| by_key.remove(&key)));
+            old.is_none()
+        });
+    }
+
     fn forget_oldest(&mut self) -> Option<usize> {
         let (_, page) = self.idle.pop_first()?;
         self.by_key.remove(&self.all[page].key.take()?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_run_touches_no_more_pages_than_a_short_one() {
+        let (mut pages, prompt) = (Pages::new(1000), [7; PAGE_TOKENS]);
+        let mut seen = Vec::new();
+        for version in 0..50 {
+            let key = pages.keys(&version.to_string(), &prompt)[0];
+            let page = pages.take().unwrap();
+            assert!(page < KEPT_VERSIONS, "page {page} at version {version}");
+            pages.publish(page, key);
+            pages.release(page);
+            seen.push(key);
+        }
+        let kept = Vec::from_iter((0..50).filter(|&version| pages.share(&seen[version]).is_some()));
+        assert_eq!(kept, [48, 49]);
     }
 }

@@ -11,7 +11,7 @@ use rollcage_kernels::{Drawn, Extent, PAGE_TOKENS, Run};
 use rollcage_proto::v1::Trajectory;
 
 use crate::job::{Job, Question};
-use crate::pages::{self, Key, Pages};
+use crate::pages::{Key, Pages};
 
 /// One pass through the model.
 #[derive(Default)]
@@ -81,7 +81,7 @@ impl<T> Scheduler<T> {
 
     /// The cache must have at least [`least_pages`].
     pub(crate) fn add(&mut self, job: Job, weights_digest: &str, tag: T) {
-        let keys = pages::keys(weights_digest, &job.prompt);
+        let keys = self.pages.keys(weights_digest, &job.prompt);
         let cached = (0..=job.members.len()).map(|_| Cached::default()).collect();
         self.active.push_back(Active { job, cached, keys, failed: false, tag });
     }
@@ -92,6 +92,10 @@ impl<T> Scheduler<T> {
 
     pub(crate) fn available_pages(&self) -> usize {
         self.pages.available()
+    }
+
+    pub(crate) fn free_pages(&self) -> &[usize] {
+        self.pages.free()
     }
 
     pub(crate) fn oldest(&self) -> Option<&T> {

@@ -244,6 +244,9 @@ pub trait Kernels: Backend {
 
     fn kv_cache(heads: Heads, pages: usize, device: &Self::Device) -> Self::KvCache;
 
+    /// Lets the device use the memory of `pages` for other things, until they are written again.
+    fn discard_pages(_cache: &mut Self::KvCache, _pages: &[usize]) {}
+
     /// Appends the batch's keys and values to the cache, then attends over it.
     fn paged_attention(
         qkv: [Matrix<Self>; 3],

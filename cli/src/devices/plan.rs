@@ -39,11 +39,12 @@ impl Plan {
         trainer: Option<&Recipe>,
     ) -> Self {
         let (element, stored) = (place.element_bytes(), place.weight_bytes(model));
-        // The CPU keeps a transposed copy for the backward pass.
-        let copies = 1 + usize::from(place.device == Device::Cpu && trainer.is_some());
+        // The CPU keeps a transposed copy of the head for the backward pass.
+        let is_copied = place.device == Device::Cpu && trainer.is_some();
+        let copy = if is_copied { model.matrix_parameters()[1] } else { 0 };
         let mut parts = vec![Part {
             name: "weights",
-            bytes: (model.parameters() * stored * copies) as u64,
+            bytes: ((model.parameters() + copy) * stored) as u64,
             buffer: (model.matrix_parameters()[1] * stored) as u64,
             fix: "choose a smaller model.name",
         }];

@@ -34,7 +34,7 @@ impl<'a> Packed<'a> {
     fn new(rows: View<'a>, heads: Heads) -> Self {
         // An odd number of cache lines, so that a column's rows fall in different cache sets.
         let stride = (rows.shape()[0].div_ceil(16) | 1) * 16;
-        Self { rows, transposed: rows.transposed().copied(stride), stride, dim: heads.dim }
+        Self { rows, transposed: rows.turned(stride), stride, dim: heads.dim }
     }
 
     fn upright(&self, head: usize, Extent { slot, len }: Extent) -> View<'_> {

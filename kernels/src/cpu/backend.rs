@@ -209,6 +209,10 @@ impl Kernels for Cpu {
         KvCache::new(heads, pages)
     }
 
+    fn discard_pages(cache: &mut KvCache, pages: &[usize]) {
+        cache.discard(pages);
+    }
+
     fn paged_attention(qkv: [Matrix<Cpu>; 3], cache: &mut KvCache, layout: &Layout) -> Matrix<Cpu> {
         let [q, k, v] = qkv.map(Dense::new);
         cache.append(k.values(), v.values(), &layout.slots);

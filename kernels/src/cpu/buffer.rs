@@ -5,6 +5,8 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use super::transpose::transpose;
+
 /// Below this many floats, waking another thread costs more than it saves.
 const TASK_FLOATS: usize = 16 * 1024;
 
@@ -57,27 +59,20 @@ impl<'a> View<'a> {
     }
 
     #[inline]
-    pub(super) fn get(self, row: usize, col: usize) -> f32 {
-        self.data[row * self.row_stride + col * self.col_stride]
-    }
-
-    #[inline]
     pub(super) fn row(self, row: usize) -> &'a [f32] {
         assert!(self.col_stride == 1 || self.cols == 1);
         &self.data[row * self.row_stride..][..self.cols]
     }
 
-    /// A row-major copy whose rows are `stride` apart.
-    pub(super) fn copied(self, stride: usize) -> Vec<f32> {
-        const BLOCK: usize = 16;
-        let mut copy = vec![0.0; self.rows * stride];
-        for start in (0..self.cols).step_by(BLOCK) {
-            let cols = start..self.cols.min(start + BLOCK);
-            for (row, out) in copy.chunks_exact_mut(stride).enumerate() {
-                for (out, col) in out[cols.clone()].iter_mut().zip(cols.clone()) {
-                    *out = self.get(row, col);
-                }
-            }
+    /// The transpose of a row-major matrix, with its rows `stride` apart.
+    pub(super) fn turned(self, stride: usize) -> Vec<f32> {
+        /// A cache line of each row of the copy.
+        const BLOCK_ROWS: usize = 16;
+        assert_eq!(self.col_stride, 1);
+        let mut copy = vec![0.0; self.cols * stride];
+        for first in (0..self.rows).step_by(BLOCK_ROWS) {
+            let block = self.rows(first..self.rows.min(first + BLOCK_ROWS));
+            transpose((&mut copy[first..], stride), (block.data, self.row_stride), block.shape());
         }
         copy
     }
@@ -149,7 +144,7 @@ impl Cursor {
 
     /// # Safety
     /// The next `len` floats must be in bounds, and not in use elsewhere during `'a`.
-    unsafe fn zeroed<'a>(self, len: usize) -> &'a mut [f32] {
+    pub(super) unsafe fn zeroed<'a>(self, len: usize) -> &'a mut [f32] {
         // SAFETY: the caller's promise; zero bits are a valid float.
         unsafe {
             self.ptr.write_bytes(0, len);

@@ -1,17 +1,13 @@
 //! The one matrix-product loop that every kernel uses.
 //!
-//! Each output is a single chain of multiply-adds in order of `k`. Tile sizes, threads and
+//! Each output of a token is a single chain of multiply-adds in order of `k`. Tile sizes, threads and
 //! neighbouring rows cannot change that chain, so they cannot change a result.
 
 use pulp::Simd;
 use rayon::prelude::*;
 
-use super::buffer::{Cursor, Output, View, share};
+use super::buffer::{Cursor, View, share};
 use super::simd::{lanes, vectorize};
-
-/// Steps of `k` in one turn of the inner loop. When the core is shared with another thread, the
-/// loop is limited by its number of instructions, not by its multiplications.
-const UNROLL: usize = 4;
 
 /// Columns in a panel: two vectors.
 pub(super) fn panel_width() -> usize {
@@ -20,6 +16,9 @@ pub(super) fn panel_width() -> usize {
 
 /// A panel of the right-hand matrix, read one row at a time.
 pub(super) trait Panel: Copy {
+    /// With 1, the second vector of a row is never multiplied.
+    const VECTORS: usize = 2;
+
     /// # Safety
     /// Row `k` must lie within the panel's allocation.
     unsafe fn row<S: Simd>(self, simd: S, k: usize) -> [S::f32s; 2];
@@ -64,6 +63,20 @@ impl Panel for Narrow {
     }
 }
 
+/// A panel of exactly one vector's columns, as a low-rank product often is.
+#[derive(Clone, Copy)]
+struct Single(Floats);
+
+impl Panel for Single {
+    const VECTORS: usize = 1;
+
+    #[inline(always)]
+    unsafe fn row<S: Simd>(self, _: S, k: usize) -> [S::f32s; 2] {
+        // SAFETY: the caller's promise.
+        [unsafe { self.0.ptr.add(k * self.0.stride).cast::<S::f32s>().read_unaligned() }; 2]
+    }
+}
+
 /// Rows of bf16 pairs: a word's low half is in the first vector, its high half in the second.
 #[derive(Clone, Copy)]
 pub(super) struct Halves(pub(super) *const u32);
@@ -97,6 +110,23 @@ pub(super) struct Destination {
 pub(super) struct Upcoming {
     pub(super) ptr: *const u8,
     pub(super) bytes_per_k: usize,
+}
+
+impl Upcoming {
+    /// What one of the tiles that pass over a panel fetches.
+    #[inline(always)]
+    fn share(self, lanes: usize, depth: usize, tiles: usize, index: usize) -> Self {
+        const LONGEST_ROW: usize = 128;
+        let (skipped, bytes_per_k) = if self.bytes_per_k <= LONGEST_ROW {
+            // Rows without gaps are fetched at an even pace, which memory can keep up with.
+            let bytes_per_k = self.bytes_per_k.div_ceil(tiles);
+            (index * depth * bytes_per_k, bytes_per_k)
+        } else {
+            // A turn fetches every other row with narrow vectors, and half of each with wide ones.
+            (index % 2 * if lanes == 16 { 64 } else { self.bytes_per_k }, self.bytes_per_k)
+        };
+        Self { ptr: self.ptr.wrapping_add(skipped), bytes_per_k }
+    }
 }
 
 #[inline(always)]
@@ -149,9 +179,7 @@ pub(super) unsafe fn multiply_tiles<S: Simd, P: Panel>(
         let height = height + usize::from(index < taller);
         let a = a.rows(first..first + height);
         let to = Destination { out: to.out.at(first, 0), ..to };
-        // A tile fetches one row in every `UNROLL`, and the first few tiles take different ones.
-        let skipped = index * UNROLL / tiles.min(UNROLL) % UNROLL;
-        let next = Upcoming { ptr: next.ptr.wrapping_add(skipped * next.bytes_per_k), ..next };
+        let next = next.share(S::F32_LANES, a.shape()[1], tiles, index);
         // SAFETY: the caller's promise, for this tile's rows.
         unsafe {
             match height {
@@ -184,12 +212,15 @@ unsafe fn tile<S: Simd, P: Panel, const ROWS: usize>(
     let mut sums = [[simd.splat_f32s(0.0); 2]; ROWS];
     // SAFETY: a view's elements are in bounds; the rest is the caller's promise.
     unsafe {
-        if to.accumulate && whole {
-            for row in 0..ROWS {
+        for row in 0..ROWS {
+            if !to.accumulate {
+                prefetch(to.out.at(row, 0).ptr.cast());
+                prefetch(to.out.at(row, to.cols - 1).ptr.cast());
+            } else if P::VECTORS == 1 {
+                sums[row] = Single(existing).row(simd, row);
+            } else if whole {
                 sums[row] = existing.row(simd, row);
-            }
-        } else if to.accumulate {
-            for row in 0..ROWS {
+            } else {
                 sums[row] = Narrow { floats: existing, cols: to.cols }.row(simd, row);
             }
         }
@@ -198,7 +229,11 @@ unsafe fn tile<S: Simd, P: Panel, const ROWS: usize>(
             [stride, 1] => sweep(simd, &mut sums, a, [stride, 1], panel, next),
             [_, stride] => sweep(simd, &mut sums, a, [1, stride], panel, next),
         }
-        if whole {
+        if P::VECTORS == 1 {
+            for row in 0..ROWS {
+                to.out.at(row, 0).ptr.cast::<S::f32s>().write_unaligned(sums[row][0]);
+            }
+        } else if whole {
             for row in 0..ROWS {
                 to.out.at(row, 0).ptr.cast::<[S::f32s; 2]>().write_unaligned(sums[row]);
             }
@@ -231,23 +266,31 @@ unsafe fn sweep<S: Simd, P: Panel, const ROWS: usize>(
                 for (row, sums) in sums.iter_mut().enumerate() {
                     let value =
                         simd.splat_f32s(*a.as_ptr().add(row * row_stride).add($k * col_stride));
-                    *sums = [
-                        P::multiply_add(simd, value, low, sums[0]),
-                        P::multiply_add(simd, value, high, sums[1]),
-                    ];
+                    sums[0] = P::multiply_add(simd, value, low, sums[0]);
+                    if P::VECTORS == 2 {
+                        sums[1] = P::multiply_add(simd, value, high, sums[1]);
+                    }
                 }
             }
         };
     }
-    for turn in 0..depth / UNROLL {
-        let k = turn * UNROLL;
+    // When the core is shared with another thread, a loop of narrow vectors is limited by its number
+    // of instructions. With wide ones, a longer turn would only run out of registers.
+    let steps = if S::F32_LANES == 16 { 2 } else { 4 };
+    for turn in 0..depth / steps {
+        let k = turn * steps;
         prefetch(next.ptr.wrapping_add(k * next.bytes_per_k));
         step!(k);
-        step!(k + 1);
-        step!(k + 2);
-        step!(k + 3);
+        if steps == 4 {
+            step!(k + 1);
+        }
+        prefetch(next.ptr.wrapping_add((k + steps / 2) * next.bytes_per_k));
+        step!(k + steps / 2);
+        if steps == 4 {
+            step!(k + 3);
+        }
     }
-    for k in depth - depth % UNROLL..depth {
+    for k in depth - depth % steps..depth {
         step!(k);
     }
 }
@@ -273,15 +316,21 @@ pub(super) unsafe fn multiply_at(out: Cursor, a: View, b: View, accumulate: bool
                 cols: width.min(cols - col),
                 accumulate: accumulate || start > 0,
             };
-            let following = if stride <= width { block_depth * stride } else { col + 2 * width };
+            // Rows without gaps are fetched a block ahead, in the order of memory.
+            let (ahead, floats_per_k) = match cols == stride {
+                true => (block_depth * (stride + col), to.cols),
+                false => (col + 2 * width, stride),
+            };
             let next = Upcoming {
-                ptr: b.as_ptr().wrapping_add(following).cast(),
-                bytes_per_k: 4 * stride,
+                ptr: b.as_ptr().wrapping_add(ahead).cast(),
+                bytes_per_k: 4 * floats_per_k,
             };
             // SAFETY: the panel lies within `b`; the rest is the caller's promise.
             unsafe {
                 if to.cols == width {
                     multiply_panel(a, floats, to, next);
+                } else if 2 * to.cols == width {
+                    multiply_panel(a, Single(floats), to, next);
                 } else {
                     multiply_panel(a, Narrow { floats, cols: to.cols }, to, next);
                 }
@@ -315,22 +364,21 @@ impl Operand for View<'_> {
     }
 }
 
-/// `a · b` on all threads, where one of the product's sides is short.
+/// `a · b` on all threads, where the product is small and its sums may be long. They are cut into
+/// parts of a fixed length, so that each thread reads whole rows of `b`.
 pub(super) fn multiply(a: View, b: View) -> Vec<f32> {
-    const TASK_ROWS: usize = 48;
-    const TASK_COLS: usize = 96;
-    let (rows, cols) = (a.shape()[0], b.shape()[1]);
-    assert!(b.shape()[0] > 0);
-    let (row_parts, col_parts) = (rows.div_ceil(TASK_ROWS), cols.div_ceil(TASK_COLS));
-    let mut output = Output::new([rows, cols]);
-    let out = output.cursor();
-    (0..row_parts * col_parts).into_par_iter().with_max_len(1).for_each(|task| {
-        let part = share(rows, row_parts, task / col_parts);
-        let col = task % col_parts * TASK_COLS;
-        let b = b.cols(col..cols.min(col + TASK_COLS));
-        // SAFETY: the tasks' blocks are disjoint and in bounds.
-        unsafe { multiply_at(out.at(part.start, col), a.rows(part), b, false) }
-    });
-    // SAFETY: the blocks cover the output.
-    unsafe { output.finish() }
+    const PART_DEPTH: usize = 256;
+    let (rows, [depth, cols]) = (a.shape()[0], b.shape());
+    let parts = depth.div_ceil(PART_DEPTH);
+    let product = |index| {
+        let (part, mut out) = (share(depth, parts, index), vec![0.0; rows * cols]);
+        multiply_into(&mut out, cols, a.cols(part.clone()), b.rows(part), false);
+        out
+    };
+    let products: Vec<_> = (0..parts).into_par_iter().with_max_len(1).map(product).collect();
+    let add = |mut sums: Vec<f32>, part: Vec<f32>| {
+        sums.iter_mut().zip(part).for_each(|(sum, value)| *sum += value);
+        sums
+    };
+    products.into_iter().reduce(add).expect("there is something to sum")
 }

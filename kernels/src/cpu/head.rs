@@ -57,7 +57,7 @@ impl Chunk<'_> {
         let by_logits = View::new(by_logits, self.width());
         match &self.few {
             Some((_, weights)) => gemm::multiply(by_logits, View::new(weights, head.inputs())),
-            None => head.apply_transposed(by_logits, None).0,
+            None => head.pull_back(by_logits),
         }
     }
 }

@@ -14,49 +14,47 @@ struct Block {
     values: Sheet,
 }
 
-/// Grows up to the highest page that has been used, so an idle budget takes no memory.
+/// A page takes memory only once it is written, so an idle budget takes none.
 pub struct KvCache {
     /// `[page][head]`
-    blocks: Vec<Block>,
-    pages: usize,
+    pages: Vec<Vec<Block>>,
+    capacity: usize,
     pub(super) heads: Heads,
 }
 
 impl KvCache {
     pub(super) fn new(heads: Heads, pages: usize) -> Self {
-        Self { blocks: Vec::new(), pages, heads }
+        Self { pages: Vec::new(), capacity: pages, heads }
     }
 
     pub(super) fn append(&mut self, keys: &[f32], values: &[f32], slots: &[usize]) {
         let Heads { key_value, dim, .. } = self.heads;
         let used = slots.iter().max().map_or(0, |slot| slot / PAGE_TOKENS + 1);
-        assert!(used <= self.pages, "a slot is outside the cache");
-        while self.blocks.len() < used * key_value {
-            let [keys, values] = [[dim, PAGE_TOKENS], [PAGE_TOKENS, dim]]
-                .map(|shape| Sheet::zeros(shape, is_bf16()));
-            self.blocks.push(Block { keys, values });
-        }
-        for (index, (key, value)) in
-            keys.chunks_exact(dim).zip(values.chunks_exact(dim)).enumerate()
-        {
-            let (block, within) = self.locate(index % key_value, slots[index / key_value]);
-            let block = &mut self.blocks[block];
-            for at in 0..dim {
-                block.keys.set(at, within, key[at]);
-                block.values.set(within, at, value[at]);
+        assert!(used <= self.capacity, "a slot is outside the cache");
+        self.pages.resize_with(used.max(self.pages.len()), Vec::new);
+        let mut parts = keys.chunks_exact(dim).zip(values.chunks_exact(dim));
+        for slot in slots {
+            let page = &mut self.pages[slot / PAGE_TOKENS];
+            page.resize_with(key_value, || Block {
+                keys: Sheet::zeros([dim, PAGE_TOKENS], is_bf16()),
+                values: Sheet::zeros([PAGE_TOKENS, dim], is_bf16()),
+            });
+            for (block, (key, value)) in page.iter_mut().zip(&mut parts) {
+                block.keys.set_column(slot % PAGE_TOKENS, key);
+                block.values.set_row(slot % PAGE_TOKENS, value);
             }
         }
     }
 
-    /// A slot's block, and its place in it.
-    fn locate(&self, head: usize, slot: usize) -> (usize, usize) {
-        (slot / PAGE_TOKENS * self.heads.key_value + head, slot % PAGE_TOKENS)
+    pub(super) fn discard(&mut self, pages: &[usize]) {
+        for &page in pages {
+            self.pages.get_mut(page).map(std::mem::take);
+        }
     }
 
     fn page(&self, head: usize, slot: usize) -> &Block {
-        let (block, within) = self.locate(head, slot);
-        assert_eq!(within, 0, "an extent starts where its page does");
-        &self.blocks[block]
+        assert_eq!(slot % PAGE_TOKENS, 0, "an extent starts where its page does");
+        &self.pages[slot / PAGE_TOKENS][head]
     }
 }
 

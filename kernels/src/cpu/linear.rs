@@ -3,15 +3,22 @@
 use std::fmt;
 use std::sync::OnceLock;
 
-use super::buffer::View;
-use super::panels::{Format, Panels};
+use rayon::prelude::*;
+
+use super::buffer::{Output, View, share};
+use super::panels::{Format, Panels, Transposed};
 use super::{bf16, gemm, is_bf16};
+
+/// Rows of the input that stay in the second-level cache while panels pass over them.
+const BLOCK_ROWS: usize = 96;
+const TASKS_PER_THREAD: usize = 12;
 
 /// A weight matrix packed for the CPU.
 pub struct Weight {
     /// `Wᵀ`
     forward: Panels,
-    /// `W`, packed by the first backward pass, so that a process that only samples never pays.
+    /// `W`, for the head alone. It is packed when first needed, so a process that only samples
+    /// never pays.
     backward: OnceLock<Panels>,
     bias: Option<Vec<f32>>,
 }
@@ -45,7 +52,8 @@ impl Weight {
         } else {
             Format::Floats
         };
-        let forward = Panels::new([inputs, outputs], format, |k, col| values[col * inputs + k]);
+        let source = Transposed { values: View::new(values, inputs), format };
+        let forward = Panels::new([inputs, outputs], format, &source);
         Self { forward, backward: OnceLock::new(), bias }
     }
 
@@ -69,41 +77,93 @@ impl Weight {
         multiply(&self.forward, x, self.bias.as_deref(), update)
     }
 
-    /// The input's gradient and, with an update, `scale * grad · bᵀ`.
-    pub(super) fn apply_transposed(
-        &self,
-        grad: View,
-        update: Option<Update>,
-    ) -> (Vec<f32>, Option<Vec<f32>>) {
+    /// `grad · W`, for a caller that comes back often with few rows.
+    pub(super) fn pull_back(&self, grad: View) -> Vec<f32> {
         // Packing runs pool tasks, which must not happen while the cell is locked: this thread
         // could pick up other work that needs the same cell.
         let panels = self.backward.get().unwrap_or_else(|| {
             let packed = self.forward.transposed();
             self.backward.get_or_init(|| packed)
         });
+        multiply(panels, grad, None, None).0
+    }
+
+    /// The input's gradient and, with an update, `scale * grad · bᵀ`.
+    pub(super) fn apply_transposed(
+        &self,
+        grad: View,
+        update: Option<Update>,
+    ) -> (Vec<f32>, Option<Vec<f32>>) {
+        // This costs as much as a few more rows, where keeping it would double the model's memory.
+        let panels = &self.forward.transposed();
         let Some(Update { a, b, scale }) = update else {
             return multiply(panels, grad, None, None);
         };
         let [inputs, rank] = a.shape();
-        let (down, up) = (b.transposed().copied(rank), a.transposed().copied(inputs));
+        let (down, up) = (b.turned(rank), a.turned(inputs));
         let update = Update { a: View::new(&down, rank), b: View::new(&up, inputs), scale };
         multiply(panels, grad, None, Some(update))
     }
 }
 
+impl Update<'_> {
+    /// `scale * x · a`, on this thread.
+    fn reduce(self, x: View) -> Vec<f32> {
+        let rank = self.a.shape()[1];
+        let mut reduced = vec![0.0; x.shape()[0] * rank];
+        gemm::multiply_into(&mut reduced, rank, x, self.a, false);
+        reduced.iter_mut().for_each(|value| *value *= self.scale);
+        reduced
+    }
+}
+
+/// `bias + x · panels + scale * x · a · b` on all threads, and `scale * x · a`.
 fn multiply(
     panels: &Panels,
     x: View,
     bias: Option<&[f32]>,
     update: Option<Update>,
 ) -> (Vec<f32>, Option<Vec<f32>>) {
-    let Some(Update { a, b, scale }) = update else {
-        return (panels.multiply(x, bias, None), None);
-    };
-    let mut reduced = gemm::multiply(x, a);
-    reduced.iter_mut().for_each(|value| *value *= scale);
-    let output = panels.multiply(x, bias, Some((View::new(&reduced, a.shape()[1]), b)));
-    (output, Some(reduced))
+    let ([rows, inputs], [depth, cols]) = (x.shape(), panels.shape());
+    assert!(inputs == depth && inputs > 0);
+    let words = panels.words_of(x);
+    let words = words.as_deref().map_or(x, |words| View::new(words, inputs.div_ceil(2)));
+    let row_parts = rows.div_ceil(BLOCK_ROWS);
+    // Many tasks, so that threads of unequal speed finish together, but none too small to pay.
+    let wanted = (TASKS_PER_THREAD * rayon::current_num_threads()).div_ceil(row_parts.max(1));
+    let col_parts = wanted.max(panels.count() / 64).min(panels.count().div_ceil(3));
+    let reduced = vec![OnceLock::new(); row_parts];
+    let mut output = Output::new([rows, cols]);
+    let out = output.cursor();
+    (0..row_parts * col_parts).into_par_iter().with_max_len(1).for_each(|task| {
+        let (row_part, col_part) = (task / col_parts, task % col_parts);
+        let (rows, [own, cols]) =
+            (share(rows, row_parts, row_part), panels.share(col_parts, col_part));
+        let reduced = |update: Update| {
+            let values = reduced[row_part].get_or_init(|| update.reduce(x.rows(rows.clone())));
+            View::new(values, update.a.shape()[1])
+        };
+        // Other threads start on the frozen weights meanwhile, so they seldom wait for this.
+        update.filter(|_| col_part == 0).map(reduced);
+        let out = out.at(rows.start, 0);
+        // SAFETY: the tasks' blocks are disjoint and in bounds, and each is written before
+        // anything is added to it.
+        unsafe {
+            if let Some(bias) = bias {
+                for row in 0..rows.len() {
+                    out.at(row, cols.start).write(&bias[cols.clone()]);
+                }
+            }
+            panels.multiply_at(out, words.rows(rows.clone()), own, bias.is_some());
+            if let Some(update) = update {
+                let b = update.b.cols(cols.clone());
+                gemm::multiply_at(out.at(0, cols.start), reduced(update), b, true);
+            }
+        }
+    });
+    let parts = reduced.into_iter().filter_map(OnceLock::into_inner);
+    // SAFETY: the blocks cover the output.
+    (unsafe { output.finish() }, update.map(|_| Vec::from_iter(parts).concat()))
 }
 
 /// The gradients of `a` and `b`, from each direction's input and reduced input.
@@ -114,7 +174,39 @@ pub(super) fn update_grads(
     reduced_grad: View,
 ) -> [Vec<f32>; 2] {
     // Taken transposed, so that the long side is the one that is vectorised.
-    let a_transposed = gemm::multiply(reduced_grad.transposed(), x);
-    let a = View::new(&a_transposed, x.shape()[1]).transposed().copied(reduced_x.shape()[1]);
-    [a, gemm::multiply(reduced_x.transposed(), grad)]
+    let a = || {
+        let transposed = gemm::multiply(reduced_grad.transposed(), x);
+        View::new(&transposed, x.shape()[1]).turned(reduced_x.shape()[1])
+    };
+    rayon::join(a, || gemm::multiply(reduced_x.transposed(), grad)).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Small whole numbers, so that every sum is exact. Pairs use the instruction if there is one.
+    #[test]
+    fn every_format_gives_the_exact_product_in_both_directions() {
+        let value = |k: usize, col: usize| ((k * 7 + col * 3) % 11) as f32 - 5.0;
+        let table = |rows, cols, value: &dyn Fn(usize, usize) -> f32| {
+            Vec::from_iter((0..rows * cols).map(|i| value(i / cols, i % cols)))
+        };
+        for format in [Format::Floats, Format::Halves, Format::Pairs] {
+            for [rows, inputs, cols] in [[1, 1, 1], [99, 33, 170], [20, 1571, 17], [2, 17, 1571]] {
+                let x = table(rows, inputs, &|row, k| value(row + 1, k));
+                let sum = |row, col| (0..inputs).map(|k| value(row + 1, k) * value(k, col)).sum();
+                let pack = |values: Vec<f32>, shape: [usize; 2]| {
+                    let source = Transposed { values: View::new(&values, shape[0]), format };
+                    Panels::new(shape, format, &source)
+                };
+                let direct = pack(table(cols, inputs, &|col, k| value(k, col)), [inputs, cols]);
+                let turned = pack(table(inputs, cols, &value), [cols, inputs]).transposed();
+                for panels in [direct, turned] {
+                    let (product, _) = multiply(&panels, View::new(&x, inputs), None, None);
+                    assert_eq!(product, table(rows, cols, &sum), "{format:?}, {inputs} inputs");
+                }
+            }
+        }
+    }
 }

@@ -19,6 +19,7 @@ mod sampling;
 mod sheet;
 mod simd;
 mod softmax;
+mod transpose;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 

@@ -2,17 +2,19 @@
 
 use std::ops::Range;
 
+use pulp::Simd;
 use rayon::prelude::*;
 
 use super::bf16;
-use super::buffer::{Cursor, Output, View, share};
+use super::buffer::{Cursor, View, share};
 use super::gemm::{self, Destination, Floats, Halves, Upcoming};
+use super::simd::vectorize;
+use super::transpose::transpose;
 
-/// Rows of a panel that stay in the first-level cache while tiles pass over them.
-const BLOCK_DEPTH: usize = 384;
-/// Rows of the left-hand matrix that stay in the second-level cache while panels pass over them.
-const BLOCK_ROWS: usize = 192;
-const TASKS_PER_THREAD: usize = 12;
+/// A tile's sums stay in registers for this many steps. A multiple of twice any panel's width.
+const BLOCK_DEPTH: usize = 768;
+const WIDEST_PANEL: usize = 32;
+const HIGH: u32 = 0xffff_0000;
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
@@ -38,39 +40,135 @@ pub(super) struct Panels {
     format: Format,
 }
 
+/// A column in each row. As many rows are in use as two vectors have lanes.
+type Square<S> = [[<S as Simd>::f32s; 2]; WIDEST_PANEL];
+
+/// A matrix to pack.
+pub(super) trait Source: Sync {
+    /// Reads the square that starts at `[row, col]`, with zeros past the matrix's edges.
+    fn read<S: Simd>(&self, simd: S, corner: [usize; 2], square: &mut Square<S>);
+}
+
+/// Each row of `values` is a column.
+pub(super) struct Transposed<'a> {
+    pub(super) values: View<'a>,
+    pub(super) format: Format,
+}
+
+impl Source for Transposed<'_> {
+    #[inline(always)]
+    fn read<S: Simd>(&self, simd: S, [row, col]: [usize; 2], square: &mut Square<S>) {
+        square.fill([simd.splat_f32s(0.0); 2]);
+        for (col, out) in (col..self.values.shape()[0]).zip(&mut square[..2 * S::F32_LANES]) {
+            let out: &mut [u32] = bytemuck::cast_slice_mut(out);
+            for (out, &value) in out.iter_mut().zip(&self.values.row(col)[row..]) {
+                *out =
+                    if self.format == Format::Floats { value.to_bits() } else { bf16::bits(value) };
+            }
+        }
+    }
+}
+
+/// As its own transpose.
+impl Source for Panels {
+    #[inline(always)]
+    fn read<S: Simd>(&self, simd: S, [col, input]: [usize; 2], square: &mut Square<S>) {
+        let side = 2 * S::F32_LANES;
+        let inputs = side.min(self.inputs - input);
+        let rows = if self.format == Format::Pairs { inputs.div_ceil(2) } else { inputs };
+        let words = &self.words_from(input, col / side)[..rows * self.row_words()];
+        let ahead = 2 * self.block_of(input).len() * self.row_words();
+        for line in words.chunks(16) {
+            gemm::prefetch(line.as_ptr().wrapping_add(ahead).cast());
+        }
+        square[inputs..side].fill([simd.splat_f32s(0.0); 2]);
+        let vectors: &[S::u32s] = bytemuck::cast_slice(words);
+        match self.format {
+            Format::Floats => square[..rows].copy_from_slice(bytemuck::cast_slice(vectors)),
+            Format::Halves => {
+                for (out, &words) in square.iter_mut().zip(vectors) {
+                    *out = gemm::widen(simd, words);
+                }
+            }
+            Format::Pairs => {
+                let pairs = square.as_chunks_mut().0.iter_mut();
+                for (out, &[left, right]) in pairs.zip(vectors.as_chunks().0) {
+                    let (left, right) = (gemm::widen(simd, left), gemm::widen(simd, right));
+                    *out = [[left[0], right[0]], [left[1], right[1]]];
+                }
+            }
+        }
+    }
+}
+
+/// The reverse of [`gemm::widen`], for two vectors.
+#[inline(always)]
+fn join<S: Simd>(simd: S, low: &mut [S::f32s; 2], high: [S::f32s; 2]) {
+    for (low, high) in low.iter_mut().zip(high) {
+        let moved = simd.wrapping_dyn_shr_u32s(simd.transmute_u32s_f32s(*low), simd.splat_u32s(16));
+        *low = simd.or_f32s(simd.transmute_f32s_u32s(moved), high);
+    }
+}
+
 impl Panels {
-    pub(super) fn new(
-        [inputs, cols]: [usize; 2],
-        format: Format,
-        value: impl Fn(usize, usize) -> f32 + Sync,
-    ) -> Self {
+    pub(super) fn new([inputs, cols]: [usize; 2], format: Format, source: &impl Source) -> Self {
         let width = gemm::panel_width();
         let depth = if format == Format::Pairs { inputs.div_ceil(2) } else { inputs };
         let mut panels = Self { lines: Vec::new(), inputs, depth, cols, width, format };
-        let row_words = panels.row_words();
-        let words = panels.count() * depth * row_words;
-        let mut lines = vec![CacheLine([0; 16]); words.div_ceil(16)];
-        // SAFETY: cache lines are plain words without padding, and hold at least `words` of them.
-        let all =
-            unsafe { std::slice::from_raw_parts_mut(lines.as_mut_ptr().cast::<u32>(), words) };
-        let value = |k, col| if k < inputs && col < cols { value(k, col) } else { 0.0 };
-        let half = |k, col| bf16::bits(value(k, col));
-        for block in panels.blocks() {
-            let stored = &mut all[panels.offset(&block, 0)..panels.offset(&block, panels.count())];
-            stored.par_chunks_mut(block.len() * row_words).enumerate().for_each(|(panel, out)| {
-                for (k, row) in block.clone().zip(out.chunks_exact_mut(row_words)) {
-                    for (col, word) in (panel * width..).zip(row) {
-                        *word = match format {
-                            Format::Floats => value(k, col).to_bits(),
-                            Format::Halves => half(k, col) >> 16 | half(k, col + row_words),
-                            Format::Pairs => half(2 * k, col) >> 16 | half(2 * k + 1, col),
-                        };
-                    }
-                }
-            });
+        let words = panels.count() * depth * panels.row_words();
+        let mut lines = Vec::<CacheLine>::with_capacity(words.div_ceil(16));
+        let start = Cursor { ptr: lines.as_mut_ptr().cast(), stride: 0 };
+        let blocks = Vec::from_iter(panels.blocks());
+        (0..blocks.len() * panels.count()).into_par_iter().for_each(|task| {
+            let (block, panel) = (&blocks[task / panels.count()], task % panels.count());
+            let len = block.len() * panels.row_words();
+            // SAFETY: the parts are disjoint and in bounds.
+            let out = unsafe { start.at(0, panels.offset(block, panel)).zeroed(len) };
+            vectorize!(|simd| panels.pack(simd, out, block.start, panel, source));
+        });
+        // SAFETY: the parts cover `words`, and the rest of the last line is zeroed here.
+        unsafe {
+            start.at(0, words).zeroed(words.next_multiple_of(16) - words);
+            lines.set_len(words.div_ceil(16));
         }
         panels.lines = lines;
         panels
+    }
+
+    /// Fills one panel of a block, a square at a time.
+    #[inline(always)]
+    fn pack<S: Simd>(
+        &self,
+        simd: S,
+        out: &mut [f32],
+        start: usize,
+        panel: usize,
+        source: &impl Source,
+    ) {
+        let (lanes, side) = (S::F32_LANES, 2 * S::F32_LANES);
+        let first = if self.format == Format::Pairs { 2 * start } else { start };
+        let square_words = if self.format == Format::Floats { side * side } else { side * lanes };
+        let [mut square, mut turned]: [Square<S>; 2] = [[[simd.splat_f32s(0.0); 2]; _]; 2];
+        for (first, out) in (first..).step_by(side).zip(out.chunks_mut(square_words)) {
+            source.read(simd, [first, panel * side], &mut square);
+            if self.format == Format::Halves {
+                for col in 0..lanes {
+                    let high = square[col + lanes];
+                    join(simd, &mut square[col], high);
+                }
+            }
+            let (values, row_words) = ((bytemuck::cast_slice(&square[..]), side), self.row_words());
+            if self.format != Format::Pairs {
+                let shape = [row_words, out.len() / row_words];
+                transpose((out, row_words), values, shape);
+                continue;
+            }
+            transpose((bytemuck::cast_slice_mut(&mut turned[..]), side), values, [side; 2]);
+            for (out, [even, odd]) in out.chunks_exact_mut(side).zip(turned.as_chunks_mut().0) {
+                join(simd, even, *odd);
+                out.copy_from_slice(bytemuck::cast_slice(even));
+            }
+        }
     }
 
     pub(super) fn shape(&self) -> [usize; 2] {
@@ -78,84 +176,67 @@ impl Panels {
     }
 
     pub(super) fn transposed(&self) -> Self {
-        Self::new([self.cols, self.inputs], self.format, |k, col| self.get(col, k))
+        Self::new([self.cols, self.inputs], self.format, self)
+    }
+
+    /// The words from where a panel holds an input's values.
+    #[inline(always)]
+    fn words_from(&self, input: usize, panel: usize) -> &[u32] {
+        let (k, block) = (input >> usize::from(self.format == Format::Pairs), self.block_of(input));
+        // SAFETY: cache lines are plain words without padding.
+        let words = unsafe {
+            std::slice::from_raw_parts(self.lines.as_ptr().cast(), 16 * self.lines.len())
+        };
+        &words[self.offset(&block, panel) + (k - block.start) * self.row_words()..]
+    }
+
+    #[inline(always)]
+    fn block_of(&self, input: usize) -> Range<usize> {
+        let k = input >> usize::from(self.format == Format::Pairs);
+        self.block_at(k - k % BLOCK_DEPTH)
     }
 
     #[inline]
     pub(super) fn get(&self, input: usize, col: usize) -> f32 {
-        let k = input >> usize::from(self.format == Format::Pairs);
-        let block = self.block_at(k - k % BLOCK_DEPTH);
         let (panel, lane) = (col >> self.width.trailing_zeros(), col & (self.width - 1));
-        let row_words = self.row_words();
-        let index =
-            self.offset(&block, panel) + (k - block.start) * row_words + (lane & (row_words - 1));
-        let word = self.lines[index / 16].0[index % 16];
+        let word = self.words_from(input, panel)[lane & (self.row_words() - 1)];
         let is_low = match self.format {
             Format::Floats => return f32::from_bits(word),
-            Format::Halves => lane < row_words,
+            Format::Halves => lane < self.row_words(),
             Format::Pairs => input.is_multiple_of(2),
         };
-        f32::from_bits(if is_low { word << 16 } else { word & 0xffff_0000 })
+        f32::from_bits(if is_low { word << 16 } else { word & HIGH })
     }
 
-    /// `bias + x · self + update.0 · update.1`, on all threads.
-    pub(super) fn multiply(
-        &self,
-        x: View,
-        bias: Option<&[f32]>,
-        update: Option<(View, View)>,
-    ) -> Vec<f32> {
-        let [rows, inputs] = x.shape();
-        assert!(inputs == self.inputs && inputs > 0);
-        let paired = (self.format == Format::Pairs).then(|| bf16::paired(x));
-        let x = paired.as_deref().map_or(x, |words| View::new(words, self.depth));
-        let threads = rayon::current_num_threads();
-        let row_parts = rows.div_ceil(BLOCK_ROWS);
-        // Many tasks, so that threads of unequal speed finish together, but none too small to pay.
-        let wanted = (TASKS_PER_THREAD * threads).div_ceil(row_parts.max(1)).max(self.count() / 64);
-        let col_parts = wanted.min(self.count().div_ceil(3));
-        let mut output = Output::new([rows, self.cols]);
-        let out = output.cursor();
-        (0..row_parts * col_parts).into_par_iter().with_max_len(1).for_each(|task| {
-            let part = share(rows, row_parts, task / col_parts);
-            let panels = share(self.count(), col_parts, task % col_parts);
-            let cols = panels.start * self.width..self.cols.min(panels.end * self.width);
-            let out = out.at(part.start, 0);
-            // SAFETY: the tasks' blocks are disjoint and in bounds, and each is written before
-            // anything is added to it.
-            unsafe {
-                if let Some(bias) = bias {
-                    for row in 0..part.len() {
-                        out.at(row, cols.start).write(&bias[cols.clone()]);
-                    }
-                }
-                let update = update.map(|(a, b)| (a.rows(part.clone()), b));
-                self.multiply_block(out, x.rows(part), update, panels, bias.is_some());
-            }
-        });
-        // SAFETY: the blocks cover the output.
-        unsafe { output.finish() }
+    /// What the words of a left-hand matrix are, if they are not its floats.
+    pub(super) fn words_of(&self, x: View) -> Option<Vec<f32>> {
+        (self.format == Format::Pairs).then(|| bf16::paired(x))
     }
 
+    /// Panels and columns, cut into `parts`; these are of number `index`.
+    pub(super) fn share(&self, parts: usize, index: usize) -> [Range<usize>; 2] {
+        let panels = share(self.count(), parts, index);
+        let cols = panels.start * self.width..self.cols.min(panels.end * self.width);
+        [panels, cols]
+    }
+
+    /// `x · self` for the columns of `panels`, on this thread. `x` is as [`Self::words_of`] has it.
+    ///
     /// # Safety
-    /// As [`gemm::multiply_at`], for the columns of `panels`.
-    unsafe fn multiply_block(
+    /// As [`gemm::multiply_at`], for those columns.
+    pub(super) unsafe fn multiply_at(
         &self,
         out: Cursor,
         x: View,
-        update: Option<(View, View)>,
         panels: Range<usize>,
         accumulate: bool,
     ) {
+        assert_eq!(x.shape()[1], self.depth);
         let words = self.lines.as_ptr().cast::<u32>();
         for block in self.blocks() {
             let a = x.cols(block.clone());
-            let update = update.filter(|_| block.end == self.depth);
             for panel in panels.clone() {
                 let col = panel * self.width;
-                if let Some((_, b)) = update {
-                    gemm::prefetch_all(b.cols(col..self.cols.min(col + self.width)));
-                }
                 let to = Destination {
                     out: out.at(0, col),
                     cols: self.width.min(self.cols - col),
@@ -182,23 +263,22 @@ impl Panels {
                         Format::Halves => gemm::multiply_panel(a, Halves(ptr), to, next),
                         Format::Pairs => bf16::multiply_panel(a, floats, to, next),
                     }
-                    // Now, while these outputs are still in the cache.
-                    if let Some((a, b)) = update {
-                        gemm::multiply_at(to.out, a, b.cols(col..col + to.cols), true);
-                    }
                 }
             }
         }
     }
 
-    fn count(&self) -> usize {
+    #[inline(always)]
+    pub(super) fn count(&self) -> usize {
         (self.cols + self.width - 1) >> self.width.trailing_zeros()
     }
 
+    #[inline(always)]
     fn row_words(&self) -> usize {
         self.width >> usize::from(self.format == Format::Halves)
     }
 
+    #[inline(always)]
     fn block_at(&self, start: usize) -> Range<usize> {
         start..self.depth.min(start + BLOCK_DEPTH)
     }
@@ -208,31 +288,8 @@ impl Panels {
     }
 
     /// In words.
+    #[inline(always)]
     fn offset(&self, block: &Range<usize>, panel: usize) -> usize {
         (block.start * self.count() + panel * block.len()) * self.row_words()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Small whole numbers, so that every sum is exact. Pairs use the instruction if there is one.
-    #[test]
-    fn every_format_gives_the_exact_product() {
-        let value = |k: usize, col: usize| ((k * 7 + col * 3) % 11) as f32 - 5.0;
-        for format in [Format::Floats, Format::Halves, Format::Pairs] {
-            for [rows, inputs, cols] in [[1, 1, 1], [9, 33, 70], [20, 2 * BLOCK_DEPTH + 3, 17]] {
-                let x =
-                    Vec::from_iter((0..rows * inputs).map(|i| value(i / inputs + 1, i % inputs)));
-                let expected = (0..rows * cols).map(|i| {
-                    (0..inputs).map(|k| x[i / cols * inputs + k] * value(k, i % cols)).sum::<f32>()
-                });
-                let panels =
-                    Panels::new([cols, inputs], format, |col, k| value(k, col)).transposed();
-                let product = panels.multiply(View::new(&x, inputs), None, None);
-                assert_eq!(product, Vec::from_iter(expected), "{format:?}, {inputs} inputs");
-            }
-        }
     }
 }

@@ -8,13 +8,13 @@ use rayon::prelude::*;
 
 use super::simd::{lanes, max, vectorize};
 
-fn least_seconds(work: impl Fn()) -> f64 {
+fn least_seconds(rounds: usize, work: impl Fn()) -> f64 {
     let round = |_| {
         let start = Instant::now();
         work();
         start.elapsed().as_secs_f64()
     };
-    (0..5).map(round).fold(f64::INFINITY, f64::min)
+    (0..rounds).map(round).fold(f64::INFINITY, f64::min)
 }
 
 /// Of f32 multiply-adds on registers.
@@ -39,7 +39,8 @@ pub fn peak_flops_per_second() -> f64 {
         }
         black_box(total);
     }
-    let seconds = least_seconds(|| drop(rayon::broadcast(|_| vectorize!(|simd| run(simd)))));
+    // Many rounds, since on a shared machine few find every core free, and a low peak would flatter.
+    let seconds = least_seconds(50, || drop(rayon::broadcast(|_| vectorize!(|simd| run(simd)))));
     (2 * CHAINS * TURNS * vectorize!(|simd| lanes(simd)) * super::threads()) as f64 / seconds
 }
 
@@ -59,5 +60,5 @@ pub fn peak_bytes_per_second() -> f64 {
             }
         })
     };
-    size_of_val(&values[..]) as f64 / least_seconds(|| values.par_chunks(1 << 20).for_each(read))
+    size_of_val(&values[..]) as f64 / least_seconds(10, || values.par_chunks(1 << 20).for_each(read))
 }

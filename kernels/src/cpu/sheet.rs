@@ -1,4 +1,4 @@
-//! A small matrix that is written an element at a time and read by products, in f32 or bf16.
+//! A small matrix that is written a row or a column at a time and read by products, in f32 or bf16.
 
 use super::bf16;
 use super::buffer::{Cursor, View};
@@ -30,18 +30,27 @@ impl Sheet {
         }
     }
 
-    #[inline]
-    pub(super) fn set(&mut self, row: usize, col: usize, value: f32) {
+    pub(super) fn set_row(&mut self, row: usize, new: &[f32]) {
         match self {
-            Self::Floats { values, cols } => values[row * *cols + col] = value,
+            Self::Floats { values, cols } => values[row * *cols..][..*cols].copy_from_slice(new),
             Self::Halves { words, rows, row_words } => {
-                let vector = col >> row_words.trailing_zeros();
-                let word =
-                    &mut words[(vector / 2 * *rows + row) * *row_words + (col & (*row_words - 1))];
-                *word = match vector % 2 {
-                    0 => *word & 0xffff_0000 | bf16::bits(value) >> 16,
-                    _ => *word & 0xffff | bf16::bits(value),
-                };
+                for (vector, new) in new.chunks(*row_words).enumerate() {
+                    let words = &mut words[(vector / 2 * *rows + row) * *row_words..];
+                    words.iter_mut().zip(new).for_each(|(word, &new)| set_half(word, vector, new));
+                }
+            }
+        }
+    }
+
+    pub(super) fn set_column(&mut self, col: usize, new: &[f32]) {
+        match self {
+            Self::Floats { values, cols } => {
+                values.chunks_exact_mut(*cols).zip(new).for_each(|(row, &new)| row[col] = new);
+            }
+            Self::Halves { words, rows, row_words } => {
+                let (vector, lane) = (col / *row_words, col % *row_words);
+                let panel = words[vector / 2 * *rows * *row_words..].chunks_exact_mut(*row_words);
+                panel.zip(new).for_each(|(row, &new)| set_half(&mut row[lane], vector, new));
             }
         }
     }
@@ -50,6 +59,14 @@ impl Sheet {
     pub(super) fn corner(&self, shape: [usize; 2]) -> Corner<'_> {
         Corner { sheet: self, shape }
     }
+}
+
+#[inline(always)]
+fn set_half(word: &mut u32, vector: usize, value: f32) {
+    *word = match vector % 2 {
+        0 => *word & 0xffff_0000 | bf16::bits(value) >> 16,
+        _ => *word & 0xffff | bf16::bits(value),
+    };
 }
 
 #[derive(Clone, Copy)]
