@@ -8,7 +8,7 @@ use burn::tensor::{Tensor, TensorData, TensorPrimitive};
 use super::buffer::{View, fill_rows};
 use super::kv_cache::KvCache;
 use super::linear::{self, Update, Weight};
-use super::{Cpu, attention, bf16, head, is_bf16, rowwise, sampling};
+use super::{Cpu, attention, bf16, head, is_bf16, pool, rowwise, sampling};
 use crate::{
     Derivatives, Draw, Drawn, Heads, Kernels, Layout, LinearGrads, Lora, Matrix, Rotation, Scores,
     Target,
@@ -91,9 +91,8 @@ impl Kernels for Cpu {
         work(if is_bf16() { "bf16" } else { "f32" }.into());
     }
 
-    /// From inside the pool, a parallel kernel starts without waking or waiting for a thread.
     fn enter<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-        rayon::scope(|_| work())
+        pool::enter(work)
     }
 
     fn freeze(

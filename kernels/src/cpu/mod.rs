@@ -14,6 +14,7 @@ mod kv_cache;
 mod linear;
 mod panels;
 mod peak;
+mod pool;
 mod rowwise;
 mod sampling;
 mod sheet;

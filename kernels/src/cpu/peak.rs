@@ -60,5 +60,6 @@ pub fn peak_bytes_per_second() -> f64 {
             }
         })
     };
-    size_of_val(&values[..]) as f64 / least_seconds(10, || values.par_chunks(1 << 20).for_each(read))
+    size_of_val(&values[..]) as f64
+        / least_seconds(10, || values.par_chunks(1 << 20).for_each(read))
 }
