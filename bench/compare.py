@@ -18,6 +18,8 @@ WITHOUT_AVX512 = {
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
 }
+# As many as the smaller of TRL's passes holds: four sequences of `reason`.
+PASS_TOKENS = 768
 LEARNED = 0.9
 # TRL is stopped once it has taken this many times as long to learn.
 PATIENCE = 6
@@ -60,7 +62,7 @@ class Comparison:
         return rows(self.rollcage, "bench", workload, *flags, *given)[-1]
 
     def step(self, workload: str) -> None:
-        ours = self.ours(workload)
+        ours = self.ours(workload, f"train.micro_batch_tokens={PASS_TOKENS}")
         theirs = peer("trl_step.py", workload, self.model, self.precision, str(self.repeats + 1))
         print(f"{workload}, {self.precision}: {ratio(theirs['steps'][1:], ours['steps'][1:])} as fast as TRL")
         for name, result in [("Rollcage", ours), ("TRL", theirs)]:
