@@ -1,6 +1,6 @@
 """Tokens a second in llama.cpp, for the rows of `rollcage bench decode`, each at its best settings.
 
-usage: python llama_bench.py PROGRAM MODEL PROMPT_TOKENS NEW_TOKENS REPEATS        (the last line printed is JSON)
+usage: python llama_bench.py PROGRAM MODEL PROMPT_TOKENS NEW_TOKENS REPEATS    (the last line printed is JSON)
 
 `llama-batched-bench` feeds random tokens and samples nothing, so the file needs no tokenizer.
 """
