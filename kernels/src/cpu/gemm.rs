@@ -368,17 +368,44 @@ impl Operand for View<'_> {
 /// parts of a fixed length, so that each thread reads whole rows of `b`.
 pub(super) fn multiply(a: View, b: View) -> Vec<f32> {
     const PART_DEPTH: usize = 256;
+    /// A chain's rounding grows with its length and depends on how tokens were packed. AdamW
+    /// magnifies it wherever a gradient is nearly zero.
+    const CHAIN: usize = 32;
     let (rows, [depth, cols]) = (a.shape()[0], b.shape());
     let parts = depth.div_ceil(PART_DEPTH);
     let product = |index| {
-        let (part, mut out) = (share(depth, parts, index), vec![0.0; rows * cols]);
-        multiply_into(&mut out, cols, a.cols(part.clone()), b.rows(part), false);
-        out
-    };
-    let products: Vec<_> = (0..parts).into_par_iter().with_max_len(1).map(product).collect();
-    let add = |mut sums: Vec<f32>, part: Vec<f32>| {
-        sums.iter_mut().zip(part).for_each(|(sum, value)| *sum += value);
+        let part = share(depth, parts, index);
+        let (mut sums, mut terms) = (vec![0.0; rows * cols], vec![0.0; rows * cols]);
+        for start in part.clone().step_by(CHAIN) {
+            let chain = start..part.end.min(start + CHAIN);
+            multiply_into(&mut terms, cols, a.cols(chain.clone()), b.rows(chain), false);
+            add(&mut sums, &terms);
+        }
         sums
     };
-    products.into_iter().reduce(add).expect("there is something to sum")
+    let mut products: Vec<_> = (0..parts).into_par_iter().with_max_len(1).map(product).collect();
+    let mut sums = products.pop().expect("there is something to sum");
+    products.iter().for_each(|terms| add(&mut sums, terms));
+    sums
+}
+
+fn add(sums: &mut [f32], terms: &[f32]) {
+    vectorize!(|_simd| {
+        for (sum, term) in sums.iter_mut().zip(terms) {
+            *sum += term;
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_sum_is_rounded_far_less_than_one_chain() {
+        let (ones, tenths) = ([1.0; 256], [0.1; 256]);
+        let error = |sum: f32| (sum - 256.0 * tenths[0]).abs();
+        let sum = multiply(View::new(&ones, 256), View::new(&tenths, 1))[0];
+        assert!(4.0 * error(sum) < error(tenths.iter().sum()), "{sum}");
+    }
 }
