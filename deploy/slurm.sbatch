@@ -29,6 +29,8 @@ if [ -z "${ROLLCAGE_TOKEN:-}${ROLLCAGE_TOKEN_FILE:-}" ]; then
   [ -s "$ROLLCAGE_TOKEN_FILE" ] || (umask 077 && od -An -N20 -tx1 /dev/urandom | tr -d ' \n' >"$ROLLCAGE_TOKEN_FILE")
 fi
 scheme=http${ROLLCAGE_TLS_CERT:+s}
+# No two roles share a GPU.
+export ROLLCAGE_MEMORY_SHARE=${ROLLCAGE_MEMORY_SHARE:-1}
 export ROLLCAGE_SERVER=$scheme://${nodes[0]}:50051
 echo "$trainers nodes train and $workers sample, each with $per_node x $device"
 echo "the rollout server is at $ROLLCAGE_SERVER, and its dashboard at $scheme://${nodes[0]}:8000/dashboard/"

@@ -8,11 +8,6 @@ recipe: |
   [train]
   steps = 1000
   batch_size = 4096
-  micro_batch_tokens = 16384
-
-  [worker]
-  kv_cache_mib = 49152
-  batch_tokens = 8192
 
   [queue]
   budget_mib = 16384

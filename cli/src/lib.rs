@@ -31,8 +31,15 @@ pub fn rollcage() -> ExitCode {
     #[cfg(feature = "wgpu")]
     machine::quieten_mesa();
     let matches = Args::command().get_matches();
-    let Args { command, output, threads, simd, precision } =
+    let Args { command, output, threads, simd, precision, memory_share } =
         Args::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    #[cfg(all(feature = "cuda", unix))]
+    if command.may_use_a_device() {
+        machine::reach_cuda_compiler();
+    }
+    if let Some(share) = memory_share {
+        devices::keep_to_share(share);
+    }
     let service = format!("rollcage-{}", matches.subcommand_name().unwrap_or_default());
     start(&service, &output, async |terminal| {
         rollcage_kernels::cpu::configure(simd.as_deref(), threads.map(|n| n.get().into()))?;

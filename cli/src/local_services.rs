@@ -1,6 +1,5 @@
 //! Running the three services inside this process.
 
-use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
@@ -92,31 +91,26 @@ impl LocalServices {
         Ok(Self { server, tasks })
     }
 
+    /// `models` are the policy's, and then those of the `frozen` workers.
     pub(crate) async fn start(
         recipe: &Recipe,
         [server_ports, worker_ports]: [Listeners; 2],
         queue: &Path,
-        model: &Model,
-        (worker, frozen): (WorkerParts, FrozenParts),
+        models: &[Model],
+        worker: WorkerParts,
+        frozen: Vec<FrozenParts>,
     ) -> Result<Self> {
         let Self { server, mut tasks } = Self::without_workers(recipe, server_ports, queue).await?;
         let http = HttpSettings { model_name: recipe.model.name.clone(), adapter_root: None };
-        let (worker, worker_url) =
-            (worker.build(model.clone(), Some(server.clone()))?, worker_ports.grpc_url());
-        tasks.spawn(async move { Ok(worker.serve(worker_ports, worker_url, http).await?) });
-        let mut loaded = BTreeMap::from([(recipe.model.name.clone(), model.clone())]);
-        for (frozen, files, parts) in frozen.0 {
-            let base = loaded
-                .get(&frozen.name)
-                .cloned()
-                .map_or_else(|| Model::for_worker(&files, recipe.worker_settings()), Ok)?;
-            loaded.insert(frozen.name.clone(), base.clone());
-            let (worker, ports) = (
-                parts.build(base, Some(server.clone()))?.frozen(frozen.pool()),
-                Listeners::any().await?,
-            );
-            let (url, http) =
-                (ports.grpc_url(), HttpSettings { model_name: frozen.name, adapter_root: None });
+        let worker = worker.build(models[0].clone(), Some(server.clone()))?;
+        let url = worker_ports.grpc_url();
+        tasks.spawn(async move { Ok(worker.serve(worker_ports, url, http).await?) });
+        for (parts, base) in frozen.into_iter().zip(&models[1..]) {
+            let worker = parts.worker.build(base.clone(), Some(server.clone()))?;
+            let worker = worker.frozen(parts.model.pool());
+            let ports = Listeners::any().await?;
+            let url = ports.grpc_url();
+            let http = HttpSettings { model_name: parts.model.name, adapter_root: None };
             tasks.spawn(async move { Ok(worker.serve(ports, url, http).await?) });
         }
         Ok(Self { server, tasks })

@@ -27,46 +27,41 @@ pub(crate) fn fetch(name: &str, terminal: &Terminal) -> Result<ModelFiles> {
 pub(crate) struct WorkerParts {
     tokenizer: Tokenizer,
     adapter: Option<Adapter>,
-    settings: WorkerSettings,
 }
 
 impl WorkerParts {
-    pub(crate) fn new(
-        files: &ModelFiles,
-        adapter: Option<&Path>,
-        settings: WorkerSettings,
-    ) -> Result<Self> {
+    pub(crate) fn new(files: &ModelFiles, adapter: Option<&Path>) -> Result<Self> {
         let adapter =
             adapter.map(|folder| Adapter::load(folder, &files.architecture)).transpose()?;
-        Ok(Self { tokenizer: Tokenizer::load(files)?, adapter, settings })
+        Ok(Self { tokenizer: Tokenizer::load(files)?, adapter })
     }
 
     pub(crate) fn build(self, model: Model, server: Option<Server>) -> Result<InferenceWorker> {
-        model.worker(self.tokenizer, self.adapter, server, self.settings)
+        model.worker(self.tokenizer, self.adapter, server)
     }
 }
 
-/// The workers of the models that environments need beside the policy, before their weights load.
-pub(crate) struct FrozenParts(pub(crate) Vec<(FrozenModel, ModelFiles, WorkerParts)>);
+/// The worker of a model that an environment needs beside the policy, before its weights load.
+pub(crate) struct FrozenParts {
+    pub(crate) model: FrozenModel,
+    pub(crate) files: ModelFiles,
+    pub(crate) worker: WorkerParts,
+}
 
 impl FrozenParts {
-    pub(crate) fn new(
+    pub(crate) fn all(
         inspections: &[(&str, Inspection)],
-        settings: WorkerSettings,
         terminal: &Terminal,
-    ) -> Result<Self> {
+    ) -> Result<Vec<Self>> {
         let parts = |model: &FrozenModel| {
             let files = fetch(&model.name, terminal)?;
-            Ok((
-                model.clone(),
-                files.clone(),
-                WorkerParts::new(&files, model.adapter.as_deref(), settings)?,
-            ))
+            let worker = WorkerParts::new(&files, model.adapter.as_deref())?;
+            Ok(Self { model: model.clone(), files, worker })
         };
         let models = BTreeSet::from_iter(
             inspections.iter().flat_map(|(_, inspection)| &inspection.frozen_models),
         );
-        models.into_iter().map(parts).collect::<Result<_>>().map(Self)
+        models.into_iter().map(parts).collect()
     }
 }
 

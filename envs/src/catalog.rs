@@ -246,6 +246,11 @@ impl EnvironmentOptions {
         metrics
     }
 
+    /// The most tokens in a prompt and its reply, if the options say.
+    pub fn longest_sequence(&self) -> Option<u32> {
+        Some(self.blueprint.longest_sequence()).filter(|&tokens| tokens < u32::MAX)
+    }
+
     /// Loads the data, to find its faults before anything slow starts.
     pub fn inspect(&self, context_length: u32) -> Result<Inspection, LoadError> {
         let environment = self.load(Context::new(0, context_length))?;

@@ -30,7 +30,7 @@ section! {
         prompt_words: u32 = 64,
         /// Every reply has exactly this many tokens
         train_max_tokens: u32 = 16,
-        /// Reward the share of even token ids, not a random number
+        /// Reward the share of even token ids, not a random number, and sample at temperature 0.5
         learnable: bool = false,
     }
 }
@@ -58,7 +58,8 @@ struct Synthetic {
 impl Synthetic {
     fn sampling(&self) -> Sampling {
         Sampling {
-            temperature: 1.0,
+            // A tiny model's logits are too small for it ever to be sure at temperature 1.
+            temperature: if self.options.learnable { 0.5 } else { 1.0 },
             max_new_tokens: self.options.train_max_tokens,
             ignore_stop_tokens: true,
             ..Default::default()

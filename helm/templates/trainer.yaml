@@ -28,6 +28,8 @@ env:
     value: {{ last . }}-0.{{ $service }}
   - name: MASTER_PORT
     value: "29500"
+  {{- /* A pod has its GPUs to itself. */}}
+  - { name: ROLLCAGE_MEMORY_SHARE, value: "1" }
   {{- include "rollcage.threadsEnv" (list $values.trainer $gpus) | nindent 2 }}
 container:
   ports:

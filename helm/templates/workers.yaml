@@ -21,6 +21,8 @@ env:
   {{- /* By name, so that a pod whose GPU is missing fails instead of crawling. */}}
   - name: ROLLCAGE_DEVICE
     value: {{ ternary "cuda" "cpu" $pool.gpu }}
+  {{- /* A pod has its GPU to itself. */}}
+  - { name: ROLLCAGE_MEMORY_SHARE, value: "1" }
   {{- include "rollcage.settingsEnv" (list $root "worker.kv_cache_mib" "worker.batch_tokens") | nindent 2 }}
   {{- include "rollcage.threadsEnv" (list $pool $pool.gpu) | nindent 2 }}
 container:

@@ -36,6 +36,7 @@ impl<K: Kernels> DeviceDecoder<K> {
         let Some(adapter) = &weights.adapter else {
             return vec![LayerLora::default(); self.caches.len()];
         };
+        K::release_idle_memory(self.model.device());
         let flat = TensorData::new(adapter.values.clone(), [adapter.values.len()]);
         adapter.shape.unflatten(&K::narrowed(Tensor::from_data(flat, self.model.device())))
     }
@@ -90,11 +91,13 @@ impl<K: Kernels> DeviceDecoder<K> {
 
 impl<K: Kernels> Decoder for DeviceDecoder<K> {
     fn run(&mut self, step: &Step, weights: &Weights) -> Vec<Drawn> {
-        let (digest, loras) = match self.loaded.take() {
-            Some(loaded) if loaded.0 == weights.digest => loaded,
-            _ => (weights.digest.clone(), self.upload(weights)),
-        };
-        let answers = K::enter(|| self.answer(step, &loras));
+        // Another adapter leaves the device before this one comes.
+        let loaded = self.loaded.take().filter(|(digest, _)| *digest == weights.digest);
+        let (digest, loras) =
+            loaded.unwrap_or_else(|| (weights.digest.clone(), self.upload(weights)));
+        K::release_idle_memory(self.model.device());
+        let device = self.model.device().clone();
+        let answers = K::enter(&device, || self.answer(step, &loras));
         self.loaded = Some((digest, loras));
         answers
     }

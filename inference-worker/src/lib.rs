@@ -21,4 +21,4 @@ mod weights;
 
 pub use http::HttpSettings;
 pub use service::{Error, InferenceWorker};
-pub use settings::WorkerSettings;
+pub use settings::{WorkerSettings, WorkerSizes};

@@ -192,7 +192,9 @@ impl<T> Scheduler<T> {
         fn inputs(job: &Job, sequence: usize) -> &[u32] {
             sequence.checked_sub(1).map_or(&job.prompt, |member| job.members[member].inputs())
         }
-        let room = self.batch_tokens.checked_sub(step.tokens.len()).filter(|&room| room > 0)?;
+        // A prompt's last token asks a question for each member, and each is a row of the last layer.
+        let rows = step.tokens.len().max(step.questions.len());
+        let room = self.batch_tokens.checked_sub(rows).filter(|&room| room > 0)?;
         let known = inputs(&self.active[index].job, sequence).len();
         // Pages for all that is known, so that an evicted sequence waits until it can stay.
         self.reserve(index, sequence, known.div_ceil(PAGE_TOKENS))?;

@@ -20,7 +20,7 @@ use crate::decoder::DeviceDecoder;
 use crate::engine::Engine;
 use crate::request::{Reader, invalid};
 use crate::weights::Library;
-use crate::{HttpSettings, WorkerSettings, http};
+use crate::{HttpSettings, WorkerSizes, http};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -49,15 +49,15 @@ impl InferenceWorker {
         tokenizer: Tokenizer,
         adapter: Option<Adapter>,
         server: Option<Server>,
-        settings: WorkerSettings,
+        sizes: WorkerSizes,
     ) -> Result<Self, Error> {
         let architecture = model.architecture().clone();
-        let pages = ((settings.kv_cache_mib.get() as usize) << 20)
+        let pages = (sizes.kv_cache_mib << 20)
             / (architecture.kv_numbers_per_token() * K::stored_bytes() * PAGE_TOKENS);
         let library =
             Library::new(architecture.clone(), model.fingerprint().to_owned(), adapter, server);
         let decoder = Box::new(DeviceDecoder::new(model, pages));
-        let engine = Engine::start(decoder, pages, settings.batch_tokens.get() as usize)?;
+        let engine = Engine::start(decoder, pages, sizes.batch_tokens)?;
         Ok(Self {
             reader: Reader { tokenizer: Arc::new(tokenizer), architecture },
             engine,

@@ -11,8 +11,20 @@ use crate::Layout;
 /// A two-dimensional tensor; activations have one row per token.
 pub type Matrix<B> = Tensor<B, 2>;
 
-/// The most that a GPU holds of logits at once.
-pub const HEAD_CHUNK_BYTES: usize = 3 << 29;
+/// The most rows whose logits a GPU holds at once. It is a power of two, so that few products are tuned.
+pub fn gpu_logit_rows(vocab: usize) -> usize {
+    const MOST_BYTES: usize = 640 << 20;
+    1 << (MOST_BYTES / (vocab * size_of::<f32>())).clamp(1, 4096).ilog2()
+}
+
+/// The most of a device's own memory that this process has had so far, in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MemoryPeaks {
+    /// In buffers, idle ones included.
+    pub held: u64,
+    /// In live tensors and the KV cache. It is sampled, so the true peak may be higher.
+    pub in_use: u64,
+}
 
 /// What the message of a panic starts with when the device is at fault, and not the program.
 pub const DEVICE_FAILURE: &str = "the device failed";
@@ -163,9 +175,23 @@ pub trait Kernels: Backend {
         values
     }
 
-    /// The most memory that the device has held, if it has any of its own.
-    fn peak_bytes(_device: &Self::Device) -> Option<u64> {
+    /// Gives up the buffers that no tensor uses. The memory plan counts on a call before any work
+    /// whose tensors have other sizes than the last work's.
+    fn release_idle_memory(_device: &Self::Device) {}
+
+    /// `None` if the device has no memory of its own.
+    fn memory_peaks(_device: &Self::Device) -> Option<MemoryPeaks> {
         None
+    }
+
+    /// If the device chooses among kernels for large products: runs `work` with each in turn, and
+    /// gives its result by the kernel's name. A kernel that could not be launched is left out.
+    /// Nothing else may use the back end meanwhile.
+    fn with_each_product(
+        _device: &Self::Device,
+        _work: &mut dyn FnMut() -> f32,
+    ) -> Vec<(&'static str, f32)> {
+        Vec::new()
     }
 
     /// Runs `work` once for each set of kernels that the device can use, with its description.
@@ -173,9 +199,7 @@ pub trait Kernels: Backend {
     fn in_each_mode(device: &Self::Device, work: &mut dyn FnMut(String));
 
     /// Runs `work` where the device's threads are close at hand.
-    fn enter<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-        work()
-    }
+    fn enter<T: Send>(device: &Self::Device, work: impl FnOnce() -> T + Send) -> T;
 
     /// `weight` is row-major `[outputs, inputs]`.
     fn freeze(
@@ -184,6 +208,17 @@ pub trait Kernels: Backend {
         bias: Option<Vec<f32>>,
         device: &Self::Device,
     ) -> Self::Frozen;
+
+    /// The same, where `next` gives as many more of the values as it is asked for. A device with
+    /// memory of its own asks for a few at a time.
+    fn freeze_from<Error>(
+        mut next: impl FnMut(usize) -> Result<Vec<f32>, Error>,
+        shape: [usize; 2],
+        bias: Option<Vec<f32>>,
+        device: &Self::Device,
+    ) -> Result<Self::Frozen, Error> {
+        Ok(Self::freeze(&next(shape[0] * shape[1])?, shape, bias, device))
+    }
 
     /// The rows of `table` that `ids` name.
     fn embed(table: &Self::Frozen, ids: &[u32]) -> Matrix<Self>;

@@ -21,7 +21,7 @@ mod reference;
 pub use autodiff::Fused;
 pub use burn::tensor::Device as DeviceOf;
 pub use device::{
-    Cut, DEVICE_FAILURE, Derivatives, Draw, Drawn, HEAD_CHUNK_BYTES, Heads, Kernels, LinearGrads,
-    Lora, Matrix, Ranking, Rotation, Scores, Target, read,
+    Cut, DEVICE_FAILURE, Derivatives, Draw, Drawn, Heads, Kernels, LinearGrads, Lora, Matrix,
+    MemoryPeaks, Ranking, Rotation, Scores, Target, gpu_logit_rows, read,
 };
 pub use layout::{Extent, Layout, PAGE_TOKENS, Run};

@@ -7,11 +7,11 @@ use burn::tensor::Tensor;
 use crate::{Kernels, Matrix, read};
 
 /// Seconds for one `work`, at best, when several are queued together.
-fn seconds<K: Kernels>(work: impl Fn() -> Matrix<K> + Sync) -> f64 {
+fn seconds<K: Kernels>(device: &K::Device, work: impl Fn() -> Matrix<K> + Sync) -> f64 {
     const QUEUED: usize = 4;
     let round = |_| {
         let start = Instant::now();
-        let last = K::enter(|| (0..QUEUED).map(|_| work()).reduce(|_, later| later));
+        let last = K::enter(device, || (0..QUEUED).map(|_| work()).reduce(|_, later| later));
         last.map(|last| read(last.slice([0..1, 0..1])));
         start.elapsed().as_secs_f64() / QUEUED as f64
     };
@@ -24,12 +24,13 @@ pub fn flops_per_second<K: Kernels>(side: usize, device: &K::Device) -> f64 {
     let values = Vec::from_iter((0..side * side).map(|i| (i % 251) as f32 / 256.0 - 0.5));
     let weight = K::freeze(&values, [side, side], None, device);
     let x = K::embed(&weight, &Vec::from_iter(0..side as u32));
-    2.0 * (side as f64).powi(3) / seconds(|| <K as Kernels>::linear(x.clone(), &weight, None).0)
+    2.0 * (side as f64).powi(3)
+        / seconds(device, || <K as Kernels>::linear(x.clone(), &weight, None).0)
 }
 
 /// Of an operation that reads two buffers of this many bytes and writes a third.
 pub fn bytes_per_second<K: Kernels>(bytes: usize, device: &K::Device) -> f64 {
     let shape = [bytes / K::element_bytes() / 4096, 4096];
     let [gate, up] = [(); 2].map(|()| K::narrowed(Tensor::<K, 2>::ones(shape, device)));
-    3.0 * bytes as f64 / seconds(|| K::swiglu(gate.clone(), up.clone()))
+    3.0 * bytes as f64 / seconds(device, || K::swiglu(gate.clone(), up.clone()))
 }

@@ -8,7 +8,7 @@ use rollcage_kernels::Heads;
 use serde::Deserialize;
 use serde_json::Value;
 
-pub(crate) use self::random::{RANDOM_WEIGHTS, random_tensor};
+pub(crate) use self::random::{RANDOM_WEIGHTS, RandomValues};
 use crate::rope::{Rope, RopeConfig};
 use crate::{Error, Module, files};
 
@@ -26,7 +26,7 @@ pub struct Architecture {
     pub(crate) norm_epsilon: f32,
     pub(crate) tied_head: bool,
     /// Queries and keys are normalised per head, as in Qwen3.
-    pub(crate) head_norms: bool,
+    pub head_norms: bool,
     pub(crate) rope: Rope,
 }
 

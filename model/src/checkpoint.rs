@@ -1,4 +1,4 @@
-//! Reads a model's tensors one at a time, so that loading needs little more than the model's size.
+//! Reads a model's tensors one at a time, or in pieces, so that no whole file is ever in memory.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
@@ -9,7 +9,7 @@ use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use crate::architecture::{RANDOM_WEIGHTS, random_tensor};
+use crate::architecture::{RANDOM_WEIGHTS, RandomValues};
 use crate::{Error, files};
 
 /// The format's own limit.
@@ -22,6 +22,12 @@ pub(crate) struct Checkpoint {
     hasher: blake3::Hasher,
     /// There are no weight files, and each tensor is made up from its name.
     is_random: bool,
+}
+
+/// A tensor that is being read.
+pub(crate) enum OpenTensor {
+    Stored { name: String, path: PathBuf, file: File, dtype: Dtype },
+    Random(RandomValues),
 }
 
 impl Checkpoint {
@@ -50,9 +56,23 @@ impl Checkpoint {
     }
 
     pub(crate) fn read(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>, Error> {
+        let mut tensor = self.tensor(name, shape)?;
+        self.read_next(&mut tensor, shape.iter().product())
+    }
+
+    /// The same, but it does not count towards the fingerprint.
+    pub(crate) fn peek(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>, Error> {
+        let before = self.hasher.clone();
+        let values = self.read(name, shape);
+        self.hasher = before;
+        values
+    }
+
+    /// Starts on a tensor, for [`Self::read_next`].
+    pub(crate) fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<OpenTensor, Error> {
         if self.is_random {
             self.hasher.update(name.as_bytes());
-            return Ok(random_tensor(name, shape));
+            return Ok(OpenTensor::Random(RandomValues::new(name, shape)));
         }
         let Some((path, start, info)) = self.tensors.get(name) else {
             return Err(Error::file(&self.folder, format!("the weights have no tensor `{name}`")));
@@ -62,15 +82,27 @@ impl Checkpoint {
                 format!("`{name}` has shape {:?}, but config.json implies {shape:?}", info.shape);
             return Err(Error::file(path, problem));
         }
-        let (from, to) = info.data_offsets;
-        let mut bytes = vec![0; to - from];
-        File::open(path)
-            .and_then(|mut file| {
-                file.seek(SeekFrom::Start(start + from as u64)).and(file.read_exact(&mut bytes))
-            })
-            .map_err(|error| Error::file(path, error))?;
-        self.hasher.update(&bytes);
-        widen(name, info.dtype, &bytes).map_err(|problem| Error::file(path, problem))
+        let mut file = File::open(path).map_err(|error| Error::file(path, error))?;
+        let offset = start + info.data_offsets.0 as u64;
+        file.seek(SeekFrom::Start(offset)).map_err(|error| Error::file(path, error))?;
+        Ok(OpenTensor::Stored { name: name.into(), path: path.clone(), file, dtype: info.dtype })
+    }
+
+    /// The tensor's next `count` values.
+    pub(crate) fn read_next(
+        &mut self,
+        tensor: &mut OpenTensor,
+        count: usize,
+    ) -> Result<Vec<f32>, Error> {
+        match tensor {
+            OpenTensor::Random(values) => Ok(values.take(count)),
+            OpenTensor::Stored { name, path, file, dtype } => {
+                let mut bytes = vec![0; count * dtype.bitsize() / 8];
+                file.read_exact(&mut bytes).map_err(|error| Error::file(path, error))?;
+                self.hasher.update(&bytes);
+                widen(name, *dtype, &bytes).map_err(|problem| Error::file(path, problem))
+            }
+        }
     }
 
     /// Identifies all that has been read.

@@ -59,6 +59,10 @@ impl ModelFiles {
         }
     }
 
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
     /// Reads the headers of the weight files, to see that all are there and whole.
     pub fn check_weights(&self) -> Result<(), Error> {
         Checkpoint::open(&self.folder).map(drop)

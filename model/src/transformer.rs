@@ -35,11 +35,18 @@ struct Loader<'a, K: Kernels> {
 
 impl<K: Kernels> Loader<'_, K> {
     fn linear(&mut self, name: &str, shape: [usize; 2]) -> Result<K::Frozen, Error> {
-        let weight = self.checkpoint.read(&format!("{name}.weight"), &shape)?;
-        let bias = format!("{name}.bias");
-        let bias =
-            self.checkpoint.contains(&bias).then(|| self.checkpoint.read(&bias, &shape[..1]));
-        Ok(K::freeze(&weight, shape, bias.transpose()?, self.device))
+        let checkpoint = &mut self.checkpoint;
+        let mut weight = checkpoint.tensor(&format!("{name}.weight"), &shape)?;
+        let bias_name = format!("{name}.bias");
+        let has_bias = checkpoint.contains(&bias_name);
+        let bias = has_bias.then(|| checkpoint.peek(&bias_name, &shape[..1])).transpose()?;
+        let next = |count| checkpoint.read_next(&mut weight, count);
+        let frozen = K::freeze_from(next, shape, bias, self.device)?;
+        if has_bias {
+            // Checkpoints store the fingerprint, in which a bias comes after its weight.
+            checkpoint.read(&bias_name, &shape[..1])?;
+        }
+        Ok(frozen)
     }
 
     fn norm(&mut self, name: &str, len: usize) -> Result<Tensor<K, 1>, Error> {

@@ -10,6 +10,12 @@ pub enum Error {
     /// Too many steps in a row made no update.
     #[error("{0}")]
     NothingToLearn(String),
+    #[error(
+        "a sequence has {tokens} tokens, and the device's memory plan has room for {room}; to make \
+         room, set a lower worker.kv_cache_mib, a higher --memory-share, or train.recompute to \
+         \"always\" with train.micro_batch_tokens={tokens}, and run this again"
+    )]
+    TooLong { tokens: usize, room: usize },
     /// The gate cannot decide.
     #[error("{0}")]
     Gate(String),

@@ -1,6 +1,5 @@
 //! The adapter and its optimizer, on the device. Nothing past this file is generic over the back end.
 
-mod memory;
 mod timing;
 
 use std::ops::Range;
@@ -9,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use burn::backend::Autodiff;
 use burn::optim::{AdamW, AdamWConfig, AdamWState, AdaptiveMomentumState, SimpleOptimizer};
 use burn::tensor::{DType, Tensor, TensorData};
-use rollcage_kernels::{Derivatives, Fused, Kernels, Matrix, Rotation, ops, read};
+use rollcage_kernels::{Derivatives, Fused, Kernels, Matrix, MemoryPeaks, Rotation, ops, read};
 use rollcage_model::{AdapterShape, LayerLora, Transformer};
 
 use crate::OptimizerSettings;
@@ -63,6 +62,7 @@ pub(crate) trait Learner: Send {
     fn parameters(&self) -> Vec<f32>;
     fn state(&self) -> LearnerState;
     fn restore(&mut self, state: LearnerState);
+    fn memory_peaks(&self) -> Option<MemoryPeaks>;
 }
 
 pub(crate) struct DeviceLearner<K: Kernels> {
@@ -132,6 +132,7 @@ struct Pass<'a, K: Kernels> {
 
 impl<'a, K: Kernels> Pass<'a, K> {
     fn new(model: &'a Transformer<K>, batch: &'a MicroBatch) -> Self {
+        K::release_idle_memory(model.device());
         Self { model, batch, rotation: model.rotation(batch.layout.positions()) }
     }
 
@@ -208,7 +209,7 @@ impl<K: Kernels> DeviceLearner<K> {
     }
 
     fn forward(&self, batch: &MicroBatch, parameters: Option<&Tensor<K, 1>>) -> Vec<Outputs> {
-        K::enter(|| {
+        K::enter(self.model.device(), || {
             let base = || vec![LayerLora::default(); self.model.architecture().layers];
             let (pass, loras) = (
                 Pass::new(&self.model, batch),
@@ -266,6 +267,8 @@ impl<K: Kernels> DeviceLearner<K> {
                 loss + ops::seed(hidden, K::narrowed(column * head.weights))
             });
         let mut parts = vec![head_gradient, last];
+        // The last layer's tensors have other sizes than those of the layers before it.
+        K::release_idle_memory(self.model.device());
         while let Some(input) = inputs.pop() {
             let index = inputs.len();
             let (below, grads) = pass.differentiate(index..index + 1, input, &loras, |output| {
@@ -307,7 +310,8 @@ impl<K: Kernels> Learner for DeviceLearner<K> {
         // picks up other work, which therefore must never be a second learner's pass.
         static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
         let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
-        let gradient = K::enter(|| self.gradient_of(batch, derivatives, recompute, slopes));
+        let pass = || self.gradient_of(batch, derivatives, recompute, slopes);
+        let gradient = K::enter(self.model.device(), pass);
         self.gradient = Some(match self.gradient.take() {
             Some(sum) => sum + gradient,
             None => gradient,
@@ -328,6 +332,7 @@ impl<K: Kernels> Learner for DeviceLearner<K> {
 
     fn update(&mut self, rate: f64) -> Option<f64> {
         let gradient = self.gradient.take()?;
+        K::release_idle_memory(self.model.device());
         let length = Some(norm(&gradient)).filter(|length| length.is_finite())?;
         let clipped = gradient * (self.max_grad_norm / (length + 1e-6)).min(1.0);
         let state = AdamWState::new(self.momentum.clone());
@@ -365,5 +370,9 @@ impl<K: Kernels> Learner for DeviceLearner<K> {
         self.parameters = vector(state.parameters, device);
         self.momentum = AdaptiveMomentumState::new(state.updates as usize, first, second);
         self.gradient = None;
+    }
+
+    fn memory_peaks(&self) -> Option<MemoryPeaks> {
+        K::memory_peaks(self.model.device())
     }
 }

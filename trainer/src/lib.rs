@@ -4,7 +4,7 @@
 //! - `learner` holds the adapter and the optimizer on the device; `update` makes a step of the three.
 //! - `course` says what comes next, `gate` what is kept, and `refine` what is distilled. All are pure.
 //! - `checkpoint` stores all that later steps depend on; `report` turns results into metrics.
-//! - `ranks` spreads the passes of a step over several processes.
+//! - `memory` says what a pass holds. `ranks` spreads the passes of a step over several processes.
 //! - `queue` speaks to the rollout server; `session` is the loop, which `trainer` starts and restarts.
 
 mod checkpoint;
@@ -13,6 +13,7 @@ mod error;
 mod gate;
 mod learner;
 mod logs;
+mod memory;
 mod objective;
 mod packing;
 mod queue;
@@ -28,6 +29,7 @@ pub use checkpoint::holds_updates;
 pub use course::{Course, Phase};
 pub use error::Error;
 pub use gate::{Decision, GateSettings, Verdict};
+pub use memory::{PassCost, PassLimits};
 pub use objective::{GrpoSettings, PpoSettings};
 pub use queue::evaluate;
 pub use ranks::{Collective, Membership, Ranks};

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use rollcage_kernels::{Extent, Layout, Run, Target};
 
+use crate::TrainSettings;
 use crate::objective::Example;
 
 pub(crate) struct MicroBatch {
@@ -21,9 +22,17 @@ pub(crate) struct MicroBatch {
     pub(crate) target_rows: Vec<usize>,
 }
 
+impl MicroBatch {
+    /// Those of its largest tensors. Replies that begin alike share tokens, but not targets.
+    pub(crate) fn rows(&self) -> usize {
+        self.tokens.len().max(self.targets.len())
+    }
+}
+
 struct Sequence {
     example: usize,
     prompt_len: usize,
+    targets: usize,
     /// All that precedes the last trained token.
     inputs: Vec<u32>,
 }
@@ -69,34 +78,54 @@ pub(crate) fn deal(examples: &[Example], ranks: usize) -> Vec<Vec<usize>> {
 
 /// Packs the examples whose indices are `share`.
 ///
-/// Groups stay whole where they fit `budget` tokens. A larger one spans several micro-batches,
-/// repeating its prompt; these exceed the budget rather than be more than half prompt, or cut a
-/// sequence.
-pub(crate) fn pack(examples: &[Example], share: &[usize], budget: usize) -> Vec<MicroBatch> {
+/// Groups stay whole where their tokens, and their targets, fit the budget. A larger one spans
+/// several micro-batches, repeating its prompt. These exceed the budget rather than cut a sequence
+/// or, as far as memory allows, be more than half prompt.
+pub(crate) fn pack(
+    examples: &[Example],
+    share: &[usize],
+    settings: &TrainSettings,
+) -> Vec<MicroBatch> {
     let sequence = |&index: &usize| {
         let example = &examples[index];
         let (prompt, last) =
             (&example.group.prompt, example.positions[example.positions.len() - 1]);
         let inputs = [prompt, &example.trajectory.tokens[..last]].concat();
-        Sequence { example: index, prompt_len: prompt.len(), inputs }
+        Sequence {
+            example: index,
+            prompt_len: prompt.len(),
+            targets: example.positions.len(),
+            inputs,
+        }
     };
     let mut sequences: Vec<Sequence> = share.iter().map(sequence).collect();
     sequences.sort_by(|a, b| (a.prompt(), &a.inputs).cmp(&(b.prompt(), &b.inputs)));
 
-    let (mut batches, mut current, mut used) = (Vec::new(), Vec::<&Sequence>::new(), 0);
+    let budget = settings.budget();
+    let mut batches = Vec::new();
+    let mut current = Vec::<&Sequence>::new();
+    // What `current` has so far.
+    let mut tokens = 0;
+    let mut targets = 0;
     for group in sequences.chunk_by(|a, b| a.prompt() == b.prompt()) {
         let rest: usize = group.windows(2).map(|pair| pair[1].cost_after(Some(&pair[0]))).sum();
+        let group_targets: usize = group.iter().map(|sequence| sequence.targets).sum();
+        let room = budget.max(2 * group[0].prompt_len).min(settings.longest_pass());
         for (index, sequence) in group.iter().enumerate() {
             let cost = sequence.cost_after(current.last().copied());
-            let fits = match index {
-                0 => used + cost + rest <= budget,
-                _ => cost == 0 || used + cost <= budget.max(2 * sequence.prompt_len),
+            let fits = if index == 0 {
+                tokens + cost + rest <= budget && targets + group_targets <= budget
+            } else {
+                let tokens_fit = cost == 0 || tokens + cost <= room;
+                tokens_fit && targets + sequence.targets <= room.max(tokens)
             };
             if !fits && !current.is_empty() {
                 batches.push(build(&std::mem::take(&mut current), examples));
-                used = 0;
+                tokens = 0;
+                targets = 0;
             }
-            used += sequence.cost_after(current.last().copied());
+            tokens += sequence.cost_after(current.last().copied());
+            targets += sequence.targets;
             current.push(sequence);
         }
     }
@@ -148,8 +177,8 @@ mod tests {
     use rollcage_proto::{GroupLimits, ValidGroup};
 
     use super::*;
-    use crate::GrpoSettings;
     use crate::objective::Objective;
+    use crate::{GrpoSettings, PassLimits};
 
     /// Four replies of `reply_len` tokens, which differ from their first.
     fn group(prompt: Vec<u32>, reply_len: usize) -> ValidGroup {
@@ -169,11 +198,24 @@ mod tests {
     }
 
     fn sizes(groups: &[ValidGroup], budget: usize) -> Vec<usize> {
+        rows(groups, PassLimits { micro_batch: budget, ..PassLimits::USUAL })
+    }
+
+    fn rows(groups: &[ValidGroup], limits: PassLimits) -> Vec<usize> {
         let examples = GrpoSettings::default().examples(groups);
-        pack(&examples, &deal(&examples, 1)[0], budget)
-            .iter()
-            .map(|batch| batch.tokens.len())
-            .collect()
+        let settings = TrainSettings { limits, ..Default::default() };
+        pack(&examples, &deal(&examples, 1)[0], &settings).iter().map(MicroBatch::rows).collect()
+    }
+
+    #[test]
+    fn neither_a_long_prompt_nor_equal_replies_go_past_the_plan() {
+        let limits = PassLimits { micro_batch: 50, longest: 504 };
+        assert_eq!(rows(&[group(vec![9; 500], 3)], limits), [504, 504]);
+
+        let mut equal = group(vec![9; 5], 20).into_inner();
+        equal.trajectories.iter_mut().for_each(|reply| reply.tokens.fill(7));
+        let limits = GroupLimits { vocab_size: 99, context_length: 999 };
+        assert_eq!(sizes(&[ValidGroup::new(equal, limits).unwrap()], 50), [40, 40]);
     }
 
     #[test]

@@ -6,6 +6,8 @@ use std::num::{NonZeroU32, NonZeroU64};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::PassLimits;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct TrainSettings {
@@ -24,8 +26,11 @@ pub struct TrainSettings {
     /// The updates that a batch is split into, each normalised by itself.
     pub(crate) substeps: NonZeroU32,
     /// Tokens in one backward pass, which sets the trainer's memory. Exceeded only by one long
-    /// sequence, or up to twice a long prompt.
-    pub(crate) micro_batch_tokens: NonZeroU32,
+    /// sequence, or up to twice a long prompt. Unless set, it follows the free memory: up to 16384
+    /// on CUDA, and 1280 elsewhere.
+    pub micro_batch_tokens: Option<NonZeroU32>,
+    #[serde(skip)]
+    pub(crate) limits: PassLimits,
     /// Keep only each layer's input and compute the rest twice: `always`, `never`, or `auto` for
     /// passes over the budget.
     pub(crate) recompute: Recompute,
@@ -61,7 +66,8 @@ impl Default for TrainSettings {
             compute_post_kl: false,
             batch_size: 1024,
             max_staleness: 4,
-            micro_batch_tokens: const { NonZeroU32::new(1280).unwrap() },
+            micro_batch_tokens: None,
+            limits: PassLimits::USUAL,
             recompute: Recompute::Auto,
             checkpoint_every: const { NonZeroU64::new(10).unwrap() },
             keep_checkpoints: NonZeroU32::MIN,

@@ -13,9 +13,9 @@ use tokio_util::sync::CancellationToken;
 use tonic::Code;
 
 use crate::learner::{DeviceLearner, Learner};
-use crate::ranks::{Followers, Ranks, Role};
+use crate::ranks::{Followers, Loaded, Ranks, Role};
 use crate::session::Session;
-use crate::{Course, Decision, EnvironmentEntry, Error, Evaluation};
+use crate::{Course, Decision, EnvironmentEntry, Error, Evaluation, PassLimits};
 
 /// Recoveries in one run of the program. More would mean a fault that recovery does not cure.
 const MAX_RECOVERIES: u32 = 20;
@@ -34,6 +34,8 @@ pub struct TrainerConfig {
     /// The weights to start from, whose shape then replaces `lora`.
     pub start: Option<Adapter>,
     pub course: Course,
+    /// From the memory plan.
+    pub limits: PassLimits,
     /// Start an empty queue from the folder's newest checkpoint.
     pub restore: bool,
 }
@@ -117,7 +119,8 @@ impl Trainer {
         stop: &CancellationToken,
         events: &(dyn Fn(Event) + Sync),
     ) -> Result<Summary, Error> {
-        let loaded = format!("{} {:?}", self.config.plan.model, self.shape);
+        let model = format!("{} {:?}", self.config.plan.model, self.shape);
+        let loaded = Loaded::new(model, self.config.limits);
         let mut followers = match ranks.0 {
             Role::Lead(followers) => followers,
             Role::Follower(follower) => {
@@ -127,9 +130,10 @@ impl Trainer {
         };
         let alarm = followers.alarm();
         let leading = async {
-            stop.run_until_cancelled(followers.await_loading(&loaded, stop.clone()))
-                .await
-                .transpose()?;
+            let loading = followers.await_loading(&loaded, stop.clone());
+            if let Some(limits) = stop.run_until_cancelled(loading).await.transpose()? {
+                self.config.course.keep_within(limits);
+            }
             self.lead(&mut followers, server, stop, events).await
         };
         // A batch may be half trained when a rank is lost, so nothing is saved then.

@@ -78,6 +78,10 @@ impl Updater<'_> {
             }
         }
         trained.metrics.extend(all.metrics());
+        if let Some(peaks) = self.learner.memory_peaks() {
+            trained.metrics.insert("memory/peak_bytes".into(), peaks.held as f64);
+            trained.metrics.insert("memory/peak_in_use_bytes".into(), peaks.in_use as f64);
+        }
         if phase.train.compute_post_kl {
             let mut sampled = Sft.examples(groups);
             sampled.retain(|example| !example.trajectory.logprobs.is_empty());

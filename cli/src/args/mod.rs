@@ -42,6 +42,14 @@ pub(crate) struct Args {
         ignore_case = true
     )]
     pub(crate) precision: Precision,
+    /// The part of a device's memory to plan for, such as 0.9 [default: all that is free, but a role that is started by itself keeps to half of a GPU if it can]
+    #[arg(long, global = true, value_name = "FRACTION", env = "ROLLCAGE_MEMORY_SHARE", value_parser = fraction)]
+    pub(crate) memory_share: Option<f64>,
+}
+
+fn fraction(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|&number| number > 0.0 && number <= 1.0);
+    number.ok_or("give a number above 0 and at most 1, such as 0.5")
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -78,6 +86,14 @@ pub(crate) enum Command {
     Doctor(Doctor),
     /// Run a program with no network, no files but its own, and limits on what it uses
     Sandbox(crate::commands::sandbox::Args),
+}
+
+#[cfg(all(feature = "cuda", unix))]
+impl Command {
+    pub(crate) fn may_use_a_device(&self) -> bool {
+        use Command::{Dashboard, EnvHost, RolloutServer, Sandbox, Status};
+        !matches!(self, Dashboard(_) | EnvHost(_) | RolloutServer(_) | Sandbox(_) | Status(_))
+    }
 }
 
 #[derive(clap::Args)]

@@ -5,7 +5,6 @@ use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
 
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
-use rollcage_inference_worker::WorkerSettings;
 use rollcage_model::Device;
 use rollcage_proto::storage::Location;
 use rollcage_rollout_server::QueueSettings;
@@ -94,12 +93,12 @@ pub(crate) struct InferenceWorker {
     /// Where environment hosts reach this worker: a URL, or a host or IP address [default: the --grpc address; for 0.0.0.0, the one that leads to --server]
     #[arg(long, value_name = "ADDRESS", env = "ROLLCAGE_ADVERTISE")]
     pub(crate) advertise: Option<String>,
-    /// Memory for keys and values; work that does not fit waits its turn
-    #[arg(long, env = "ROLLCAGE_KV_CACHE_MIB", default_value_t = WorkerSettings::default().kv_cache_mib)]
-    pub(crate) kv_cache_mib: NonZeroU32,
-    /// The most tokens in one pass through the model
-    #[arg(long, env = "ROLLCAGE_BATCH_TOKENS", default_value_t = WorkerSettings::default().batch_tokens)]
-    pub(crate) batch_tokens: NonZeroU32,
+    /// Memory for keys and values; work that does not fit waits its turn [default: by the free memory]
+    #[arg(long, env = "ROLLCAGE_KV_CACHE_MIB")]
+    pub(crate) kv_cache_mib: Option<NonZeroU32>,
+    /// The most tokens in one pass through the model [default: by the free memory]
+    #[arg(long, env = "ROLLCAGE_BATCH_TOKENS")]
+    pub(crate) batch_tokens: Option<NonZeroU32>,
     #[command(flatten)]
     pub(crate) drain: Drain,
 }

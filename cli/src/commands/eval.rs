@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use rollcage_proto::server::Listeners;
 
 use crate::args;
-use crate::devices::Model;
+use crate::devices::{Model, Work};
 use crate::local_services::LocalServices;
 use crate::recipe::Recipe;
 use crate::roles::{self, FrozenParts, WorkerParts};
@@ -71,15 +71,16 @@ async fn evaluate(
         );
     }
     let files = roles::fetch(&recipe.model.name, terminal)?;
-    let frozen = FrozenParts::new(&recipe.inspect(&files)?, recipe.worker, terminal)?;
-    let worker =
-        WorkerParts::new(&files, adapter.or(recipe.model.adapter.as_deref()), recipe.worker)?;
-    let (model, queue) =
-        (Model::for_worker(&files, recipe.worker_settings())?, tempfile::tempdir()?);
+    let frozen = FrozenParts::all(&recipe.inspect(&files)?, terminal)?;
+    let worker = WorkerParts::new(&files, adapter.or(recipe.model.adapter.as_deref()))?;
+    let all_files = [&files].into_iter().chain(frozen.iter().map(|parts| &parts.files));
+    let models =
+        Model::for_roles(&[Work::sampling(all_files.collect(), recipe.worker_settings())?])?;
+    let queue = tempfile::tempdir()?;
     let listeners = [Listeners::any().await?, Listeners::any().await?];
     let mut services =
-        LocalServices::start(recipe, listeners, queue.path(), &model, (worker, frozen)).await?;
-    let (server, plan) = (services.server.clone(), recipe.plan(&model));
+        LocalServices::start(recipe, listeners, queue.path(), &models, worker, frozen).await?;
+    let (server, plan) = (services.server.clone(), recipe.plan(&models[0]));
     let entries = Vec::from_iter(
         recipe.registrations().into_iter().map(|e| roles::describe(&recipe.model.name, e)),
     );

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::stop_on_signal;
 use crate::args::{self, Drain};
-use crate::devices::Model;
+use crate::devices::{Model, Work};
 use crate::roles::{self, WorkerParts};
 use crate::terminal::Terminal;
 use crate::{advertise, local_services};
@@ -98,8 +98,8 @@ pub(crate) async fn inference_worker(
         kv_cache_mib: args.kv_cache_mib,
         batch_tokens: args.batch_tokens,
     };
-    let mut worker = WorkerParts::new(&files, args.adapter.as_deref(), settings)?
-        .build(Model::for_worker(&files, settings)?, server)?;
+    let mut worker = WorkerParts::new(&files, args.adapter.as_deref())?
+        .build(Model::for_work(Work::sampling(vec![&files], settings)?)?, server)?;
     if args.frozen {
         let model = FrozenModel { name: args.model.clone(), adapter: args.adapter };
         worker = worker.frozen(args.pool.unwrap_or_else(|| model.pool()));

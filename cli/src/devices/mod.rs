@@ -1,25 +1,42 @@
 //! Choosing a device, checking that the work fits on it, and loading a model there.
+//!
+//! - `place` opens a device, and `failure` reports its faults.
+//! - `work` is what a process wants there, `costs` what that takes, and `sizing` what fits.
+//! - `plan` puts those together, and `sharing` divides a device among processes.
 
+mod costs;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod failure;
 mod place;
 mod plan;
+mod sharing;
+mod sizing;
+mod work;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use rollcage_inference_worker::{InferenceWorker, WorkerSettings};
+use rollcage_inference_worker::{InferenceWorker, WorkerSizes};
 use rollcage_kernels::Kernels;
 use rollcage_model::{Adapter, Architecture, ModelFiles, Tokenizer, Transformer};
 use rollcage_proto::client::Server;
-use rollcage_trainer::{Trainer, TrainerConfig};
+use rollcage_trainer::{PassLimits, Trainer, TrainerConfig};
 use tokio::task::block_in_place;
 
 pub(crate) use self::place::{Place, cuda_devices, on, resolve};
-pub(crate) use self::plan::Plan;
+pub(crate) use self::plan::{Plan, keep_to_share};
+pub(crate) use self::sharing::shares;
+pub(crate) use self::work::Work;
 use crate::recipe::Recipe;
 
-/// One copy of the base weights, on any device.
+/// A role's base weights, on any device, and the sizes that were planned for it.
 #[derive(Clone)]
-pub(crate) struct Model(Arc<dyn Loaded>);
+pub(crate) struct Model {
+    loaded: Arc<dyn Loaded>,
+    worker_sizes: WorkerSizes,
+    pub(crate) pass_limits: PassLimits,
+}
 
 /// Where code stops being generic over the back end.
 trait Loaded: Send + Sync {
@@ -29,10 +46,10 @@ trait Loaded: Send + Sync {
         tokenizer: Tokenizer,
         adapter: Option<Adapter>,
         server: Option<Server>,
-        settings: WorkerSettings,
+        sizes: WorkerSizes,
     ) -> Result<InferenceWorker>;
     fn trainer(self: Arc<Self>, config: TrainerConfig) -> Trainer;
-    fn time_updates(self: Arc<Self>, recipe: &Recipe) -> Option<Vec<f64>>;
+    fn time_updates(self: Arc<Self>, recipe: &Recipe, stepped: &dyn Fn()) -> Option<Vec<f64>>;
 }
 
 impl<K: Kernels> Loaded for Transformer<K> {
@@ -45,74 +62,60 @@ impl<K: Kernels> Loaded for Transformer<K> {
         tokenizer: Tokenizer,
         adapter: Option<Adapter>,
         server: Option<Server>,
-        settings: WorkerSettings,
+        sizes: WorkerSizes,
     ) -> Result<InferenceWorker> {
-        Ok(InferenceWorker::new(self, tokenizer, adapter, server, settings)?)
+        Ok(InferenceWorker::new(self, tokenizer, adapter, server, sizes)?)
     }
 
     fn trainer(self: Arc<Self>, config: TrainerConfig) -> Trainer {
         Trainer::new(self, config)
     }
 
-    fn time_updates(self: Arc<Self>, recipe: &Recipe) -> Option<Vec<f64>> {
-        Trainer::time_updates(self, &recipe.lora, &recipe.train)
+    fn time_updates(self: Arc<Self>, recipe: &Recipe, stepped: &dyn Fn()) -> Option<Vec<f64>> {
+        Trainer::time_updates(self, &recipe.lora, &recipe.train, stepped)
     }
 }
 
-/// One plan if the worker and the trainer share a device, and else the worker's and the trainer's.
-pub(crate) fn plans(recipe: &Recipe, model: &Architecture) -> Result<Vec<Plan>> {
-    let worker = recipe.worker_settings();
-    let (sampling, training) =
-        (Place::open(worker.device.unwrap_or_default())?, Place::open(recipe.model.device)?);
-    let plans = match sampling.device == training.device {
-        true => vec![Plan::new(&training, model, Some(worker), Some(recipe))],
-        false => vec![
-            Plan::new(&sampling, model, Some(worker), None),
-            Plan::new(&training, model, None, Some(recipe)),
-        ],
-    };
-    plans.into_iter().map(Plan::checked).collect()
-}
-
-/// The memory plan of a whole run, in words, or an error if it cannot fit. It loads no weights.
-pub(crate) fn memory_plan(recipe: &Recipe, files: &ModelFiles) -> Result<String> {
-    Ok(Vec::from_iter(plans(recipe, &files.architecture)?.iter().map(Plan::to_string)).join("\n"))
+fn load(files: &ModelFiles, place: &Place) -> Result<Arc<dyn Loaded>> {
+    block_in_place(|| {
+        on!(place, |K, device| {
+            Ok(Arc::new(K::enter(device, || Transformer::<K>::load(files, device))?)
+                as Arc<dyn Loaded>)
+        })
+    })
 }
 
 impl Model {
-    fn load(files: &ModelFiles, plan: &Plan) -> Result<Self> {
-        tracing::info!("{plan}");
-        block_in_place(|| {
-            on!(plan.place, |K, device| {
-                Ok(Self(Arc::new(K::enter(|| Transformer::<K>::load(files, device))?)))
-            })
-        })
+    /// One for each role, in order. No weights load unless every work fits.
+    pub(crate) fn for_roles(works: &[Work]) -> Result<Vec<Self>> {
+        let plans = works.iter().map(Plan::new).collect::<Result<Vec<_>>>()?;
+        let mut models = Vec::new();
+        for (work, plan) in works.iter().zip(plans) {
+            tracing::info!("{plan}");
+            let mut copies = HashMap::new();
+            for files in work.models() {
+                copies.insert(files.folder(), load(files, &plan.place)?);
+            }
+            models.extend(work.roles().map(|files| Self {
+                loaded: copies[files.folder()].clone(),
+                worker_sizes: plan.worker_sizes(),
+                pass_limits: plan.pass_limits(),
+            }));
+        }
+        Ok(models)
     }
 
-    /// The worker's and the trainer's, which are one copy if they share a device.
-    pub(crate) fn for_run(files: &ModelFiles, recipe: &Recipe) -> Result<[Self; 2]> {
-        let plans = plans(recipe, &files.architecture)?;
-        let first = Self::load(files, &plans[0])?;
-        let second = plans.get(1).map_or(Ok(first.clone()), |plan| Self::load(files, plan))?;
-        Ok([first, second])
-    }
-
-    pub(crate) fn for_worker(files: &ModelFiles, settings: WorkerSettings) -> Result<Self> {
-        let place = Place::open(settings.device.unwrap_or_default())?;
-        Self::load(files, &Plan::new(&place, &files.architecture, Some(settings), None).checked()?)
-    }
-
-    pub(crate) fn for_trainer(files: &ModelFiles, recipe: &Recipe) -> Result<Self> {
-        let place = Place::open(recipe.model.device)?;
-        Self::load(files, &Plan::new(&place, &files.architecture, None, Some(recipe)).checked()?)
+    /// For work whose roles all have the same model.
+    pub(crate) fn for_work(work: Work) -> Result<Self> {
+        Ok(Self::for_roles(&[work])?.remove(0))
     }
 
     pub(crate) fn architecture(&self) -> &Architecture {
-        self.0.identity().0
+        self.loaded.identity().0
     }
 
     pub(crate) fn fingerprint(&self) -> &str {
-        self.0.identity().1
+        self.loaded.identity().1
     }
 
     pub(crate) fn worker(
@@ -120,17 +123,16 @@ impl Model {
         tokenizer: Tokenizer,
         adapter: Option<Adapter>,
         server: Option<Server>,
-        settings: WorkerSettings,
     ) -> Result<InferenceWorker> {
-        self.0.worker(tokenizer, adapter, server, settings)
+        self.loaded.worker(tokenizer, adapter, server, self.worker_sizes)
     }
 
     pub(crate) fn trainer(self, config: TrainerConfig) -> Trainer {
-        self.0.trainer(config)
+        self.loaded.trainer(config)
     }
 
     /// See [`Trainer::time_updates`].
-    pub(crate) fn time_updates(self, recipe: &Recipe) -> Option<Vec<f64>> {
-        block_in_place(|| self.0.time_updates(recipe))
+    pub(crate) fn time_updates(self, recipe: &Recipe, stepped: &dyn Fn()) -> Option<Vec<f64>> {
+        block_in_place(|| self.loaded.time_updates(recipe, stepped))
     }
 }

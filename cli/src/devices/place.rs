@@ -7,7 +7,7 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 use anyhow::{Result, anyhow};
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 use rollcage_kernels::gpu;
-use rollcage_kernels::{Kernels, cpu};
+use rollcage_kernels::{Kernels, MemoryPeaks, cpu, gpu_logit_rows};
 use rollcage_model::{Architecture, Device};
 
 use crate::machine;
@@ -19,10 +19,25 @@ pub(crate) struct Place {
     pub(crate) device: Device,
     pub(crate) name: String,
     /// When it was opened. Unknown on wgpu, and on the CPU outside Linux.
-    pub(crate) free_bytes: Option<u64>,
-    pub(crate) max_buffer_bytes: Option<u64>,
+    pub(crate) memory: Option<Memory>,
+    pub(crate) max_buffer_bytes: u64,
+    /// The size of one activation.
+    pub(crate) element_bytes: usize,
+    /// The size of one number in the KV cache.
+    pub(crate) stored_bytes: usize,
     /// A CPU that poses as a GPU.
     pub(crate) is_software: bool,
+}
+
+/// In bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Memory {
+    /// The device's, or on a CPU what a container or a job allows.
+    pub(crate) total: u64,
+    pub(crate) free: u64,
+    /// What a plan may count on. On a GPU that is what is free. On a CPU it is all there is, since
+    /// the KV cache takes memory only as it fills, and other programs can give way.
+    pub(crate) usable: u64,
 }
 
 /// Evaluates `$body` with `$K` as the back end of `$place`, and `$device` as burn's name for it.
@@ -70,8 +85,8 @@ fn best() -> Device {
     let reasons: [Result<Device, String>; _] = [
         #[cfg(feature = "cuda")]
         gpu::cuda::count()
-            .and_then(|_| gpu::cuda::check_compiler())
-            .map(|()| Device::Cuda(0))
+            .and_then(|_| gpu::cuda::compiler())
+            .map(|_| Device::Cuda(0))
             .map_err(|why| why.to_string()),
         #[cfg(feature = "wgpu")]
         match gpu::wgpu::has_hardware() {
@@ -89,106 +104,128 @@ fn best() -> Device {
 impl Place {
     pub(crate) fn open(device: Device) -> Result<Self> {
         static OPEN: LazyLock<Mutex<HashMap<String, Place>>> = LazyLock::new(Mutex::default);
-        let (device, mut open) =
-            (resolve(device)?, OPEN.lock().unwrap_or_else(PoisonError::into_inner));
+        let device = resolve(device)?;
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(place) = open.get(&device.to_string()) {
             return Ok(place.clone());
         }
         let place = match device {
-            Device::Cpu => Ok(Self {
-                device,
-                name: format!(
-                    "{} threads, {}{}",
-                    cpu::threads(),
-                    cpu::instructions(),
-                    if cpu::is_bf16() { ", bf16" } else { "" }
-                ),
-                free_bytes: machine::free_memory(),
-                max_buffer_bytes: None,
-                is_software: false,
-            }),
+            Device::Cpu => Self::of_cpu(),
             #[cfg(feature = "cuda")]
-            Device::Cuda(index) => Self::of_card(device, || gpu::cuda::open(index)),
+            Device::Cuda(index) => Self::of_card(device, || gpu::cuda::open(index))?,
             #[cfg(feature = "wgpu")]
-            Device::Wgpu => Self::of_card(device, gpu::wgpu::open),
+            Device::Wgpu => Self::of_card(device, gpu::wgpu::open)?,
             _ => {
                 let feature = if device == Device::Wgpu { "wgpu" } else { "cuda" };
-                Err(format!("this build has no {feature}; build with `--features {feature}`"))
+                let why = format!("this build has no {feature}; build with `--features {feature}`");
+                return Err(unusable(device, why));
             }
         };
-        let place = place
-            .map_err(|why| anyhow!("cannot use the device `{device}`: {why}, or use `cpu`"))?;
         Ok(open.entry(device.to_string()).or_insert(place).clone())
+    }
+
+    /// Describes a device that this process will not compute on, if that needs no opening.
+    pub(super) fn survey(device: Device) -> Result<Option<Self>> {
+        match device {
+            Device::Cpu => Ok(Some(Self::of_cpu())),
+            #[cfg(feature = "cuda")]
+            Device::Cuda(index) => Self::of_card(device, || gpu::cuda::survey(index)).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    fn of_cpu() -> Self {
+        let memory = machine::total_memory().zip(machine::free_memory()).map(|(total, free)| {
+            let total = total.min(machine::memory_limit().unwrap_or(u64::MAX));
+            Memory { total, free, usable: total }
+        });
+        let precision = if cpu::is_bf16() { ", bf16" } else { "" };
+        Self {
+            device: Device::Cpu,
+            name: format!("{} threads, {}{precision}", cpu::threads(), cpu::instructions()),
+            memory,
+            max_buffer_bytes: u64::MAX,
+            element_bytes: cpu::Cpu::element_bytes(),
+            stored_bytes: cpu::Cpu::stored_bytes(),
+            is_software: false,
+        }
     }
 
     #[cfg(any(feature = "cuda", feature = "wgpu"))]
     fn of_card(
         device: Device,
         open: impl FnOnce() -> Result<gpu::Card, gpu::Unavailable>,
-    ) -> Result<Self, String> {
-        report_device_failures();
-        let card = open().map_err(|why| why.to_string())?;
+    ) -> Result<Self> {
+        super::failure::report_device_failures();
+        let card = open().map_err(|why| unusable(device, why))?;
         if card.mode.is_software {
             tracing::warn!(
                 "{} is no GPU. It cuts long loops short without a word, so use it only to test tiny models",
                 card.name
             );
         }
+        let memory = |gpu::CardMemory { free, total }| Memory { total, free, usable: free };
         Ok(Self {
             device,
             name: format!("{}; {}", card.name, card.mode),
-            free_bytes: card.free_bytes,
-            max_buffer_bytes: Some(card.max_buffer_bytes),
+            memory: card.memory.map(memory),
+            max_buffer_bytes: card.max_buffer_bytes,
+            element_bytes: card.mode.precision.bytes(),
+            stored_bytes: card.mode.precision.bytes(),
             is_software: card.mode.is_software,
         })
     }
 
-    /// The size of one activation.
-    pub(crate) fn element_bytes(&self) -> usize {
-        on!(self, |K, _| K::element_bytes())
-    }
-
-    /// The size of one number in the KV cache.
-    pub(crate) fn stored_bytes(&self) -> usize {
-        on!(self, |K, _| K::stored_bytes())
-    }
-
     /// The CPU keeps weights that are bf16 as such, whatever its arithmetic.
     pub(crate) fn weight_bytes(&self, model: &Architecture) -> usize {
-        if self.device == Device::Cpu && model.is_bf16 { 2 } else { self.stored_bytes() }
+        if self.device == Device::Cpu && model.is_bf16 { 2 } else { self.stored_bytes }
+    }
+
+    /// The rows whose logits exist at once.
+    pub(super) fn logit_rows(&self, model: &Architecture) -> usize {
+        if self.device == Device::Cpu { cpu::LOGIT_ROWS } else { gpu_logit_rows(model.vocab_size) }
+    }
+
+    pub(crate) fn memory_peaks(&self) -> Option<MemoryPeaks> {
+        on!(self, |K, device| K::memory_peaks(device))
     }
 
     /// The most that this process has held there.
     pub(crate) fn peak_bytes(&self) -> Option<u64> {
-        on!(self, |K, device| K::peak_bytes(device)).or_else(machine::peak_memory)
+        self.memory_peaks().map(|peaks| peaks.held).or_else(machine::peak_memory)
     }
+
+    /// On CUDA: how much less is free than at the start, which counts the driver's own needs too.
+    pub(crate) fn taken_bytes(&self) -> Option<u64> {
+        let now = Self::survey(self.device).ok()?.filter(|_| self.device != Device::Cpu)?;
+        Some(self.memory?.free.saturating_sub(now.memory?.free))
+    }
+
+    /// On CUDA: the kernels that this process has launched so far.
+    pub(crate) fn launches(&self) -> Option<u64> {
+        match self.device {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(_) => Some(gpu::cuda::launches()),
+            _ => None,
+        }
+    }
+
+    /// On CUDA: what compiles the kernels.
+    pub(crate) fn compiler(&self) -> Option<String> {
+        match self.device {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(_) => gpu::cuda::compiler().ok(),
+            _ => None,
+        }
+    }
+}
+
+fn unusable(device: Device, why: impl fmt::Display) -> anyhow::Error {
+    anyhow!("cannot use the device `{device}`: {why}, or use `cpu`")
 }
 
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ({})", self.device, self.name)
     }
-}
-
-/// CubeCL panics on its own thread when memory runs out, and would then go on with zeros.
-#[cfg(any(feature = "cuda", feature = "wgpu"))]
-fn report_device_failures() {
-    use rollcage_kernels::DEVICE_FAILURE;
-    let other = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        let message = panic.payload_as_str().unwrap_or_default();
-        let is_device_thread =
-            std::thread::current().name().is_some_and(|name| name.starts_with("DS"));
-        if !is_device_thread && !message.starts_with(DEVICE_FAILURE) {
-            return other(panic);
-        }
-        let cause = message.trim_start_matches(DEVICE_FAILURE).trim_start_matches(": ");
-        let cause =
-            String::from_iter(Vec::from_iter(cause.split_whitespace()).join(" ").chars().take(600));
-        eprintln!(
-            "error: {DEVICE_FAILURE}: {cause}; if its memory ran out, lower train.micro_batch_tokens \
-             or worker.kv_cache_mib, and else run `rollcage doctor`. A run resumes from its last checkpoint."
-        );
-        std::process::exit(1);
-    }));
 }

@@ -1,142 +1,203 @@
-//! What a model's roles will take of a device's memory, against what it has.
+//! A process's plan for a device: how much of it to take, for what, and whether that can be.
 
 use std::fmt;
+use std::sync::OnceLock;
 
-use anyhow::{Result, ensure};
-use rollcage_inference_worker::WorkerSettings;
-use rollcage_model::{AdapterShape, Architecture, Device};
+use anyhow::{Result, bail, ensure};
+use rollcage_inference_worker::WorkerSizes;
+use rollcage_model::Device;
+use rollcage_trainer::PassLimits;
 
-use super::Place;
-use crate::machine;
-use crate::recipe::Recipe;
+use super::costs::{Costs, Parts, Sizes};
+use super::{Place, Work};
 
-/// The adapter, its two moments, two gradients, and what an update makes on the way.
-const ADAPTER_COPIES: usize = 8;
+static SHARE: OnceLock<f64> = OnceLock::new();
 
-struct Part {
-    name: &'static str,
-    bytes: u64,
-    /// The largest single buffer.
-    buffer: u64,
-    fix: &'static str,
+/// Keeps every plan of this process to this part of its device's memory.
+pub(crate) fn keep_to_share(share: f64) {
+    SHARE.get_or_init(|| share);
+}
+
+pub(crate) fn given_share() -> Option<f64> {
+    SHARE.get().copied()
 }
 
 pub(crate) struct Plan {
     pub(super) place: Place,
-    parts: Vec<Part>,
+    sizes: Sizes,
+    parts: Parts,
+    /// The bytes that it had to fit in, if they are known.
+    room: Option<u64>,
+    /// The settings that came of it, in words.
+    settings: Vec<String>,
 }
 
 fn gigabytes(bytes: u64) -> String {
     format!("{:.2} GB", bytes as f64 / 1e9)
 }
 
+/// The bytes that the work may plan for.
+fn room(costs: &Costs) -> Option<u64> {
+    let memory = costs.place.memory?;
+    // A role that is started by itself leaves half of a card to the next, if it can work so.
+    let is_modest = costs.work.expects_company
+        && costs.place.device != Device::Cpu
+        && costs.of(costs.usual()).total() <= memory.total / 2;
+    let share = given_share().unwrap_or(if is_modest { 0.5 } else { 1.0 });
+    Some(memory.usable.min((memory.total as f64 * share) as u64))
+}
+
+/// The least that `work` needs, by which processes divide a device among them.
+pub(super) fn least_bytes(place: &Place, work: &Work) -> u64 {
+    let costs = Costs { place, work };
+    costs.of(costs.least()).total()
+}
+
 impl Plan {
-    /// For a worker, a trainer, or both on one copy of the weights.
-    pub(crate) fn new(
-        place: &Place,
-        model: &Architecture,
-        worker: Option<WorkerSettings>,
-        trainer: Option<&Recipe>,
-    ) -> Self {
-        let (element, stored) = (place.element_bytes(), place.weight_bytes(model));
-        // The CPU keeps a transposed copy of the head for the backward pass.
-        let is_copied = place.device == Device::Cpu && trainer.is_some();
-        let copy = if is_copied { model.matrix_parameters()[1] } else { 0 };
-        let mut parts = vec![Part {
-            name: "weights",
-            bytes: ((model.parameters() + copy) * stored) as u64,
-            buffer: (model.matrix_parameters()[1] * stored) as u64,
-            fix: "choose a smaller model.name",
-        }];
-        let mut passing = 0;
-        if let Some(worker) = worker {
-            let bytes = u64::from(worker.kv_cache_mib.get()) << 20;
-            let (buffer, fix) = (bytes / (2 * model.layers as u64), "lower worker.kv_cache_mib");
-            parts.push(Part { name: "KV cache", bytes, buffer, fix });
-            let tokens = worker.batch_tokens.get() as usize;
-            let buffer = (tokens * model.intermediate_size * element) as u64;
-            passing = 6 * buffer + (tokens.min(512) * model.vocab_size * size_of::<f32>()) as u64;
-            parts.push(Part {
-                name: "sampling",
-                bytes: passing,
-                buffer,
-                fix: "lower worker.batch_tokens",
-            });
+    /// Opens the work's device, and refuses what cannot fit there.
+    pub(crate) fn new(work: &Work) -> Result<Self> {
+        let place = Place::open(work.device)?;
+        let costs = Costs { place: &place, work };
+        let room = room(&costs);
+        let sizes = room.map_or(costs.usual(), |room| costs.fill(room));
+        let plan = Self {
+            place: place.clone(),
+            sizes,
+            parts: costs.of(sizes),
+            room,
+            settings: describe(work, sizes),
+        };
+        plan.check_buffers(&costs)?;
+        plan.check_total(&costs)?;
+        let longest = plan.pass_limits().longest;
+        if work.trainer.is_some() && longest < work.longest_sequence {
+            tracing::warn!(
+                "{} has room to train on sequences of {longest} tokens, and the recipe allows {}; a \
+                 longer one would stop the run, so set max_token_length = {longest}",
+                place.device,
+                work.longest_sequence
+            );
         }
-        if let Some(recipe) = trainer {
-            let buffer =
-                (AdapterShape::new(model, &recipe.lora).parameters() * size_of::<f32>()) as u64;
-            let bytes = ADAPTER_COPIES as u64 * buffer;
-            parts.push(Part {
-                name: "adapter and optimizer",
-                bytes,
-                buffer,
-                fix: "lower lora.rank",
-            });
-            let passes =
-                recipe.course.phases.iter().map(|phase| &phase.train).chain([&recipe.train]);
-            let bytes =
-                passes.map(|train| train.pass_bytes(model, recipe.lora.rank.get(), element)).max();
-            let fix = "lower train.micro_batch_tokens, or set train.recompute to \"always\"";
-            parts.push(Part { name: "activations", bytes: bytes.unwrap_or(0), buffer: 0, fix });
-            passing += bytes.unwrap_or(0);
-        }
-        if let Some(page) = place.max_buffer_bytes {
-            // CubeCL's pools grow by pages of a fixed share of the card.
-            parts.push(Part {
-                name: "allocator",
-                bytes: page / 3 + passing / 4,
-                buffer: 0,
-                fix: "",
-            });
-        }
-        Self { place: place.clone(), parts }
+        Ok(plan)
     }
 
     pub(crate) fn bytes(&self) -> u64 {
-        self.parts.iter().map(|part| part.bytes).sum()
+        self.parts.total()
     }
 
-    /// Refuses what cannot fit. On the CPU that is more than the machine has in all, since the KV
-    /// cache takes memory only as it fills, and other programs can give way.
-    pub(crate) fn checked(self) -> Result<Self> {
-        let limit = self.place.max_buffer_bytes.unwrap_or(u64::MAX);
-        for Part { name, buffer, fix, .. } in &self.parts {
-            ensure!(
-                *buffer <= limit,
-                "the {name} would need a buffer of {}, and {} allows {}; {fix}",
-                gigabytes(*buffer),
-                self.place.device,
-                gigabytes(limit)
-            );
-        }
-        let room = match self.place.device {
-            Device::Cpu => machine::total_memory(),
-            _ => self.place.free_bytes,
-        };
-        let excess = self.bytes().saturating_sub(room.unwrap_or(u64::MAX));
-        // The model is the last thing that anyone would change.
-        let settings = self.parts[1..].iter().filter(|part| !part.fix.is_empty());
-        let has_cure = settings.clone().map(|part| part.bytes).sum::<u64>() > excess;
-        let largest = settings.max_by_key(|part| part.bytes).filter(|_| has_cure);
-        ensure!(
-            excess == 0,
-            "this cannot fit in {self}; {}",
-            largest.unwrap_or(&self.parts[0]).fix
-        );
-        Ok(self)
+    pub(super) fn worker_sizes(&self) -> WorkerSizes {
+        self.sizes.worker
     }
+
+    /// Only on CUDA is a pass past the plan sure to fail. Elsewhere it is tried.
+    pub(super) fn pass_limits(&self) -> PassLimits {
+        match self.place.device {
+            Device::Cuda(_) => self.sizes.passes,
+            _ => PassLimits { longest: usize::MAX, ..self.sizes.passes },
+        }
+    }
+
+    fn check_buffers(&self, costs: &Costs) -> Result<()> {
+        let Place { device, max_buffer_bytes, element_bytes, stored_bytes, .. } = self.place;
+        let check = |name: &str, bytes: u64, fix: &str| {
+            ensure!(
+                bytes <= max_buffer_bytes,
+                "the {name} would need a buffer of {}, and {device} allows {}; {fix}",
+                gigabytes(bytes),
+                gigabytes(max_buffer_bytes)
+            );
+            Ok(())
+        };
+        for model in costs.work.models().iter().map(|files| &files.architecture) {
+            let head = model.matrix_parameters()[1] * stored_bytes;
+            check("weights", head as u64, "choose a smaller model.name")?;
+        }
+        for model in costs.work.workers.iter().map(|files| &files.architecture) {
+            let WorkerSizes { kv_cache_mib, batch_tokens } = self.sizes.worker;
+            let cache = ((kv_cache_mib as u64) << 20) / (2 * model.layers as u64);
+            check("KV cache", cache, "lower worker.kv_cache_mib")?;
+            let widest = batch_tokens * model.intermediate_size * element_bytes;
+            check("sampling", widest as u64, "lower worker.batch_tokens")?;
+        }
+        if let Some((files, _)) = costs.work.trainer {
+            check("adapter", costs.adapter_bytes(&files.architecture), "lower lora.rank")?;
+        }
+        Ok(())
+    }
+
+    fn check_total(&self, costs: &Costs) -> Result<()> {
+        let excess = self.bytes().saturating_sub(self.room.unwrap_or(u64::MAX));
+        if excess == 0 {
+            return Ok(());
+        }
+        // What was not set is at its least already.
+        let Work { sampling, trainer, .. } = costs.work;
+        let mut phases = trainer.iter().flat_map(|(_, course)| &course.phases);
+        let has_micro_batch = phases.any(|phase| phase.train.micro_batch_tokens.is_some());
+        let fewer_tokens = "lower train.micro_batch_tokens, or set train.recompute to \"always\"";
+        let cures = [
+            (sampling.kv_cache_mib.is_some(), self.parts.cache, "lower worker.kv_cache_mib"),
+            (sampling.batch_tokens.is_some(), self.parts.sampling, "lower worker.batch_tokens"),
+            (has_micro_batch, self.parts.activations, fewer_tokens),
+            (true, self.parts.adapter, "lower lora.rank"),
+        ];
+        let cures = cures.iter().filter(|(applies, ..)| *applies);
+        let is_curable = cures.clone().map(|(_, bytes, _)| bytes).sum::<u64>() > excess;
+        let would_fit_all = self.place.memory.is_some_and(|memory| self.bytes() <= memory.usable);
+        // The model is the last thing that anyone would change.
+        let fix = match cures.max_by_key(|(_, bytes, _)| bytes) {
+            Some((.., fix)) if is_curable => fix,
+            _ if would_fit_all => "raise --memory-share",
+            _ => "choose a smaller model.name, or give it more memory",
+        };
+        bail!("this cannot fit in {self}; {fix}")
+    }
+}
+
+fn describe(work: &Work, sizes: Sizes) -> Vec<String> {
+    let mut settings = Vec::new();
+    if !work.workers.is_empty() {
+        settings.push(format!("worker.kv_cache_mib={}", sizes.worker.kv_cache_mib));
+        settings.push(format!("worker.batch_tokens={}", sizes.worker.batch_tokens));
+    }
+    if let Some((_, course)) = work.trainer {
+        let tokens = course.phases.iter().map(|phase| {
+            phase
+                .train
+                .micro_batch_tokens
+                .map_or(sizes.passes.micro_batch, |set| set.get() as usize)
+        });
+        let tokens = tokens.max().unwrap_or_default();
+        settings.push(format!("train.micro_batch_tokens={tokens}"));
+        let longest = sizes.passes.longest.max(tokens);
+        settings.push(format!("sequences of up to {longest} tokens"));
+    }
+    settings
 }
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Parts { weights, cache, sampling, adapter, activations, overhead } = self.parts;
+        let parts = [
+            ("weights", weights),
+            ("KV cache", cache),
+            ("sampling", sampling),
+            ("adapter and optimizer", adapter),
+            ("activations", activations),
+            ("overhead", overhead),
+        ];
+        let parts = parts.into_iter().filter(|&(_, bytes)| bytes > 0);
         let parts =
-            self.parts.iter().map(|part| format!("{} {}", part.name, gigabytes(part.bytes)));
-        let free = self
-            .place
-            .free_bytes
-            .map_or("free memory unknown".into(), |bytes| format!("{} free", gigabytes(bytes)));
-        let (parts, total) = (Vec::from_iter(parts).join(", "), gigabytes(self.bytes()));
-        write!(f, "memory on {}: {parts}; up to {total} in all, {free}", self.place)
+            Vec::from_iter(parts.map(|(name, bytes)| format!("{name} {}", gigabytes(bytes))));
+        let total = gigabytes(self.bytes());
+        write!(f, "memory on {}: {}; up to {total} in all, ", self.place, parts.join(", "))?;
+        match (self.place.memory, self.room) {
+            (Some(memory), Some(room)) if room < memory.free => {
+                write!(f, "{} allowed, {} free", gigabytes(room), gigabytes(memory.free))?;
+            }
+            (Some(memory), _) => write!(f, "{} free", gigabytes(memory.free))?,
+            (None, _) => write!(f, "free memory unknown")?,
+        }
+        write!(f, "; with {}", self.settings.join(", "))
     }
 }

@@ -5,6 +5,7 @@ mod attention;
 mod bench;
 mod head;
 mod layers;
+mod products;
 
 use self::bench::{Bench, worst};
 use crate::Kernels;
@@ -12,7 +13,7 @@ use crate::Kernels;
 /// The worst error of one operation over all its shapes, outputs and gradients.
 #[derive(Clone, Debug)]
 pub struct Check {
-    pub operation: &'static str,
+    pub operation: String,
     /// Which of the device's sets of kernels ran.
     pub mode: String,
     /// As a share of the largest reference value.
@@ -39,11 +40,22 @@ pub fn kernels<K: Kernels>(device: &K::Device, report: &mut dyn FnMut(Check)) {
         ("head + log-softmax", head::score),
         ("embedding + sampling", head::embed_and_sample),
     ];
+    let mut is_usual_mode = true;
     K::in_each_mode(device, &mut |mode| {
         let mut bench = Bench::new(device);
+        let tolerance = bench.tolerance();
+        let mut tell = |operation: String, error| {
+            report(Check { operation, mode: mode.clone(), error, tolerance });
+            K::release_idle_memory(device);
+        };
         for (operation, case) in cases {
-            let error = worst(case(&mut bench));
-            report(Check { operation, mode: mode.clone(), error, tolerance: bench.tolerance() });
+            tell(operation.into(), worst(case(&mut bench)));
+        }
+        if std::mem::take(&mut is_usual_mode) {
+            tell("large products".into(), products::large(&mut bench));
+            for (name, error) in K::with_each_product(device, &mut || products::large(&mut bench)) {
+                tell(format!("product `{name}`"), error);
+            }
         }
     });
 }
@@ -59,7 +71,7 @@ mod tests {
     fn every_cpu_kernel_equals_its_plain_version() {
         let mut checks = Vec::new();
         kernels::<Cpu>(&Default::default(), &mut |check| checks.push(check));
-        assert!(checks.len() == 8 && checks.iter().all(Check::passed), "{checks:#?}");
+        assert!(checks.len() == 9 && checks.iter().all(Check::passed), "{checks:#?}");
     }
 
     #[test]
@@ -68,6 +80,9 @@ mod tests {
         let same_value = |[x]: [Tracked<Cpu>; 1]| x.clone() * 0.999 + x.detach() * 0.001;
         assert!(bench.compare([[4, 4]], same_value, |[x]| x * 1.0) > bench.tolerance());
         let error = worst([0.0, f32::NAN, 0.0]);
-        assert!(!Check { operation: "", mode: String::new(), error, tolerance: 1.0 }.passed());
+        assert!(
+            !Check { operation: String::new(), mode: String::new(), error, tolerance: 1.0 }
+                .passed()
+        );
     }
 }

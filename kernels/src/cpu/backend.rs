@@ -91,7 +91,7 @@ impl Kernels for Cpu {
         work(if is_bf16() { "bf16" } else { "f32" }.into());
     }
 
-    fn enter<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    fn enter<T: Send>(_: &Self::Device, work: impl FnOnce() -> T + Send) -> T {
         pool::enter(work)
     }
 

@@ -10,7 +10,7 @@ use super::softmax::{log_softmax, scaled_probabilities};
 use crate::{Derivatives, Target};
 
 /// Rows whose logits exist at once.
-const CHUNK_ROWS: usize = 96;
+pub const LOGIT_ROWS: usize = 96;
 /// Up to this many allowed tokens, fetching their rows of the head beats a full product.
 const FEW_TOKENS: usize = 64;
 
@@ -73,7 +73,7 @@ pub(super) fn chunks<'a>(
     let few = |row: usize| allowed[row].filter(|tokens| tokens.len() <= FEW_TOKENS);
     let (narrow, wide): (Vec<_>, Vec<_>) = (0..allowed.len()).partition(|&row| few(row).is_some());
     let same_set = narrow.chunk_by(|&a, &b| allowed[a] == allowed[b]);
-    let batches: Vec<Vec<usize>> = same_set.chain(wide.chunks(CHUNK_ROWS)).map(Vec::from).collect();
+    let batches: Vec<Vec<usize>> = same_set.chain(wide.chunks(LOGIT_ROWS)).map(Vec::from).collect();
 
     batches.into_iter().map(move |rows| {
         if let Some(tokens) = few(rows[0]) {

@@ -24,6 +24,7 @@ mod transpose;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
+pub use head::LOGIT_ROWS;
 pub use peak::{peak_bytes_per_second, peak_flops_per_second};
 #[cfg(feature = "gpu")]
 pub(crate) use sampling::{cut_and_draw, ranking};
@@ -44,8 +45,7 @@ pub enum SetupError {
 /// Call it once, before any kernel runs.
 pub fn configure(instructions: Option<&str>, threads: Option<usize>) -> Result<(), SetupError> {
     if let Some(name) = instructions {
-        Isa::available()
-            .find(|isa| isa.name().eq_ignore_ascii_case(name))
+        Isa::named(name)
             .ok_or_else(|| SetupError::UnknownInstructions {
                 name: name.to_owned(),
                 available: available_instructions().join(", "),

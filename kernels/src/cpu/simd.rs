@@ -38,7 +38,17 @@ impl Isa {
     /// Fixed at first use, because packed weights depend on the vector width.
     #[inline]
     pub(super) fn current() -> Self {
-        *CHOSEN.get_or_init(|| Self::available().next().expect("the portable set is always there"))
+        *CHOSEN.get_or_init(Self::unchosen)
+    }
+
+    /// For a program that never chooses, such as a test: the one in `ROLLCAGE_SIMD`, or the fastest.
+    fn unchosen() -> Self {
+        let named = std::env::var("ROLLCAGE_SIMD").ok().and_then(|name| Self::named(&name));
+        named.or(Self::available().next()).expect("the portable set is always there")
+    }
+
+    pub(super) fn named(name: &str) -> Option<Self> {
+        Self::available().find(|isa| isa.name().eq_ignore_ascii_case(name))
     }
 
     /// Has no effect after first use.

@@ -1,15 +1,18 @@
 //! [`Kernels`] for any CubeCL runtime.
 
+use std::convert::Infallible;
+
 use burn::tensor::Tensor;
 use burn_cubecl::CubeRuntime;
 
 use super::attention::{KvCache, packed};
 use super::buffer::Dense;
-use super::linear::{self, Weight};
-use super::{Gpu, Mode, head, rowwise, sampling};
+use super::weight::Weight;
+use super::{Gpu, Mode, head, linear, memory, product, rowwise, sampling};
+use crate::device::device_failed;
 use crate::{
-    Derivatives, Draw, Drawn, Heads, Kernels, Layout, LinearGrads, Lora, Matrix, Rotation, Scores,
-    Target,
+    Derivatives, Draw, Drawn, Heads, Kernels, Layout, LinearGrads, Lora, Matrix, MemoryPeaks,
+    Rotation, Scores, Target,
 };
 
 fn angles<R: CubeRuntime>(rotation: &Rotation<Gpu<R>>) -> [Dense<R>; 2] {
@@ -23,16 +26,39 @@ impl<R: CubeRuntime> Kernels for Gpu<R> {
     type Attended = [Dense<R>; 2];
 
     fn element_bytes() -> usize {
-        Mode::of::<R>().precision.dtype().size()
+        Mode::of::<R>().precision.bytes()
     }
 
     fn narrowed<const D: usize>(values: Tensor<Self, D>) -> Tensor<Self, D> {
         values.cast(Mode::of::<R>().precision.dtype())
     }
 
-    fn peak_bytes(device: &Self::Device) -> Option<u64> {
-        // The pools never shrink.
-        R::client(device).memory_usage().ok().map(|usage| usage.bytes_reserved)
+    /// CubeCL prepares a launch on the caller's thread and makes it on the device's. They wait for
+    /// each other by spinning, which is many times slower if they have to share a core. So with one
+    /// compute thread, the device's does both.
+    fn enter<T: Send>(device: &Self::Device, work: impl FnOnce() -> T + Send) -> T {
+        if crate::cpu::threads() > 1 {
+            return work();
+        }
+        let mut result = None;
+        let done = R::client(device).exclusive(|| result = Some(work()));
+        done.unwrap_or_else(|error| device_failed(&error));
+        result.expect("the work is done")
+    }
+
+    fn release_idle_memory(device: &Self::Device) {
+        memory::release::<R>(device);
+    }
+
+    fn memory_peaks(device: &Self::Device) -> Option<MemoryPeaks> {
+        Some(memory::peaks::<R>(device))
+    }
+
+    fn with_each_product(
+        device: &Self::Device,
+        work: &mut dyn FnMut() -> f32,
+    ) -> Vec<(&'static str, f32)> {
+        product::with_each::<R>(device, work)
     }
 
     fn in_each_mode(device: &Self::Device, work: &mut dyn FnMut(String)) {
@@ -45,7 +71,19 @@ impl<R: CubeRuntime> Kernels for Gpu<R> {
         bias: Option<Vec<f32>>,
         device: &Self::Device,
     ) -> Weight<R> {
-        Weight::new(weight, shape, bias, device)
+        let mut values = weight.iter().copied();
+        let next = |count| Ok::<_, Infallible>(values.by_ref().take(count).collect());
+        let Ok(weight) = Weight::read(next, shape, bias, device);
+        weight
+    }
+
+    fn freeze_from<Error>(
+        next: impl FnMut(usize) -> Result<Vec<f32>, Error>,
+        shape: [usize; 2],
+        bias: Option<Vec<f32>>,
+        device: &Self::Device,
+    ) -> Result<Weight<R>, Error> {
+        Weight::read(next, shape, bias, device)
     }
 
     fn embed(table: &Weight<R>, ids: &[u32]) -> Matrix<Self> {

@@ -8,12 +8,12 @@ use burn::tensor::{DType, Tensor};
 use burn_cubecl::CubeRuntime;
 use cubecl::prelude::*;
 
-use super::Gpu;
 use super::buffer::{Dense, UNITS, cube, grid, spread};
 use super::linear::gather;
 use super::product::product;
 use super::reduce::{cube_max, cube_sum};
-use crate::{Derivatives, HEAD_CHUNK_BYTES, Matrix, Scores, Target};
+use super::{Gpu, memory};
+use crate::{Derivatives, Matrix, Scores, Target, gpu_logit_rows};
 
 /// The logit of a token that is not allowed. It is finite, so that `0 * BANNED` is 0.
 const BANNED: f32 = -1e30;
@@ -148,9 +148,14 @@ pub(super) fn chunks<'a, R: CubeRuntime>(
     head: &'a Dense<R>,
     rows: &'a [Row],
 ) -> impl Iterator<Item = Chunk<R>> + 'a {
-    let room = (head.client().properties().memory.max_page_size as usize / 2).min(HEAD_CHUNK_BYTES);
-    let size = 1 << (room / (head.rows * size_of::<f32>())).clamp(1, 4096).ilog2();
+    let largest_buffer = head.client().properties().memory.max_page_size as usize;
+    let rows_in_a_buffer = (largest_buffer / (head.rows * size_of::<f32>())).max(1);
+    let size = gpu_logit_rows(head.rows).min(1 << rows_in_a_buffer.ilog2());
     rows.chunks(size).enumerate().map(move |(index, rows)| {
+        if index > 0 {
+            // This chunk may have another size than the last, whose buffers would then lie idle.
+            memory::release::<R>(head.device());
+        }
         let inputs = Dense::new(hidden.clone().narrow(0, index * size, rows.len()));
         let tokens = few_tokens(rows, head.rows);
         let weights = tokens.clone().map_or(head.clone(), |mut ids| {
@@ -230,12 +235,24 @@ pub(super) fn score<R: CubeRuntime>(
         token: Some(target.token),
     }));
     let (mut values, mut derivatives) = (Vec::new(), vec![Vec::new(); wanted as usize]);
+    // In training, the logits take turns with the layers' passing tensors.
+    let make_room = || {
+        if wanted != Derivatives::None {
+            memory::release::<R>(head.device());
+        }
+    };
+    make_room();
     for chunk in chunks(hidden, head, &rows) {
         for (column, parts) in derivatives.iter_mut().enumerate() {
             parts.push(derivative(&chunk, column == 1));
         }
+        // While the logits are alive, a pass has the most in use.
+        memory::peaks::<R>(head.device());
         values.push(chunk.scores.matrix());
     }
     let join = |parts| Tensor::cat(parts, 0);
-    Scores { values: join(values), derivatives: derivatives.into_iter().map(join).collect() }
+    let derivatives = derivatives.into_iter().map(join).collect();
+    let values = join(values);
+    make_room();
+    Scores { values, derivatives }
 }

@@ -3,61 +3,13 @@
 use burn::tensor::DType;
 use burn_cubecl::CubeRuntime;
 use cubecl::prelude::*;
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
 
+use super::Gpu;
 use super::buffer::{Dense, UNITS, cube, spread};
 use super::product::product;
 use super::rowwise::wide;
-use super::{Gpu, Mode, Precision};
+use super::weight::Weight;
 use crate::{LinearGrads, Lora};
-
-/// A weight matrix on the device, `[outputs, inputs]`. Both passes read the one copy.
-#[derive(Clone, Debug)]
-pub struct Weight<R: CubeRuntime> {
-    pub(super) matrix: Dense<R>,
-    bias: Option<Dense<R>>,
-}
-
-fn narrow<T: bytemuck::Pod>(values: &[f32]) -> Vec<T>
-where
-    [T]: HalfFloatSliceExt,
-{
-    // wgpu copies whole words.
-    let mut halves = vec![T::zeroed(); values.len().next_multiple_of(2)];
-    halves[..values.len()].convert_from_f32_slice(values);
-    halves
-}
-
-impl<R: CubeRuntime> Weight<R> {
-    pub(super) fn new(
-        values: &[f32],
-        shape: [usize; 2],
-        bias: Option<Vec<f32>>,
-        device: &R::Device,
-    ) -> Self {
-        let precision = Mode::of::<R>().precision;
-        let upload = |bytes: &[u8]| Dense::upload(device, bytes, shape, precision.dtype());
-        let matrix = exactly::<R, _>(device, || match precision {
-            Precision::F32 => upload(bytemuck::cast_slice(values)),
-            Precision::F16 => upload(bytemuck::cast_slice(&narrow::<f16>(values))),
-            Precision::Bf16 => upload(bytemuck::cast_slice(&narrow::<bf16>(values))),
-        });
-        let bias = bias.map(|bias| {
-            Dense::upload(device, bytemuck::cast_slice(&bias), [1, shape[0]], DType::F32)
-        });
-        Self { matrix, bias }
-    }
-}
-
-/// For what lives as long as the model: it gets buffers of its own size, outside the pools.
-pub(super) fn exactly<R: CubeRuntime, T: Send>(
-    device: &R::Device,
-    allocate: impl FnOnce() -> T + Send,
-) -> T {
-    let allocated = R::client(device).memory_persistent_allocation((), |()| allocate());
-    allocated.unwrap_or_else(|error| crate::device::device_failed(&error))
-}
 
 #[cube(launch)]
 fn gather_kernel<E: Float, N: Size>(

@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::{PoisonError, RwLock};
 
 use burn::tensor::DType;
-use cubecl::features::{MmaConfig, TypeUsage};
+use cubecl::features::TypeUsage;
 use cubecl::prelude::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +26,11 @@ impl Precision {
         }
     }
 
+    /// The size of one number.
+    pub fn bytes(self) -> usize {
+        self.dtype().size()
+    }
+
     pub(super) fn is_supported<R: Runtime>(self, client: &ComputeClient<R>) -> bool {
         let needed = TypeUsage::Buffer | TypeUsage::Conversion | TypeUsage::Arithmetic;
         client.properties().type_usage(self.dtype().into()).is_superset(needed)
@@ -35,7 +40,7 @@ impl Precision {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mode {
     pub precision: Precision,
-    /// Attention uses `mma` and `ldmatrix`.
+    /// Attention and the tuned products use `mma` and `ldmatrix`.
     pub tensor_cores: bool,
     /// The device is a CPU that poses as a GPU. It gets the products that are quickest to compile.
     pub is_software: bool,
@@ -44,22 +49,13 @@ pub struct Mode {
 static MODES: RwLock<BTreeMap<TypeId, Mode>> = RwLock::new(BTreeMap::new());
 
 impl Mode {
-    #[doc(hidden)]
-    pub fn best<R: Runtime>(client: &ComputeClient<R>, is_software: bool) -> Self {
-        let (half, matmul) = (DType::BF16.into(), &client.features().matmul);
-        let mma = MmaConfig {
-            a_type: half,
-            b_type: half,
-            cd_type: DType::F32.into(),
-            m: 16,
-            n: 8,
-            k: 16,
-        };
-        let tensor_cores = matmul.mma.contains(&mma) && matmul.ldmatrix.contains(&half);
-        // CUDA lists bf16 on every card, but those before Ampere cannot multiply it.
-        let has_bf16 = tensor_cores || matmul.cmma.iter().any(|config| config.a_type == half);
+    /// Vulkan and Metal offer tensor cores only through `wmma`, which attention does not use.
+    #[cfg(feature = "wgpu")]
+    pub(super) fn of_wgpu<R: Runtime>(client: &ComputeClient<R>, is_software: bool) -> Self {
+        let bf16 = DType::BF16.into();
+        let has_bf16 = client.features().matmul.cmma.iter().any(|config| config.a_type == bf16);
         let precision = if has_bf16 { Precision::Bf16 } else { Precision::F32 };
-        Self { precision, tensor_cores, is_software }
+        Self { precision, tensor_cores: false, is_software }
     }
 
     pub(super) fn of<R: Runtime>() -> Self {
@@ -67,8 +63,7 @@ impl Mode {
         *modes.get(&TypeId::of::<R>()).expect("a device is opened before it is used")
     }
 
-    #[doc(hidden)]
-    pub fn choose<R: Runtime>(self) {
+    pub(super) fn choose<R: Runtime>(self) {
         MODES.write().unwrap_or_else(PoisonError::into_inner).insert(TypeId::of::<R>(), self);
     }
 

@@ -40,8 +40,8 @@ fn find() -> Option<Card> {
     let adapter =
         init_setup::<AutoGraphicsApi>(&device, RuntimeOptions::default()).adapter.get_info();
     let client = WgpuRuntime::client(&device);
-    let mode = Mode::best(&client, adapter.device_type == wgpu::DeviceType::Cpu);
+    let mode = Mode::of_wgpu(&client, adapter.device_type == wgpu::DeviceType::Cpu);
     mode.choose::<WgpuRuntime>();
     let max_buffer_bytes = client.properties().memory.max_page_size;
-    Some(Card { name: adapter.name, free_bytes: None, max_buffer_bytes, mode })
+    Some(Card { name: adapter.name, memory: None, max_buffer_bytes, mode })
 }

@@ -15,22 +15,40 @@ use crate::{Error, ModelFiles};
 pub(crate) const RANDOM_WEIGHTS: &str = "random-weights";
 
 /// Name, family, then layers, hidden size, MLP size, query heads, key heads, head size, vocabulary.
-const SHAPES: [(&str, &str, [usize; 7]); 4] = [
+const SHAPES: [(&str, &str, [usize; 7]); 5] = [
     ("tiny", "qwen3", [2, 64, 128, 4, 2, 32, 704]),
     ("SmolLM2-135M", "llama", [30, 576, 1536, 9, 3, 64, 49_152]),
     ("Qwen3-0.6B", "qwen3", [28, 1024, 3072, 16, 8, 128, 151_936]),
+    ("Qwen3-1.7B", "qwen3", [28, 2048, 6144, 16, 8, 128, 151_936]),
     ("Qwen3-4B", "qwen3", [36, 2560, 9728, 32, 8, 128, 151_936]),
 ];
 
-/// Keeps the variance of a layer's input, and is exact in bf16, as most checkpoints are.
-pub(crate) fn random_tensor(name: &str, shape: &[usize]) -> Vec<f32> {
-    let &[outputs, inputs] = shape else { return vec![1.0; shape.iter().product()] };
-    let mut seed = DefaultHasher::new();
-    name.hash(&mut seed);
-    let (mut random, width) =
-        (SmallRng::seed_from_u64(seed.finish()), (12.0 / inputs as f32).sqrt());
-    let draw = |_| f32::from_bits(((random.random::<f32>() - 0.5) * width).to_bits() & 0xffff_0000);
-    (0..outputs * inputs).map(draw).collect()
+/// A tensor's values, without end. They keep the variance of a layer's input, and are exact in
+/// bf16, as most checkpoints' are.
+pub(crate) struct RandomValues {
+    random: SmallRng,
+    /// Of their range. `None` for a norm's weights, which are all 1.
+    width: Option<f32>,
+}
+
+impl RandomValues {
+    pub(crate) fn new(name: &str, shape: &[usize]) -> Self {
+        let mut seed = DefaultHasher::new();
+        name.hash(&mut seed);
+        Self {
+            random: SmallRng::seed_from_u64(seed.finish()),
+            width: shape.get(1).map(|&inputs| (12.0 / inputs as f32).sqrt()),
+        }
+    }
+
+    pub(crate) fn take(&mut self, count: usize) -> Vec<f32> {
+        let Some(width) = self.width else { return vec![1.0; count] };
+        let draw = |_| {
+            let value = (self.random.random::<f32>() - 0.5) * width;
+            f32::from_bits(value.to_bits() & 0xffff_0000)
+        };
+        (0..count).map(draw).collect()
+    }
 }
 
 /// Each word is one token: its first two letters.

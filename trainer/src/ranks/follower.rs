@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 use super::library::Library;
 use super::link::Link;
 use super::wire::pass::Kind;
-use super::wire::{Body, Pass};
+use super::wire::{Body, Loaded, Pass};
 use crate::Error;
 use crate::learner::{Learner, Outputs};
 
@@ -21,7 +21,7 @@ impl Follower {
     pub(crate) async fn follow(
         mut self,
         learner: &mut dyn Learner,
-        loaded: String,
+        loaded: Loaded,
         stop: &CancellationToken,
     ) -> Result<bool, Error> {
         let (mut asking, stop, outbox) = (JoinSet::new(), stop.clone(), self.link.outbox.clone());
@@ -37,7 +37,7 @@ impl Follower {
         outcome
     }
 
-    async fn obey(&mut self, learner: &mut dyn Learner, loaded: String) -> Result<bool, Error> {
+    async fn obey(&mut self, learner: &mut dyn Learner, loaded: Loaded) -> Result<bool, Error> {
         self.link.send(Body::Loaded(loaded)).await?;
         loop {
             match self.link.receive(Some).await? {

@@ -12,10 +12,10 @@ use super::alarm::Alarm;
 use super::library::Library;
 use super::link::Link;
 use super::wire::pass::Kind;
-use super::wire::{Body, Failure, Pass};
-use crate::Error;
+use super::wire::{Body, Failure, Loaded, Pass};
 use crate::learner::{Learner, Outputs, Slopes};
 use crate::packing::MicroBatch;
+use crate::{Error, PassLimits};
 
 /// How long the followers get to hear that the run is over.
 const FAREWELL_TIME: Duration = Duration::from_secs(3);
@@ -52,28 +52,31 @@ impl Followers {
         try_join_all(self.links.iter().map(|link| link.send(body.clone()))).await.map(drop)
     }
 
-    /// Waits until each has loaded what the lead has. From now on, any of them may cancel `stop`.
+    /// Waits until each has loaded what the lead has, and returns the passes that fit every rank.
+    /// From now on, any of them may cancel `stop`.
     pub(crate) async fn await_loading(
         &mut self,
-        loaded: &str,
+        loaded: &Loaded,
         stop: CancellationToken,
-    ) -> Result<(), Error> {
+    ) -> Result<PassLimits, Error> {
         let asked = self.alarm.stop_asked.clone();
         self.server.spawn(async move {
             asked.cancelled().await;
             stop.cancel();
         });
+        let mut limits = loaded.limits();
         for link in &mut self.links {
-            let theirs =
-                link.receive(|body| if let Body::Loaded(it) = body { Some(it) } else { None });
-            if theirs.await? != loaded {
+            let as_loaded = |body| if let Body::Loaded(it) = body { Some(it) } else { None };
+            let theirs = link.receive(as_loaded).await?;
+            limits = limits.least(theirs.limits());
+            if theirs.model != loaded.model {
                 return Err(Error::Ranks(format!(
                     "rank {} has another model or adapter shape than rank 0; give all ranks the same recipe and files",
                     link.peer()
                 )));
             }
         }
-        Ok(())
+        Ok(limits)
     }
 
     async fn broadcast(&self, order: fn(u64) -> Body, values: &[f32]) -> Result<(), Error> {

@@ -21,6 +21,7 @@ use std::fmt;
 use std::time::Duration;
 
 pub(crate) use self::lead::Followers;
+pub(crate) use self::wire::Loaded;
 use crate::Error;
 
 /// What sums the gradients and broadcasts the weights.

@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use rollcage_kernels::{Extent, Layout, Run, Target};
 
+pub(crate) use self::generated::Loaded;
 pub(super) use self::generated::note::Body;
 pub(super) use self::generated::*;
+use crate::PassLimits;
 use crate::packing::MicroBatch;
 
 #[allow(clippy::all, unreachable_pub, reason = "generated code")]
@@ -67,5 +69,15 @@ impl Pass {
             targets: self.targets.iter().map(target).collect(),
             target_rows: self.targets.iter().map(|target| target.row as usize).collect(),
         }
+    }
+}
+
+impl Loaded {
+    pub(crate) fn new(model: String, limits: PassLimits) -> Self {
+        Self { model, micro_batch: limits.micro_batch as u64, longest: limits.longest as u64 }
+    }
+
+    pub(super) fn limits(&self) -> PassLimits {
+        PassLimits { micro_batch: self.micro_batch as usize, longest: self.longest as usize }
     }
 }

@@ -7,7 +7,6 @@ use crate::learner::{Learner, Outputs};
 use crate::objective::{Example, Objective, Token};
 use crate::packing::{MicroBatch, deal, pack};
 use crate::ranks::Followers;
-use crate::settings::Recompute;
 use crate::{Error, TrainSettings};
 
 /// Each of a micro-batch's examples, by index, with its tokens.
@@ -36,6 +35,16 @@ fn tokens_of(
     batch.examples.iter().map(of_example).collect()
 }
 
+/// A sequence is never cut, so one that the memory plan has no room for stops the run.
+fn check_lengths(examples: &[Example], settings: &TrainSettings) -> Result<(), Error> {
+    let length = |example: &Example| {
+        example.group.prompt.len() + example.positions.last().copied().unwrap_or_default()
+    };
+    let tokens = examples.iter().map(length).max().unwrap_or_default();
+    let room = settings.longest_pass();
+    if tokens > room { Err(Error::TooLong { tokens, room }) } else { Ok(()) }
+}
+
 /// Each example's tokens under the current weights, with no gradient.
 pub(super) fn survey(
     learner: &mut dyn Learner,
@@ -44,10 +53,11 @@ pub(super) fn survey(
     settings: &TrainSettings,
     has_reference: bool,
 ) -> Result<Vec<Vec<Token>>, Error> {
+    check_lengths(examples, settings)?;
     let shares = deal(examples, followers.ranks());
     let of_ranks = followers.on_every_rank(learner, |number, mut rank| {
         let mut seen = Vec::new();
-        for batch in pack(examples, &shares[number], settings.micro_batch_tokens.get() as usize) {
+        for batch in pack(examples, &shares[number], settings) {
             let reference = has_reference.then(|| rank.reference_outputs(&batch)).transpose()?;
             seen.extend(tokens_of(&batch, examples, &rank.outputs(&batch)?, reference.as_deref()));
         }
@@ -67,21 +77,17 @@ pub(super) fn accumulate(
     settings: &TrainSettings,
     stop: &CancellationToken,
 ) -> Result<Option<Measured>, Error> {
-    let (budget, has_reference) =
-        (settings.micro_batch_tokens.get() as usize, objective.needs_reference());
+    check_lengths(examples, settings)?;
+    let has_reference = objective.needs_reference();
     let shares = deal(examples, followers.ranks());
     let of_ranks = followers.on_every_rank(learner, |number, mut rank| {
-        let (batches, mut seen) = (pack(examples, &shares[number], budget), Vec::new());
+        let (batches, mut seen) = (pack(examples, &shares[number], settings), Vec::new());
         for batch in &batches {
             if stop.is_cancelled() {
                 return Ok(None);
             }
             let reference = has_reference.then(|| rank.reference_outputs(batch)).transpose()?;
-            let recompute = match settings.recompute {
-                Recompute::Auto => batch.tokens.len() > budget,
-                Recompute::Always => true,
-                Recompute::Never => false,
-            };
+            let recompute = settings.recomputes(batch.rows());
             rank.accumulate(batch, objective.derivatives(), recompute, &mut |outputs| {
                 let mut slopes = Vec::with_capacity(outputs.len());
                 for (index, tokens) in tokens_of(batch, examples, outputs, reference.as_deref()) {

@@ -276,7 +276,7 @@ fn nothing_that_is_not_finite_reaches_the_weights() {
     let mut learner = oracle.learner(json!({}));
     let before = learner.state();
 
-    let batch = &pack(&Sft.examples(&groups), &[0], 1000)[0];
+    let batch = &pack(&Sft.examples(&groups), &[0], &Default::default())[0];
     learner.accumulate(batch, Derivatives::Logprob, false, &mut |scores| {
         vec![[f32::NAN, 0.0, 0.0]; scores.len()]
     });

@@ -11,7 +11,7 @@ use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::{GenerateRequest, Prompt, Sampling, Tokens};
 use serde_json::json;
 
-use crate::devices::{Model, Place};
+use crate::devices::{Model, Place, Work};
 use crate::recipe::Recipe;
 use crate::roles::WorkerParts;
 use crate::terminal::Terminal;
@@ -69,8 +69,8 @@ pub(super) async fn bench(
 ) -> Result<()> {
     anyhow::ensure!(recipe.train.steps > 1, super::NEEDS_STEPS);
     let settings = recipe.worker_settings();
-    let worker = WorkerParts::new(files, None, settings)?
-        .build(Model::for_worker(files, settings)?, None)?;
+    let worker = WorkerParts::new(files, None)?
+        .build(Model::for_work(Work::sampling(vec![files], settings)?)?, None)?;
     let (ports, http) = (
         Listeners::any().await?,
         HttpSettings { model_name: recipe.model.name.clone(), adapter_root: None },

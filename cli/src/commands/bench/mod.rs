@@ -8,14 +8,14 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use rollcage_kernels::cpu;
-use rollcage_model::{AdapterShape, Architecture, ModelFiles};
+use rollcage_model::{AdapterShape, ModelFiles};
 use rollcage_trainer::{Event, Trainer};
 use serde_json::{Value, json};
 
 use self::yardstick::Yardstick;
 use super::train::whole_loop;
 use crate::args::{self, Workload};
-use crate::devices::{self, Model, Place, Plan};
+use crate::devices::{Model, Place, Plan, Work};
 use crate::recipe::Recipe;
 use crate::terminal::Terminal;
 use crate::{machine, roles};
@@ -31,11 +31,14 @@ struct Measured {
     /// Bytes of weights that sampling read in a second.
     bandwidth: Option<f64>,
     planned_bytes: u64,
+    /// On CUDA.
+    launches: Option<f64>,
     detail: String,
     fields: Value,
 }
 
 const RESIDENT: &str = "resident_bytes";
+const LAUNCHES: &str = "launches";
 const NEEDS_STEPS: &str = "the first step is a warm-up; set train.steps to 2 or more";
 
 pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> {
@@ -63,15 +66,21 @@ pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> 
     let measured = match args.workload {
         Workload::Decode => return decode::bench(&recipe, &files, &place, terminal).await,
         Workload::Long => long(&recipe, &files, &place)?,
-        _ => steps(&recipe, &files.architecture, &place, terminal).await?,
+        _ => steps(&recipe, &files, &place, terminal).await?,
     };
 
-    let (peak, yardstick) = (place.peak_bytes(), Yardstick::of(&place));
+    // Before the yardstick, which may compute too.
+    let peak = place.peak_bytes();
+    let in_use = place.memory_peaks().map(|peaks| peaks.in_use);
+    let taken = place.taken_bytes();
+    let all_launches = place.launches();
+    let yardstick = Yardstick::of(&place);
     let Measured { best, tokens, detail, .. } = &measured;
     let flops_share = measured.flops / best / yardstick.flops_per_second;
     let bandwidth_share = measured.bandwidth.map(|rate| rate / yardstick.bytes_per_second);
     let mut text =
         format!("{name} on {place}: {best:.2} s a step{detail}, {:.0} tokens/s", tokens / best);
+    text.extend(measured.launches.map(|count| format!(", {count:.0} launches a step")));
     text.extend(peak.map(|bytes| {
         format!(
             "\npeak memory {:.2} GB, of {:.2} planned",
@@ -103,6 +112,10 @@ pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> 
         "steps": measured.steps,
         "tokens_per_second": tokens / best,
         "peak_memory_bytes": peak,
+        "peak_in_use_bytes": in_use,
+        "taken_memory_bytes": taken,
+        "launches_per_step": measured.launches,
+        "launches": all_launches,
         "planned_memory_bytes": measured.planned_bytes,
         "flops_share": flops_share,
         "training_flops_share": training_share,
@@ -110,7 +123,7 @@ pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> 
         "yardstick": yardstick,
         "threads": cpu::threads(),
         "simd": cpu::instructions(),
-        "precision": if place.stored_bytes() == 2 { "bf16" } else { "f32" },
+        "precision": if place.stored_bytes == 2 { "bf16" } else { "f32" },
         "lora_rank": recipe.lora.rank,
     });
     if let (Some(report), Value::Object(fields)) = (report.as_object_mut(), measured.fields) {
@@ -129,9 +142,13 @@ pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> 
 /// as a forward one; attention's costs twice as much. Work that is done again does not count.
 fn long(recipe: &Recipe, files: &ModelFiles, place: &Place) -> Result<Measured> {
     let (model, (tokens, recomputes)) = (&files.architecture, Trainer::timed_pass(&recipe.train));
-    let steps = Model::for_trainer(files, recipe)?
-        .time_updates(recipe)
-        .context("a gradient is not finite")?;
+    let work = Work::training(files, recipe)?;
+    let planned_bytes = Plan::new(&work)?.bytes();
+    let launches = Mutex::new(Vec::new());
+    let count = || launches.lock().unwrap_or_else(PoisonError::into_inner).extend(place.launches());
+    let steps =
+        Model::for_work(work)?.time_updates(recipe, &count).context("a gradient is not finite")?;
+    let launches = launches.into_inner().unwrap_or_else(PoisonError::into_inner);
     let attention = model.layers * model.heads.query * model.heads.dim * tokens;
     let per_token = 4 * model.matrix_parameters().iter().sum::<usize>() + 6 * attention;
     let (best, flops) = (
@@ -145,7 +162,8 @@ fn long(recipe: &Recipe, files: &ModelFiles, place: &Place) -> Result<Measured> 
         flops,
         training_rate: flops / best,
         bandwidth: None,
-        planned_bytes: Plan::new(place, model, None, Some(recipe)).bytes(),
+        planned_bytes,
+        launches: launches.last_chunk().map(|[before, after]| (after - before) as f64),
         detail: String::new(),
         fields: json!({"trained_tokens": tokens, "recompute": recomputes}),
     })
@@ -153,10 +171,13 @@ fn long(recipe: &Recipe, files: &ModelFiles, place: &Place) -> Result<Measured> 
 
 async fn steps(
     recipe: &Recipe,
-    model: &Architecture,
+    files: &ModelFiles,
     place: &Place,
     terminal: &Terminal,
 ) -> Result<Measured> {
+    let model = &files.architecture;
+    let works = Work::of_run(files, &[], recipe)?;
+    let planned_bytes = works.last().map(Plan::new).transpose()?.map_or(0, |plan| plan.bytes());
     // The clock runs without a gap from the start of training, so nothing falls between steps.
     let (record, folder) = (Mutex::new((Instant::now(), Vec::new())), tempfile::tempdir()?);
     let events = |event: Event| {
@@ -170,6 +191,7 @@ async fn steps(
                 metrics.extend(
                     machine::resident_memory().map(|bytes| (RESIDENT.into(), bytes as f64)),
                 );
+                metrics.extend(place.launches().map(|count| (LAUNCHES.into(), count as f64)));
                 steps.push((seconds, metrics));
             }
             _ => {}
@@ -209,7 +231,10 @@ async fn steps(
         flops: sampling_flops + training_flops,
         training_rate: training_flops / training,
         bandwidth: Some(passes * (blocks + head) * stored as f64 / sampling),
-        planned_bytes: devices::plans(recipe, model)?.last().map_or(0, Plan::bytes),
+        planned_bytes,
+        launches: steps.last_chunk().and_then(|[(_, before), (_, after)]| {
+            Some(after.get(LAUNCHES)? - before.get(LAUNCHES)?)
+        }),
         detail: format!(
             " (sampling {sampling:.2}, training {training:.2}, publishing {publishing:.2})"
         ),

@@ -13,7 +13,7 @@ use serde_json::json;
 use tokio::task::block_in_place;
 
 use super::trained;
-use crate::devices::Model;
+use crate::devices::{Model, Work};
 use crate::recipe::Recipe;
 use crate::roles::{self, WorkerParts};
 use crate::terminal::{Terminal, harmless};
@@ -138,9 +138,9 @@ pub(super) async fn chat(args: Args, terminal: &Terminal) -> Result<()> {
     let recipe = trained.run.as_ref().map(|run| &run.recipe);
     let files = roles::fetch(&trained.model, terminal).context("the base model (see --model)")?;
     let settings = WorkerSettings { device: Some(args.device), ..Default::default() };
-    let parts = |adapter| WorkerParts::new(&files, adapter, settings);
+    let parts = |adapter| WorkerParts::new(&files, adapter);
     let (base, adapted) = (parts(None)?, parts(Some(&trained.adapter))?);
-    let model = Model::for_worker(&files, settings)?;
+    let model = Model::for_work(Work::sampling(vec![&files, &files], settings)?)?;
 
     let system = args.system.as_deref().or(recipe.and_then(Recipe::system_prompt));
     let opening = system.filter(|text| !text.is_empty()).map(|text| message("system", text));

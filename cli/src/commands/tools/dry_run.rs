@@ -1,5 +1,6 @@
 //! `rollcage run --dry-run`: all that can be checked with no weights loaded and no run's folder made.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -10,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::fetch_without_weights;
-use crate::devices::memory_plan;
+use crate::devices::{Plan, Work};
 use crate::recipe::Recipe;
 use crate::roles::WorkerParts;
 use crate::run_folder::RunFolder;
@@ -42,6 +43,7 @@ pub(crate) async fn dry_run(
         &format!("{name}: a context of {context} tokens, and {values} values to train"),
     );
 
+    let mut frozen_models = BTreeMap::new();
     for (name, inspection) in &inspections {
         let place = || format!("envs.{name}");
         for note in &inspection.notes {
@@ -55,11 +57,16 @@ pub(crate) async fn dry_run(
         }
         for frozen in &inspection.frozen_models {
             let files = open(&frozen.name, terminal)?;
-            WorkerParts::new(&files, frozen.adapter.as_deref(), recipe.worker)?;
+            WorkerParts::new(&files, frozen.adapter.as_deref())?;
+            frozen_models.insert(frozen, files);
             passed("model", &format!("{}: frozen, for {name}", frozen.name));
         }
     }
-    passed("memory", &memory_plan(recipe, &files)?);
+    let mut plans = Vec::new();
+    for work in Work::of_run(&files, &Vec::from_iter(frozen_models.values()), recipe)? {
+        plans.push(Plan::new(&work)?.to_string());
+    }
+    passed("memory", &plans.join("\n"));
     RunFolder::check(out, checkpoints, recipe).await?;
     passed("folder", &out.display().to_string());
     terminal.say("\nReady. Leave out --dry-run to train.", json!({"ready": true}));

@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 pub(crate) use self::rank::trainer;
 use super::{INTERRUPTED, stop_on_signal};
 use crate::args::{self, Ports};
-use crate::devices::Model;
+use crate::devices::{Model, Work};
 use crate::feedback::Listener;
 use crate::local_services::LocalServices;
 use crate::recipe::Recipe;
@@ -63,6 +63,7 @@ impl Storage {
             lora: recipe.lora.clone(),
             start,
             course: recipe.course.clone(),
+            limits: model.pass_limits,
             restore: self.restore,
         };
         model.trainer(config)
@@ -109,15 +110,15 @@ async fn in_one_process(
 ) -> Result<Summary> {
     let files = roles::fetch(&recipe.model.name, terminal)?;
     let (inspections, start) = recipe.check(&files)?;
-    let workers = (
-        WorkerParts::new(&files, None, recipe.worker)?,
-        FrozenParts::new(&inspections, recipe.worker, terminal)?,
-    );
+    let worker = WorkerParts::new(&files, None)?;
+    let frozen = FrozenParts::all(&inspections, terminal)?;
     let folder = storage.claim(recipe).await?;
     let listeners = LocalServices::bind(recipe, ports).await?;
-    let [sampler, model] = Model::for_run(&files, recipe)?;
+    let frozen_files = Vec::from_iter(frozen.iter().map(|parts| &parts.files));
+    let mut samplers = Model::for_roles(&Work::of_run(&files, &frozen_files, recipe)?)?;
+    let model = samplers.pop().expect("the trainer's comes last");
     let mut services =
-        LocalServices::start(recipe, listeners, &folder.queue(), &sampler, workers).await?;
+        LocalServices::start(recipe, listeners, &folder.queue(), &samplers, worker, frozen).await?;
     let (server, stop) = (services.server.clone(), stop_on_signal()?);
     take_feedback(recipe, &mut services, &stop, terminal).await?;
     let training =

@@ -15,7 +15,7 @@ use super::placement::Placement;
 use super::{RANK_LOST, Storage, exit_code, prepare};
 use crate::args::{self, CollectiveName, Devices};
 use crate::commands::stop_on_signal;
-use crate::devices::{self, Model};
+use crate::devices::{self, Model, Work};
 use crate::recipe::Recipe;
 use crate::roles;
 use crate::terminal::Terminal;
@@ -105,7 +105,8 @@ async fn train(
         if is_lead && !args.supervised { Some(storage.claim(&recipe).await?) } else { None };
     let (events, adapter) = (|event: Event| terminal.event(event), recipe.start(&files)?);
     recipe.model.device = device;
-    let trainer = storage.trainer(&recipe, Model::for_trainer(&files, &recipe)?, adapter);
+    let trainer =
+        storage.trainer(&recipe, Model::for_work(Work::training(&files, &recipe)?)?, adapter);
     let summary = trainer.run(ranks, &server, &stop_on_request()?, &events).await?;
     if is_lead {
         terminal.summary(&summary, &storage.out, start.elapsed());

@@ -18,6 +18,7 @@ use super::placement::Placement;
 use super::{RANK_LOST, Storage, take_feedback};
 use crate::args::{self, Args, Devices};
 use crate::commands::stop_on_signal;
+use crate::devices::{self, Work};
 use crate::local_services::LocalServices;
 use crate::recipe::Recipe;
 use crate::roles::{self, FrozenParts, WorkerParts};
@@ -51,22 +52,31 @@ struct Commands<'a> {
     folder: &'a RunFolder,
     server: String,
     processes: usize,
+    /// Of each rank's device.
+    rank_share: f64,
 }
 
 impl Commands<'_> {
     /// Variables such as `ROLLCAGE_HTTP` were meant for `run`, and mean something else to a role.
-    fn role(&self, name: &str) -> Result<Command> {
+    fn role(&self, name: &str, memory_share: f64) -> Result<Command> {
         let (mut command, program) = (children::rollcage(self.processes)?, Args::command());
         let own = program.find_subcommand(name).into_iter().flat_map(|role| role.get_arguments());
         for variable in own.filter_map(|argument| argument.get_env()) {
             command.env_remove(variable);
         }
+        command.env("ROLLCAGE_MEMORY_SHARE", memory_share.to_string());
         command.env_remove("ROLLCAGE_SET").args([name, "--server", &self.server]);
         Ok(command)
     }
 
-    fn worker(&self, model: &str, settings: WorkerSettings, http: &str) -> Result<Command> {
-        let mut command = self.role("inference-worker")?;
+    fn worker(
+        &self,
+        model: &str,
+        settings: WorkerSettings,
+        memory_share: f64,
+        http: &str,
+    ) -> Result<Command> {
+        let mut command = self.role("inference-worker", memory_share)?;
         command.args(["--model", model, "--grpc", ANY_PORT, "--http", http]);
         command.arg("--adapter-root").arg(&self.storage.out).stdout(Stdio::null());
         // The keys of `[worker]` are a worker's flags.
@@ -78,7 +88,7 @@ impl Commands<'_> {
     }
 
     fn rank(&self, devices: &[Device]) -> Result<Command> {
-        let (mut command, options) = (self.role("trainer")?, &self.args.ranks);
+        let (mut command, options) = (self.role("trainer", self.rank_share)?, &self.args.ranks);
         let devices = Vec::from_iter(devices.iter().map(Device::to_string)).join(",");
         command.arg(self.folder.recipe()).arg("--out").arg(&self.storage.out).args([
             "--supervised".into(),
@@ -109,8 +119,8 @@ pub(super) async fn run(
     // What can be checked is checked here, once, before any process starts.
     let files = roles::fetch(&recipe.model.name, terminal)?;
     let (inspections, _) = recipe.check(&files)?;
-    WorkerParts::new(&files, None, settings)?;
-    let frozen = FrozenParts::new(&inspections, settings, terminal)?.0;
+    WorkerParts::new(&files, None)?;
+    let frozen = FrozenParts::all(&inspections, terminal)?;
     let folder = storage.claim(recipe).await?;
     let [server_ports, worker_ports] = LocalServices::bind(recipe, args.ports).await?;
     let is_awaited = args.ports.worker_http.is_some() || !recipe.outside.is_empty();
@@ -118,21 +128,41 @@ pub(super) async fn run(
     let first_http = url.split_once("://").filter(|_| is_awaited).map_or(ANY_PORT, |parts| parts.1);
     drop(worker_ports);
 
-    let processes = samplers.len() + frozen.len() + ranks.len();
-    let commands =
-        Commands { args, storage, folder: &folder, server: server_ports.grpc_url(), processes };
+    // The policy's workers, then the frozen ones from the last device back, then the ranks.
     let on = |device| WorkerSettings { device: Some(device), ..settings };
-    let mut workers = Vec::new();
-    for (index, &device) in samplers.iter().enumerate() {
-        let http = if index == 0 { first_http } else { ANY_PORT };
-        workers.push((
-            format!("worker {index}"),
-            device,
-            commands.worker(&recipe.model.name, on(device), http)?,
-        ));
+    let frozen = Vec::from_iter(frozen.iter().zip(samplers.iter().rev().cycle()));
+    let mut works = Vec::new();
+    for &device in &samplers {
+        works.push(Work::sampling(vec![&files], on(device))?);
     }
-    for ((model, ..), &device) in frozen.iter().zip(samplers.iter().rev().cycle()) {
-        let mut command = commands.worker(&model.name, on(device), ANY_PORT)?;
+    for &(parts, &device) in &frozen {
+        works.push(Work::sampling(vec![&parts.files], on(device))?);
+    }
+    let training = Work::training(&files, recipe)?;
+    for &device in &ranks {
+        works.push(training.clone().on(device)?);
+    }
+    let shares = devices::shares(&works)?;
+    let (sampler_shares, rest) = shares.split_at(samplers.len());
+    let (frozen_shares, rank_shares) = rest.split_at(frozen.len());
+
+    let commands = Commands {
+        args,
+        storage,
+        folder: &folder,
+        server: server_ports.grpc_url(),
+        processes: works.len(),
+        // All ranks take passes of the same size.
+        rank_share: rank_shares.iter().copied().fold(1.0, f64::min),
+    };
+    let mut workers = Vec::new();
+    for (index, (&device, &share)) in samplers.iter().zip(sampler_shares).enumerate() {
+        let http = if index == 0 { first_http } else { ANY_PORT };
+        let command = commands.worker(&recipe.model.name, on(device), share, http)?;
+        workers.push((format!("worker {index}"), device, command));
+    }
+    for (&(FrozenParts { model, .. }, &device), &share) in frozen.iter().zip(frozen_shares) {
+        let mut command = commands.worker(&model.name, on(device), share, ANY_PORT)?;
         command.args(["--frozen", "--pool", &model.pool()]);
         if let Some(adapter) = &model.adapter {
             command.arg("--adapter").arg(adapter);

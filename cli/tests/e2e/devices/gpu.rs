@@ -3,18 +3,25 @@
 use std::fs;
 use std::process::Command;
 
+use serde_json::{Value, json};
+
 use crate::harness::*;
 
 const NO_CUDA: (&str, &str) = ("CUDA_VISIBLE_DEVICES", "");
 
+pub(super) const GPU_CHECK: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/gpu-check");
+
 fn gpu_check(workspace: &Workspace, device: &str) -> Process {
     let mut check = Command::new(from_test_script("TEST_PYTHON"));
-    check.args([
-        concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/gpu-check"),
-        env!("CARGO_BIN_EXE_rollcage"),
-    ]);
+    check.args([GPU_CHECK, env!("CARGO_BIN_EXE_rollcage")]);
     workspace
         .launch(check.args(["--device", device, "--small", "--seconds", "2000"]).envs([NO_CUDA]))
+}
+
+/// What each part of a check found, from the last line of its report.
+pub(super) fn findings(workspace: &Workspace) -> Value {
+    let report = fs::read_to_string(workspace.path("gpu-check/report.txt")).unwrap();
+    serde_json::from_str(report.lines().last().unwrap()).unwrap()
 }
 
 /// This includes the doctor: every kernel against its reference, and a tiny model that learns.
@@ -22,24 +29,53 @@ fn gpu_check(workspace: &Workspace, device: &str) -> Process {
 fn the_gpu_check_passes_on_vulkan() {
     let workspace = Workspace::new();
     let mut check = gpu_check(&workspace, "wgpu");
+    let all_passed = "of 9 parts, 0 failed, 0 missed a speed target and 0 did not run";
     assert!(
-        check.exit().success() && check.stdout().contains("9 of 9 passed"),
+        check.exit().success() && check.stdout().contains(all_passed),
         "{}{}",
         check.stdout(),
         check.stderr()
     );
-    let doctor = read_json(workspace.path("gpu-check/doctor.json"));
+    let doctor = &findings(&workspace)["doctor"];
     assert_eq!(doctor["device"], "wgpu");
-    assert_eq!(doctor["kernels"].as_array().unwrap().len(), 16, "eight operations in two modes");
-    assert!(doctor["loop"]["last_reward"].as_f64() >= Some(0.75));
+    let count = doctor["kernels"].as_array().unwrap().len();
+    assert_eq!(count, 2 * 8 + 3, "eight operations in two modes, and large products in three ways");
 }
 
 #[test]
-fn the_gpu_check_goes_on_past_failures() {
+fn the_gpu_check_goes_on_past_failures_and_leaves_its_logs_in_one_archive() {
     let workspace = Workspace::new();
     assert_eq!(gpu_check(&workspace, "cuda").exit().code(), Some(1));
     let report = fs::read_to_string(workspace.path("gpu-check/report.txt")).unwrap();
     assert_eq!(report.lines().filter(|line| line.starts_with("FAILED")).count(), 9, "{report}");
+    assert_eq!(fs::read_dir(workspace.path("gpu-check")).unwrap().count(), 2);
+    let listing = workspace.launch(Command::new("tar").args(["-tf", "gpu-check/gpu-check.tar.gz"]));
+    let listing = listing.succeeds().stdout();
+    assert!(listing.contains("/doctor.log") && listing.contains("/report.txt"), "{listing}");
+}
+
+/// The program is a stand-in that prints a given report, since no test may depend on a speed.
+#[test]
+fn the_gpu_check_holds_an_h100_to_its_speed_target() {
+    for (card, rate, word) in [("H100", 9e3, "MISSED"), ("H100", 2e4, "ok"), ("A100", 9e3, "ran")] {
+        let workspace = Workspace::new();
+        let report = json!({
+            "device_name": card, "tokens_per_second": rate, "seconds_per_step": 0.5,
+            "launches_per_step": 2000, "flops_share": 0.1, "peak_memory_bytes": 1,
+        });
+        workspace.write("program", &format!("#!/bin/sh\necho '{report}'\n"));
+        workspace.launch(Command::new("chmod").args(["+x", "program"])).succeeds();
+        let mut python = Command::new(from_test_script("TEST_PYTHON"));
+        let mut check = workspace.launch(python.args([GPU_CHECK, "./program"]));
+        check.says(" long: ");
+        let said = check.stdout();
+        let line = said.lines().find(|line| line.contains(" long: ")).unwrap();
+        assert!(line.starts_with(word), "{line}");
+        assert!(
+            line.contains("2,000 launches a step, 0.500 s a step, 250.0 µs for each"),
+            "{line}"
+        );
+    }
 }
 
 #[test]

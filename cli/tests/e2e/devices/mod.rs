@@ -2,6 +2,8 @@
 
 #[cfg(all(feature = "cuda", feature = "wgpu", target_os = "linux"))]
 mod gpu;
+#[cfg(all(feature = "cuda", feature = "wgpu", target_os = "linux"))]
+mod simulated;
 
 use serde_json::{Value, json};
 
@@ -89,4 +91,19 @@ fn memory_is_planned_first_and_what_cannot_fit_is_refused_by_its_setting() {
             .run(setting, &[&format!("{setting}=4000000000")])
             .fails_with(&["cannot fit", setting]);
     }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn on_a_cpu_the_plan_keeps_within_a_jobs_limit() {
+    let workspace = Workspace::new();
+    let plan = |mib: &str, more: &[&str]| {
+        let args = ["run", "tiny.toml", "--dry-run", "--set", "model.device=cpu"];
+        workspace.start_with(&[&args, more].concat(), &[("SLURM_MEM_PER_NODE", mib)])
+    };
+    let said = plan("1024", &[]).succeeds().stdout();
+    assert!(said.contains("up to 1.07 GB in all, 1.07 GB allowed"), "{said}");
+    plan("1024", &["--set", "worker.kv_cache_mib=2048"])
+        .fails_with(&["1.07 GB allowed", "lower worker.kv_cache_mib"]);
+    plan("100", &[]).fails_with(&["0.10 GB allowed", "give it more memory"]);
 }

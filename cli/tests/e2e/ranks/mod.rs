@@ -7,6 +7,7 @@ mod objectives;
 mod supervised;
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use safetensors::SafeTensors;
@@ -14,8 +15,21 @@ use serde_json::Value;
 
 use crate::harness::*;
 
-/// Ranks add up the same terms as one process does, in another order.
-const TOLERANCE: f32 = 1e-5;
+/// Ranks add up the same terms as one process does, in another order. Each addition rounds by up to
+/// half of f32's epsilon, so two sums of n terms are about epsilon * sqrt(n) apart. No step here has
+/// more than 4,096 tokens. Leaving one out would change the sum by 1/4,096 or so, which is 32 times this.
+const GRADIENT_BOUND: f64 = f32::EPSILON as f64 * 64.0;
+
+/// With so large an epsilon, a step is in proportion to the mean gradient. The usual one makes a whole
+/// step of a gradient that is nothing but rounding, and two runs then drift apart.
+const PLAIN_STEPS: &str = "optimizer = { learning_rate = 0.03, epsilon = 1.0 }";
+
+fn with_plain_steps(workspace: &Workspace) {
+    let recipe = fs::read_to_string(workspace.path("tiny.toml")).unwrap();
+    let others = recipe.lines().filter(|line| !line.trim_start().starts_with("optimizer"));
+    workspace
+        .write("tiny.toml", &Vec::from_iter([PLAIN_STEPS].into_iter().chain(others)).join("\n"));
+}
 
 /// Two judges with prompts of very different lengths. Rounding changes about one draw in 6,000 from
 /// the whole vocabulary, and runs then part ways; between two verdicts it practically never does.
@@ -26,6 +40,7 @@ fn two_judges() -> Workspace {
         recipe.split_once("[envs.synthetic]").unwrap().0.split_once("[envs.judge]").unwrap();
     let wordy = judge.replace("Pick.", &"Pick one. ".repeat(30));
     workspace.write("tiny.toml", &format!("{start}[envs.judge]{judge}[envs.wordy]{wordy}"));
+    with_plain_steps(&workspace);
     workspace
 }
 
@@ -33,12 +48,33 @@ fn with_sets<'a>(args: &[&'a str], sets: &[&'a str]) -> Vec<&'a str> {
     args.iter().copied().chain(sets.iter().flat_map(|&set| ["--set", set])).collect()
 }
 
-fn adapter(workspace: &Workspace, out: &str) -> Vec<f32> {
-    let bytes = fs::read(workspace.path(out).join("adapter/adapter_model.safetensors")).unwrap();
+/// The values of the tensors whose names have `part`.
+fn values(file: &Path, part: &str) -> Vec<f32> {
+    let bytes = fs::read(file).unwrap();
     let mut tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+    tensors.retain(|(name, _)| name.contains(part));
     tensors.sort_by(|a, b| a.0.cmp(&b.0));
     let words = tensors.iter().flat_map(|(_, tensor)| tensor.data().as_chunks().0);
     words.map(|&word| f32::from_le_bytes(word)).collect()
+}
+
+/// AdamW's first moment: a weighted sum of the gradients that the ranks summed at each step.
+fn summed_gradients(workspace: &Workspace, out: &str) -> Vec<f32> {
+    let files = fs::read_dir(workspace.path(out).join("checkpoints")).unwrap();
+    let steps =
+        files.flatten().filter(|file| file.file_name().to_string_lossy().starts_with("step-"));
+    values(&steps.map(|file| file.path()).max().unwrap(), "moment_1")
+}
+
+/// The half of the adapter that starts at zero, and so is the sum of all steps.
+fn summed_steps(workspace: &Workspace, out: &str) -> Vec<f32> {
+    values(&workspace.path(out).join("adapter/adapter_model.safetensors"), "lora_B")
+}
+
+fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {
+    assert_eq!(actual.len(), expected.len());
+    let error: f64 = actual.iter().zip(expected).map(|(a, e)| f64::from(a - e).powi(2)).sum();
+    (error / expected.iter().map(|&e| f64::from(e).powi(2)).sum::<f64>()).sqrt()
 }
 
 /// The groups of each committed step.
@@ -50,16 +86,46 @@ fn history(workspace: &Workspace, out: &str) -> Vec<(Value, Value)> {
 /// The run in `out` has trained as the one in `single` has.
 fn assert_trained_alike(workspace: &Workspace, out: &str) {
     assert_eq!(history(workspace, out), history(workspace, "single"));
-    let error = max_difference(&adapter(workspace, out), &adapter(workspace, "single"));
-    println!("{out}: the weights differ by at most {error:.1e}");
-    assert!(error < TOLERANCE);
-    // AdamW would hide a gradient of the wrong scale.
+    for (name, sums) in [("gradients", summed_gradients as fn(_, _) -> _), ("steps", summed_steps)]
+    {
+        let error = relative_error(&sums(workspace, out), &sums(workspace, "single"));
+        println!("{out}: the summed {name} differ by {error:.1e}");
+        assert!(error < GRADIENT_BOUND, "{out}: the summed {name} differ by {error:.1e}");
+    }
+    // Clipping would hide a gradient of the wrong scale.
     for name in ["train/grad_norm", "train/loss", "tokens/trained"] {
         let [ours, theirs] = [out, "single"].map(|out| workspace.series(out, name));
         assert!(ours.len() == theirs.len() && !ours.is_empty());
         let is_near = |(a, b): (&f64, &f64)| (a - b).abs() < 1e-4 * b.abs().max(1.0);
         assert!(ours.iter().zip(&theirs).all(is_near), "{name}: {ours:?} against {theirs:?}");
     }
+}
+
+#[test]
+fn one_dropped_token_in_thousands_breaks_the_bound_on_gradients() {
+    let workspace = Workspace::new();
+    let recipe = format!(
+        "model.name = {:?}\ntrain = {{ steps = 1, batch_size = 16 }}\n{PLAIN_STEPS}\n\
+         envs.sft.train_dataset = 'chats.jsonl'",
+        tiny_model("qwen3")
+    );
+    workspace.write("tiny.toml", &recipe);
+    let tokens = [("whole", 200), ("cut", 199)].map(|(out, last_length)| {
+        let chat = |n| {
+            let reply = "7".repeat(if n == 15 { last_length } else { 200 });
+            serde_json::json!({"prompt": format!("q{n}"), "completion": reply})
+        };
+        workspace.write_rows("chats.jsonl", (0..16).map(chat));
+        workspace.run(out, &[]).succeeds();
+        workspace.series(out, "tokens/trained")[0]
+    });
+    assert!(tokens[0] > 3000.0 && tokens[0] - tokens[1] == 1.0, "{tokens:?}");
+    let error = relative_error(
+        &summed_gradients(&workspace, "cut"),
+        &summed_gradients(&workspace, "whole"),
+    );
+    println!("one token in {} changes the gradient by {error:.1e}", tokens[0]);
+    assert!(error > 4.0 * GRADIENT_BOUND, "{error:.1e}");
 }
 
 /// The ids of all processes that `parent` has said it started, with their names, in order.

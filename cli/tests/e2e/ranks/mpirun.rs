@@ -16,7 +16,7 @@ fn mpirun(workspace: &Workspace, ranks: u32, server: &str, out: &str, sets: &[&s
 }
 
 #[test]
-fn two_and_three_ranks_give_the_weights_of_one_with_uneven_groups_and_an_idle_rank() {
+fn two_and_three_ranks_give_the_gradients_of_one_with_uneven_groups_and_an_idle_rank() {
     // A step has three groups of two very different lengths, or only two.
     for (batch_size, rank_counts) in [(12, &[2, 3][..]), (8, &[3])] {
         let (workspace, batch) = (two_judges(), format!("train.batch_size={batch_size}"));

@@ -17,11 +17,11 @@ fn on_ranks(workspace: &Workspace, sets: &[&str]) {
 #[test]
 fn phases_of_sft_and_of_grpo_and_ppo_against_a_reference() {
     let workspace = Workspace::new();
+    with_plain_steps(&workspace);
     let chat = |n| json!({"prompt": format!("q{n}"), "completion": "yes ".repeat(n)});
     workspace.write_rows("chats.jsonl", (1..9).map(chat));
     let sets = [
         "train={steps = 2, batch_size = 16, max_staleness = 0, micro_batch_tokens = 64, compute_post_kl = true}",
-        "optimizer.learning_rate=3e-4",
         "envs.synthetic.train_max_tokens=3",
         "envs.examples={type = 'sft', train_dataset = 'chats.jsonl'}",
         "phases.warm-up={envs = ['examples'], train = {batch_size = 4}}",
@@ -39,8 +39,10 @@ fn the_gates_rollback_reaches_every_rank() {
     let (workspace, scores) = (Workspace::new(), json!([0.5, 0.6, 0.1, 0.7]));
     let sets = ["train.rounds=3", "train.steps=2", "train.batch_size=12"];
     gate::prepare(&workspace, "single", scores.clone());
+    with_plain_steps(&workspace);
     workspace.run("single", &sets).succeeds();
     gate::prepare(&workspace, "ranks", scores);
+    with_plain_steps(&workspace);
     on_ranks(&workspace, &sets);
     assert_eq!(
         column(&table(&workspace, "ranks"), "decision"),
@@ -63,7 +65,7 @@ fn a_round_of_refinement() {
     workspace.write_rows("held.jsonl", ["c"].map(task));
     let recipe = format!(
         "model.name = {:?}\ntrain = {{ steps = 1, batch_size = 8, max_staleness = 0 }}\ngate.tolerance = 100.0\n\
-         grpo.entropy_coef = 0.01\nrefine = {{ sft_learning_rate = 1e-3, sft_epochs = 2, sft_batch_size = 3 }}\n\
+         grpo.entropy_coef = 0.01\nrefine = {{ sft_learning_rate = 0.03, sft_epochs = 2, sft_batch_size = 3 }}\n\
          [envs.refine]\ntrain_dataset = 'tasks.jsonl'\neval_dataset = 'held.jsonl'\nrubric = 'Short.'\n\
          verifier_weight = 1.0\ncustom_system_prompt = 'Help.'\njudge_url = 'http://{address}/v1'\njudge_model = 'Note'\n\
          group_size = 4\ntrain_max_tokens = 4\neval_max_tokens = 4\nensure_scores_are_not_same = false\n\
@@ -71,6 +73,7 @@ fn a_round_of_refinement() {
         tiny_model("qwen3")
     );
     workspace.write("tiny.toml", &recipe);
+    with_plain_steps(&workspace);
     workspace.run("single", &[]).succeeds();
     on_ranks(&workspace, &[]);
     let round = &table(&workspace, "ranks")[1];

@@ -13,7 +13,6 @@ use super::tile::{
 };
 use crate::gpu::Mode;
 use crate::gpu::buffer::{Dense, UNITS, cube, spread};
-use crate::gpu::linear::exactly;
 use crate::{Heads, Layout, PAGE_TOKENS};
 
 /// Enough cubes to fill a large GPU.
@@ -159,8 +158,8 @@ fn merge_kernel<E: Float>(
 impl<R: CubeRuntime> KvCache<R> {
     pub(in crate::gpu) fn new(heads: Heads, pages: usize, device: &R::Device) -> Self {
         let shape = [pages.max(1) * PAGE_TOKENS, heads.key_value * heads.dim];
-        let empty = |()| Dense::empty(device, shape, Mode::of::<R>().precision.dtype());
-        let [keys, values] = exactly::<R, _>(device, || [(); 2].map(empty));
+        let keys = Dense::empty(device, shape, Mode::of::<R>().precision.dtype());
+        let values = keys.twin();
         Self { heads, keys, values }
     }
 

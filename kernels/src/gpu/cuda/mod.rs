@@ -1,104 +1,136 @@
 //! Opening a CUDA device. cudarc and CubeCL panic when a library or a header is missing, so
 //! everything that they will need is looked for first.
 
-use std::path::Path;
+mod counted;
+mod toolkit;
+
+use std::collections::BTreeSet;
+use std::ffi::{OsString, c_void};
+use std::sync::Arc;
 
 pub use burn_cuda::CudaDevice;
 use cubecl::Runtime;
-use cubecl::cuda::{CudaRuntime, install};
-use cudarc::driver::{CudaContext, DriverError};
+use cudarc::driver::{CudaContext, DriverError, result, sys};
 
-use super::{Card, Gpu, Mode, Unavailable};
+use self::counted::Counted;
+pub use self::counted::launches;
+use self::toolkit::Version;
+use super::{Card, CardMemory, Gpu, Mode, Precision, Unavailable};
 
 /// The CUDA back end.
-pub type Cuda = Gpu<CudaRuntime>;
+pub type Cuda = Gpu<Counted>;
 
 /// What cudarc is built for. An older driver lacks some of its functions.
-const DRIVER_VERSION: i32 = 13_000;
-const HEADERS: [&str; 4] = ["cuda_bf16.h", "cuda_runtime.h", "crt/mma.h", "cccl/cuda/barrier"];
+const OLDEST_DRIVER: Version = Version { major: 13, minor: 0 };
+/// The compute capability of Ampere, the first to multiply bf16.
+const AMPERE: i32 = 8;
 
-/// The number of visible GPUs, which is at least 1.
+fn broken(error: DriverError) -> Unavailable {
+    Unavailable(format!("the NVIDIA driver says {:?}; check it with nvidia-smi", error.0))
+}
+
+/// The newest CUDA that the driver knows. Asking does not start the driver.
 #[expect(unsafe_code, reason = "cudarc has no safe way to look for its libraries")]
-pub fn count() -> Result<u16, Unavailable> {
+fn driver() -> Result<Version, Unavailable> {
     // SAFETY: this loads NVIDIA's own library, which is about to be loaded in any case.
-    if !unsafe { cudarc::driver::sys::is_culib_present() } {
+    if !unsafe { sys::is_culib_present() } {
         return Err(Unavailable("there is no NVIDIA driver (libcuda.so.1); install one".into()));
     }
-    let mut version = 0;
+    let mut number = 0;
     // SAFETY: the library is there, and the pointer is to a live integer.
-    unsafe { cudarc::driver::sys::cuDriverGetVersion(&raw mut version) }
-        .result()
-        .map_err(broken)?;
-    if version < DRIVER_VERSION {
-        let (major, minor) = (version / 1000, version % 1000 / 10);
+    unsafe { sys::cuDriverGetVersion(&raw mut number) }.result().map_err(broken)?;
+    let version = Version { major: number / 1000, minor: number % 1000 / 10 };
+    if version < OLDEST_DRIVER {
         return Err(Unavailable(format!(
-            "the NVIDIA driver is for CUDA {major}.{minor}; install version 580 or later"
+            "the NVIDIA driver is for CUDA {version}; install version 580 or later"
         )));
     }
+    Ok(version)
+}
+
+/// The number of visible GPUs, which is at least 1.
+pub fn count() -> Result<u16, Unavailable> {
+    driver()?;
     match CudaContext::device_count().map_err(broken)? {
         0 => Err(Unavailable("no GPU is visible; check CUDA_VISIBLE_DEVICES".into())),
         count => Ok(count as u16),
     }
 }
 
-fn broken(error: DriverError) -> Unavailable {
-    Unavailable(format!("the NVIDIA driver says {:?}; check it with nvidia-smi", error.0))
+/// Kernels are compiled while the program runs, which needs more than the driver. Says with what.
+pub fn compiler() -> Result<String, Unavailable> {
+    let driver = driver()?;
+    let nvrtc = toolkit::check(driver)?;
+    let headers = cubecl::cuda::install::include_path();
+    Ok(format!("NVRTC {nvrtc} with {}, on a driver for CUDA {driver}", headers.display()))
 }
 
-/// Kernels are compiled while the program runs, which needs more than the driver.
-pub fn check_compiler() -> Result<(), Unavailable> {
-    check_toolkit(install::cuda_path().as_deref())
+/// If there is a driver, and a [`compiler`] that this process cannot reach: the variables with
+/// which a new process would reach it.
+pub fn compiler_variables() -> Option<[(&'static str, OsString); 2]> {
+    toolkit::better_variables(driver().ok()?)
 }
 
-#[expect(unsafe_code, reason = "cudarc has no safe way to look for its libraries")]
-fn check_toolkit(toolkit: Option<&Path>) -> Result<(), Unavailable> {
-    let has =
-        |header: &&str| toolkit.is_some_and(|root| root.join("include").join(header).exists());
-    if let Some(header) = HEADERS.into_iter().find(|header| !has(header)) {
+/// All that a compiled kernel or a tuner's choice depends on, for each kind of visible card.
+pub(super) fn kinds_of_card() -> Vec<String> {
+    let kind = |index: u16| {
+        let name = result::device::get(index.into()).and_then(result::device::get_name).ok()?;
+        let name = name.replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
+        let driver = driver().ok()?;
+        Some(format!("{name}-driver-{driver}-nvrtc-{}", toolkit::in_use(driver).ok()?))
+    };
+    Vec::from_iter(BTreeSet::from_iter((0..count().unwrap_or(0)).filter_map(kind)))
+}
+
+/// The card's primary context, which CubeCL shares. It ends when nobody holds it.
+fn context(index: u16) -> Result<Arc<CudaContext>, Unavailable> {
+    let visible = count()?;
+    if index >= visible {
+        let last = visible - 1;
         return Err(Unavailable(format!(
-            "CUDA's header {header} is missing; install the CUDA 13 toolkit, and set CUDA_PATH to its folder"
+            "there is no GPU {index}; choose from cuda:0 to cuda:{last}"
         )));
     }
-    // SAFETY: as for the driver.
-    if !unsafe { cudarc::nvrtc::sys::is_culib_present() } {
-        return Err(Unavailable(
-            "there is no NVRTC (libnvrtc.so.13); add the CUDA toolkit's library folder to LD_LIBRARY_PATH".into(),
-        ));
-    }
-    Ok(())
+    CudaContext::new(index.into()).map_err(broken)
+}
+
+/// Describes a card as it is now, and takes none of its memory for good.
+pub fn survey(index: u16) -> Result<Card, Unavailable> {
+    let context = context(index)?;
+    let (free, total) = context.mem_get_info().map_err(broken)?;
+    let tensor_cores = context.compute_capability().map_err(broken)?.0 >= AMPERE;
+    let precision = if tensor_cores { Precision::Bf16 } else { Precision::F32 };
+    Ok(Card {
+        name: context.name().map_err(broken)?,
+        memory: Some(CardMemory { free: free as u64, total: total as u64 }),
+        // Our kernels count a buffer's elements in 32 bits.
+        max_buffer_bytes: u64::from(u32::MAX) * precision.bytes() as u64,
+        mode: Mode { precision, tensor_cores, is_software: false },
+    })
 }
 
 /// Opens `CudaDevice::new(index)`.
 pub fn open(index: u16) -> Result<Card, Unavailable> {
-    let visible = count()?;
-    if index >= visible {
-        return Err(Unavailable(format!(
-            "there is no GPU {index}; choose from cuda:0 to cuda:{}",
-            visible - 1
-        )));
-    }
-    check_compiler()?;
+    let context = context(index)?;
+    compiler()?;
+    let card = survey(index)?;
+    keep_freed_memory(&context);
     super::configure();
-    // The primary context, which CubeCL then shares. Dropping this only releases one reference.
-    let context = CudaContext::new(index.into()).map_err(broken)?;
-    let (name, (free, _)) =
-        (context.name().map_err(broken)?, context.mem_get_info().map_err(broken)?);
-    let client = CudaRuntime::client(&CudaDevice::new(index.into()));
-    let mode = Mode::best(&client, false);
-    mode.choose::<CudaRuntime>();
-    let max_buffer_bytes = client.properties().memory.max_page_size;
-    Ok(Card { name, free_bytes: Some(free as u64), max_buffer_bytes, mode })
+    Counted::client(&CudaDevice::new(index.into()));
+    card.mode.choose::<Counted>();
+    Ok(card)
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn missing_headers_are_named_with_their_fix() {
-        for toolkit in [None, Some(Path::new(env!("CARGO_MANIFEST_DIR")))] {
-            let message = check_toolkit(toolkit).unwrap_err().to_string();
-            assert!(message.contains("cuda_bf16.h") && message.contains("CUDA_PATH"), "{message}");
-        }
+/// Buffers come from the driver's pool, which by default gives its unused memory up at every wait.
+/// Each pass would then map its memory anew. This is only a hint, so a driver may ignore it.
+#[expect(unsafe_code, reason = "cudarc has no safe way to set a pool's attribute")]
+fn keep_freed_memory(context: &CudaContext) -> Option<()> {
+    let mut threshold = u64::MAX;
+    let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+    // SAFETY: the functions are there, the device is open, and the attribute's type is u64.
+    unsafe {
+        sys::culib().get::<*const c_void>("cuMemPoolSetAttribute").ok()?;
+        let pool = result::device::get_default_mem_pool(context.cu_device()).ok()?;
+        result::mem_pool::set_attribute(pool, attribute, (&raw mut threshold).cast()).ok()
     }
 }

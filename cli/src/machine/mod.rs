@@ -1,5 +1,9 @@
 //! This process on this machine: its allocator, its drivers, and what the system says of memory.
 
+mod limit;
+
+pub(crate) use self::limit::memory_limit;
+
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -22,6 +26,20 @@ pub(crate) fn quieten_mesa() {
         // SAFETY: no other thread exists yet.
         unsafe { std::env::set_var("NODEVICE_SELECT", "1") }
     }
+}
+
+/// If CUDA's compiler is installed where this process cannot reach it, becomes one that can. The
+/// loader reads its path only when a program starts.
+#[cfg(all(feature = "cuda", unix))]
+pub(crate) fn reach_cuda_compiler() {
+    use std::os::unix::process::CommandExt;
+    let Some(variables) = rollcage_kernels::gpu::cuda::compiler_variables() else { return };
+    let Ok(program) = std::env::current_exe() else { return };
+    // This returns only if it fails. Opening the device then says what is missing.
+    let _ = std::process::Command::new(program)
+        .args(std::env::args_os().skip(1))
+        .envs(variables)
+        .exec();
 }
 
 /// Known on Linux only.

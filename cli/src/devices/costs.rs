@@ -1,0 +1,114 @@
+//! What work of given sizes takes of a device's memory.
+
+use rollcage_inference_worker::WorkerSizes;
+use rollcage_model::{AdapterShape, Architecture, Device};
+use rollcage_trainer::{PassCost, PassLimits};
+
+use super::{Place, Work};
+
+/// The adapter, its two moments, a reference, two gradients, and what a pass makes on the way.
+const ADAPTER_COPIES: u64 = 9;
+/// What an update makes besides, when no pass is under way.
+const UPDATE_COPIES: u64 = 3;
+/// On a GPU: compiled kernels, their stacks, the tuner's trials, and attention's partial results.
+const DRIVER_BYTES: u64 = 700_000_000;
+/// On a CPU: the program itself, and its tokenizers.
+const PROGRAM_BYTES: u64 = 300_000_000;
+/// An allocator rounds sizes up and leaves gaps, for which it gets this part of all the rest.
+const ALLOCATOR_SHARE: u64 = 25;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Sizes {
+    /// Of each worker.
+    pub(super) worker: WorkerSizes,
+    pub(super) passes: PassLimits,
+}
+
+/// In bytes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Parts {
+    pub(super) weights: u64,
+    pub(super) cache: u64,
+    pub(super) sampling: u64,
+    pub(super) adapter: u64,
+    pub(super) activations: u64,
+    pub(super) overhead: u64,
+}
+
+impl Parts {
+    pub(super) fn total(&self) -> u64 {
+        self.weights + self.cache + self.sampling + self.adapter + self.activations + self.overhead
+    }
+}
+
+pub(super) struct Costs<'a> {
+    pub(super) place: &'a Place,
+    pub(super) work: &'a Work<'a>,
+}
+
+impl Costs<'_> {
+    pub(super) fn of(&self, sizes: Sizes) -> Parts {
+        let workers = &self.work.workers;
+        let sampling = workers.iter().map(|files| self.sampling(&files.architecture, sizes.worker));
+        let trained = self.work.trainer.map(|(files, _)| self.adapter_bytes(&files.architecture));
+        let mut parts = Parts {
+            weights: self.weights(),
+            cache: (workers.len() * sizes.worker.kv_cache_mib) as u64 * (1 << 20),
+            sampling: sampling.sum(),
+            adapter: ADAPTER_COPIES * trained.unwrap_or(0),
+            activations: self.passes(sizes.passes).max(UPDATE_COPIES * trained.unwrap_or(0)),
+            overhead: 0,
+        };
+        let fixed = if self.place.device == Device::Cpu { PROGRAM_BYTES } else { DRIVER_BYTES };
+        parts.overhead = fixed + parts.total() / ALLOCATOR_SHARE;
+        parts
+    }
+
+    /// A cache in which any of the workers can keep this many tokens, in whole pages.
+    pub(super) fn cache_mib(&self, tokens: usize) -> usize {
+        // A prompt and its reply each end in a page that is partly empty.
+        let slots = tokens + 2 * rollcage_kernels::PAGE_TOKENS;
+        let numbers =
+            self.work.workers.iter().map(|files| files.architecture.kv_numbers_per_token());
+        (slots * numbers.max().unwrap_or(0) * self.place.stored_bytes).div_ceil(1 << 20)
+    }
+
+    /// The largest cache whose buffers the device allows. Each layer has two.
+    pub(super) fn most_cache_mib(&self) -> usize {
+        let buffers = self.work.workers.iter().map(|files| 2 * files.architecture.layers).min();
+        let buffer_mib = (self.place.max_buffer_bytes >> 20) as usize;
+        buffer_mib.saturating_mul(buffers.unwrap_or(1))
+    }
+
+    pub(super) fn adapter_bytes(&self, model: &Architecture) -> u64 {
+        (AdapterShape::new(model, &self.work.lora).parameters() * size_of::<f32>()) as u64
+    }
+
+    fn weights(&self) -> u64 {
+        let bytes = |model: &Architecture, count: usize| count * self.place.weight_bytes(model);
+        let models = self.work.models().into_iter().map(|files| &files.architecture);
+        let mut total: usize = models.map(|model| bytes(model, model.parameters())).sum();
+        if let (Some((files, _)), Device::Cpu) = (self.work.trainer, self.place.device) {
+            // The CPU keeps a transposed copy of the head for the backward pass.
+            total += bytes(&files.architecture, files.architecture.matrix_parameters()[1]);
+        }
+        total as u64
+    }
+
+    fn sampling(&self, model: &Architecture, sizes: WorkerSizes) -> u64 {
+        let logits = self.place.logit_rows(model) * model.vocab_size * size_of::<f32>();
+        let pass = sizes.pass_bytes(model, self.place.element_bytes) + logits as u64;
+        // A new adapter arrives in f32 between two passes, and is kept in the activations' type.
+        let adapter = self.adapter_bytes(model);
+        adapter + pass.max(adapter)
+    }
+
+    fn passes(&self, limits: PassLimits) -> u64 {
+        let Some((files, course)) = self.work.trainer else { return 0 };
+        let model = &files.architecture;
+        let rank = self.work.lora.rank.get();
+        let cost =
+            PassCost::new(model, rank, self.place.element_bytes, self.place.logit_rows(model));
+        course.phases.iter().map(|phase| cost.most_bytes(&phase.train, limits)).max().unwrap_or(0)
+    }
+}

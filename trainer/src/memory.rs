@@ -1,0 +1,115 @@
+//! What a pass holds, worked out before there is a model, and the limits that a plan draws from that.
+
+use rollcage_model::Architecture;
+
+use crate::settings::Recompute;
+use crate::{Course, TrainSettings};
+
+/// What a memory plan allows the trainer's passes, in tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PassLimits {
+    /// For the phases that do not set `train.micro_batch_tokens`.
+    pub micro_batch: usize,
+    /// The longest pass that may go over a phase's budget.
+    pub longest: usize,
+}
+
+impl PassLimits {
+    /// For a device whose memory is ample, or not known.
+    pub const USUAL: Self = Self { micro_batch: 1280, longest: usize::MAX };
+
+    /// What both allow.
+    pub(crate) fn least(self, other: Self) -> Self {
+        Self {
+            micro_batch: self.micro_batch.min(other.micro_batch),
+            longest: self.longest.min(other.longest),
+        }
+    }
+}
+
+impl Course {
+    pub(crate) fn keep_within(&mut self, limits: PassLimits) {
+        for phase in &mut self.phases {
+            phase.train.limits = limits;
+        }
+    }
+}
+
+/// What a pass holds for each token, in bytes, if all of them are scored. Idle buffers count.
+pub struct PassCost {
+    layers: usize,
+    /// What one layer keeps for its backward pass.
+    layer: usize,
+    /// A layer's input, which is all that it keeps if it is to be computed again.
+    input: usize,
+    /// What lives only while a layer is at work.
+    passing: usize,
+    /// The last layer goes on with only the scored rows, in passing buffers of their own.
+    last_layer: usize,
+    /// The scores' derivatives in f32, and the rotary angles.
+    wide: usize,
+    /// A row of logits, and their derivatives.
+    logits: usize,
+    logit_rows: usize,
+}
+
+impl PassCost {
+    /// The device holds the logits of `logit_rows` rows at once.
+    pub fn new(model: &Architecture, rank: usize, element_bytes: usize, logit_rows: usize) -> Self {
+        let hidden = model.hidden_size;
+        let inner = model.intermediate_size;
+        let queries = model.heads.query * model.heads.dim;
+        let keys = model.heads.key_value * model.heads.dim;
+        let before_head_norms = if model.head_norms { queries + keys } else { 0 };
+        // Two norms' inputs; queries and attention's output; keys and values; the gate's two
+        // inputs; and seven low-rank products.
+        let layer = 2 * (hidden + queries + keys + inner) + 7 * rank + before_head_norms;
+        let feed_forward = 4 * hidden + 3 * inner;
+        Self {
+            layers: model.layers,
+            layer: layer * element_bytes + model.heads.query * size_of::<f32>(),
+            input: hidden * element_bytes,
+            passing: (feed_forward + 2 * queries + 2 * keys) * element_bytes,
+            last_layer: (feed_forward + queries) * element_bytes,
+            wide: (6 * hidden + model.heads.dim) * size_of::<f32>(),
+            logits: model.vocab_size * (size_of::<f32>() + element_bytes),
+            logit_rows,
+        }
+    }
+
+    fn bytes(&self, tokens: usize, recomputes: bool) -> u64 {
+        let (kept, passing) = match recomputes {
+            true => (self.layers * self.input + self.layer, self.passing + self.input * 2),
+            false => (self.layers * self.layer, self.passing + self.last_layer),
+        };
+        let logits = tokens.min(self.logit_rows) * self.logits;
+        (tokens * (kept + self.wide) + logits.max(tokens * passing)) as u64
+    }
+
+    /// The most that any pass holds under these settings and limits.
+    pub fn most_bytes(&self, settings: &TrainSettings, limits: PassLimits) -> u64 {
+        let settings = TrainSettings { limits, ..settings.clone() };
+        let bytes = |tokens| self.bytes(tokens, settings.recomputes(tokens));
+        bytes(settings.budget()).max(bytes(settings.longest_pass()))
+    }
+}
+
+impl TrainSettings {
+    /// The tokens of an ordinary micro-batch.
+    pub(crate) fn budget(&self) -> usize {
+        self.micro_batch_tokens.map_or(self.limits.micro_batch, |tokens| tokens.get() as usize)
+    }
+
+    pub(crate) fn longest_pass(&self) -> usize {
+        self.limits.longest.max(self.budget())
+    }
+
+    /// Whether a pass of this many tokens computes its layers twice.
+    pub(crate) fn recomputes(&self, tokens: usize) -> bool {
+        match self.recompute {
+            Recompute::Auto => tokens > self.budget(),
+            Recompute::Always => true,
+            Recompute::Never => false,
+        }
+    }
+}
