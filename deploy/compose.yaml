@@ -63,10 +63,12 @@ services:
     command:
       - rollcage
       - inference-worker
-      - --model=${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      - --recipe=${RECIPE:-quickstart}
+      - &model --set=${MODEL:+model.name=}${MODEL:-}
       - --grpc=0.0.0.0:50052
     environment:
       <<: *environment
+      ROLLCAGE_SET:
       ROLLCAGE_KV_CACHE_MIB:
       ROLLCAGE_BATCH_TOKENS:
     depends_on: [rollout-server]
@@ -83,7 +85,7 @@ services:
       - rollcage
       - trainer
       - ${RECIPE:-quickstart}
-      - --set=model.name=${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      - *model
       - --out=/runs/${RUN:-default}
     environment:
       <<: *environment

@@ -3,6 +3,7 @@
 //! This is a library only so that the two binaries can share it.
 #![doc(hidden)]
 
+mod adapters;
 mod advertise;
 mod args;
 mod balance;
@@ -31,7 +32,7 @@ pub fn rollcage() -> ExitCode {
     #[cfg(feature = "wgpu")]
     machine::quieten_mesa();
     let matches = Args::command().get_matches();
-    let Args { command, output, threads, simd, precision, memory_share } =
+    let Args { command, output, threads, simd, precision, memory_share, allow_other_base } =
         Args::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     #[cfg(all(feature = "cuda", unix))]
     if command.may_use_a_device() {
@@ -39,6 +40,9 @@ pub fn rollcage() -> ExitCode {
     }
     if let Some(share) = memory_share {
         devices::keep_to_share(share);
+    }
+    if allow_other_base {
+        adapters::allow_other_base();
     }
     let service = format!("rollcage-{}", matches.subcommand_name().unwrap_or_default());
     start(&service, &output, async |terminal| {
@@ -93,6 +97,8 @@ fn start(
             work(&terminal).await
         });
         runtime.shutdown_background();
+        #[cfg(feature = "cuda")]
+        rollcage_kernels::gpu::cuda::halt();
         outcome
     });
     outcome.unwrap_or_else(|error| {

@@ -101,7 +101,7 @@ impl LocalServices {
         frozen: Vec<FrozenParts>,
     ) -> Result<Self> {
         let Self { server, mut tasks } = Self::without_workers(recipe, server_ports, queue).await?;
-        let http = HttpSettings { model_name: recipe.model.name.clone(), adapter_root: None };
+        let http = HttpSettings { model_name: recipe.model.name.clone(), ..Default::default() };
         let worker = worker.build(models[0].clone(), Some(server.clone()))?;
         let url = worker_ports.grpc_url();
         tasks.spawn(async move { Ok(worker.serve(worker_ports, url, http).await?) });
@@ -110,7 +110,11 @@ impl LocalServices {
             let worker = worker.frozen(parts.model.pool());
             let ports = Listeners::any().await?;
             let url = ports.grpc_url();
-            let http = HttpSettings { model_name: parts.model.name, adapter_root: None };
+            let http = HttpSettings {
+                model_name: parts.model.name,
+                adapter: parts.model.adapter,
+                ..Default::default()
+            };
             tasks.spawn(async move { Ok(worker.serve(ports, url, http).await?) });
         }
         Ok(Self { server, tasks })

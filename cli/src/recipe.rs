@@ -9,11 +9,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
-use rollcage_envs::{EnvironmentOptions, OptionsError};
+use rollcage_envs::{EnvironmentOptions, EnvironmentType, OptionsError};
 use rollcage_inference_worker::WorkerSettings;
 use rollcage_model::{LoraSettings, ModelSettings};
 use rollcage_proto::OUTSIDE_KIND;
-use rollcage_proto::v1::OutsideSource;
+use rollcage_proto::v1::{Environment, OutsideSource};
 use rollcage_rollout_server::{OutsideSettings, QueueSettings};
 use rollcage_trainer::{
     Course, GateSettings, GrpoSettings, OptimizerSettings, PpoSettings, RefineSettings,
@@ -157,9 +157,13 @@ impl Recipe {
         let (mut ours, mut theirs) = (BTreeMap::new(), BTreeMap::new());
         flatten("", Value::try_from(self)?, &mut ours);
         flatten("", Value::try_from(other)?, &mut theirs);
+        // A run that held out its own training items can go on only without them.
+        let ends_evaluation =
+            |key: &String| key.ends_with(".eval_dataset") && !ours.contains_key(key);
         let conflicts = |key: &&String| {
             FIXED.iter().any(|fixed| key.starts_with(fixed))
                 && !key.ends_with(".steps_per_eval")
+                && !ends_evaluation(key)
                 && ours.get(*key) != theirs.get(*key)
         };
         let conflict = ours.keys().chain(theirs.keys()).find(conflicts).cloned();
@@ -168,13 +172,36 @@ impl Recipe {
 }
 
 /// One environment with no recipe around it. A key is `OPTION`, or `envs.NAME.OPTION` as in a recipe.
-pub(crate) fn environment(name: &str, overrides: &[String]) -> Result<EnvironmentOptions> {
-    let (mut table, prefix) = (Table::new(), format!("envs.{name}."));
-    for assignment in overrides {
-        set(&mut table, assignment.strip_prefix(&prefix).unwrap_or(assignment))
-            .with_context(|| format!("--set {assignment}"))?;
+/// The options that are not named are those of `earlier`, unless that is of another type.
+pub(crate) fn environment(
+    name: &str,
+    overrides: &[String],
+    earlier: Option<&Environment>,
+) -> Result<EnvironmentOptions> {
+    let prefix = format!("envs.{name}.");
+    let changed = |mut table: Table| -> Result<Table> {
+        for assignment in overrides {
+            set(&mut table, assignment.strip_prefix(&prefix).unwrap_or(assignment))
+                .with_context(|| format!("--set {assignment}"))?;
+        }
+        Ok(table)
+    };
+    let mut named = changed(Table::new())?;
+    let is_same_type = |earlier: &&Environment| {
+        !named.contains_key("type") || kind(name, &named).replace('-', "_") == earlier.kind
+    };
+    let Some(earlier) = earlier.filter(is_same_type) else {
+        return resolve_environment(name, &mut named);
+    };
+    let (mut table, kind) = (
+        serde_json::from_str::<Table>(&earlier.options_json)?,
+        EnvironmentType::named(&earlier.kind)?,
+    );
+    for option in named.keys().filter_map(|key| kind.option_behind(key)) {
+        table.remove(&option);
     }
-    resolve_environment(name, &mut table)
+    table.insert("type".into(), kind.name.into());
+    resolve_environment(name, &mut changed(table)?)
 }
 
 /// `place` is where `table` is in the recipe, up to its last dot.
@@ -324,7 +351,7 @@ mod tests {
         assert_eq!(conflict("optimizer.learning_rate=1"), None);
         assert_eq!(conflict("lora.rank=2").unwrap(), "lora.rank");
         assert_eq!(
-            conflict("envs.pairwise_judgement.eval_dataset=").unwrap(),
+            conflict("envs.pairwise_judgement.eval_dataset=other").unwrap(),
             "envs.pairwise_judgement.eval_dataset"
         );
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::Result;
-use rollcage_envs::{EnvironmentOptions, Inspection};
+use rollcage_envs::{EnvironmentOptions, HeldOut, Inspection};
 use rollcage_inference_worker::{InferenceWorker, WorkerSettings};
 use rollcage_model::{Adapter, ModelFiles, Tokenizer};
 use rollcage_proto::FrozenModel;
@@ -13,6 +13,7 @@ use rollcage_proto::v1::{Environment, Plan};
 use rollcage_trainer::{EnvironmentEntry, Split};
 use tokio::task::block_in_place;
 
+use crate::adapters;
 use crate::devices::Model;
 use crate::recipe::Recipe;
 use crate::terminal::Terminal;
@@ -31,8 +32,7 @@ pub(crate) struct WorkerParts {
 
 impl WorkerParts {
     pub(crate) fn new(files: &ModelFiles, adapter: Option<&Path>) -> Result<Self> {
-        let adapter =
-            adapter.map(|folder| Adapter::load(folder, &files.architecture)).transpose()?;
+        let adapter = adapter.map(|folder| adapters::load(folder, files)).transpose()?;
         Ok(Self { tokenizer: Tokenizer::load(files)?, adapter })
     }
 
@@ -67,11 +67,17 @@ impl FrozenParts {
 
 impl Recipe {
     /// Reads each environment's data, so that a fault in it shows before any model loads.
-    pub(crate) fn inspect(&self, files: &ModelFiles) -> Result<Vec<(&str, Inspection)>> {
+    pub(crate) fn inspect(
+        &self,
+        files: &ModelFiles,
+        held_out: &HeldOut,
+    ) -> Result<Vec<(&str, Inspection)>> {
         let context_length = files.architecture.context_length as u32;
         self.environments
             .iter()
-            .map(|(name, options)| Ok((name.as_str(), options.inspect(context_length)?)))
+            .map(|(name, options)| {
+                Ok((name.as_str(), options.inspect(self.seed, context_length, held_out)?))
+            })
             .collect()
     }
 
@@ -81,12 +87,7 @@ impl Recipe {
 
     /// The weights that training starts from, if they are not new ones.
     pub(crate) fn start(&self, files: &ModelFiles) -> Result<Option<Adapter>> {
-        Ok(self
-            .model
-            .adapter
-            .as_deref()
-            .map(|folder| Adapter::load(folder, &files.architecture))
-            .transpose()?)
+        self.model.adapter.as_deref().map(|folder| adapters::load(folder, files)).transpose()
     }
 
     pub(crate) fn plan(&self, model: &Model) -> Plan {
@@ -100,7 +101,7 @@ impl Recipe {
             environments: self.environments.keys().cloned().collect(),
             template_kwargs_json: serde_json::json!(self.model.chat_template_kwargs).to_string(),
             outside: self.outside.clone(),
-            exclude_held_out: self.course.gate.is_some(),
+            evaluates_only: false,
         }
     }
 

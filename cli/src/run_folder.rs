@@ -5,7 +5,9 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use rollcage_model::Adapter;
 use rollcage_proto::storage::Location;
+use rollcage_trainer::saved_updates;
 
 use crate::recipe::Recipe;
 
@@ -14,9 +16,10 @@ const FORMAT: u64 = 1;
 const MARKER: &str = "run.json";
 const RECIPE: &str = "recipe.toml";
 const QUEUE: &str = "queue";
+const CHECKPOINTS: &str = "checkpoints";
 const CONTENTS: [&str; 13] = [
     QUEUE,
-    "checkpoints",
+    CHECKPOINTS,
     "adapter",
     "samples",
     "metrics.jsonl",
@@ -62,14 +65,24 @@ impl RunFolder {
                 }
             }
         }
-        if !earlier.exists() {
-            return Ok(None);
-        }
-        let conflict = recipe.first_conflict(&Recipe::load(&earlier.to_string_lossy(), &[])?)?;
+        let earlier =
+            earlier.exists().then(|| Recipe::load(&earlier.to_string_lossy(), &[])).transpose()?;
+        let conflict =
+            earlier.as_ref().map(|earlier| recipe.first_conflict(earlier)).transpose()?.flatten();
+        let (updates, trained) =
+            (saved_updates(checkpoints).await?, trained_weights(path, earlier.as_ref()));
         if let Some(key) = &conflict {
+            let own_updates = saved_updates(&path.join(CHECKPOINTS).into()).await?;
             ensure!(
-                !rollcage_trainer::holds_updates(checkpoints).await?,
+                trained.is_none() && updates.max(own_updates) <= Some(0),
                 "{shown} holds a run with another `{key}`; set it back to resume that run, or choose another --out"
+            );
+        }
+        if let Some(trained) = trained.filter(|_| updates.is_none()) {
+            let trained = trained.display();
+            bail!(
+                "{trained} holds trained weights, and there is no checkpoint in {checkpoints} to go on from; give the \
+                 --checkpoints that the run began with, or train them further in another --out with --set model.adapter={trained}"
             );
         }
         Ok(conflict)
@@ -141,6 +154,25 @@ impl RunFolder {
             .and_then(|()| fs::rename(&partial, &path))
             .with_context(|| format!("cannot write {}", path.display()))
     }
+}
+
+/// A folder in the run at `path` that holds weights which exist nowhere else.
+fn trained_weights(path: &Path, recipe: Option<&Recipe>) -> Option<PathBuf> {
+    let is_inside = |folder: &&Path| {
+        folder
+            .canonicalize()
+            .ok()
+            .zip(path.canonicalize().ok())
+            .is_some_and(|(folder, run)| folder.starts_with(run))
+    };
+    let start = recipe
+        .and_then(|recipe| recipe.model.adapter.as_deref())
+        .filter(|folder| !is_inside(folder));
+    let start = start.and_then(Adapter::learned_in);
+    let kept =
+        path.join("kept").read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut folders = [path.join("adapter")].into_iter().chain(kept);
+    folders.find(|folder| Adapter::learned_in(folder).is_some_and(|learned| Some(learned) != start))
 }
 
 /// It is empty if a run was killed as it began.

@@ -85,8 +85,14 @@ fn headline(evaluation: &Evaluation) -> String {
     const ACCURACY: &str = "eval/percent_correct";
     let percent = |value: &f64| format!("{:.1}%", 100.0 * value);
     let mut parts = Vec::new();
+    // A lone environment's metrics are there under two names.
+    let environments =
+        evaluation.metrics.keys().filter(|name| name.ends_with("/eval/unscored_items")).count();
+    let is_bare = environments <= 1 && evaluation.metrics.contains_key(ACCURACY);
     for (name, value) in &evaluation.metrics {
-        let Some(environment) = name.strip_suffix(ACCURACY) else { continue };
+        let environment =
+            name.strip_suffix(ACCURACY).filter(|environment| environment.is_empty() == is_bare);
+        let Some(environment) = environment else { continue };
         let prefix = format!("{name}_");
         let subsets = evaluation.metrics.iter().filter_map(|(key, value)| {
             Some(format!("{} {}", key.strip_prefix(&prefix)?, percent(value)))
@@ -107,10 +113,21 @@ fn headline(evaluation: &Evaluation) -> String {
         parts.push(format!("the target scores {score:.3} with prompts of {tokens:.1} tokens"));
     }
     if parts.is_empty() {
-        parts.extend(
-            evaluation.metrics.get("eval/reward").map(|reward| format!("reward {reward:+.3}")),
-        );
+        parts.extend(metric("eval/reward").map(|reward| format!("reward {reward:+.3}")));
     }
+    if parts.is_empty() {
+        let rewards = evaluation.metrics.iter().filter_map(|(name, reward)| {
+            Some(format!("{} reward {reward:+.3}", name.strip_suffix("/eval/reward")?))
+        });
+        parts.extend(rewards);
+    }
+    if parts.is_empty() {
+        parts.push("no score".into());
+    }
+    parts.extend(
+        metric("eval/trained/raw_task_score")
+            .map(|score| format!("on the training tasks, {score:.3}")),
+    );
     parts.extend(evaluation.incomplete.as_ref().map(|why| format!("incomplete, as {why}")));
     parts.join("; ")
 }
@@ -216,9 +233,15 @@ impl Terminal {
 
     /// The outcome of `rollcage eval`.
     pub(crate) fn scores(&self, evaluation: &Evaluation) {
+        let is_copy = |name: &str| {
+            name.split_once('/').is_some_and(|(_, bare)| {
+                evaluation.metrics.get(bare) == evaluation.metrics.get(name)
+            })
+        };
         let lines = evaluation
             .metrics
             .iter()
+            .filter(|(name, _)| !is_copy(name))
             .map(|(name, value)| format!("{name:<40} {}\n", (value * 1e4).round() / 1e4));
         self.say(
             format!("{}held-out: {}", String::from_iter(lines), headline(evaluation)),

@@ -28,6 +28,11 @@ function panel(title, about, metrics, more = {}) {
   return { title, about, metrics: labelled, byEnvironment: true, ...more };
 }
 
+/** @param {Run} run */
+function hasOneEnvironment(run) {
+  return Object.keys(run.metrics).filter((name) => name.endsWith("/groups/trained")).length < 2;
+}
+
 const percent = { percent: true };
 
 /** @type {Record<string, Panel[]>} */
@@ -85,7 +90,9 @@ export function metricNames(runs) {
  */
 export function plans({ title, about = "", metrics, percent = false, stacked = false, byEnvironment }, runs, names) {
   const found = Object.entries(metrics).flatMap(([wanted, label]) => {
-    const own = byEnvironment ? names.filter((name) => name.endsWith(`/${wanted}`)) : [];
+    const named = byEnvironment ? names.filter((name) => name.endsWith(`/${wanted}`)) : [];
+    // A lone environment's metrics are there under two names.
+    const own = names.includes(wanted) && runs.every(hasOneEnvironment) ? [] : named;
     const whole = { metric: wanted, label: label || (own.length ? "all" : "") };
     const parts = own.map((metric) => ({ metric, label: `${metric.slice(0, -wanted.length - 1)} ${label}`.trim() }));
     return names.includes(wanted) ? [whole, ...parts] : parts;

@@ -5,12 +5,12 @@ mod loaded;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rollcage_proto::FrozenModel;
 use rollcage_proto::v1::{self, Profile, TicketResult};
+use rollcage_proto::{Coverage, FrozenModel};
 use serde_json::{Map, Value};
 
 use self::loaded::Loaded;
-use crate::data::{BUILT_IN, DataOptions, Purpose};
+use crate::data::{BUILT_IN, DataOptions, HeldOut, Purpose};
 use crate::environment::{Blueprint, Context, Environment};
 use crate::offline::first_items;
 use crate::options::{OptionHelp, OptionsError, Reader, section};
@@ -132,9 +132,18 @@ impl EnvironmentType {
     }
 
     pub fn options(self) -> Vec<OptionHelp> {
+        self.read_defaults().into_help()
+    }
+
+    /// The option that `key` is another name for, if it is.
+    pub fn option_behind(self, key: &str) -> Option<String> {
+        self.read_defaults().aliases.remove(key)
+    }
+
+    fn read_defaults(self) -> Reader {
         let mut reader = Reader::default();
         self.read(&mut reader).expect("the defaults are well formed");
-        reader.into_help()
+        reader
     }
 
     fn read(self, reader: &mut Reader) -> Result<EnvironmentOptions, OptionsError> {
@@ -237,7 +246,8 @@ impl EnvironmentOptions {
         model_name: &str,
         results: &[TicketResult],
     ) -> BTreeMap<String, f64> {
-        let metrics = self.blueprint.metrics(Purpose::Evaluation, results);
+        let mut metrics = self.blueprint.metrics(Purpose::Evaluation, results);
+        Coverage::new(results).correct(&mut metrics);
         let parameters = self.blueprint.generation_parameters();
         if let Err(error) = self.records.save_evaluation(model_name, parameters, &metrics, results)
         {
@@ -252,8 +262,13 @@ impl EnvironmentOptions {
     }
 
     /// Loads the data, to find its faults before anything slow starts.
-    pub fn inspect(&self, context_length: u32) -> Result<Inspection, LoadError> {
-        let environment = self.load(Context::new(0, context_length))?;
+    pub fn inspect(
+        &self,
+        seed: u64,
+        context_length: u32,
+        held_out: &HeldOut,
+    ) -> Result<Inspection, LoadError> {
+        let environment = self.load(Context::new(seed, context_length), held_out)?;
         Ok(Inspection {
             profile: environment.profile(),
             frozen_models: environment.frozen_models(),
@@ -263,14 +278,18 @@ impl EnvironmentOptions {
         })
     }
 
-    pub(crate) fn load(&self, context: Context) -> Result<Arc<dyn Environment>, LoadError> {
+    pub(crate) fn load(
+        &self,
+        context: Context,
+        held_out: &HeldOut,
+    ) -> Result<Arc<dyn Environment>, LoadError> {
         if self.blueprint.data().is_some_and(DataOptions::is_empty) {
             return Err(LoadError(format!(
                 "train_dataset must be set for `{}`: a file, a folder, hf://datasets/OWNER/NAME or \"{BUILT_IN}\"",
                 self.kind
             )));
         }
-        let (inner, records) = (self.blueprint.load(context)?, self.records.open()?);
+        let (inner, records) = (self.blueprint.load(context, held_out)?, self.records.open()?);
         Ok(Arc::new(Loaded { inner, options: self.clone(), records, context }))
     }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::LoadError;
-use crate::data::{BUILT_IN, DataOptions, Items, Purpose, Row, conversation};
+use crate::data::{BUILT_IN, DataOptions, HeldOut, Items, Purpose, Row, conversation};
 use crate::environment::{Blueprint, Context, Environment, RolloutError, message, messages_json};
 use crate::metrics::{Metrics, Seen, count, mean, named};
 use crate::options::{OptionsError, Reader, section};
@@ -83,9 +83,18 @@ fn prompt(row: Row) -> Result<Option<String>, LoadError> {
 }
 
 impl Blueprint for Options {
-    fn load(&self, context: Context) -> Result<Box<dyn Environment>, LoadError> {
-        let items =
-            Items::load(&self.data, context, &[(BUILT_IN, &crate::tasks::questions)], prompt)?;
+    fn load(
+        &self,
+        context: Context,
+        held_out: &HeldOut,
+    ) -> Result<Box<dyn Environment>, LoadError> {
+        let items = Items::load(
+            &self.data,
+            context,
+            held_out,
+            &[(BUILT_IN, &crate::tasks::questions)],
+            prompt,
+        )?;
         Ok(Box::new(Prompts { options: self.clone(), context, items }))
     }
 

@@ -10,7 +10,7 @@ use rollcage_proto::v1::{
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 
-use crate::data::{DataOptions, Purpose, Row};
+use crate::data::{DataOptions, HeldOut, Purpose, Row};
 use crate::metrics::Metrics;
 use crate::policy::Policy;
 use crate::sampling::SamplingOptions;
@@ -50,7 +50,8 @@ impl From<Status> for RolloutError {
 
 /// A type's checked options. Holding them loads no data, so the trainer has them too.
 pub(crate) trait Blueprint: Debug + Send + Sync {
-    fn load(&self, context: Context) -> Result<Box<dyn Environment>, LoadError>;
+    fn load(&self, context: Context, held_out: &HeldOut)
+    -> Result<Box<dyn Environment>, LoadError>;
     /// `None` for a type that reads no items.
     fn data(&self) -> Option<&DataOptions> {
         None
@@ -132,14 +133,11 @@ pub(crate) trait Environment: Send + Sync {
 pub(crate) struct Context {
     pub(crate) seed: u64,
     pub(crate) context_length: u32,
-    /// Leave out the training items that are also held out.
-    pub(crate) exclude_held_out: bool,
 }
 
 impl Context {
-    /// For looking at the data outside a run.
     pub(crate) const fn new(seed: u64, context_length: u32) -> Self {
-        Self { seed, context_length, exclude_held_out: false }
+        Self { seed, context_length }
     }
 
     /// The most tokens that a reply under `sampling` can have.

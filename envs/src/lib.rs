@@ -28,6 +28,7 @@ mod reply;
 mod rubric;
 mod sampling;
 pub mod sandbox;
+mod secrets;
 mod sft;
 mod synthetic;
 mod tasks;
@@ -36,6 +37,8 @@ mod teacher;
 mod testing;
 
 pub use catalog::{EnvironmentOptions, EnvironmentType, Inspection};
+pub use data::HeldOut;
 pub use environment::LoadError;
 pub use host::{HostSettings, host};
+pub use math::is_answered_in_words;
 pub use options::{OptionHelp, OptionsError};

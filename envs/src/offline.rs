@@ -5,7 +5,7 @@ use std::path::Path;
 use futures::{Stream, StreamExt, stream};
 use serde_json::Value;
 
-use crate::data::{Purpose, Row, read_file};
+use crate::data::{HeldOut, Purpose, Row, read_file};
 use crate::environment::{Context, Environment, Scorer};
 use crate::{EnvironmentOptions, LoadError};
 
@@ -25,7 +25,7 @@ impl EnvironmentOptions {
     /// The first `count` training items of a run with seed 0, or held-out items if there are no
     /// others. What there is to say about the data is logged.
     pub fn preview(&self, count: u64) -> Result<Vec<Value>, LoadError> {
-        let environment = self.load(Context::new(0, u32::MAX))?;
+        let environment = self.load(Context::new(0, u32::MAX), &HeldOut::default())?;
         environment.notes().iter().for_each(|note| tracing::info!("{note}"));
         Ok(first_items(&*environment, count))
     }

@@ -1,9 +1,13 @@
 //! An environment's options are one flat table, read as several sections that types share.
 
+use std::collections::BTreeMap;
+
 use schemars::{Schema, SchemaGenerator};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
+
+use crate::secrets;
 
 #[derive(Debug, thiserror::Error)]
 pub enum OptionsError {
@@ -88,6 +92,8 @@ pub(crate) struct Reader {
     unread: Map<String, Value>,
     resolved: Map<String, Value>,
     help: Vec<OptionHelp>,
+    /// Other names for options.
+    pub(crate) aliases: BTreeMap<String, String>,
     /// Kept for the end, because a misspelt key often breaks a rule and is the better thing to report.
     broken: Option<String>,
 }
@@ -110,8 +116,7 @@ impl Reader {
             let default = table[name].clone();
             self.help.push(OptionHelp { name, default, meaning: meaning.trim(), schema });
             if let Some(value) = self.unread.shift_remove(name) {
-                let rule = "hold no password, since options are stored and shown; for a judge, use judge_key_variable";
-                self.require(name, !holds_password(&value), rule);
+                self.require(name, !secrets::is_in(name, &value), secrets::RULE);
                 table[name] = value;
             }
         }
@@ -133,6 +138,7 @@ impl Reader {
 
     /// Reads `alias` as `name`, unless both are there.
     pub(crate) fn accept_alias(&mut self, alias: &str, name: &str) {
+        self.aliases.insert(alias.into(), name.into());
         if let Some(value) = self.unread.shift_remove(alias) {
             let alone = self.unread.insert(name.into(), value).is_none();
             self.require(alias, alone, &format!("be left out when {name} is set"));
@@ -167,38 +173,9 @@ impl Reader {
     }
 }
 
-/// Whether it is an address with a password in it, or holds one.
-fn holds_password(value: &Value) -> bool {
-    match value {
-        Value::String(text) => url::Url::parse(text).is_ok_and(|url| url.password().is_some()),
-        Value::Array(values) => values.iter().any(holds_password),
-        Value::Object(table) => table.values().any(holds_password),
-        _ => false,
-    }
-}
-
 /// Whether `seconds` can be a timeout.
 pub(crate) fn is_timeout(seconds: f64) -> bool {
     seconds > 0.0 && seconds <= 86_400.0
 }
 
 pub(crate) const TIMEOUT_RULE: &str = "be above 0 and at most 86400";
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::EnvironmentOptions;
-
-    #[test]
-    fn an_address_with_a_password_is_refused_and_not_repeated() {
-        let address = "http://me:hunter2@127.0.0.1:1/v1";
-        for (kind, options) in [
-            ("rubric", json!({"judge_url": address, "judge_model": "m"})),
-            ("refine", json!({"rubric": "r", "sources": [{"feed": address}]})),
-            ("math", json!({"train_dataset": address})),
-        ] {
-            let message = EnvironmentOptions::parse(kind, &options).unwrap_err().to_string();
-            assert!(message.contains("no password") && !message.contains("hunter2"), "{message}");
-        }
-    }
-}

@@ -63,6 +63,7 @@ pub(crate) struct Policy {
     line: Option<(Server, TicketId)>,
     weights: Option<Version>,
     template_kwargs: Map<String, Value>,
+    is_in_training: bool,
     seed: u64,
     calls: u64,
     /// What to call this rollout in the log, if its requests are logged.
@@ -88,9 +89,15 @@ impl Policy {
             weights: ticket.weights.clone(),
             template_kwargs: serde_json::from_str(&plan.template_kwargs_json).unwrap_or_default(),
             seed: derive_seed(&label, &[plan.seed, id.number]),
+            is_in_training: !plan.evaluates_only,
             line: Some((server.clone(), id)),
             ..Self::default()
         }
+    }
+
+    /// Whether it serves a run that trains, which can wait for hours.
+    pub(crate) fn is_in_training(&self) -> bool {
+        self.is_in_training
     }
 
     /// Whatever the worker at `url` is serving.

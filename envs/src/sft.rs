@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::LoadError;
-use crate::data::{BUILT_IN, BuiltIn, DataOptions, Items, Purpose, Row, field};
+use crate::data::{BUILT_IN, BuiltIn, DataOptions, HeldOut, Items, Purpose, Row, field};
 use crate::environment::{Blueprint, Context, Environment, RolloutError, message, messages_json};
 use crate::metrics::{Metrics, Seen, named};
 use crate::options::{OptionsError, Reader, section};
@@ -48,8 +48,12 @@ struct Observation {
 }
 
 impl Blueprint for Options {
-    fn load(&self, context: Context) -> Result<Box<dyn Environment>, LoadError> {
-        let items = Items::load(&self.data, context, &[(BUILT_IN, &built_in)], |row| {
+    fn load(
+        &self,
+        context: Context,
+        held_out: &HeldOut,
+    ) -> Result<Box<dyn Environment>, LoadError> {
+        let items = Items::load(&self.data, context, held_out, &[(BUILT_IN, &built_in)], |row| {
             self.item(&row).map(Some)
         })?;
         Ok(Box::new(Examples { max_tokens: self.own.max_token_length, context, items }))

@@ -11,7 +11,7 @@ use rollcage_proto::v1::{Profile, Report, Sampling, Scored, Trajectory};
 use serde_json::{Value, json};
 
 use crate::LoadError;
-use crate::data::Purpose;
+use crate::data::{HeldOut, Purpose};
 use crate::environment::{Blueprint, Context, Environment, RolloutError};
 use crate::options::{OptionsError, Reader, section};
 use crate::policy::Policy;
@@ -45,7 +45,7 @@ pub(crate) fn read(reader: &mut Reader) -> Result<Arc<dyn Blueprint>, OptionsErr
 }
 
 impl Blueprint for Options {
-    fn load(&self, context: Context) -> Result<Box<dyn Environment>, LoadError> {
+    fn load(&self, context: Context, _: &HeldOut) -> Result<Box<dyn Environment>, LoadError> {
         Ok(Box::new(Synthetic { options: self.clone(), context }))
     }
 }

@@ -48,7 +48,7 @@ pub(crate) async fn scores(kind: &str, options: Value, cases: &[(&Value, &str)])
 
 pub(crate) fn load(kind: &str, options: Value) -> (EnvironmentOptions, Arc<dyn Environment>) {
     let options = EnvironmentOptions::parse(kind, &options).unwrap();
-    let environment = options.load(CONTEXT).unwrap();
+    let environment = options.load(CONTEXT, &Default::default()).unwrap();
     (options, environment)
 }
 
@@ -182,6 +182,10 @@ impl Inference for ScriptedWorker {
     }
 
     /// A token's log-probability is its id over -100.
+    async fn recall(&self, _: Request<RecallRequest>) -> Result<Response<Recalled>, Status> {
+        Err(Status::unimplemented("it has no HTTP routes"))
+    }
+
     async fn score(
         &self,
         request: Request<ScoreRequest>,

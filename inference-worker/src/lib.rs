@@ -12,6 +12,7 @@ mod http;
 mod job;
 mod metrics;
 mod pages;
+mod recall;
 mod request;
 mod scheduler;
 mod service;

@@ -9,8 +9,8 @@ use rollcage_proto::client::Server;
 use rollcage_proto::server::{Listeners, ServeError};
 use rollcage_proto::v1::inference_server::{Inference, InferenceServer};
 use rollcage_proto::v1::{
-    DescribeRequest, Description, GenerateRequest, GenerateResponse, Logprobs, ScoreRequest,
-    ScoreResponse, Text, Tokens, TranscribeRequest, Transcript,
+    DescribeRequest, Description, GenerateRequest, GenerateResponse, Logprobs, RecallRequest,
+    Recalled, ScoreRequest, ScoreResponse, Text, Tokens, TranscribeRequest, Transcript,
 };
 use tokio::task::block_in_place;
 
@@ -18,6 +18,7 @@ use tonic::{Request, Response, Status};
 
 use crate::decoder::DeviceDecoder;
 use crate::engine::Engine;
+use crate::recall::Temperatures;
 use crate::request::{Reader, invalid};
 use crate::weights::Library;
 use crate::{HttpSettings, WorkerSizes, http};
@@ -39,6 +40,7 @@ pub struct InferenceWorker {
     pub(crate) reader: Reader,
     pub(crate) engine: Engine,
     pub(crate) library: Library,
+    pub(crate) temperatures: Arc<Temperatures>,
     model_name: String,
 }
 
@@ -62,6 +64,7 @@ impl InferenceWorker {
             reader: Reader { tokenizer: Arc::new(tokenizer), architecture },
             engine,
             library,
+            temperatures: Arc::default(),
             model_name: String::new(),
         })
     }
@@ -153,6 +156,12 @@ impl Inference for InferenceWorker {
             context_length: architecture.context_length as u32,
             has_chat_template: tokenizer.has_template(),
             vocabulary: vocabulary.unwrap_or_default(),
+        }))
+    }
+
+    async fn recall(&self, request: Request<RecallRequest>) -> Result<Response<Recalled>, Status> {
+        Ok(Response::new(Recalled {
+            temperature: self.temperatures.recall(&request.get_ref().replies),
         }))
     }
 

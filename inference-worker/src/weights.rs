@@ -33,6 +33,8 @@ pub(crate) struct Library {
     /// Empty unless the worker is frozen.
     pool: String,
     current: watch::Sender<Arc<Weights>>,
+    /// Whether `current` is still what the worker started with.
+    has_first_weights: AtomicBool,
     /// False until the worker knows what the server's head is, and has it.
     caught_up: watch::Sender<bool>,
     /// Whether a trainer publishes weights through the server.
@@ -59,6 +61,7 @@ impl Library {
         Self {
             current: watch::Sender::new(Weights::local(adapter, &fingerprint)),
             caught_up: watch::Sender::new(server.is_none()),
+            has_first_weights: AtomicBool::new(true),
             is_led: AtomicBool::new(false),
             recent: Mutex::default(),
             pool: String::new(),
@@ -71,6 +74,15 @@ impl Library {
     pub(crate) fn freeze(&mut self, pool: String) {
         self.pool = pool;
         self.caught_up.send_replace(true);
+    }
+
+    pub(crate) fn has_first_weights(&self) -> bool {
+        self.has_first_weights.load(Ordering::Relaxed)
+    }
+
+    fn serve(&self, weights: Arc<Weights>) {
+        self.current.send_replace(weights);
+        self.has_first_weights.store(false, Ordering::Relaxed);
     }
 
     pub(crate) fn readiness(&self) -> watch::Receiver<bool> {
@@ -89,7 +101,7 @@ impl Library {
                 "this worker takes its weights from the rollout server; start one without --server",
             ));
         }
-        self.current.send_replace(Weights::local(adapter, &self.fingerprint));
+        self.serve(Weights::local(adapter, &self.fingerprint));
         Ok(())
     }
 
@@ -184,7 +196,7 @@ impl Library {
         while let Some(head) = heads.message().await? {
             self.is_led.store(head.version.is_some(), Ordering::Relaxed);
             if let Some(version) = head.version {
-                self.current.send_replace(self.get(Some(&version)).await?);
+                self.serve(self.get(Some(&version)).await?);
                 WEIGHTS_STEP.set([], version.step as f64);
             }
             self.caught_up.send_replace(true);

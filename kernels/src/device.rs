@@ -223,6 +223,12 @@ pub trait Kernels: Backend {
     /// The rows of `table` that `ids` name.
     fn embed(table: &Self::Frozen, ids: &[u32]) -> Matrix<Self>;
 
+    /// The same of an activation.
+    fn select_rows(x: Matrix<Self>, rows: &[u32]) -> Matrix<Self> {
+        let rows = Tensor::from_ints(rows, &x.device());
+        x.select(0, rows)
+    }
+
     /// Returns the output and, with an update, what its backward pass needs of `x · a`.
     fn linear(
         x: Matrix<Self>,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use burn::tensor::Tensor;
+use burn::tensor::{IndexingUpdateOp, Tensor};
 
 use crate::{Derivatives, Fused, Heads, Kernels, Layout, Lora, Matrix, Rotation, Target};
 
@@ -67,6 +67,17 @@ pub fn rms_norm<B: Fused>(
         [B::Base::rms_norm_backward(grad, saved.0.clone(), saved.1.clone(), epsilon)]
     });
     Activation { value, again: Arc::new(forward) }
+}
+
+/// See [`Kernels::select_rows`].
+pub fn select_rows<B: Fused>(x: Matrix<B>, rows: &[u32]) -> Matrix<B> {
+    let (shape, output) = (x.dims(), B::Base::select_rows(B::untracked(x.clone()), rows));
+    let rows = rows.to_vec();
+    B::track([x], output, move |grad| {
+        let device = grad.device();
+        let zeros = Matrix::zeros(shape, (&device, grad.dtype()));
+        [zeros.select_assign(0, Tensor::from_ints(&rows[..], &device), grad, IndexingUpdateOp::Add)]
+    })
 }
 
 /// See [`Kernels::rope`].

@@ -105,13 +105,29 @@ impl Checkpoint {
         }
     }
 
+    /// A digest of the first values of each weight, which any training changes. It is the same
+    /// however the weights are sharded, and after they are widened.
+    pub(crate) fn sample(mut self) -> Result<String, Error> {
+        const VALUES: usize = 4096;
+        let mut hasher = blake3::Hasher::new();
+        // A tied head may be stored or not.
+        let mut shapes = self.shapes();
+        shapes.retain(|name, _| name.starts_with("model.") && name.ends_with(".weight"));
+        for (name, shape) in shapes {
+            let mut tensor = self.tensor(&name, &shape)?;
+            let values = self.read_next(&mut tensor, VALUES.min(shape.iter().product()))?;
+            hasher.update(bytemuck::cast_slice(&values));
+        }
+        Ok(hasher.finalize().to_hex()[..32].to_owned())
+    }
+
     /// Identifies all that has been read.
     pub(crate) fn fingerprint(&self) -> String {
         self.hasher.finalize().to_hex()[..32].to_owned()
     }
 }
 
-fn read_header(path: &Path) -> Result<(u64, Metadata), Box<dyn std::error::Error>> {
+pub(crate) fn read_header(path: &Path) -> Result<(u64, Metadata), Box<dyn std::error::Error>> {
     let mut file = File::open(path)?;
     let mut length = [0; 8];
     file.read_exact(&mut length)?;

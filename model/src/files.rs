@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use rollcage_hub::{DownloadProgress, stays_inside};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
 
 use crate::checkpoint::Checkpoint;
 use crate::{Architecture, Error, hub};
@@ -68,6 +69,12 @@ impl ModelFiles {
         Checkpoint::open(&self.folder).map(drop)
     }
 
+    /// What an adapter knows its base by. `None` if the weights have not been downloaded.
+    pub fn base_fingerprint(&self) -> Result<Option<String>, Error> {
+        let is_here = shards(&self.folder)?.iter().all(|shard| self.folder.join(shard).exists());
+        is_here.then(|| Checkpoint::open(&self.folder)?.sample()).transpose()
+    }
+
     /// Copies the tokenizer, the chat template and the stop tokens into the existing `folder`.
     pub fn copy_tokenizer(&self, folder: &Path) -> Result<(), Error> {
         for name in TOKENIZER_FILES.into_iter().filter(|name| self.folder.join(name).exists()) {
@@ -76,7 +83,14 @@ impl ModelFiles {
             let bytes = fs::read(&from).map_err(|error| Error::file(&from, error))?;
             fs::write(&to, bytes).map_err(|error| Error::file(&to, error))?;
         }
-        Ok(())
+        // A model's own class rebuilds parts of tokenizer.json, and may then encode a text otherwise.
+        let path = folder.join("tokenizer_config.json");
+        let mut config: Map<String, Value> = read_optional_json(&path)?.unwrap_or_default();
+        config.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into());
+        config.entry("model_input_names").or_insert(json!(["input_ids", "attention_mask"]));
+        config.shift_remove("auto_map");
+        fs::write(&path, format!("{:#}\n", json!(config)))
+            .map_err(|error| Error::file(&path, error))
     }
 
     pub fn open(folder: &Path) -> Result<Self, Error> {

@@ -23,6 +23,7 @@ pub use device::Device;
 pub use error::Error;
 pub use files::ModelFiles;
 pub use merge::Precision;
+pub use peft::Base;
 pub use rollcage_hub::DownloadProgress;
 pub use settings::{LoraSettings, ModelSettings};
 pub use template::Message;

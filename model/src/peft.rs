@@ -11,7 +11,7 @@ use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::checkpoint::widen;
+use crate::checkpoint::{read_header, widen};
 use crate::{Adapter, AdapterShape, Architecture, Error, LoraSettings, Module, files};
 
 const CONFIG: &str = "adapter_config.json";
@@ -19,6 +19,16 @@ const TENSORS: &str = "adapter_model.safetensors";
 /// One key holds the whole header: several would be written in no fixed order, changing the digest.
 const HEADER_KEY: &str = "rollcage";
 const FORMAT: u32 = 1;
+/// In a folder's tensors, holds [`Base::fingerprint`].
+const BASE_KEY: &str = "rollcage_base";
+
+/// The model that an adapter was trained on.
+#[derive(Clone, Debug, Default)]
+pub struct Base {
+    pub name: String,
+    /// From [`crate::ModelFiles::base_fingerprint`].
+    pub fingerprint: Option<String>,
+}
 
 #[derive(Serialize, Deserialize)]
 struct Header {
@@ -73,13 +83,13 @@ impl Adapter {
     }
 
     /// Each file is replaced atomically, so a reader never sees half an adapter.
-    pub fn save(&self, folder: &Path, base_model_name: &str) -> Result<(), Error> {
+    pub fn save(&self, folder: &Path, base: &Base) -> Result<(), Error> {
         let settings = &self.shape.settings;
         let whole = settings.alpha.fract() == 0.0;
         let config = json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base_model_name,
+            "base_model_name_or_path": base.name,
             "r": settings.rank,
             "lora_alpha": if whole { json!(settings.alpha as u64) } else { json!(settings.alpha) },
             "target_modules": settings.target_modules,
@@ -90,7 +100,11 @@ impl Adapter {
             "inference_mode": true,
         });
         let config = format!("{config:#}\n").into_bytes();
-        for (name, bytes) in [(CONFIG, config), (TENSORS, self.serialize("format", "pt"))] {
+        let mut tensors = self.serialize("format", "pt");
+        if let Some(fingerprint) = &base.fingerprint {
+            add_metadata(&mut tensors, BASE_KEY, fingerprint);
+        }
+        for (name, bytes) in [(CONFIG, config), (TENSORS, tensors)] {
             let (path, partial) = (folder.join(name), folder.join(format!(".{name}.partial")));
             fs::create_dir_all(folder)
                 .and_then(|()| fs::File::create(&partial))
@@ -105,6 +119,35 @@ impl Adapter {
     pub fn base_model_name(folder: &Path) -> Result<Option<String>, Error> {
         let config = read_config(folder)?;
         Ok(config.get("base_model_name_or_path").and_then(Value::as_str).map(str::to_owned))
+    }
+
+    /// That model's fingerprint, which only Rollcage's adapters carry.
+    pub fn base_fingerprint(folder: &Path) -> Result<Option<String>, Error> {
+        let path = folder.join(TENSORS);
+        let (_, header) = read_header(&path).map_err(|why| Error::file(&path, why))?;
+        Ok(header.metadata().as_ref().and_then(|all| all.get(BASE_KEY)).cloned())
+    }
+
+    /// Refuses the adapter in `folder` if it is known to be for another model than this one.
+    pub fn check_base(folder: &Path, fingerprint: &str) -> Result<(), Error> {
+        if Self::base_fingerprint(folder)?.is_none_or(|own| own == fingerprint) {
+            return Ok(());
+        }
+        let name = Self::base_model_name(folder)?.unwrap_or_default();
+        let problem = format!(
+            "this adapter was trained on other base weights, those of {name}; use that model, or pass --allow-other-base"
+        );
+        Err(Error::file(folder, problem))
+    }
+
+    /// Identifies what the adapter in `folder` has learned. `None` if there is none, or if it changes nothing.
+    pub fn learned_in(folder: &Path) -> Option<String> {
+        learned(&fs::read(folder.join(TENSORS)).ok()?)
+    }
+
+    /// What [`Self::learned_in`] would say of it.
+    pub fn learned(&self) -> Option<String> {
+        learned(&self.serialize("format", "pt"))
     }
 
     /// Reads a folder that PEFT or [`Self::save`] wrote.
@@ -173,6 +216,29 @@ impl Adapter {
             None => Ok(Self { shape, values }),
         }
     }
+}
+
+/// The library would write two keys in no fixed order, and equal adapters should be equal files.
+fn add_metadata(file: &mut Vec<u8>, key: &str, value: &str) {
+    let length = u64::from_le_bytes(file.as_chunks().0[0]) as usize;
+    let mut header: Value =
+        serde_json::from_slice(&file[8..8 + length]).expect("it was just written");
+    header["__metadata__"][key] = value.into();
+    let mut header = header.to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(8), b' ');
+    file.splice(..8 + length, (header.len() as u64).to_le_bytes().into_iter().chain(header));
+}
+
+fn learned(bytes: &[u8]) -> Option<String> {
+    let mut tensors = SafeTensors::deserialize(bytes).ok()?.tensors();
+    tensors.sort_by(|a, b| a.0.cmp(&b.0));
+    let (mut hasher, mut changes_the_model) = (blake3::Hasher::new(), false);
+    for (name, tensor) in tensors {
+        let values = widen(&name, tensor.dtype(), tensor.data()).ok()?;
+        changes_the_model |= name.contains("lora_B") && values.iter().any(|&value| value != 0.0);
+        hasher.update(bytemuck::cast_slice(&values));
+    }
+    changes_the_model.then(|| hasher.finalize().to_hex().to_string())
 }
 
 fn read_config(folder: &Path) -> Result<Map<String, Value>, Error> {

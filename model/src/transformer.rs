@@ -1,6 +1,6 @@
 //! The decoder-only transformer that Llama, Qwen2 and Qwen3 share.
 
-use burn::tensor::{Int, Tensor, TensorData};
+use burn::tensor::{Tensor, TensorData};
 use rollcage_kernels::ops::{self, Activation};
 use rollcage_kernels::{Fused, Kernels, Matrix, Rotation};
 
@@ -151,10 +151,8 @@ impl<K: Kernels> Transformer<K> {
         }
         let mut attended = attend([ops::rope(q, rotation), ops::rope(k, rotation), v]);
         if is_last {
-            let rows =
-                TensorData::new(outputs.iter().map(|&row| row as i32).collect(), [outputs.len()]);
-            let rows = Tensor::<B, 1, Int>::from_data(rows, &self.device);
-            (hidden, attended) = (hidden.select(0, rows.clone()), attended.select(0, rows));
+            let rows = Vec::from_iter(outputs.iter().map(|&row| row as u32));
+            [hidden, attended] = [hidden, attended].map(|x| ops::select_rows(x, &rows));
         }
         let hidden = linear(Module::Output, &Activation::kept(attended)) + hidden;
 

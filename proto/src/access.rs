@@ -20,7 +20,7 @@ pub struct AccessError(pub(crate) String);
 pub struct Access {
     /// Asked of every caller, and sent to every peer.
     pub token: Option<Token>,
-    /// Whether ports beyond loopback may be open to all.
+    /// Whether ports may be open to all, on this machine and beyond it.
     pub allow_no_token: bool,
     pub tls: Tls,
 }

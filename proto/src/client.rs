@@ -145,6 +145,11 @@ impl Server {
         Self { patience, ..self }
     }
 
+    /// For a call with no deadline and no retries.
+    pub fn client(&self) -> RolloutClient<Channel> {
+        self.client.clone()
+    }
+
     pub(crate) fn with_deadline(&self, deadline: Duration) -> Self {
         Self { deadline, ..self.clone() }
     }

@@ -2,12 +2,14 @@
 //!
 //! - [`v1`] is generated from the `.proto` files, which document each message.
 //! - [`ValidGroup`] is a group that passed the checks at the server's door.
+//! - [`Coverage`] says whether an evaluation scored enough of its items to have a score.
 //! - [`errand`] is what the trainer and an environment say to each other outside batches.
 //! - [`client`] connects and retries; [`server`] binds and serves; [`weights`] moves adapters.
 //! - [`access`] holds the token and TLS for both; [`storage`] keeps files in a folder or in S3.
 
 pub mod access;
 pub mod client;
+mod coverage;
 pub mod errand;
 mod group;
 pub mod server;
@@ -20,6 +22,7 @@ pub mod v1 {
     tonic::include_proto!("rollcage.v1");
 }
 
+pub use coverage::{Coverage, floor_of};
 pub use group::{GroupLimits, InvalidGroup, ValidGroup};
 
 /// The largest gRPC message that any role sends or accepts.
@@ -81,6 +84,13 @@ impl v1::TicketResult {
 impl v1::Report {
     pub fn is_flat(&self) -> bool {
         self.teacher.is_none() && self.scores.iter().all(|&score| score == self.scores[0])
+    }
+}
+
+impl v1::Mark {
+    /// `None` for a token so likely that its log-probability is much the same at any temperature.
+    pub fn new(token: u32, logprob: f32) -> Option<Self> {
+        (logprob < -1e-3).then_some(Self { token, logprob })
     }
 }
 

@@ -69,12 +69,13 @@ impl RolloutServer {
         namespace: &str,
         weights: &Location,
         settings: QueueSettings,
+        accepts_risk: bool,
     ) -> Result<Self, Error> {
         settings.validate().map_err(Error::Invalid)?;
         check_name(namespace, "a namespace")?;
-        let store = RedisStore::open(url, namespace)?;
-        store.risks(settings.budget_bytes()).iter().for_each(|risk| tracing::warn!("{risk}"));
+        let store = RedisStore::open(url, namespace, settings.budget_bytes(), accepts_risk)?;
         let queue = Queue::new(Arc::new(store), settings);
+        await_store(&queue).await;
         let storage =
             Storage::open(&weights.join(&format!("weights-{namespace}"))).map_err(for_weights)?;
         let id = storage.get_or_put("id", new_id().into()).await.map_err(for_weights)?;
@@ -110,25 +111,39 @@ impl RolloutServer {
             result = listeners.serve(service, routes, always) => Ok(result?),
             never = keep_time(&queue, &atropos) => never,
             never = queue.give_cues() => never,
+            never = atropos.clear_answered() => never,
             never = follow_replicas(&queue), if queue.is_shared() => never,
         }
     }
 }
 
+/// Under Sentinel, Redis may still lack a replica.
+async fn await_store(queue: &Queue) {
+    let mut said = String::new();
+    while let Err(error) = queue.apply(|_| Ok(())).await {
+        if error.to_string() != said {
+            said = error.to_string();
+            tracing::warn!("{said}; still trying");
+        }
+        tokio::time::sleep(TICK).await;
+    }
+}
+
 async fn keep_time(queue: &Queue, atropos: &Atropos) -> ! {
-    let (mut ticks, mut is_away) = (interval(TICK), false);
+    let (mut ticks, mut last_failure) = (interval(TICK), None);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
         let polls = atropos.take_polls();
         let ticked =
             queue.apply(move |ledger| ledger.note_polls(&polls).and_then(|()| ledger.tick())).await;
-        match (&ticked, is_away) {
-            (Err(error), false) => tracing::error!("{error}; still trying"),
-            (Ok(()), true) => tracing::info!("the queue's storage works again"),
-            _ => {}
+        let failure = ticked.err().map(|error| error.to_string());
+        match &failure {
+            _ if failure == last_failure => {}
+            Some(why) => tracing::error!("{why}; still trying"),
+            None => tracing::info!("the queue's storage works again"),
         }
-        is_away = ticked.is_err();
+        last_failure = failure;
     }
 }
 

@@ -48,7 +48,7 @@ impl Service {
     /// Weights that are not stored whole must never be named to a worker.
     async fn check_stored(&self, token: &str, version: Option<&Version>) -> Result<(), Status> {
         let token = token.to_owned();
-        self.apply(move |ledger| ledger.check_token(&token)).await?;
+        self.apply(move |ledger| ledger.confirm(&token)).await?;
         Ok(self.weights.check(&version.cloned().unwrap_or_default()).await?)
     }
 }
@@ -58,6 +58,25 @@ type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
 fn done((): ()) -> Response<Done> {
     Response::new(Done {})
+}
+
+/// A server that stops leaves the trainer's place taken, since it will attend at another.
+async fn attend(
+    queue: Queue,
+    mut beats: Streaming<TrainerToken>,
+    stop: CancellationToken,
+) -> Result<(), Error> {
+    let mut last = String::new();
+    loop {
+        match stop.run_until_cancelled(beats.message()).await {
+            Some(Ok(Some(TrainerToken { token }))) => {
+                last.clone_from(&token);
+                queue.apply(move |ledger| ledger.attend(&token)).await?;
+            }
+            Some(_) => return queue.apply(move |ledger| ledger.depart(&last)).await,
+            None => return Ok(()),
+        }
+    }
 }
 
 #[tonic::async_trait]
@@ -170,6 +189,25 @@ impl Rollout for Service {
         self.apply(move |ledger| ledger.attach(request.get_ref(), &token)).await.map(Response::new)
     }
 
+    async fn inquire(&self, request: Request<Plan>) -> Reply<Vacancy> {
+        self.apply(move |ledger| ledger.inquire(request.get_ref())).await.map(Response::new)
+    }
+
+    async fn attend(&self, request: Request<Streaming<TrainerToken>>) -> Reply<Done> {
+        // A task of its own outlives the call, which is dropped when the trainer dies.
+        let attending =
+            tokio::spawn(attend(self.queue.clone(), request.into_inner(), self.stop.clone()));
+        Ok(done(attending.await.map_err(Error::storage)??))
+    }
+
+    async fn confirm(&self, request: Request<TrainerToken>) -> Reply<AttachResponse> {
+        self.apply(move |ledger| ledger.confirm(&request.get_ref().token)).await.map(Response::new)
+    }
+
+    async fn offer(&self, request: Request<OfferRequest>) -> Reply<Done> {
+        self.apply(move |ledger| ledger.offer(request.get_ref())).await.map(done)
+    }
+
     async fn put_weights(&self, request: Request<Streaming<WeightsChunk>>) -> Reply<Done> {
         let mut chunks = request.into_inner();
         let Some(WeightsChunk { token, version: Some(version), .. }) = chunks.message().await?
@@ -178,7 +216,7 @@ impl Rollout for Service {
                 "an upload starts with its `token` and `version`",
             ));
         };
-        self.apply(move |ledger| ledger.check_token(&token)).await?;
+        self.apply(move |ledger| ledger.confirm(&token)).await?;
         let bytes = weights::receive(&mut chunks, &version).await?;
         Ok(done(self.weights.put(&version, bytes).await?))
     }

@@ -9,7 +9,7 @@ from containers import Container, Mount, new_address
 from programs import MODELS, REPOSITORY, Json, run, wait_until
 
 RECIPE = """
-model.name = "replaced by MODEL"
+model.name = "/models/qwen3"
 train = { steps = 2, batch_size = 8 }
 envs.synthetic = { group_size = 4, prompt_words = 12, train_max_tokens = 8 }
 """
@@ -44,7 +44,7 @@ def started(name: str, service: Json, address: str, folder: Path) -> Iterator[Co
 def test_the_services_train_a_recipe_from_the_working_directory(tmp_path: Path) -> None:
     (tmp_path / "work").mkdir()
     (tmp_path / "work/mine.toml").write_text(RECIPE)
-    variables = {"WORK": str(tmp_path / "work"), "RECIPE": "mine.toml", "MODEL": "/models/qwen3"}
+    variables = {"WORK": str(tmp_path / "work"), "RECIPE": "mine.toml"}
     found = services(variables, "compose.yaml")
     addresses = {name: new_address() for name in ["redis", "rollout-server", "worker", "env-host", "trainer"]}
     assert found.keys() == addresses.keys()
@@ -56,6 +56,11 @@ def test_the_services_train_a_recipe_from_the_working_directory(tmp_path: Path) 
         wait_until("a service to end", lambda: any(each.process.poll() is not None for each in running))
         assert [each.process.poll() for each in running] == [None, None, None, None, 0]
     assert len((tmp_path / "runs/default/batches.jsonl").read_text().splitlines()) == 2
+
+
+def test_model_replaces_the_recipes_for_both_roles() -> None:
+    found = services({"MODEL": "a/b"}, "compose.yaml")
+    assert all("--set=model.name=a/b" in found[name]["command"] for name in ["worker", "trainer"])
 
 
 def test_the_gpu_file_gives_the_worker_and_the_trainer_a_gpu_each() -> None:

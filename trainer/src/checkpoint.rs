@@ -14,6 +14,7 @@ use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
 
 use crate::gate::Gate;
+use crate::headline::Headline;
 use crate::learner::LearnerState;
 use crate::refine::Pool;
 use crate::{Error, Evaluation};
@@ -41,6 +42,8 @@ pub(crate) struct Position {
     pub(crate) last_evaluation: Option<Evaluation>,
     /// The digest of the weights that it is of.
     pub(crate) last_evaluated: String,
+    #[serde(default)]
+    pub(crate) headline: Headline,
     pub(crate) gate: Gate,
     pub(crate) pool: Pool,
     /// Sums for the record of the gate's next decision.
@@ -130,11 +133,11 @@ where
     }
 }
 
-/// Whether there is a checkpoint in `location` that any update has gone into.
-pub async fn holds_updates(location: &Location) -> Result<bool, Error> {
+/// The updates that have gone into the newest checkpoint in `location`, if there is any checkpoint.
+pub async fn saved_updates(location: &Location) -> Result<Option<u64>, Error> {
     // Neither is read.
     let checkpoints = Checkpoints::at(location, "", &LoraSettings::default())?;
-    Ok(checkpoints.newest().await?.is_some_and(|(_, position)| position.updates > 0))
+    Ok(checkpoints.newest().await?.map(|(_, position)| position.updates))
 }
 
 pub(crate) struct Checkpoints {
@@ -216,32 +219,27 @@ impl Checkpoints {
         parse().map_err(|why| self.failure(name, why))
     }
 
-    /// The latest checkpoint, unless nothing had happened by then.
-    pub(crate) async fn newest(&self) -> Result<Option<(String, Position)>, Error> {
-        let Some(name) = self
-            .storage
-            .list()
-            .await?
-            .into_iter()
-            .filter_map(|name| Some((step_of(&name)?, name)))
-            .max_by_key(|(step, _)| *step)
-            .map(|(_, name)| name)
-        else {
-            return Ok(None);
-        };
-        let position = self.position_in(&name).await?;
-        Ok((position.step > 0 || position.updates > 0).then_some((name, position)))
+    pub(crate) async fn names(&self) -> Result<Vec<String>, Error> {
+        Ok(self.storage.list().await?)
     }
 
-    /// Deletes the checkpoints before `step`, but for the newest `keep` of all, and the snapshots
+    pub(crate) async fn newest(&self) -> Result<Option<(String, Position)>, Error> {
+        let saved =
+            self.names().await?.into_iter().filter_map(|name| Some((step_of(&name)?, name)));
+        let Some((_, name)) = saved.max_by_key(|(step, _)| *step) else { return Ok(None) };
+        let position = self.position_in(&name).await?;
+        Ok(Some((name, position)))
+    }
+
+    /// Of `names`, deletes the checkpoints before `step`, but for the newest `keep`, and the snapshots
     /// that no checkpoint that stays refers to. Those from `step` on refer only to `wanted`.
     pub(crate) async fn prune(
         &self,
+        names: &[String],
         step: u64,
         keep: usize,
         mut wanted: Vec<String>,
     ) -> Result<(), Error> {
-        let names = self.storage.list().await?;
         let mut saved =
             Vec::from_iter(names.iter().filter_map(|name| Some((step_of(name)?, name))));
         saved.sort_by_key(|(made_at, _)| *made_at);

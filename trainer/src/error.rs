@@ -10,6 +10,9 @@ pub enum Error {
     /// Too many steps in a row made no update.
     #[error("{0}")]
     NothingToLearn(String),
+    /// A reward keeps failing.
+    #[error("{0}")]
+    Unscored(String),
     #[error(
         "a sequence has {tokens} tokens, and the device's memory plan has room for {room}; to make \
          room, set a lower worker.kv_cache_mib, a higher --memory-share, or train.recompute to \

@@ -1,8 +1,10 @@
 //! The gate: new weights are kept only if they score within a tolerance of the best so far.
 
 use std::collections::BTreeMap;
+use std::iter::repeat_n;
 use std::num::NonZeroU64;
 
+use rollcage_proto::floor_of;
 use rollcage_proto::v1::TicketResult;
 use rollcage_proto::v1::ticket_result::Outcome;
 use schemars::JsonSchema;
@@ -30,7 +32,7 @@ pub struct GateSettings {
 
 impl Default for GateSettings {
     fn default() -> Self {
-        Self { every: None, tolerance: 0.01, max_failure_rate: 0.1 }
+        Self { every: None, tolerance: 0.01, max_failure_rate: 0.05 }
     }
 }
 
@@ -60,10 +62,13 @@ impl GateSettings {
             });
             Some((format!("{}/{}", result.environment, result.number), reward - divergence))
         };
-        let scores: Scores = results.iter().filter_map(score).collect();
-        let asked = results.iter().filter(|result| result.outcome() != Outcome::Skipped).count();
+        let held_out = || results.iter().filter(|result| result.is_held_out());
+        let scores: Scores = held_out().filter_map(score).collect();
+        let asked = held_out().filter(|result| result.outcome() != Outcome::Skipped).count();
         let failed = asked - scores.len();
-        if scores.is_empty() || failed as f64 > self.max_failure_rate * asked as f64 {
+        let is_cancelled = results.iter().any(|result| result.is_cancelled);
+        if scores.is_empty() || is_cancelled || failed as f64 > self.max_failure_rate * asked as f64
+        {
             let cause =
                 results.iter().map(|result| &result.reason).find(|reason| !reason.is_empty());
             return Err(format!(
@@ -101,7 +106,7 @@ pub struct Decision {
     pub decision: Verdict,
     pub score: f64,
     pub score_error: Option<f64>,
-    /// Against the best policy before, on the items that both have a score for.
+    /// Against the best policy before, on the items that it has a score for.
     pub change: f64,
     pub change_error: Option<f64>,
     pub compared_items: usize,
@@ -150,15 +155,24 @@ impl Gate {
             .map_or(u64::MAX, |every| (self.decided_at.0 + 1).next_multiple_of(every.get()))
     }
 
-    pub(crate) fn decide(&mut self, settings: &GateSettings, scores: Scores) -> Decision {
-        let (round, (score, score_error)) =
-            (self.decisions, mean_and_error(scores.values().copied()));
+    /// The `unscored` items count as the worst, so that failing on one never gains anything.
+    pub(crate) fn decide(
+        &mut self,
+        settings: &GateSettings,
+        scores: Scores,
+        unscored: usize,
+    ) -> Decision {
+        let (round, floor) = (self.decisions, floor_of(scores.values().copied()));
+        let (score, score_error) =
+            mean_and_error(scores.values().copied().chain(repeat_n(floor, unscored)));
         self.decisions += 1;
         if round == 0 {
             (self.base_score, self.best_score, self.best_scores) = (score, score, scores.clone());
         }
-        let changes =
-            scores.iter().filter_map(|(item, score)| Some(score - self.best_scores.get(item)?));
+        let changes = self
+            .best_scores
+            .iter()
+            .map(|(item, &best)| scores.get(item).map_or(floor.min(best), |&score| score) - best);
         let (compared_items, (change, change_error)) =
             (changes.clone().count(), mean_and_error(changes));
         let decision = match change >= -settings.tolerance - ROUNDING {
@@ -191,7 +205,7 @@ mod tests {
 
     fn decide(gate: &mut Gate, items: &[(&str, f32)]) -> Decision {
         let scores = items.iter().map(|&(item, score)| (item.to_owned(), score.into()));
-        gate.decide(&GateSettings { tolerance: 0.02, ..Default::default() }, scores.collect())
+        gate.decide(&GateSettings { tolerance: 0.02, ..Default::default() }, scores.collect(), 0)
     }
 
     fn verdicts(scores: &[f32]) -> (Vec<Verdict>, u64) {
@@ -220,7 +234,7 @@ mod tests {
         let next = decide(&mut gate, &[("easy", 0.75)]);
         assert_eq!(
             (next.decision, next.change, next.compared_items, next.best_score),
-            (Revert, -0.25, 1, 0.5)
+            (Revert, -0.125, 2, 0.5)
         );
     }
 }

@@ -3,14 +3,19 @@
 //! - `objective` maps log-probabilities to their gradients; `packing` shares prefixes. Both are pure.
 //! - `learner` holds the adapter and the optimizer on the device; `update` makes a step of the three.
 //! - `course` says what comes next, `gate` what is kept, and `refine` what is distilled. All are pure.
-//! - `checkpoint` stores all that later steps depend on; `report` turns results into metrics.
+//! - `checkpoint` stores all that later steps depend on; `report` and `evaluation` turn results into
+//!   metrics, and `headline` says whose have bare names.
 //! - `memory` says what a pass holds. `ranks` spreads the passes of a step over several processes.
-//! - `queue` speaks to the rollout server; `session` is the loop, which `trainer` starts and restarts.
+//! - `attachment` takes the trainer's place on the rollout server, and `queue` speaks to it.
+//! - `session` is the loop, which `trainer` starts and restarts.
 
+mod attachment;
 mod checkpoint;
 mod course;
 mod error;
+mod evaluation;
 mod gate;
+mod headline;
 mod learner;
 mod logs;
 mod memory;
@@ -25,15 +30,16 @@ mod settings;
 mod trainer;
 mod update;
 
-pub use checkpoint::holds_updates;
+pub use checkpoint::saved_updates;
 pub use course::{Course, Phase};
 pub use error::Error;
+pub use evaluation::Evaluation;
 pub use gate::{Decision, GateSettings, Verdict};
 pub use memory::{PassCost, PassLimits};
 pub use objective::{GrpoSettings, PpoSettings};
 pub use queue::evaluate;
 pub use ranks::{Collective, Membership, Ranks};
 pub use refine::RefineSettings;
-pub use report::{EnvironmentEntry, Evaluation, Split};
+pub use report::{EnvironmentEntry, Split};
 pub use settings::{ObjectiveKind, OptimizerSettings, TrainSettings};
 pub use trainer::{Event, FinalPolicy, Summary, Trainer, TrainerConfig};

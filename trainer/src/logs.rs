@@ -32,6 +32,7 @@ impl Logs {
     /// Cuts each log back to its length at a checkpoint.
     pub(crate) fn open(
         folder: &Path,
+        step: u64,
         lengths: &BTreeMap<String, u64>,
         has_gate: bool,
     ) -> Result<Self, WriteError> {
@@ -39,7 +40,7 @@ impl Logs {
         let open = |file| {
             Ok((
                 file,
-                JsonLines::open(&folder.join(file), lengths.get(file).copied().unwrap_or(0))?,
+                JsonLines::open(&folder.join(file), step, lengths.get(file).copied().unwrap_or(0))?,
             ))
         };
         Ok(Self {

@@ -9,8 +9,11 @@ use rollcage_proto::rpc;
 use rollcage_proto::v1::progress::State;
 use rollcage_proto::v1::*;
 use rollcage_telemetry::traces;
+use tokio::task::JoinSet;
 use tonic::{Response, Status};
 
+use crate::attachment::attend;
+use crate::headline::Headline;
 use crate::logs::Logs;
 use crate::{EnvironmentEntry, Error, Evaluation, Split};
 
@@ -30,6 +33,7 @@ pub(crate) enum Leased {
 pub(crate) struct Queue {
     server: Server,
     token: String,
+    _attending: JoinSet<()>,
 }
 
 /// Evaluates whatever weights the workers serve by default, on a server that has no other run.
@@ -41,12 +45,14 @@ pub async fn evaluate(
     folder: Option<&Path>,
 ) -> Result<Evaluation, Error> {
     let registrations = Vec::from_iter(environments.iter().map(|entry| entry.environment.clone()));
-    let (queue, _) = Queue::attach(server, plan, &registrations).await?;
+    let queue = Queue::attach(server, plan, &registrations).await?;
     let results =
         queue.evaluate(&Version::default(), plan.environments.clone(), None, &|_| ()).await?;
-    let evaluation = Evaluation::new(0, environments, &results);
+    let mut headline = Headline::default();
+    headline.settle(plan, environments);
+    let evaluation = Evaluation::new(0, environments, &mut headline, &results);
     if let Some(folder) = folder {
-        Logs::open(folder, &Default::default(), false)?.append(
+        Logs::open(folder, 0, &Default::default(), false)?.append(
             0,
             Split::Eval,
             &evaluation.metrics,
@@ -57,18 +63,24 @@ pub async fn evaluate(
 }
 
 impl Queue {
-    /// Registers the environments and becomes the trainer. Returns the committed checkpoint.
+    /// Becomes the trainer, and registers the environments.
     pub(crate) async fn attach(
         server: &Server,
         plan: &Plan,
         environments: &[Environment],
-    ) -> Result<(Self, Option<Checkpoint>), Status> {
-        // A server that holds another run refuses the plan before its environments are touched.
-        let AttachResponse { token, committed } = rpc!(server, attach, plan.clone()).await?;
-        for environment in environments {
-            rpc!(server, register, environment.clone()).await?;
-        }
-        Ok((Self { server: server.clone(), token }, committed))
+    ) -> Result<Self, Status> {
+        let AttachResponse { token, .. } = rpc!(server, attach, plan.clone()).await?;
+        let mut attending = JoinSet::new();
+        attending.spawn(attend(server.clone(), TrainerToken { token: token.clone() }));
+        let offer = OfferRequest { token: token.clone(), environments: environments.into() };
+        rpc!(server, offer, offer).await?;
+        Ok(Self { server: server.clone(), token, _attending: attending })
+    }
+
+    /// Fails if this is no longer the trainer. Returns the committed checkpoint.
+    pub(crate) async fn confirm(&self) -> Result<Option<Checkpoint>, Status> {
+        let token = TrainerToken { token: self.token.clone() };
+        Ok(rpc!(self.server, confirm, token).await?.committed)
     }
 
     /// All that are registered, once any takes part: is in `plan`, or has been loaded.
@@ -134,7 +146,10 @@ impl Queue {
         else {
             return Err(too_new());
         };
-        self.read(Round { step: weights.step, evaluated_digest: Some(digest) }).await
+        let results =
+            self.read(Round { step: weights.step, evaluated_digest: Some(digest) }).await?;
+        // The caller is about to write them down.
+        self.confirm().await.map(|_| results)
     }
 
     pub(crate) async fn store(&self, step: u64, weights: Bytes) -> Result<Version, Status> {

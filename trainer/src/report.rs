@@ -3,7 +3,11 @@
 use rollcage_proto::v1::ticket_result::Outcome;
 use rollcage_proto::v1::{Environment, Report, TicketResult};
 use rollcage_telemetry::Metrics;
-use serde::{Deserialize, Serialize};
+
+use crate::headline::Headline;
+
+/// With a larger share of a step's replies unscored, the rest say nothing true of the reward.
+const MOST_UNSCORED: f64 = 0.1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Split {
@@ -22,62 +26,6 @@ pub struct EnvironmentEntry {
     pub logged_groups: usize,
     /// The environment's own metrics, from its results in one round.
     pub summarise: Box<Summarise>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Evaluation {
-    pub step: u64,
-    pub metrics: Metrics,
-    /// Why the scores do not cover every item, if they do not.
-    pub incomplete: Option<String>,
-}
-
-impl Evaluation {
-    pub(crate) fn new(
-        step: u64,
-        environments: &[EnvironmentEntry],
-        results: &[TicketResult],
-    ) -> Self {
-        let mut metrics = own_metrics(Split::Eval, environments, results);
-        for (name, own) in Tally(results).by_environment().filter(|_| environments.len() > 1) {
-            metrics.entry(format!("{name}/eval/reward")).or_insert(own.mean_reward());
-        }
-        let tally = Tally(results);
-        let unscored =
-            results.len() - tally.reports().filter(|report| !report.scores.is_empty()).count();
-        metrics.extend([
-            ("eval/reward".into(), tally.mean_reward()),
-            ("eval/unscored_items".into(), unscored as f64),
-        ]);
-        metrics.extend(tally.teacher_metrics(Split::Eval));
-        metrics.retain(|_, value| value.is_finite());
-        let incomplete = tally
-            .first_reason()
-            .or((unscored > 0).then_some("a request failed every attempt"))
-            .map(|why| format!("{unscored} of {} items have no score: {why}", results.len()));
-        Self { step, metrics, incomplete }
-    }
-}
-
-/// With several environments, each one's names start with its own.
-fn own_metrics(
-    split: Split,
-    environments: &[EnvironmentEntry],
-    results: &[TicketResult],
-) -> Metrics {
-    let mut metrics = Metrics::new();
-    for (name, own) in Tally(results).by_environment() {
-        let prefix = if environments.len() > 1 { format!("{name}/") } else { String::new() };
-        for entry in environments.iter().filter(|entry| entry.environment.name == name) {
-            metrics.extend(
-                (entry.summarise)(split, own.0)
-                    .into_iter()
-                    .chain(own.teacher_metrics(split))
-                    .map(|(key, value)| (format!("{prefix}{key}"), value)),
-            );
-        }
-    }
-    metrics
 }
 
 /// The results in a batch whose samples are logged.
@@ -100,7 +48,7 @@ impl<'a> Tally<'a> {
         self.0.iter().filter_map(TicketResult::report)
     }
 
-    fn by_environment(self) -> impl Iterator<Item = (&'a str, Self)> {
+    pub(crate) fn by_environment(self) -> impl Iterator<Item = (&'a str, Self)> {
         let chunks = self.0.chunk_by(|a, b| a.environment == b.environment);
         chunks.map(|own| (own[0].environment.as_str(), Self(own)))
     }
@@ -119,7 +67,7 @@ impl<'a> Tally<'a> {
     }
 
     /// The divergence from the teacher for each token, with its standard error over replies.
-    fn teacher_metrics(self, split: Split) -> Metrics {
+    pub(crate) fn teacher_metrics(self, split: Split) -> Metrics {
         let reports = self.reports().filter_map(|report| report.teacher.as_ref());
         let replies = Vec::from_iter(
             reports.flat_map(|report| report.divergences.iter().zip(&report.tokens)),
@@ -160,11 +108,42 @@ impl<'a> Tally<'a> {
         self.0.iter().find(|result| result.report().is_none()).map(|result| result.reason.as_str())
     }
 
-    pub(crate) fn metrics(self, step: u64, environments: &[EnvironmentEntry]) -> Metrics {
+    /// For one environment's results: the reward's error, if it left many replies with no score.
+    pub(crate) fn common_fault(self) -> Option<&'a str> {
+        let unscored = |result: &'a TicketResult| match result.report() {
+            Some(report) if report.fault.is_empty() => None,
+            Some(report) => Some((
+                1.0 - report.scores.len() as f64 / f64::from(report.completions),
+                &report.fault,
+            )),
+            None => (result.outcome() == Outcome::Failed && !result.is_cancelled)
+                .then_some((1.0, &result.reason)),
+        };
+        let (shares, reasons): (Vec<f64>, Vec<_>) = self.0.iter().filter_map(unscored).unzip();
+        let is_common = shares.iter().sum::<f64>() > MOST_UNSCORED * self.0.len() as f64;
+        reasons.first().filter(|_| is_common).map(|reason| reason.as_str())
+    }
+
+    /// For one environment's results.
+    pub(crate) fn own_metrics(self, split: Split, environments: &[EnvironmentEntry]) -> Metrics {
+        let entry =
+            environments.iter().find(|entry| entry.environment.name == self.0[0].environment);
+        let mut metrics = entry.map(|entry| (entry.summarise)(split, self.0)).unwrap_or_default();
+        metrics.extend(self.teacher_metrics(split));
+        metrics
+    }
+
+    pub(crate) fn metrics(
+        self,
+        step: u64,
+        environments: &[EnvironmentEntry],
+        headline: &Headline,
+    ) -> Metrics {
+        let is_true = self.by_environment().all(|(_, own)| own.common_fault().is_none());
         let filled = self.0.iter().filter(|result| result.outcome() == Outcome::Filled);
         let oldest = filled.map(|result| step - 1 - result.weights_step).max();
         let common = [
-            ("train/reward", self.mean_reward()),
+            ("train/reward", if is_true { self.mean_reward() } else { f64::NAN }),
             ("train/truncated_share", self.truncated_share()),
             ("train/flat_share", self.flat_share()),
             ("train/staleness_max", oldest.map_or(f64::NAN, |age| age as f64)),
@@ -175,12 +154,19 @@ impl<'a> Tally<'a> {
             ("tokens/prompt", self.sum(|report| report.prompt_tokens as f64)),
             ("tokens/completion", self.sum(|report| report.completion_tokens as f64)),
         ];
-        let mut metrics = own_metrics(Split::Train, environments, self.0);
-        metrics.extend(self.teacher_metrics(Split::Train));
-        for (name, own) in self.by_environment().filter(|_| environments.len() > 1) {
-            metrics.insert(format!("{name}/train/reward"), own.mean_reward());
-            metrics.insert(format!("{name}/groups/trained"), own.count(Outcome::Filled));
+        let mut metrics = Metrics::new();
+        for (name, tally) in self.by_environment() {
+            let mut own = tally.own_metrics(Split::Train, environments);
+            own.insert("train/reward".into(), tally.mean_reward());
+            own.insert("groups/trained".into(), tally.count(Outcome::Filled));
+            if tally.common_fault().is_some() {
+                own.retain(|name, _| {
+                    !["train/reward", "train/percent_correct"].contains(&&name[..])
+                });
+            }
+            headline.add(&mut metrics, name, own);
         }
+        metrics.extend(self.teacher_metrics(Split::Train));
         metrics.extend(common.map(|(name, value)| (name.to_owned(), value)));
         metrics
     }

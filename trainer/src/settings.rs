@@ -38,7 +38,8 @@ pub struct TrainSettings {
     pub(crate) checkpoint_every: NonZeroU64,
     /// How many of the newest checkpoints to keep, besides those that a recovery may need.
     pub(crate) keep_checkpoints: NonZeroU32,
-    /// After this many steps in a row with no update, the run stops and says why.
+    /// After this many steps in a row with no update, or in which over a tenth of an environment's
+    /// replies have no score, the run stops and says why.
     pub(crate) max_empty_steps: NonZeroU64,
     /// A control experiment: deal each group's rewards at random, so that nothing should be learned.
     pub(crate) shuffle_rewards: bool,

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use rollcage_kernels::Kernels;
-use rollcage_model::{Adapter, AdapterShape, LoraSettings, Transformer};
+use rollcage_model::{Adapter, AdapterShape, Base, LoraSettings, Transformer};
 use rollcage_proto::client::Server;
 use rollcage_proto::storage::Location;
 use rollcage_proto::v1::{Environment, Plan};
@@ -12,7 +12,10 @@ use rollcage_telemetry::Metrics;
 use tokio_util::sync::CancellationToken;
 use tonic::Code;
 
+use crate::attachment::await_vacancy;
+use crate::checkpoint::Checkpoints;
 use crate::learner::{DeviceLearner, Learner};
+use crate::queue::Queue;
 use crate::ranks::{Followers, Loaded, Ranks, Role};
 use crate::session::Session;
 use crate::{Course, Decision, EnvironmentEntry, Error, Evaluation, PassLimits};
@@ -23,8 +26,8 @@ const MAX_RECOVERIES: u32 = 20;
 pub struct TrainerConfig {
     pub folder: PathBuf,
     pub checkpoints: Location,
-    /// For the saved adapter's `base_model_name_or_path`.
-    pub model_name: String,
+    /// What the saved adapter says of its model.
+    pub base: Base,
     pub plan: Plan,
     /// The recipe's own, which the trainer registers.
     pub environments: Vec<Environment>,
@@ -149,17 +152,43 @@ impl Trainer {
         stop: &CancellationToken,
         events: &(dyn Fn(Event) + Sync),
     ) -> Result<Summary, Error> {
-        let mut recoveries = 0;
+        let (mut earlier, mut recoveries) = (None, 0);
         loop {
-            match Session::run(self, followers, server, stop, events).await {
+            let attaching = attach(&self.config, &self.shape, server, earlier);
+            let Some(queue) = stop.run_until_cancelled(attaching).await.transpose()? else {
+                return Ok(Summary { interrupted: true, ..Default::default() });
+            };
+            match Session::run(self, followers, &queue, stop, events).await {
                 Err(Error::Server(status))
                     if status.code() == Code::Aborted && recoveries < MAX_RECOVERIES =>
                 {
                     tracing::warn!("{}; going back to the committed checkpoint", status.message());
-                    recoveries += 1;
+                    (earlier, recoveries) = (Some(queue), recoveries + 1);
                 }
                 outcome => return outcome,
             }
         }
     }
+}
+
+/// A trainer that has been attached `earlier` attaches again only to a store that has lost the whole run.
+async fn attach(
+    config: &TrainerConfig,
+    shape: &AdapterShape,
+    server: &Server,
+    earlier: Option<Queue>,
+) -> Result<Queue, Error> {
+    if let Some(queue) = earlier {
+        match queue.confirm().await {
+            Err(status) if status.code() == Code::Aborted => {}
+            outcome => return Ok(outcome.map(|_| queue)?),
+        }
+    }
+    // The last trainer may only be paused, and one that cannot go on in its place must not displace it.
+    if let Some(committed) = await_vacancy(server, &config.plan).await? {
+        let checkpoints =
+            Checkpoints::at(&config.checkpoints, &config.plan.model, shape.settings())?;
+        checkpoints.load(&committed.name).await?;
+    }
+    Ok(Queue::attach(server, &config.plan, &config.environments).await?)
 }

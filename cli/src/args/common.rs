@@ -36,7 +36,7 @@ pub(crate) struct Credentials {
     /// The token to ask of callers and to send to other roles [default: the value of ROLLCAGE_TOKEN]
     #[arg(long, global = true, help_heading = ACCESS, value_name = "FILE", env = "ROLLCAGE_TOKEN_FILE")]
     token_file: Option<PathBuf>,
-    /// Serve beyond loopback with no token. Anyone who can reach it can then run programs on the hosts
+    /// With no token, let in other users and other machines. Anyone who can reach it can then run programs on the hosts
     #[arg(long, global = true, help_heading = ACCESS, env = "ROLLCAGE_ALLOW_NO_TOKEN", value_parser = BoolishValueParser::new())]
     allow_no_token: bool,
     /// Serve TLS with this certificate chain, in PEM

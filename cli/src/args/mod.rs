@@ -45,6 +45,9 @@ pub(crate) struct Args {
     /// The part of a device's memory to plan for, such as 0.9 [default: all that is free, but a role that is started by itself keeps to half of a GPU if it can]
     #[arg(long, global = true, value_name = "FRACTION", env = "ROLLCAGE_MEMORY_SHARE", value_parser = fraction)]
     pub(crate) memory_share: Option<f64>,
+    /// Put an adapter on other base weights than those that it was trained on
+    #[arg(long, global = true, env = "ROLLCAGE_ALLOW_OTHER_BASE", value_parser = clap::builder::BoolishValueParser::new())]
+    pub(crate) allow_other_base: bool,
 }
 
 fn fraction(text: &str) -> Result<f64, &'static str> {
@@ -109,9 +112,9 @@ impl Overrides {
         let inherited = std::env::var("ROLLCAGE_SET").unwrap_or_default();
         inherited
             .lines()
-            .filter(|line| !line.trim().is_empty())
             .map(str::to_owned)
             .chain(self.set.clone())
+            .filter(|assignment| !assignment.trim().is_empty())
             .collect()
     }
 }

@@ -9,7 +9,7 @@ use rollcage_model::Device;
 use rollcage_proto::storage::Location;
 use rollcage_rollout_server::QueueSettings;
 
-use super::{ATROPOS_ADDRESS, GROUPS_PER_WORKER, OPENAI_ADDRESS, Server};
+use super::{ATROPOS_ADDRESS, GROUPS_PER_WORKER, OPENAI_ADDRESS, Overrides, Server};
 
 #[derive(clap::Args)]
 pub(crate) struct Monitor {
@@ -48,6 +48,9 @@ pub(crate) struct RolloutServer {
     /// The run's name in Redis, which may hold many [default: default]
     #[arg(long, value_name = "NAME", env = "ROLLCAGE_NAMESPACE", requires = "redis")]
     pub(crate) namespace: Option<String>,
+    /// Use a Redis that could lose acknowledged groups: one that does not persist, may evict, hides its settings, or under Sentinel has no replica
+    #[arg(long, env = "ROLLCAGE_ACCEPT_REDIS_RISK", value_parser = BoolishValueParser::new())]
+    pub(crate) accept_redis_risk: bool,
     /// Room for the batches that no checkpoint contains yet
     #[arg(long, env = "ROLLCAGE_BUDGET_MIB", default_value_t = QueueSettings::default().budget_mib)]
     pub(crate) budget_mib: NonZeroU32,
@@ -64,8 +67,13 @@ pub(crate) struct RolloutServer {
 #[derive(clap::Args)]
 pub(crate) struct InferenceWorker {
     /// A name on the Hugging Face hub, or a folder
-    #[arg(long, env = "ROLLCAGE_MODEL")]
-    pub(crate) model: String,
+    #[arg(long, env = "ROLLCAGE_MODEL", required_unless_present = "recipe")]
+    pub(crate) model: Option<String>,
+    /// Serve this recipe's model, in place of --model
+    #[arg(long)]
+    pub(crate) recipe: Option<String>,
+    #[command(flatten)]
+    pub(crate) overrides: Overrides,
     /// auto, cpu, cuda, cuda:N or wgpu
     #[arg(long, env = "ROLLCAGE_DEVICE", default_value = "auto")]
     pub(crate) device: Device,

@@ -9,6 +9,7 @@ use axum::routing::get;
 use clap::builder::BoolishValueParser;
 use rollcage_dashboard::WandbMirror;
 use rollcage_proto::client::Server;
+use rollcage_proto::server::HttpListener;
 use serde_json::json;
 
 use super::serve::until_signal;
@@ -62,15 +63,12 @@ pub(crate) async fn dashboard(command: Command, terminal: &Terminal) -> Result<(
 async fn serve(Pages { runs, http, server }: Pages, terminal: &Terminal) -> Result<()> {
     runs.iter().try_for_each(|path| rollcage_dashboard::check_folder(path))?;
     let server = server.as_deref().map(Server::new).transpose()?;
-    let listener = tokio::net::TcpListener::bind(http).await?;
-    let url = format!("http://{}/dashboard/", listener.local_addr()?);
+    let listener = HttpListener::bind(http).await?;
+    let url = format!("{}/dashboard/", listener.url());
     terminal.say(format!("dashboard at {url}"), json!({"dashboard": url}));
     let pages = rollcage_dashboard::pages(runs, server);
-    until_signal(
-        axum::serve(listener, pages.route("/", get(async || Redirect::temporary("dashboard/"))))
-            .into_future(),
-    )
-    .await
+    let pages = pages.route("/", get(async || Redirect::temporary("dashboard/")));
+    until_signal(listener.serve(pages)).await
 }
 
 async fn mirror(

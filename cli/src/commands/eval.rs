@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
+use rollcage_envs::HeldOut;
 use rollcage_proto::server::Listeners;
+use rollcage_proto::v1::Plan;
 
 use crate::args;
 use crate::devices::{Model, Work};
@@ -71,7 +73,8 @@ async fn evaluate(
         );
     }
     let files = roles::fetch(&recipe.model.name, terminal)?;
-    let frozen = FrozenParts::all(&recipe.inspect(&files)?, terminal)?;
+    let frozen =
+        FrozenParts::all(&recipe.inspect(&files, &HeldOut::without_training())?, terminal)?;
     let worker = WorkerParts::new(&files, adapter.or(recipe.model.adapter.as_deref()))?;
     let all_files = [&files].into_iter().chain(frozen.iter().map(|parts| &parts.files));
     let models =
@@ -80,7 +83,8 @@ async fn evaluate(
     let listeners = [Listeners::any().await?, Listeners::any().await?];
     let mut services =
         LocalServices::start(recipe, listeners, queue.path(), &models, worker, frozen).await?;
-    let (server, plan) = (services.server.clone(), recipe.plan(&models[0]));
+    let (server, plan) =
+        (services.server.clone(), Plan { evaluates_only: true, ..recipe.plan(&models[0]) });
     let entries = Vec::from_iter(
         recipe.registrations().into_iter().map(|e| roles::describe(&recipe.model.name, e)),
     );
@@ -88,7 +92,7 @@ async fn evaluate(
         .supervise(async { Ok(rollcage_trainer::evaluate(&server, &plan, &entries, out).await?) })
         .await?;
     if let Some(why) = &evaluation.incomplete {
-        if !evaluation.metrics.contains_key("eval/reward") {
+        if evaluation.lacks_a_score {
             bail!("{why}");
         }
         tracing::warn!("{why}");

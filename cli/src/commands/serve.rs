@@ -14,9 +14,10 @@ use tokio_util::sync::CancellationToken;
 use super::stop_on_signal;
 use crate::args::{self, Drain};
 use crate::devices::{Model, Work};
+use crate::recipe::Recipe;
 use crate::roles::{self, WorkerParts};
 use crate::terminal::Terminal;
-use crate::{advertise, local_services};
+use crate::{adapters, advertise, local_services};
 
 /// Even with no time to drain, a role may take this long to say that it is leaving.
 const LEAST_DRAIN: Duration = Duration::from_secs(1);
@@ -67,7 +68,8 @@ pub(crate) async fn rollout_server(args: args::RolloutServer) -> Result<()> {
     let server = match &args.redis {
         Some(url) => {
             let weights = args.weights.unwrap_or(args.data.into());
-            RolloutServer::open_redis(url, namespace, &weights, settings).await?
+            RolloutServer::open_redis(url, namespace, &weights, settings, args.accept_redis_risk)
+                .await?
         }
         None => RolloutServer::open(&args.data, args.weights.as_ref(), settings).await?,
     };
@@ -92,7 +94,11 @@ pub(crate) async fn inference_worker(
         (None, _) => listeners.grpc_url(),
     };
     client::worker(&url)?;
-    let files = roles::fetch(&args.model, terminal)?;
+    let model_name = match (args.model, &args.recipe) {
+        (_, Some(recipe)) => Recipe::load(recipe, &args.overrides.all())?.model.name,
+        (name, None) => name.unwrap_or_default(),
+    };
+    let files = roles::fetch(&model_name, terminal)?;
     let settings = WorkerSettings {
         device: Some(args.device),
         kv_cache_mib: args.kv_cache_mib,
@@ -101,11 +107,16 @@ pub(crate) async fn inference_worker(
     let mut worker = WorkerParts::new(&files, args.adapter.as_deref())?
         .build(Model::for_work(Work::sampling(vec![&files], settings)?)?, server)?;
     if args.frozen {
-        let model = FrozenModel { name: args.model.clone(), adapter: args.adapter };
+        let model = FrozenModel { name: model_name.clone(), adapter: args.adapter.clone() };
         worker = worker.frozen(args.pool.unwrap_or_else(|| model.pool()));
     }
     announce("inference worker", &listeners);
-    let http = HttpSettings { model_name: args.model, adapter_root: Some(args.adapter_root) };
+    let http = HttpSettings {
+        model_name,
+        adapter: args.adapter,
+        base_fingerprint: adapters::required_base(&files)?,
+        adapter_root: Some(args.adapter_root),
+    };
     let stop = listeners.stop_token();
     until_drained(worker.serve(listeners, url, http), stop, args.drain).await
 }

@@ -158,12 +158,6 @@ impl Place {
     ) -> Result<Self> {
         super::failure::report_device_failures();
         let card = open().map_err(|why| unusable(device, why))?;
-        if card.mode.is_software {
-            tracing::warn!(
-                "{} is no GPU. It cuts long loops short without a word, so use it only to test tiny models",
-                card.name
-            );
-        }
         let memory = |gpu::CardMemory { free, total }| Memory { total, free, usable: free };
         Ok(Self {
             device,

@@ -11,6 +11,9 @@ use rollcage_trainer::PassLimits;
 use super::costs::{Costs, Parts, Sizes};
 use super::{Place, Work};
 
+/// Parameters. Software Vulkan silently ends a loop after 65,535 turns.
+const MOST_IN_SOFTWARE: usize = 2_000_000;
+
 static SHARE: OnceLock<f64> = OnceLock::new();
 
 /// Keeps every plan of this process to this part of its device's memory.
@@ -69,6 +72,11 @@ impl Plan {
         };
         plan.check_buffers(&costs)?;
         plan.check_total(&costs)?;
+        let is_tiny = work.models().iter().all(|files| files.architecture.parameters() <= MOST_IN_SOFTWARE);
+        ensure!(
+            is_tiny || !place.is_software,
+            "{place} is no GPU, and would compute a model of this size wrongly; use the device `cpu`"
+        );
         let longest = plan.pass_limits().longest;
         if work.trainer.is_some() && longest < work.longest_sequence {
             tracing::warn!(

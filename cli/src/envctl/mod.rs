@@ -2,10 +2,12 @@
 
 mod cluster;
 mod local;
+mod register;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use rollcage_envs::EnvironmentOptions;
+use rollcage_proto::v1::Environment;
 
 use crate::args::{Output, Overrides};
 use crate::recipe;
@@ -52,6 +54,10 @@ pub(crate) struct Choice {
 
 impl Choice {
     fn options(&self) -> Result<EnvironmentOptions> {
-        recipe::environment(&self.name, &self.overrides.all())
+        self.options_over(None)
+    }
+
+    fn options_over(&self, earlier: Option<&Environment>) -> Result<EnvironmentOptions> {
+        recipe::environment(&self.name, &self.overrides.all(), earlier)
     }
 }

@@ -1,7 +1,7 @@
 //! The checks of a recipe against its model and its data, which need none of the model's weights.
 
 use anyhow::{Result, anyhow};
-use rollcage_envs::Inspection;
+use rollcage_envs::{HeldOut, Inspection};
 use rollcage_model::{Adapter, ModelFiles};
 use rollcage_rollout_server::check_batch;
 
@@ -12,7 +12,8 @@ type Inspections<'a> = Vec<(&'a str, Inspection)>;
 impl Recipe {
     /// Gives what each environment will ask of the run, and the weights that it starts from.
     pub(crate) fn check(&self, files: &ModelFiles) -> Result<(Inspections<'_>, Option<Adapter>)> {
-        let (inspections, start) = (self.inspect(files)?, self.start(files)?);
+        let held_out = HeldOut::of(self.environments.values(), self.seed);
+        let (inspections, start) = (self.inspect(files, &held_out)?, self.start(files)?);
         for phase in &self.course.phases {
             let working = inspections
                 .iter()

@@ -126,7 +126,7 @@ async fn a_habit_that_sft_gives_a_teacher_is_distilled_and_both_agree_with_trans
         "habit.jsonl",
         things.map(|thing| json!({"prompt": question(thing), "completion": reply(thing)})),
     );
-    let habit = ["train_dataset=habit.jsonl", "eval_dataset=habit.jsonl", "epochs=6"]
+    let habit = ["train_dataset=habit.jsonl", "eval_dataset=", "epochs=6"]
         .map(|set| format!("--set=envs.sft.{set}"));
     workspace
         .start(&[&["run", "sft"][..], &habit.each_ref().map(String::as_str)].concat())

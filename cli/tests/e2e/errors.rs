@@ -99,12 +99,11 @@ fn a_prompt_past_the_context_is_skipped_and_counted_unless_all_are() {
         .fails_with(&[reason]);
 
     // The failed run learned nothing, so the mended one may take its folder.
-    workspace.write(
-        "items.jsonl",
-        &format!("{}\n{long}", fs::read_to_string(workspace.path("items.jsonl")).unwrap()),
-    );
+    workspace.write("items.jsonl", &format!("{}\n{long}", workspace.text("items.jsonl")));
+    let (held, other_long) = (workspace.text("held.jsonl"), long.replace("xx", "yy"));
+    workspace.write("held.jsonl", &format!("{held}\n{held}\n{other_long}"));
     let run = workspace.run("out", &[]).succeeds();
-    assert!(run.stderr().contains(reason) && run.stdout().contains("incomplete, as 1 of 11 items"));
+    assert!(run.stderr().contains(reason) && run.stdout().contains("incomplete, as 1 of 21 items"));
     assert!(workspace.series("out", "train/skipped_items").iter().sum::<f64>() >= 2.0);
     assert_eq!(workspace.series("out", "eval/skipped_items"), [1.0; 3]);
 }

@@ -25,6 +25,8 @@ enum Fault {
     KillHost,
     KillTrainer,
     ReplaceFrozenTrainer,
+    StartStrayTrainer,
+    PauseRole,
     CutRequests,
     CutReplies,
     FillStore,
@@ -33,7 +35,7 @@ enum Fault {
     CutRedisReplies,
 }
 
-const ON_ANY_STORE: [Fault; 8] = {
+const ON_ANY_STORE: [Fault; 10] = {
     use Fault::*;
     [
         KillServer,
@@ -41,6 +43,8 @@ const ON_ANY_STORE: [Fault; 8] = {
         KillHost,
         KillTrainer,
         ReplaceFrozenTrainer,
+        StartStrayTrainer,
+        PauseRole,
         CutRequests,
         CutReplies,
         FillStore,
@@ -65,11 +69,11 @@ struct Cluster {
 }
 
 impl Cluster {
-    fn start(on_redis: bool, steps: u64) -> Self {
+    fn start(on_redis: bool, steps: u64, staleness: u64) -> Self {
         let workspace = Workspace::new();
         let recipe = format!(
             "model.name = {:?}\noptimizer.learning_rate = 1e-3\n\
-             train = {{ steps = {steps}, batch_size = {}, max_staleness = 2, checkpoint_every = 3 }}\n\
+             train = {{ steps = {steps}, batch_size = {}, max_staleness = {staleness}, checkpoint_every = 3 }}\n\
              envs.synthetic = {{ group_size = 2, prompt_words = 3, train_max_tokens = 3 }}",
             tiny_model("qwen3"),
             2 * GROUPS_PER_STEP
@@ -211,6 +215,17 @@ impl Cluster {
             Fault::KillHost => self.restart_host(),
             Fault::KillTrainer => self.restart_trainer(),
             Fault::ReplaceFrozenTrainer => self.replace_frozen_trainer(),
+            Fault::StartStrayTrainer => {
+                let line = format!("trainer faults.toml --server {} --out stray", self.address());
+                self.workspace.rollcage(&line).fails_with(&[]);
+            }
+            Fault::PauseRole => {
+                let roles = [&self.servers[0].2, &self.workers[0].1, &self.host, &self.trainer];
+                let role = roles[random.random_range(0..roles.len())].as_ref().unwrap();
+                role.signal("STOP");
+                sleep(3 * pause);
+                role.signal("CONT");
+            }
             Fault::CutRequests => self.servers.iter().for_each(|(_, proxy, _)| proxy.cut(false)),
             Fault::CutReplies => self.servers.iter().for_each(|(_, proxy, _)| proxy.cut(true)),
             Fault::CutRedisRequests => self.redis.as_ref().unwrap().1.cut(false),
@@ -304,7 +319,7 @@ async fn survive_faults(on_redis: bool) {
         |name, default| std::env::var(name).map_or(default, |value: String| value.parse().unwrap());
     let (steps, seed) = (setting("FAULT_GROUPS", 1600) / GROUPS_PER_STEP, setting("FAULT_SEED", 0));
     let mut random = rand::rngs::StdRng::seed_from_u64(seed);
-    let (mut cluster, mut deck, mut faults) = (Cluster::start(on_redis, steps), Vec::new(), 0);
+    let (mut cluster, mut deck, mut faults) = (Cluster::start(on_redis, steps, 2), Vec::new(), 0);
     // The last steps are left alone, so that the run does not end in the middle of a fault.
     for step in (1..steps - 20).step_by(STEPS_PER_FAULT as usize) {
         if deck.is_empty() {
@@ -367,6 +382,35 @@ async fn survive_faults(on_redis: bool) {
         acknowledged.len(),
         cluster.answers.len()
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn kills_pauses_and_other_trainers_leave_the_adapter_of_an_undisturbed_run() {
+    use Fault::*;
+    let faults = [
+        PauseRole,
+        StartStrayTrainer,
+        KillTrainer,
+        PauseRole,
+        ReplaceFrozenTrainer,
+        KillServer,
+        PauseRole,
+        KillWorker,
+        PauseRole,
+    ];
+    let (mut cluster, mut random) =
+        (Cluster::start(false, 150, 0), rand::rngs::StdRng::seed_from_u64(0));
+    for (step, fault) in (1..).step_by(2).zip(faults) {
+        cluster.run_until(step).await;
+        block_in_place(|| cluster.inject(fault, &mut random));
+    }
+    cluster.trainer.take().unwrap().succeeds();
+    let workspace = &cluster.workspace;
+    workspace.rollcage("run faults.toml --out calm --threads 1").succeeds();
+    let [disturbed, calm] = [cluster.folder.to_string(), "calm".into()].map(|out| {
+        std::fs::read(workspace.path(&out).join("adapter/adapter_model.safetensors")).unwrap()
+    });
+    assert!(disturbed == calm);
 }
 
 #[tokio::test(flavor = "multi_thread")]

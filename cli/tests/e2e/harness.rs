@@ -119,6 +119,15 @@ impl Process {
         self
     }
 
+    /// Waits for its end, so that a server that should have refused to start fails the test at once.
+    pub(crate) fn never_says(mut self, marker: &str) -> Self {
+        wait_until("a process to end", || {
+            assert!(!(self.stdout() + &self.stderr()).contains(marker), "{}", self.stderr());
+            self.has_ended().then_some(())
+        });
+        self
+    }
+
     /// Waits for a line with `marker`, and returns the rest of it.
     pub(crate) fn says(&mut self, marker: &str) -> String {
         wait_until(marker, || {
@@ -152,6 +161,7 @@ impl Workspace {
             )
         };
         workspace.write("items.jsonl", &Vec::from_iter((0..10).map(row)).join("\n"));
+        workspace.write("held.jsonl", &Vec::from_iter((10..20).map(row)).join("\n"));
         let recipe = format!(
             r#"
             model.name = {:?}
@@ -161,7 +171,7 @@ impl Workspace {
             [envs.judge]
             type = "pairwise_judgement"
             train_dataset = "items.jsonl"
-            eval_dataset = "items.jsonl"
+            eval_dataset = "held.jsonl"
             custom_system_prompt = "Pick."
             num_choices = 2
             verdict_only = true
@@ -186,6 +196,15 @@ impl Workspace {
 
     pub(crate) fn write(&self, name: &str, text: &str) {
         fs::write(self.path(name), text).unwrap();
+    }
+
+    pub(crate) fn text(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    /// `rollcage`, with arguments that hold no spaces.
+    pub(crate) fn rollcage(&self, line: &str) -> Process {
+        self.start(&Vec::from_iter(line.split_whitespace()))
     }
 
     pub(crate) fn start(&self, args: &[&str]) -> Process {

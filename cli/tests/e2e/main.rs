@@ -25,6 +25,7 @@ mod redis_servers;
 mod refinement;
 mod registrations;
 mod runs;
+mod safety;
 mod sampling;
 mod sandbox;
 mod services;

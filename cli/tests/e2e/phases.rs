@@ -9,7 +9,7 @@ use crate::harness::*;
 const TWO_PHASES: [&str; 8] = [
     "envs.examples.type=sft",
     "envs.examples.train_dataset=chats.jsonl",
-    "envs.examples.eval_dataset=chats.jsonl",
+    "envs.examples.eval_dataset=held-chats.jsonl",
     "envs.examples.epochs=3",
     "phases.warm-up={envs = ['examples'], train = {batch_size = 4, steps = 99}}",
     "phases.rl.envs=['judge', 'synthetic']",
@@ -56,10 +56,9 @@ async fn only_the_assistants_tokens_and_the_ends_of_its_turns_carry_loss() {
 #[test]
 fn a_run_goes_from_examples_to_rewards_and_resumes_in_the_phase_that_it_was_killed_in() {
     let workspace = Workspace::new();
-    workspace.write_rows(
-        "chats.jsonl",
-        (0..10).map(|n| json!({"prompt": format!("q{n}"), "completion": "yes yes"})),
-    );
+    let chat = |n| json!({"prompt": format!("q{n}"), "completion": "yes yes"});
+    workspace.write_rows("chats.jsonl", (0..10).map(chat));
+    workspace.write_rows("held-chats.jsonl", (10..20).map(chat));
     workspace.run("alone", &TWO_PHASES).succeeds();
     assert_eq!(workspace.series("alone", "train/phase"), [&[1.0; 8][..], &[2.0; 20]].concat());
     assert_eq!(

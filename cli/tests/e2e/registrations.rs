@@ -33,7 +33,7 @@ fn registering_starts_the_flow_and_the_mix_follows_pauses_and_restarts() {
             &[&Vec::from_iter(words.split(' '))[..], &["--server", &address, "--json"]].concat(),
         )
     };
-    let judge = "register pairwise_judgement --set train_dataset=items.jsonl --set eval_dataset=items.jsonl --set num_choices=2 \
+    let judge = "register pairwise_judgement --set train_dataset=items.jsonl --set eval_dataset=held.jsonl --set num_choices=2 \
                  --set verdict_only=true --set group_size=4 --set custom_system_prompt=Pick. --set rollout_temperature=3";
     let batch_is = |expected: &[&str]| {
         wait_until("another mix", || {

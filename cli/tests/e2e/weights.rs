@@ -94,7 +94,7 @@ impl Publisher {
         strength: f32,
         request: GenerateRequest,
     ) -> GenerateResponse {
-        self.scaled(strength).save(&workspace.path("peft"), "tiny").unwrap();
+        self.scaled(strength).save(&workspace.path("peft"), &Default::default()).unwrap();
         Sampler::new(workspace.worker(&tiny_model("qwen3"), &["--adapter", "peft"]))
             .generate(request)
             .await

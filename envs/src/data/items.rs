@@ -1,6 +1,6 @@
 //! A type's training and held-out items, made from its rows.
 
-use super::{BuiltIns, DataOptions, Order, Purpose, Row, RowSet, Rows};
+use super::{BuiltIns, DataOptions, HeldOut, Order, Purpose, Row, RowSet, Rows};
 use crate::LoadError;
 use crate::environment::Context;
 
@@ -16,10 +16,11 @@ impl<T> Items<T> {
     pub(crate) fn load(
         data: &DataOptions,
         context: Context,
+        held_out: &HeldOut,
         built_in: BuiltIns,
         mut read: impl FnMut(Row) -> Result<Option<T>, LoadError>,
     ) -> Result<Self, LoadError> {
-        let Rows { training, held_out, mut notes } = data.load(context, built_in)?;
+        let Rows { training, held_out, mut notes } = data.load(context, held_out, built_in)?;
         let mut items = |set: Option<RowSet>, purpose: Purpose| {
             let Some(RowSet { source, rows }) = set else { return Ok(Vec::new()) };
             let all = rows.len();

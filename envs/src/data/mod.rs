@@ -18,6 +18,7 @@ use std::num::{NonZeroU64, NonZeroUsize};
 pub(crate) use formats::{decode, read_file};
 pub(crate) use items::Items;
 pub(crate) use order::{Order, permutation};
+pub use overlap::HeldOut;
 pub(crate) use overlap::normalised;
 use rollcage_proto::derive_seed;
 pub(crate) use row::{Row, conversation, field};
@@ -57,7 +58,7 @@ section! {
         pub(crate) train_dataset: Option<String> = None,
         /// The held-out items, in the same forms. Without any there is no evaluation
         pub(crate) eval_dataset: Option<String> = None,
-        /// In place of eval_dataset, hold out this share of train_dataset
+        /// In place of eval_dataset, hold out this share of train_dataset's prompts
         eval_split: Option<f64> = None,
         /// Evaluate on a fixed random sample of this many items
         max_eval_items: Option<NonZeroUsize> = None,
@@ -137,31 +138,48 @@ impl DataOptions {
         if self.shuffle { Order::new(len, self.seed(context)) } else { Order::as_given(len) }
     }
 
-    pub(crate) fn load(&self, context: Context, built_in: BuiltIns) -> Result<Rows, LoadError> {
-        let seed = self.seed(context);
+    /// No training row asks what a held-out row does, here or `elsewhere`.
+    pub(crate) fn load(
+        &self,
+        context: Context,
+        elsewhere: &HeldOut,
+        built_in: BuiltIns,
+    ) -> Result<Rows, LoadError> {
+        let (mut training, held_out) = self.split(context, built_in)?;
+        let notes = match &mut training {
+            Some(training) => Vec::from_iter(elsewhere.exclude(training, held_out.as_ref())?),
+            None => Vec::new(),
+        };
+        Ok(Rows { training, held_out, notes })
+    }
+
+    /// For other environments to leave out. Generated items belong to one type, so they are not given.
+    pub(crate) fn held_out_rows(&self, context: Context) -> Result<Vec<Row>, LoadError> {
+        let held_out = match (&self.eval_dataset, self.eval_split) {
+            (Some(source), _) => Some(self.rows(source, Purpose::Evaluation, &[])?),
+            (None, Some(_)) => self.split(context, &[])?.1,
+            (None, None) => None,
+        };
+        Ok(held_out.map(|set| set.rows).unwrap_or_default())
+    }
+
+    /// The rows for training, and those that are held out.
+    fn split(
+        &self,
+        context: Context,
+        built_in: BuiltIns,
+    ) -> Result<(Option<RowSet>, Option<RowSet>), LoadError> {
         let read = |source: &Option<String>, purpose| {
             source.as_ref().map(|source| self.rows(source, purpose, built_in)).transpose()
         };
         let mut training = read(&self.train_dataset, Purpose::Training)?;
-        let mut held_out = read(&self.eval_dataset, Purpose::Evaluation)?;
-        if let (Some(RowSet { source, rows }), Some(share)) = (&mut training, self.eval_split) {
-            let count = (rows.len() as f64 * share).round().max(1.0) as usize;
-            if count >= rows.len() {
-                return Err(LoadError(format!(
-                    "eval_split leaves none of the {} rows of {source} to train on; lower it",
-                    rows.len()
-                )));
+        let held_out = match (&mut training, self.eval_split) {
+            (Some(all), Some(share)) => {
+                Some(overlap::split(all, share, derive_seed("split", &[self.seed(context)]))?)
             }
-            let rows = draw(rows, count, derive_seed("split", &[seed]));
-            held_out = Some(RowSet { source: source.clone(), rows });
-        }
-        let mut notes = Vec::new();
-        if let (Some(training), Some(held_out), true) =
-            (&mut training, &held_out, context.exclude_held_out)
-        {
-            notes.extend(overlap::exclude(training, held_out)?);
-        }
-        Ok(Rows { training, held_out, notes })
+            _ => read(&self.eval_dataset, Purpose::Evaluation)?,
+        };
+        Ok((training, held_out))
     }
 
     /// Applies `max_eval_items`.

@@ -1,9 +1,10 @@
-//! Training rows whose prompt is also held out.
+//! Keeping what is held out from being trained on. Rows that ask the same thing are one item.
 
 use std::collections::HashSet;
 
-use super::{Row, RowSet, conversation};
-use crate::LoadError;
+use super::{Row, RowSet, conversation, draw};
+use crate::environment::Context;
+use crate::{EnvironmentOptions, LoadError};
 
 /// What the types call the text that a row asks; a preference row may have it in `chosen` alone.
 const COLUMNS: [&str; 7] =
@@ -15,7 +16,7 @@ pub(crate) fn normalised(text: &str) -> String {
     Vec::from_iter(text.to_lowercase().split_whitespace()).join(" ")
 }
 
-fn asked(row: &Row) -> Option<String> {
+fn prompt_of(row: &Row) -> Option<String> {
     let value = COLUMNS.iter().find_map(|column| row.structured(column).ok()?)?;
     let text = match conversation(&value) {
         Some(turns) => String::from_iter(
@@ -27,23 +28,79 @@ fn asked(row: &Row) -> Option<String> {
     Some(normalised(&(text + &row.text(&["preamble"]).ok()?.unwrap_or_default())))
 }
 
-/// Leaves them out, and says which they were.
-pub(super) fn exclude(
-    training: &mut RowSet,
-    held_out: &RowSet,
-) -> Result<Option<String>, LoadError> {
-    let held_out: HashSet<String> = held_out.rows.iter().filter_map(asked).collect();
-    let is_held_out = |row: &mut Row| asked(row).is_some_and(|prompt| held_out.contains(&prompt));
-    let (left_out, source) =
-        (Vec::from_iter(training.rows.extract_if(.., is_held_out)), &training.source);
-    if training.rows.is_empty() {
+/// A row with no prompt is the same only as a copy of itself.
+fn asked(row: &Row) -> String {
+    prompt_of(row).unwrap_or_else(|| row.to_item().to_string())
+}
+
+/// Takes a `share` of the prompts out of `all`, each with all its rows.
+pub(super) fn split(all: &mut RowSet, share: f64, seed: u64) -> Result<RowSet, LoadError> {
+    let (RowSet { source, rows }, mut seen) = (all, HashSet::new());
+    let mut prompts =
+        Vec::from_iter(rows.iter().map(asked).filter(|prompt| seen.insert(prompt.clone())));
+    let count = (prompts.len() as f64 * share).round().max(1.0) as usize;
+    if count >= prompts.len() {
         return Err(LoadError(format!(
-            "every item of {source} is also held out, so the gate leaves none to train on; use eval_split, or other items"
+            "eval_split leaves none of the {} different prompts of {source} to train on; lower it",
+            prompts.len()
         )));
     }
-    let numbers =
-        Vec::from_iter(left_out.iter().take(SHOWN).map(|row| (row.number + 1).to_string()))
-            .join(", ");
-    let (count, more) = (left_out.len(), if left_out.len() > SHOWN { " and more" } else { "" });
-    Ok((count > 0).then(|| format!("{count} items of {source} are also held out, and are left out of training: rows {numbers}{more}")))
+    let drawn: HashSet<String> = draw(&mut prompts, count, seed).into_iter().collect();
+    let rows = rows.extract_if(.., |row| drawn.contains(&asked(row))).collect();
+    Ok(RowSet { source: source.clone(), rows })
+}
+
+/// The prompts that a recipe's environments hold out. None of them may train on any.
+#[derive(Debug, Default)]
+pub struct HeldOut {
+    prompts: HashSet<String>,
+    evaluates_only: bool,
+}
+
+impl HeldOut {
+    /// Data that cannot be read here adds nothing. Its own environment says what is wrong with it.
+    pub fn of<'a>(
+        environments: impl IntoIterator<Item = &'a EnvironmentOptions>,
+        seed: u64,
+    ) -> Self {
+        let data = environments.into_iter().filter_map(|options| options.blueprint.data());
+        let rows =
+            data.flat_map(|data| data.held_out_rows(Context::new(seed, 0)).unwrap_or_default());
+        Self { prompts: rows.map(|row| asked(&row)).collect(), evaluates_only: false }
+    }
+
+    /// With no training, nothing has to be left out.
+    pub fn without_training() -> Self {
+        Self { evaluates_only: true, ..Self::default() }
+    }
+
+    /// Leaves these and an environment's `own` out of `training`, and says which rows they were.
+    pub(super) fn exclude(
+        &self,
+        training: &mut RowSet,
+        own: Option<&RowSet>,
+    ) -> Result<Option<String>, LoadError> {
+        let own: HashSet<String> = own.iter().flat_map(|set| &set.rows).map(asked).collect();
+        if self.evaluates_only || (own.is_empty() && self.prompts.is_empty()) {
+            return Ok(None);
+        }
+        let is_held_out = |prompt: String| own.contains(&prompt) || self.prompts.contains(&prompt);
+        let left_out = Vec::from_iter(training.rows.extract_if(.., |row| is_held_out(asked(row))));
+        let source = &training.source;
+        if training.rows.is_empty() {
+            return Err(LoadError(format!(
+                "all {} items of {source} are also held out, which leaves none to train on; use eval_split in \
+                 place of eval_dataset, or hold out other items",
+                left_out.len()
+            )));
+        }
+        let numbers =
+            Vec::from_iter(left_out.iter().take(SHOWN).map(|row| (row.number + 1).to_string()))
+                .join(", ");
+        let (count, more) = (left_out.len(), if left_out.len() > SHOWN { " and more" } else { "" });
+        let note = format!(
+            "{count} items of {source} are also held out, and are left out of training: rows {numbers}{more}"
+        );
+        Ok((count > 0).then_some(note))
+    }
 }

@@ -104,10 +104,32 @@ fn is_hidden(name: &str) -> bool {
     name.split('/').any(|part| part.starts_with('.') || part == "__MACOSX")
 }
 
+/// The split that a word names, as in `test`, `testing` or `testset`.
+fn split_named(word: &str) -> Option<&'static str> {
+    let word =
+        if ["evaluation", "holdout", "heldout", "held"].contains(&word) { "eval" } else { word };
+    let names = |split: &&str| {
+        word.strip_prefix(split).is_some_and(|end| ["", "ing", "set", "data"].contains(&end))
+    };
+    HELD_OUT.into_iter().chain([TRAIN]).find(names)
+}
+
+fn words(name: &str) -> Vec<String> {
+    let words = name.split(|c: char| !c.is_ascii_alphabetic()).filter(|word| !word.is_empty());
+    words.map(str::to_lowercase).collect()
+}
+
 fn split_of(name: &str) -> Option<&'static str> {
-    let name = name.to_lowercase();
-    let mut words = name.split(|c: char| !c.is_ascii_alphabetic());
-    words.find_map(|word| HELD_OUT.into_iter().chain([TRAIN]).find(|split| *split == word))
+    words(name).iter().find_map(|word| split_named(word))
+}
+
+/// What the shards of one split have in common: `train_sft` of `train_sft-00000-of-00002-9f3c.parquet`.
+/// Empty for a file that only its folder puts in a split.
+fn family(name: &str) -> String {
+    let file = name.rsplit('/').next().unwrap_or_default();
+    let stem =
+        file.split(|c: char| c.is_ascii_digit() || c == '.').find(|part| split_of(part).is_some());
+    words(stem.unwrap_or_default()).join("_")
 }
 
 /// Out of a folder's files, by relative name. Training and test files are never read together.
@@ -157,7 +179,13 @@ fn choose(
     names.retain(|name| split_of(name) == split);
     let folders =
         BTreeSet::from_iter(names.iter().filter_map(|name| Some(name.rsplit_once('/')?.0)));
+    let families = BTreeSet::from_iter(names.iter().map(|name| family(name)));
     match folders.len() {
+        0 | 1 if families.len() > 1 => Err(format!(
+            "it has several {} splits; name one, or match its files with `*`: {}",
+            wanted[0],
+            examples(&names)
+        )),
         0 | 1 => Ok(names),
         _ => Err(format!(
             "it holds several data sets; add one of these to the path: {}",

@@ -10,7 +10,7 @@ fn load(options: Value, seed: u64) -> Result<Rows, String> {
     let mut reader = Reader::new(&options).unwrap();
     let options = DataOptions::read(&mut reader, Some(&["prompt", "answer"])).unwrap();
     reader.finish().map_err(|error| error.to_string())?;
-    options.load(Context::new(seed, 0), &[]).map_err(|error| error.0)
+    options.load(Context::new(seed, 0), &HeldOut::default(), &[]).map_err(|error| error.0)
 }
 
 fn items(set: Option<RowSet>) -> Vec<Value> {

@@ -30,10 +30,13 @@ pub(super) fn metrics(purpose: Purpose, results: &[TicketResult]) -> Metrics {
         (Seen::<Observation>::new(results), BTreeMap::<String, Vec<f64>>::new());
     for Observation { task, is_held_out, episodes } in &seen.observations {
         for (name, value) in episodes.iter().flatten() {
-            let mut names = vec![name.clone()];
+            // An evaluation's plain names are for the held-out tasks alone.
+            let is_counted = purpose == Purpose::Training || *is_held_out;
+            let mut names = vec![if is_counted { name.clone() } else { format!("trained/{name}") }];
             if purpose == Purpose::Evaluation && BY_TASK.contains(&&name[..]) {
                 let side = if *is_held_out { "held_out" } else { "trained" };
-                names.extend([format!("{side}/{name}"), format!("{side}/{task}/{name}")]);
+                names.push(format!("{side}/{task}/{name}"));
+                names.extend(is_held_out.then(|| format!("held_out/{name}")));
             }
             let value = value.as_f64().or(value.as_bool().map(f64::from));
             names.into_iter().for_each(|name| values.entry(name).or_default().extend(value));

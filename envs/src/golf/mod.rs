@@ -31,7 +31,7 @@ use self::options::Options;
 use self::target::Target;
 use self::task::{Draw, Task};
 use crate::LoadError;
-use crate::data::{BUILT_IN, DataOptions, Items, Purpose, Row};
+use crate::data::{BUILT_IN, DataOptions, HeldOut, Items, Purpose, Row};
 use crate::environment::{Blueprint, Context, Environment, RolloutError, Scorer, messages_json};
 use crate::metrics::Metrics;
 use crate::options::{OptionsError, Reader};
@@ -43,7 +43,11 @@ pub(crate) fn read(reader: &mut Reader) -> Result<Arc<dyn Blueprint>, OptionsErr
 }
 
 impl Blueprint for Options {
-    fn load(&self, context: Context) -> Result<Box<dyn Environment>, LoadError> {
+    fn load(
+        &self,
+        context: Context,
+        held_out: &HeldOut,
+    ) -> Result<Box<dyn Environment>, LoadError> {
         self.warn_of_mock();
         let mut ids = HashSet::new();
         let task = |row: Row| {
@@ -59,6 +63,7 @@ impl Blueprint for Options {
         let tasks = Items::load(
             &self.data,
             context,
+            held_out,
             &[(bank::NAME, &bank::tasks), (BUILT_IN, &bank::for_the_mock)],
             task,
         )?;
@@ -190,7 +195,7 @@ impl Golf {
         };
 
         let mut seen = Observation { task: task.id.clone(), is_held_out, episodes: Vec::new() };
-        let (mut scores, mut samples_json) = (Vec::new(), Vec::new());
+        let (mut scores, mut samples_json, mut fault) = (Vec::new(), Vec::new(), String::new());
         for (trajectory, played) in episodes {
             scores.push(played.as_ref().ok().map(|played| played.outcome.reward as f32));
             let mut row = json!({"task": task.id, "held_out": is_held_out});
@@ -206,7 +211,7 @@ impl Golf {
                 Err(why) if scores.len() == members as usize && seen.episodes.is_empty() => {
                     return Err(RolloutError::Failed(why));
                 }
-                Err(why) => row["error"] = why.into(),
+                Err(why) => (row["error"], fault) = (why.as_str().into(), why),
             }
             samples_json.extend((scores.len() <= logged).then(|| row.to_string()));
             response
@@ -219,6 +224,8 @@ impl Golf {
             report: Some(Report {
                 observation_json: json!(seen).to_string(),
                 samples_json,
+                fault,
+                is_training_item: purpose == Purpose::Evaluation && !is_held_out,
                 ..report
             }),
         })

@@ -1,8 +1,9 @@
 //! The environment host: loads what is registered, takes tickets, and pushes their results.
 
 mod roots;
+mod slots;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -21,8 +22,8 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 use tracing::Instrument;
 
-use crate::EnvironmentOptions;
-use crate::environment::{self, Context, RolloutError};
+use self::slots::Slots;
+use crate::environment::{self, RolloutError};
 use crate::policy::{Policy, Workers};
 
 static IN_FLIGHT: Gauge = Gauge::new("host_rollouts_in_flight", "Rollouts under way", []);
@@ -43,14 +44,6 @@ pub struct HostSettings {
     pub data_roots: Vec<PathBuf>,
 }
 
-type Load = Result<Arc<dyn environment::Environment>, String>;
-
-struct Slot {
-    revision: u64,
-    /// `None` while it is loading.
-    load: Option<Load>,
-}
-
 struct Host {
     server: Server,
     name: String,
@@ -59,8 +52,7 @@ struct Host {
     in_flight: watch::Sender<()>,
     view: HeartbeatResponse,
     workers: Arc<Workers>,
-    slots: BTreeMap<String, Slot>,
-    loading: JoinSet<(String, Slot)>,
+    slots: Slots,
     rollouts: JoinSet<()>,
     held: HashMap<Id, (Ticket, AbortHandle)>,
 }
@@ -93,14 +85,13 @@ async fn run(
 ) -> Result<Infallible, Status> {
     let mut host = Host {
         server,
-        name: format!("host-{:08x}", rand::random::<u32>()),
+        name: own_name(),
         settings,
         stop: stop.clone(),
         in_flight,
         view: HeartbeatResponse::default(),
         workers: Arc::default(),
-        slots: BTreeMap::new(),
-        loading: JoinSet::new(),
+        slots: Slots::default(),
         rollouts: JoinSet::new(),
         held: HashMap::new(),
     };
@@ -127,10 +118,7 @@ async fn run(
                 tickets.into_iter().for_each(|ticket| host.start(ticket));
             }
             () = stop.cancelled(), if taking.is_some() => taking = None,
-            Some(Ok((name, slot))) = host.loading.join_next() => {
-                if let Some(current) = host.slots.get_mut(&name).filter(|current| current.revision == slot.revision) {
-                    *current = slot;
-                }
+            Some(()) = host.slots.next_loaded() => {
                 host.heartbeat().await?;
             }
             Some(ended) = host.rollouts.join_next_with_id() => {
@@ -138,6 +126,13 @@ async fn run(
             }
         }
     }
+}
+
+/// It tells a person which machine to look at.
+fn own_name() -> String {
+    let machine = std::fs::read_to_string("/proc/sys/kernel/hostname")
+        .map(|name| format!("@{}", name.trim()));
+    format!("host-{:08x}{}", rand::random::<u32>(), machine.unwrap_or_default())
 }
 
 fn unless_transient<T>(answer: Result<T, Status>) -> Result<Option<T>, Status> {
@@ -150,15 +145,9 @@ fn unless_transient<T>(answer: Result<T, Status>) -> Result<Option<T>, Status> {
 impl Host {
     /// Whether anything has changed.
     async fn heartbeat(&mut self) -> Result<bool, Status> {
-        let loaded = self.slots.iter().map(|(name, slot)| {
-            let outcome = slot.load.as_ref().map(|load| match load {
-                Ok(environment) => loaded::Outcome::Profile(environment.profile()),
-                Err(error) => loaded::Outcome::Error(error.clone()),
-            });
-            Loaded { name: name.clone(), revision: slot.revision, outcome }
-        });
         let (held, handles): (Vec<_>, Vec<_>) = self.held.values().cloned().unzip();
-        let request = HeartbeatRequest { host: self.name.clone(), loaded: loaded.collect(), held };
+        let request =
+            HeartbeatRequest { host: self.name.clone(), loaded: self.slots.report(), held };
         let Some(mut view) = unless_transient(rpc!(self.server, heartbeat, request).await)? else {
             return Ok(false);
         };
@@ -169,52 +158,23 @@ impl Host {
             return Ok(false);
         }
         if view.plan != self.view.plan {
-            self.slots.clear();
-            self.loading = JoinSet::new();
+            self.slots = Slots::default();
         }
         self.workers.set(&view.workers, &view.frozen);
         self.view = view;
-        self.load_what_is_new();
-        Ok(true)
-    }
-
-    fn load_what_is_new(&mut self) {
-        let Some(plan) = &self.view.plan else { return };
-        let context = Context {
-            exclude_held_out: plan.exclude_held_out,
-            ..Context::new(plan.seed, plan.context_length)
-        };
-        let registered =
-            self.view.registrations.iter().filter_map(|Registration { environment, revision }| {
-                let is_ours = |e: &Environment| {
-                    self.settings.only.as_ref().is_none_or(|only| *only == e.name)
-                };
-                Some((environment.clone().filter(is_ours)?, *revision))
-            });
-        let registered: Vec<_> = registered.collect();
-        self.slots
-            .retain(|name, _| registered.iter().any(|(environment, _)| environment.name == *name));
-        for (environment, revision) in registered {
-            if self.slots.get(&environment.name).is_none_or(|slot| slot.revision != revision) {
-                self.slots.insert(environment.name.clone(), Slot { revision, load: None });
-                let policy =
-                    Policy::new(self.workers.clone(), &self.server, plan, &Ticket::default());
-                let roots = self.settings.data_roots.clone();
-                self.loading.spawn(async move {
-                    let load = Some(load(&environment, context, roots, &policy).await);
-                    (environment.name, Slot { revision, load })
-                });
-            }
+        if let Some(plan) = &self.view.plan {
+            let policy = Policy::new(self.workers.clone(), &self.server, plan, &Ticket::default());
+            self.slots.follow(&self.view, plan, &self.settings, &policy);
         }
+        Ok(true)
     }
 
     /// Asks for as many tickets as there is room for, if there is any.
     fn take(&self) -> Option<BoxFuture<'static, Result<TakeResponse, Status>>> {
         let room = (self.settings.groups_per_worker * self.view.workers.len())
             .saturating_sub(self.held.len());
-        let ready = self.slots.iter().filter(|(_, slot)| matches!(slot.load, Some(Ok(_))));
         let request = TakeRequest {
-            environments: ready.map(|(name, _)| name.clone()).collect(),
+            environments: self.slots.ready().map(|(name, _)| name.into()).collect(),
             limit: room as u32,
             revision: Some(self.view.revision),
         };
@@ -225,10 +185,9 @@ impl Host {
 
     /// A ticket whose environment has just been replaced is left to lapse.
     fn start(&mut self, ticket: Ticket) {
-        let slot = ticket.id.as_ref().and_then(|id| self.slots.get(&id.environment));
-        if let (Some(Slot { load: Some(Ok(environment)), .. }), Some(plan)) =
-            (slot, &self.view.plan)
-        {
+        let wanted = ticket.id.as_ref().map(|id| &id.environment[..]);
+        let found = self.slots.ready().find(|(name, _)| Some(*name) == wanted);
+        if let (Some((_, environment)), Some(plan)) = (found, &self.view.plan) {
             let policy = Policy::new(self.workers.clone(), &self.server, plan, &ticket);
             let rollout =
                 roll_out(self.server.clone(), environment.clone(), ticket.clone(), policy);
@@ -237,35 +196,6 @@ impl Host {
             self.held.insert(handle.id(), (ticket, handle));
         }
     }
-}
-
-async fn load(
-    registered: &Environment,
-    context: Context,
-    roots: Vec<PathBuf>,
-    policy: &Policy,
-) -> Load {
-    let Environment { name, kind, options_json } = registered.clone();
-    let build = move || -> Result<_, Box<dyn std::error::Error + Send + Sync>> {
-        let options = serde_json::from_str(&options_json)?;
-        roots::check(&options, &roots)?;
-        Ok(EnvironmentOptions::parse(&kind, &options)?.load(context)?)
-    };
-    let environment = async {
-        let environment = tokio::task::spawn_blocking(build).await??;
-        environment.check(policy).await?;
-        Ok(environment)
-    };
-    let environment = environment
-        .await
-        .map_err(|error: Box<dyn std::error::Error + Send + Sync>| error.to_string());
-    match &environment {
-        Ok(environment) => {
-            environment.notes().iter().for_each(|note| tracing::info!("{name}: {note}"))
-        }
-        Err(error) => tracing::error!("{name} cannot start: {error}"),
-    }
-    environment
 }
 
 /// The root of a group's trace.

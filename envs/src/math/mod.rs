@@ -10,7 +10,10 @@ mod expression;
 mod extract;
 mod python_tool;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
+
+use regex::Regex;
+use serde_json::Value;
 
 use self::python_tool::{PythonTool, ToolOptions};
 use crate::LoadError;
@@ -58,6 +61,14 @@ fn expected(row: &Row) -> Result<String, LoadError> {
         ))),
         answer => Ok(answer.into()),
     }
+}
+
+/// Whether an item's answer is words, such as a name, and no number or formula.
+pub fn is_answered_in_words(item: &Value) -> bool {
+    static WORD: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"^[^\\0-9(]*\p{L}{3}").expect("it is valid"));
+    let answer = Row::alone("the data", item.clone()).and_then(|row| expected(&row));
+    answer.is_ok_and(|answer| WORD.is_match(&answer))
 }
 
 #[tonic::async_trait]

@@ -157,7 +157,7 @@ pub(super) fn evaluation_metrics(options: &Options, results: &[TicketResult]) ->
     let mut metrics = named(
         "eval",
         [
-            ("percent_correct", right / total),
+            ("percent_correct", right / (total + seen.skipped)),
             ("total_items", rows),
             ("total_dataset_items", rows),
             ("evaluated_items", total),

@@ -32,7 +32,7 @@ use self::options::Options;
 use self::pacing::Pacer;
 use self::prompt::{Question, rating_messages};
 use self::verdict::{OPEN_THINK, letters, reward, split_thinking, verdict};
-use crate::data::{BUILT_IN, DataOptions, Order, Purpose, Row, permutation};
+use crate::data::{BUILT_IN, DataOptions, HeldOut, Order, Purpose, Row, permutation};
 use crate::environment::{
     Blueprint, Context, Environment, RolloutError, Scorer, message, messages_json,
 };
@@ -47,8 +47,12 @@ pub(crate) fn read(reader: &mut Reader) -> Result<Arc<dyn Blueprint>, OptionsErr
 }
 
 impl Blueprint for Options {
-    fn load(&self, context: Context) -> Result<Box<dyn Environment>, LoadError> {
-        Ok(Box::new(Judging::load(self.clone(), context)?))
+    fn load(
+        &self,
+        context: Context,
+        held_out: &HeldOut,
+    ) -> Result<Box<dyn Environment>, LoadError> {
+        Ok(Box::new(Judging::load(self.clone(), context, held_out)?))
     }
 
     fn data(&self) -> Option<&DataOptions> {
@@ -129,11 +133,13 @@ fn is_refusal(status: &Status) -> bool {
 }
 
 impl Judging {
-    fn load(options: Options, context: Context) -> Result<Self, LoadError> {
+    fn load(options: Options, context: Context, held_out: &HeldOut) -> Result<Self, LoadError> {
         let seed = options.data.seed(context);
-        let rows = options
-            .data
-            .load(context, &[(BUILT_IN, &builtin::rows), (near_miss::NAME, &near_miss::rows)])?;
+        let rows = options.data.load(
+            context,
+            held_out,
+            &[(BUILT_IN, &builtin::rows), (near_miss::NAME, &near_miss::rows)],
+        )?;
         let training = ItemSet::new(rows.training, Purpose::Training, &options)?;
         let mut held_out = ItemSet::new(rows.held_out, Purpose::Evaluation, &options)?;
         options.data.limit_held_out(&mut held_out.items, seed);

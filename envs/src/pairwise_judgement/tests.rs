@@ -9,8 +9,12 @@ use crate::testing::*;
 fn judging(mut options: Value) -> Judging {
     options["train_dataset"] = BUILT_IN.into();
     options["eval_dataset"] = BUILT_IN.into();
-    Judging::load(Options::read(&mut Reader::new(&options).unwrap()).unwrap(), Context::new(1, 512))
-        .unwrap()
+    Judging::load(
+        Options::read(&mut Reader::new(&options).unwrap()).unwrap(),
+        Context::new(1, 512),
+        &Default::default(),
+    )
+    .unwrap()
 }
 
 fn judge(judging: &Judging, prompt_text: &str, reply: impl Fn(char) -> String) -> Judged {

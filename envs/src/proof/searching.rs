@@ -18,7 +18,7 @@ use super::search::{
 };
 use super::verifier::{VerifierOptions, Verifiers};
 use crate::LoadError;
-use crate::data::{BUILT_IN, DataOptions, Items, Purpose, Row};
+use crate::data::{BUILT_IN, DataOptions, HeldOut, Items, Purpose, Row};
 use crate::environment::{Blueprint, Context, Environment, RolloutError, Scorer};
 use crate::metrics::{Metrics, Seen, mean, named};
 use crate::options::{OptionsError, Reader, section};
@@ -91,14 +91,19 @@ struct Observation {
 }
 
 impl Blueprint for Options {
-    fn load(&self, context: Context) -> Result<Box<dyn Environment>, LoadError> {
+    fn load(
+        &self,
+        context: Context,
+        held_out: &HeldOut,
+    ) -> Result<Box<dyn Environment>, LoadError> {
         let verifiers = self.verifiers.load()?;
         let read = |row: Row| {
             let problem = Problem::new(&row)?;
             verifiers.job(problem.language).map_err(LoadError)?;
             Ok(Some((problem, row.to_item())))
         };
-        let problems = Items::load(&self.data, context, &[(BUILT_IN, &problem::built_in)], read)?;
+        let problems =
+            Items::load(&self.data, context, held_out, &[(BUILT_IN, &problem::built_in)], read)?;
         Ok(Box::new(Searching { options: self.clone(), context, verifiers, problems }))
     }
 

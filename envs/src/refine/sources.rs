@@ -17,6 +17,7 @@ use url::{Url, form_urlencoded};
 use super::chunks::Chunk;
 use crate::data::{decode, read_file};
 use crate::options::{OptionsError, Reader, TIMEOUT_RULE, is_timeout, section};
+use crate::secrets::fill_in;
 
 const QUERY: &str = "{query}";
 const MAX_REDIRECTS: usize = 5;
@@ -36,7 +37,7 @@ enum Source {
 
 section! {
     pub(super) struct Fetching {
-        /// Each is `{path = ...}`, `{url = ...}`, `{feed = ...}`, or `{search = ...}` with `{query}` in its address
+        /// Each is `{path = ...}`, `{url = ...}`, `{feed = ...}`, or `{search = ...}` with `{query}` in its address. `${NAME}` there is an environment variable
         sources: Vec<Source> = Vec::new(),
         /// Also fetch the pages that a feed's entries link to, on the feed's own host
         follow_entries: bool = false,
@@ -96,10 +97,14 @@ impl Fetching {
         for source in &self.sources {
             match source {
                 Source::Path(path) => fetcher.walk(path, 0),
-                Source::Url(address) => fetcher.attempt(address, |fetcher| fetcher.page(address)),
-                Source::Feed(address) => fetcher.attempt(address, |fetcher| fetcher.feed(address)),
+                Source::Url(address) => {
+                    fetcher.attempt(address, |fetcher| fetcher.page(&fill_in(address)?))
+                }
+                Source::Feed(address) => {
+                    fetcher.attempt(address, |fetcher| fetcher.feed(&fill_in(address)?))
+                }
                 Source::Search(address) => {
-                    fetcher.attempt(address, |fetcher| fetcher.search(address, queries))
+                    fetcher.attempt(address, |fetcher| fetcher.search(&fill_in(address)?, queries))
                 }
             }
         }

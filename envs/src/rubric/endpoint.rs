@@ -54,8 +54,9 @@ impl Endpoint {
         if let Some(key) = &self.key {
             request = request.header("Authorization", format!("Bearer {}", key.trim()));
         }
-        let unreachable =
-            |error| Failure::passing(format!("the judge at {} did not answer ({error})", self.url));
+        let unreachable = |error| {
+            Failure::unanswered(format!("the judge at {} did not answer ({error})", self.url))
+        };
         let mut response = request.send(body.to_string()).map_err(unreachable)?;
         let text = response
             .body_mut()
@@ -81,6 +82,7 @@ impl Endpoint {
         Err(Failure {
             why: format!("the judge at {} answered {status} ({detail:.200}){fix}", self.url),
             may_pass: status.is_server_error() || matches!(status.as_u16(), 408 | 409 | 429),
+            may_be_away: status.is_server_error() || status == 429,
             wait: header.and_then(retry_after),
         })
     }

@@ -1,6 +1,7 @@
 //! Getting a verdict out of a judge model, wherever it runs.
 
 use std::num::{NonZeroU16, NonZeroU32};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rollcage_proto::FrozenModel;
@@ -13,13 +14,14 @@ use tokio::time::{sleep, timeout};
 
 use super::endpoint::Endpoint;
 use crate::LoadError;
-use crate::environment::messages_json;
+use crate::environment::{message, messages_json};
 use crate::options::{OptionsError, Reader, TIMEOUT_RULE, is_timeout, section};
 use crate::policy::Policy;
 use crate::reply::after_thinking;
 
 /// A greedy judge that gave no verdict would give none again.
 const RETRY_TEMPERATURE: f32 = 0.7;
+const LONGEST_PROBE_PAUSE: Duration = Duration::from_secs(10);
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
 
 section! {
@@ -40,7 +42,7 @@ section! {
         judge_concurrency: NonZeroU16 = const { NonZeroU16::new(16).unwrap() },
         /// For one request
         timeout_seconds: f64 = 120.0,
-        /// Attempts at a verdict, in all
+        /// Attempts at a verdict, in all. In training, a judge that answers nothing at all is waited for
         max_retries: NonZeroU32 = const { NonZeroU32::new(3).unwrap() },
         /// Seconds before the second attempt. They double after that, and Retry-After wins
         retry_delay: f64 = 1.0,
@@ -57,13 +59,19 @@ pub(super) struct Failure {
     pub(super) why: String,
     /// Whether another attempt may work.
     pub(super) may_pass: bool,
+    /// Whether any other request might have failed alike.
+    pub(super) may_be_away: bool,
     /// How long the judge asked to be left alone.
     pub(super) wait: Option<Duration>,
 }
 
 impl Failure {
     pub(super) fn passing(why: String) -> Self {
-        Self { why, may_pass: true, wait: None }
+        Self { why, may_pass: true, may_be_away: false, wait: None }
+    }
+
+    pub(super) fn unanswered(why: String) -> Self {
+        Self { may_be_away: true, ..Self::passing(why) }
     }
 }
 
@@ -73,7 +81,8 @@ impl JudgeOptions {
         let (url, worker) = (options.judge_url.as_deref(), options.judge_worker.as_deref());
         let is_http = |url: &str| url.starts_with("http://") || url.starts_with("https://");
         // Building a client needs a runtime, which the reading of options does not have.
-        let is_grpc = |url: &str| url.parse::<tonic::transport::Uri>().is_ok();
+        let is_grpc =
+            |url: &str| url.parse::<tonic::transport::Uri>().is_ok() && !url.contains('@');
         for (option, holds, rule) in [
             ("judge_url", url.is_none_or(is_http), "start with http:// or https://"),
             (
@@ -116,6 +125,7 @@ impl JudgeOptions {
                 .transpose()?,
             worker: self.judge_worker.as_deref().map(Policy::of_worker),
             turns: Semaphore::new(self.judge_concurrency.get().into()),
+            is_away: AtomicBool::new(false),
             timeout,
             options: self.clone(),
         })
@@ -127,6 +137,7 @@ pub(crate) struct Judge {
     endpoint: Option<Endpoint>,
     worker: Option<Policy>,
     turns: Semaphore,
+    is_away: AtomicBool,
     timeout: Duration,
 }
 
@@ -175,24 +186,11 @@ impl Judge {
     ) -> Result<T, String> {
         // Held through the waits too, so that a judge that asks for a pause gets one.
         let _turn = self.turns.acquire().await;
-        let (mut delay, mut temperature) = (Duration::from_secs_f64(self.options.retry_delay), 0.0);
-        let mut attempts = 0;
+        let first_delay = Duration::from_secs_f64(self.options.retry_delay);
+        let (mut delay, mut temperature, mut attempts) = (first_delay, 0.0, 0);
         loop {
             attempts += 1;
-            let reply = match &self.endpoint {
-                Some(endpoint) => self.ask_endpoint(endpoint.clone(), messages, temperature).await,
-                None => {
-                    let of_run = |policy: &Policy| {
-                        self.frozen_model()
-                            .map_or_else(|| policy.untrained(), |model| policy.frozen(&model))
-                    };
-                    let worker = self.worker.clone().or_else(|| policy.map(of_run));
-                    let worker = worker
-                        .ok_or("there is no judge outside a run; set judge_url or judge_worker")?;
-                    self.ask_worker(worker.fork(attempts as usize), messages, marks, temperature)
-                        .await
-                }
-            };
+            let reply = self.attempt(messages, marks, policy, attempts, temperature).await;
             let failure = match reply.map(&read) {
                 Ok(Ok(answer)) => return Ok(answer),
                 Ok(Err(why)) => {
@@ -201,12 +199,59 @@ impl Judge {
                 }
                 Err(failure) => failure,
             };
-            if !failure.may_pass || attempts == self.options.max_retries.get() {
+            if failure.may_pass && attempts < self.options.max_retries.get() {
+                sleep(failure.wait.unwrap_or(delay).min(LONGEST_WAIT)).await;
+                delay = delay.saturating_mul(2);
+            } else if failure.may_be_away && self.was_away(marks, policy).await {
+                (delay, attempts) = (first_delay, 0);
+            } else {
                 return Err(failure.why);
             }
-            sleep(failure.wait.unwrap_or(delay).min(LONGEST_WAIT)).await;
-            delay = delay.saturating_mul(2);
         }
+    }
+
+    /// In training, waits until the judge answers a short question. False if it did so at once, since
+    /// the failure was then the request's own.
+    async fn was_away(&self, marks: &[&str], policy: Option<&Policy>) -> bool {
+        if !policy.is_some_and(Policy::is_in_training) {
+            return false;
+        }
+        let (question, mut pauses) = ([message("user", "Answer with the word yes.")], 0);
+        while let Err(Failure { why, may_be_away: true, wait, .. }) =
+            self.attempt(&question, marks, policy, 0, 0.0).await
+        {
+            if !self.is_away.swap(true, Ordering::Relaxed) {
+                tracing::warn!("{why}; waiting for it");
+            }
+            pauses += 1;
+            let pause = LONGEST_PROBE_PAUSE.min(Duration::from_millis(250) * pauses);
+            sleep(wait.unwrap_or_default().clamp(pause, LONGEST_WAIT)).await;
+        }
+        self.is_away.store(false, Ordering::Relaxed);
+        pauses > 0
+    }
+
+    async fn attempt(
+        &self,
+        messages: &[ChatMessage],
+        marks: &[&str],
+        policy: Option<&Policy>,
+        number: u32,
+        temperature: f32,
+    ) -> Result<Said, Failure> {
+        if let Some(endpoint) = &self.endpoint {
+            return self.ask_endpoint(endpoint.clone(), messages, temperature).await;
+        }
+        let of_run = |policy: &Policy| {
+            self.frozen_model().map_or_else(|| policy.untrained(), |model| policy.frozen(&model))
+        };
+        let worker = self.worker.clone().or_else(|| policy.map(of_run)).ok_or_else(|| Failure {
+            may_pass: false,
+            ..Failure::passing(
+                "there is no judge outside a run; set judge_url or judge_worker".into(),
+            )
+        })?;
+        self.ask_worker(worker.fork(number as usize), messages, marks, temperature).await
     }
 
     async fn ask_endpoint(
@@ -246,13 +291,14 @@ impl Judge {
         }
         let answer = timeout(self.timeout, worker.generate(Kind::Chat(chat), &sampling, 1)).await;
         let late = |_| {
-            Failure::passing(format!(
+            Failure::unanswered(format!(
                 "the judge gave no answer in {:?}; check its worker, or raise timeout_seconds",
                 self.timeout
             ))
         };
         let mut response = answer.map_err(late)?.map_err(|status| Failure {
             may_pass: is_transient(&status),
+            may_be_away: is_transient(&status),
             ..Failure::passing(format!("the judge's worker refused: {}", status.message()))
         })?;
         let Completion { trajectory, text, .. } = response.completions.pop().unwrap_or_default();

@@ -29,14 +29,32 @@ fn prefix_of(program: &Path) -> Option<&Path> {
     program.parent().filter(|folder| folder.ends_with("bin"))?.parent()
 }
 
-/// The installation that a virtualenv was made from.
+/// The program that a virtualenv was made from.
 fn base_of_virtualenv(prefix: &Path) -> Option<PathBuf> {
     let settings = fs::read_to_string(prefix.join("pyvenv.cfg")).ok()?;
     let home = settings
         .lines()
         .filter_map(|line| line.split_once('='))
         .find(|(key, _)| key.trim() == "home");
-    Some(Path::new(home?.1.trim()).parent()?.to_owned())
+    Path::new(home?.1.trim()).join("python3").canonicalize().ok()
+}
+
+/// What was installed with `program`. A home folder holds much else, so there it is only the
+/// libraries that bear the program's name.
+fn installation(program: &Path) -> Vec<PathBuf> {
+    let Some(prefix) = prefix_of(program) else { return Vec::new() };
+    let home = env::home_dir().and_then(|home| home.canonicalize().ok());
+    if !home.is_some_and(|home| home.join(".local").starts_with(prefix)) {
+        return software(prefix).collect();
+    }
+    let name = program.file_name().unwrap_or_default().to_string_lossy();
+    let name = name.split(|c: char| !c.is_alphabetic()).next().unwrap_or_default();
+    let is_its_own = |entry: &fs::DirEntry| {
+        let file = entry.file_name().to_string_lossy().into_owned();
+        !name.is_empty() && file.strip_prefix("lib").unwrap_or(&file).starts_with(name)
+    };
+    let libraries = fs::read_dir(prefix.join("lib")).into_iter().flatten().flatten();
+    libraries.filter(is_its_own).map(|entry| entry.path()).collect()
 }
 
 /// As a shell would find it.
@@ -80,13 +98,16 @@ impl Toolchain {
         let program = find_program(name)?;
         let program = behind_shim(&program).unwrap_or(program);
         let target = program.canonicalize().unwrap_or_else(|_| program.clone());
-        let mut prefixes = Vec::from_iter(
-            [&program, &target].into_iter().filter_map(|p| prefix_of(p)).map(Path::to_owned),
-        );
-        prefixes.extend(prefixes.first().and_then(|prefix| base_of_virtualenv(prefix)));
+        // A link says nothing of the folder that it is in, unless that is a virtualenv.
+        let virtualenv = prefix_of(&program).filter(|prefix| prefix.join("pyvenv.cfg").is_file());
+        let mut needed = Vec::from_iter(virtualenv.into_iter().flat_map(software));
+        for real in virtualenv.and_then(base_of_virtualenv).into_iter().chain([target]) {
+            needed.extend(installation(&real));
+            needed.push(real);
+        }
 
         let mut toolchain = Self::system(program);
-        for path in prefixes.iter().flat_map(|prefix| software(prefix)).chain([target]) {
+        for path in needed {
             if !toolchain.readable.iter().any(|known| path.starts_with(known)) {
                 toolchain.readable.push(path);
             }

@@ -43,6 +43,9 @@ pub(super) fn metrics(purpose: Purpose, results: &[TicketResult]) -> Metrics {
             }
         }
     }
+    if let (Some(correct), Purpose::Evaluation) = (values.get_mut("percent_correct"), purpose) {
+        correct.extend(results.iter().filter(|result| !result.is_scored()).map(|_| 0.0));
+    }
     let means = values.into_iter().map(|(name, values)| (name, mean(values)));
     let lengths = Vec::from_iter(replies().map(|reply| f64::from(reply.tokens)));
     let mut metrics = named(if purpose == Purpose::Training { "train" } else { "eval" }, means);

@@ -28,7 +28,7 @@ use self::episode::Episode;
 use self::metrics::{Observation, Reply};
 use self::reward::{Sum, SumOptions};
 use crate::LoadError;
-use crate::data::{BUILT_IN, DataOptions, Items, Purpose, Row};
+use crate::data::{BUILT_IN, DataOptions, HeldOut, Items, Purpose, Row};
 use crate::environment::{
     Blueprint, Context, Environment, RolloutError, Scorer, finish_reason, message, messages_json,
 };
@@ -58,11 +58,16 @@ pub(crate) fn read(
 }
 
 impl Blueprint for Options {
-    fn load(&self, context: Context) -> Result<Box<dyn Environment>, LoadError> {
+    fn load(
+        &self,
+        context: Context,
+        held_out: &HeldOut,
+    ) -> Result<Box<dyn Environment>, LoadError> {
         let (own, sum) = (self.rewards.own(), self.rewards.load()?);
-        let items = Items::load(&self.data, context, &[(BUILT_IN, &|| own.built_in())], |row| {
-            self.item(row, &sum).map(Some)
-        })?;
+        let items =
+            Items::load(&self.data, context, held_out, &[(BUILT_IN, &|| own.built_in())], |row| {
+                self.item(row, &sum).map(Some)
+            })?;
         Ok(Box::new(Tasks { replies: self.replies.clone(), context, sum, items }))
     }
 
@@ -177,6 +182,7 @@ impl Tasks {
             ),
             None => {}
         }
+        let fault = faults.first().map(|why| why.to_string()).unwrap_or_default();
         let logged = if is_training { self.replies.logged_replies() } else { 1 };
         let samples_json = finished
             .iter()
@@ -198,7 +204,7 @@ impl Tasks {
             json!(Observation { subset: item.subset.clone(), replies }).to_string();
         Ok(Scored {
             group: Some(group),
-            report: Some(Report { observation_json, samples_json, ..report }),
+            report: Some(Report { observation_json, samples_json, fault, ..report }),
         })
     }
 

@@ -64,6 +64,9 @@ pub(super) async fn load(State(api): Shared, fields: Fields) -> Reply {
     block_in_place(|| {
         let (folder, mut loaded) = (api.find_adapter(&adapter_path)?, api.loaded());
         let adapter = Adapter::load(&folder, &api.worker.reader.architecture).map_err(invalid)?;
+        if let Some(fingerprint) = &api.settings.base_fingerprint {
+            Adapter::check_base(&folder, fingerprint).map_err(invalid)?;
+        }
         api.worker.library.replace(Some(adapter))?;
         loaded.count += 1;
         let name = adapter_name.unwrap_or_else(|| format!("adapter_{}", loaded.count));

@@ -92,7 +92,7 @@ fn prepare(api: &Api, request: Request) -> Result<(Chat, Option<CallFinder>), St
 }
 
 pub(super) async fn complete(State(api): Shared, fields: Fields) -> Reply {
-    let (request, mut options): (Request, _) = (fields.read()?, Options::read(&fields)?);
+    let (request, mut options): (Request, _) = (fields.read()?, Options::read(&fields, &api)?);
     let (wants_logprobs, ranks) =
         (request.logprobs, check_ranks(request.top_logprobs, "top_logprobs")?);
     let (chat, finder) = prepare(&api, request)?;

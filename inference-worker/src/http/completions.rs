@@ -92,7 +92,8 @@ pub(super) async fn answer(
 }
 
 pub(super) async fn complete(State(api): Shared, fields: Fields) -> Reply {
-    let (Request { prompt, logprobs }, mut options) = (fields.read()?, Options::read(&fields)?);
+    let (Request { prompt, logprobs }, mut options) =
+        (fields.read()?, Options::read(&fields, &api)?);
     options.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
     let generation = api.generate_all(prompt, &options, check_ranks(logprobs, "logprobs")?).await?;
     let envelope = envelope("cmpl", "text_completion", options.model.take(), &api);

@@ -44,9 +44,9 @@ async fn vllm(api: &Api, fields: &Fields) -> Reply {
         Prompt::Ids { prompt_token_ids } => Prompts::Ids(prompt_token_ids),
     };
     let prompt_ranks = check_ranks(prompt_logprobs, "prompt_logprobs")?;
-    let mut generation = api
-        .generate_all(prompt, &Options::read(fields)?, check_ranks(logprobs, "logprobs")?)
-        .await?;
+    let options = Options::read(fields, api)?;
+    let mut generation =
+        api.generate_all(prompt, &options, check_ranks(logprobs, "logprobs")?).await?;
     let choices = generation.whole().await?;
     let each = |part: fn(&Piece) -> Value| Value::from_iter(choices.iter().map(part));
     let mut answer = json!({
@@ -58,7 +58,8 @@ async fn vllm(api: &Api, fields: &Fields) -> Reply {
         "logprobs": each(|choice| choice.tokens.iter().map(|token| json!([logprobs_by_id(token)])).collect()),
     });
     if prompt_logprobs.is_some() {
-        let ranked = api.rank_prompt(&generation.prompt, prompt_ranks).await?;
+        let ranked =
+            api.rank_prompt(&generation.prompt, prompt_ranks, options.weights.as_ref()).await?;
         answer["prompt_logprobs"] = [Value::Null]
             .into_iter()
             .chain(ranked.iter().map(|t| logprobs_by_id(t).into()))
@@ -83,7 +84,7 @@ async fn sglang(api: &Api, fields: &Fields) -> Reply {
     let prompt = prompt.ok_or_else(|| {
         invalid("give `prompt`, as to vLLM, or `input_ids` or `text`, as to SGLang")
     })?;
-    let mut options = Options::read(&Fields(request.sampling_params.into()))?;
+    let mut options = Options::read(&Fields(request.sampling_params.into()), api)?;
     options.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
     let mut generation = api.generate_all(prompt, &options, 0).await?;
     let choices = generation.whole().await?;
@@ -108,12 +109,13 @@ pub(super) async fn trl(State(api): Shared, fields: Fields) -> Reply {
         prompts: Prompts,
     }
     let Request { prompts } = fields.read()?;
-    let choices = api.generate_all(prompts, &Options::read(&fields)?, 0).await?.whole().await?;
+    let choices =
+        api.generate_all(prompts, &Options::read(&fields, &api)?, 0).await?.whole().await?;
     Ok(reply(json!({"completion_ids": Vec::from_iter(choices.iter().map(Piece::ids))})))
 }
 
 pub(super) async fn health(State(api): Shared) -> Reply {
-    let options = Options::read(&Fields(json!({"max_tokens": 1})))?;
+    let options = Options::read(&Fields(json!({"max_tokens": 1})), &api)?;
     api.generate_all(Prompts::Ids(vec![0]), &options, 0).await?.whole().await?;
     Ok(().into_response())
 }

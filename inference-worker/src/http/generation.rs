@@ -5,7 +5,9 @@ use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use rollcage_kernels::Ranking;
 use rollcage_proto::v1::prompt::Kind;
-use rollcage_proto::v1::{FinishReason, GenerateRequest, Prompt, ScoreRequest, Tokens};
+use rollcage_proto::v1::{
+    FinishReason, GenerateRequest, Mark, Prompt, ScoreRequest, Tokens, Version,
+};
 use tokio::task::block_in_place;
 use tonic::Status;
 
@@ -61,10 +63,11 @@ impl Api {
         &self,
         mut job: Job,
         ranks: usize,
+        weights: Option<&Version>,
     ) -> Result<BoxStream<'static, Result<Settled, Status>>, Status> {
         let (watcher, settled) = mpsc::unbounded();
         (job.watcher, job.distribution.ranks) = (Some(watcher), Some(ranks));
-        let end = self.worker.engine.submit(job, self.worker.library.get(None).await?)?;
+        let end = self.worker.engine.submit(job, self.worker.library.get(weights).await?)?;
         let failure = end.map(|outcome| stream::iter(outcome.err().map(Err))).flatten_stream();
         Ok(settled.map(Ok).chain(failure).boxed())
     }
@@ -80,8 +83,14 @@ impl Api {
         let (tokenizer, sampling) =
             (self.worker.reader.tokenizer.clone(), request.sampling.unwrap_or_default());
         let mut texts = Vec::from_iter((0..choices).map(|_| GrowingText::default()));
+        let (temperatures, mut is_marked) =
+            (self.worker.temperatures.clone(), vec![false; choices]);
         let piece = move |settled: Result<Settled, Status>| {
             let Settled { member, token: id, ranking, finish_reason } = settled?;
+            if let Some(mark) = Mark::new(id, ranking.logprob).filter(|_| !is_marked[member]) {
+                temperatures.note(&mark, sampling.temperature);
+                is_marked[member] = true;
+            }
             let finish_reason = match finish_reason {
                 FinishReason::Unspecified => None,
                 FinishReason::Stop => Some("stop"),
@@ -97,7 +106,8 @@ impl Api {
             let text = text.map_err(|error| Status::internal(error.to_string()))?;
             Ok(Piece { choice: member, tokens: vec![Token { id, ranking }], text, finish_reason })
         };
-        Ok(Generation { prompt, choices, pieces: self.watch(job, ranks).await?.map(piece).boxed() })
+        let settled = self.watch(job, ranks, request.weights.as_ref()).await?;
+        Ok(Generation { prompt, choices, pieces: settled.map(piece).boxed() })
     }
 
     /// Each token of `prompt` but the first, at temperature 1.
@@ -105,6 +115,7 @@ impl Api {
         &self,
         prompt: &[u32],
         ranks: usize,
+        weights: Option<&Version>,
     ) -> Result<Vec<Token>, Status> {
         let (first, rest) = prompt.split_at(1);
         let request = ScoreRequest {
@@ -112,7 +123,7 @@ impl Api {
             continuations: vec![Tokens { ids: rest.into() }],
             ..Default::default()
         };
-        let settled = self.watch(self.worker.reader.scoring(&request)?, ranks).await?;
+        let settled = self.watch(self.worker.reader.scoring(&request)?, ranks, weights).await?;
         settled
             .map_ok(|Settled { token: id, ranking, .. }| Token { id, ranking })
             .try_collect()

@@ -5,6 +5,7 @@ mod chat;
 mod completions;
 mod generate;
 mod generation;
+mod models;
 mod options;
 mod text;
 mod tools;
@@ -30,9 +31,13 @@ use crate::request::invalid;
 
 const MAX_BODY_BYTES: usize = 32 << 20;
 
+#[derive(Default)]
 pub struct HttpSettings {
-    /// What `/v1/models` lists. A request may name any model.
     pub model_name: String,
+    /// The folder of the adapter that the worker starts with.
+    pub adapter: Option<PathBuf>,
+    /// The LoRA routes refuse an adapter that was trained on a base with another fingerprint.
+    pub base_fingerprint: Option<String>,
     /// The folder under which the LoRA routes may read adapters. With `None` they refuse.
     pub adapter_root: Option<PathBuf>,
 }
@@ -48,7 +53,7 @@ type Reply = Result<Response, Failure>;
 
 pub(crate) fn router(worker: Arc<InferenceWorker>, settings: HttpSettings) -> Router {
     Router::new()
-        .route("/v1/models", get(models))
+        .route("/v1/models", get(models::list))
         .route("/v1/completions", post(completions::complete))
         .route("/v1/chat/completions", post(chat::complete))
         .route("/generate", post(generate::generate))
@@ -61,17 +66,6 @@ pub(crate) fn router(worker: Arc<InferenceWorker>, settings: HttpSettings) -> Ro
         .route("/lora/status", get(adapters::status))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .with_state(Arc::new(Api { worker, settings, adapters: Mutex::default() }))
-}
-
-async fn models(State(api): Shared) -> Response {
-    let model = json!({
-        "id": api.settings.model_name,
-        "object": "model",
-        "created": 0,
-        "owned_by": "rollcage",
-        "max_model_len": api.worker.reader.architecture.context_length,
-    });
-    reply(json!({"object": "list", "data": [model]}))
 }
 
 fn reply(value: Value) -> Response {
@@ -93,7 +87,7 @@ fn envelope(prefix: &str, object: &str, model: Option<String>, api: &Api) -> Val
         "id": format!("{prefix}-{:032x}", rand::random::<u128>()),
         "object": object,
         "created": SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
-        "model": model.unwrap_or_else(|| api.settings.model_name.clone()),
+        "model": model.unwrap_or_else(|| api.model_names().remove(0)),
         "choices": [],
     })
 }

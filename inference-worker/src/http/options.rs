@@ -1,12 +1,12 @@
 //! The sampling options that every dialect shares.
 
 use rollcage_proto::v1::prompt::Kind;
-use rollcage_proto::v1::{GenerateRequest, Prompt, Sampling};
+use rollcage_proto::v1::{GenerateRequest, Prompt, Sampling, Version};
 use serde::Deserialize;
 use serde_json::Value;
 use tonic::Status;
 
-use super::Fields;
+use super::{Api, Fields};
 use crate::request::{MAX_MEMBERS, invalid, require};
 
 const MAX_RANKS: usize = 128;
@@ -26,6 +26,9 @@ struct StreamOptions {
 #[derive(Default, Deserialize)]
 pub(super) struct Options {
     pub(super) model: Option<String>,
+    /// What `model` means, if not the current weights.
+    #[serde(skip)]
+    pub(super) weights: Option<Version>,
     n: Option<u32>,
     temperature: Option<f32>,
     top_p: Option<f32>,
@@ -85,9 +88,10 @@ pub(super) fn check_ranks(ranks: Option<usize>, field: &str) -> Result<usize, St
 }
 
 impl Options {
-    pub(super) fn read(fields: &Fields) -> Result<Self, Status> {
+    pub(super) fn read(fields: &Fields, api: &Api) -> Result<Self, Status> {
         check_neutral(&fields.0)?;
-        let options: Self = fields.read()?;
+        let mut options: Self = fields.read()?;
+        options.weights = api.weights_of(options.model.as_deref())?;
         require(
             (1..=MAX_MEMBERS).contains(&options.choices()),
             format!("`n` must be 1 to {MAX_MEMBERS}"),
@@ -132,6 +136,7 @@ impl Options {
             prompt: Some(Prompt { kind: Some(prompt) }),
             sampling: Some(sampling),
             completions: self.choices() as u32,
+            weights: self.weights.clone(),
             seed: self.seed.map_or_else(rand::random, i64::cast_unsigned),
             ..Default::default()
         }

@@ -79,7 +79,10 @@ pub(super) fn embed_and_sample<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
     let all = targets(bench, rows, vocab);
     let ids: Vec<u32> = all.iter().map(|target| target.token).collect();
     let expected = ids.iter().map(|&id| table.clone().narrow(0, id as usize, 1)).collect();
-    let mut errors = vec![error(K::embed(&frozen, &ids), Tensor::cat(expected, 0))];
+    let expected = Tensor::cat(expected, 0);
+    let selected = K::select_rows(bench.activation(&table), &ids);
+    let mut errors =
+        vec![error(K::embed(&frozen, &ids), expected.clone()), error(selected, expected)];
 
     let is_narrow = |target: &&Target| target.allowed.as_ref().is_some_and(|set| set.len() < 10);
     for mut targets in [all.iter().filter(is_narrow).cloned().collect(), all.clone()] {

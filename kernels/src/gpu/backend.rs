@@ -90,6 +90,14 @@ impl<R: CubeRuntime> Kernels for Gpu<R> {
         linear::gather(&table.matrix, ids).matrix()
     }
 
+    /// burn's own kernel reads past the end of `rows` when there are more columns than that.
+    fn select_rows(x: Matrix<Self>, rows: &[u32]) -> Matrix<Self> {
+        if rows.is_empty() {
+            return Matrix::empty([0, x.dims()[1]], (&x.device(), x.dtype()));
+        }
+        linear::gather(&Dense::new(x), rows).matrix()
+    }
+
     fn linear(
         x: Matrix<Self>,
         weight: &Weight<R>,

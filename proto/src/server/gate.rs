@@ -1,4 +1,4 @@
-//! What every request passes on its way to a route: the check of its token, a count and a span.
+//! What every request passes on its way to a route: the door, a count and a span.
 
 use std::time::Instant;
 
@@ -13,18 +13,16 @@ use rollcage_telemetry::traces;
 use tonic::{Code, Status};
 use tracing::{Instrument, Span};
 
-use crate::access::Access;
+use super::door::{Door, Refusal};
 
 const HEALTH: [&str; 3] =
     ["/health", "/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch"];
-const REFUSAL: &str =
-    "the token is missing or wrong; set ROLLCAGE_TOKEN to the one that the server has";
 
 static REQUESTS: Counter<2> = Counter::new("requests", "Requests answered", ["route", "code"]);
 static DURATIONS: Histogram<1> =
     Histogram::new("request_duration_seconds", "Time until the answer starts", ["route"]);
 static REFUSED: Counter =
-    Counter::new("refused_requests", "Requests with a missing or wrong token", []);
+    Counter::new("refused_requests", "Requests from callers who may not come in", []);
 
 #[derive(Clone, Copy)]
 pub(super) enum Protocol {
@@ -33,9 +31,9 @@ pub(super) enum Protocol {
 }
 
 /// It has to be the last thing done to `routes`, since it covers only those that are there.
-pub(super) fn guarded(routes: Router, protocol: Protocol) -> Router {
+pub(super) fn guarded(routes: Router, protocol: Protocol, door: Door) -> Router {
     REFUSED.add([], 0.0);
-    routes.layer(from_fn(move |request, next| pass(protocol, request, next)))
+    routes.layer(from_fn(move |request, next| pass(protocol, door.clone(), request, next)))
 }
 
 /// A browser sends the password that it holds for the dashboard with any other site's requests too.
@@ -51,23 +49,18 @@ pub(super) fn closed_to_other_sites(routes: Router) -> Router {
     }))
 }
 
-fn has_token(headers: &HeaderMap) -> bool {
-    let given = headers.get(header::AUTHORIZATION);
-    Access::get().token.as_ref().is_none_or(|token| given.is_some_and(|given| token.is_in(given)))
-}
-
-fn refusal(protocol: Protocol) -> Response {
+fn refusal(protocol: Protocol, why: Refusal) -> Response {
+    let message = why.message();
+    // Atropos's clients read the first, and OpenAI's the second.
+    let body = format!(r#"{{"detail": "{message}", "error": {{"message": "{message}"}}}}"#);
+    let json = (header::CONTENT_TYPE, "application/json");
     match protocol {
-        Protocol::Grpc => Status::unauthenticated(REFUSAL).into_http::<Body>(),
-        Protocol::Http => {
-            let headers = [
-                (header::WWW_AUTHENTICATE, r#"Basic realm="Rollcage""#),
-                (header::CONTENT_TYPE, "application/json"),
-            ];
-            // Atropos's clients read the first, and OpenAI's the second.
-            let body = format!(r#"{{"detail": "{REFUSAL}", "error": {{"message": "{REFUSAL}"}}}}"#);
-            (StatusCode::UNAUTHORIZED, headers, body).into_response()
+        Protocol::Grpc => Status::unauthenticated(message).into_http::<Body>(),
+        Protocol::Http if why == Refusal::Token => {
+            let challenge = (header::WWW_AUTHENTICATE, r#"Basic realm="Rollcage""#);
+            (StatusCode::UNAUTHORIZED, [challenge, json], body).into_response()
         }
+        Protocol::Http => (StatusCode::FORBIDDEN, [json], body).into_response(),
     }
 }
 
@@ -87,13 +80,13 @@ fn span_of(route: &str, headers: &HeaderMap) -> Span {
     span
 }
 
-async fn pass(protocol: Protocol, request: Request, next: Next) -> Response {
+async fn pass(protocol: Protocol, door: Door, request: Request, next: Next) -> Response {
     if HEALTH.contains(&request.uri().path()) {
         return next.run(request).await;
     }
-    if !has_token(request.headers()) {
+    if let Err(why) = door.check(&request) {
         REFUSED.add([], 1.0);
-        return refusal(protocol);
+        return refusal(protocol, why);
     }
     let route = match protocol {
         Protocol::Grpc => request.uri().path(),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::http::{StatusCode, header};
 use axum::routing::get;
-use axum::serve::Listener;
+use axum::serve::{Listener, ListenerExt};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use rollcage_telemetry::prometheus;
@@ -20,6 +20,7 @@ use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
+use super::door::Door;
 use super::gate::{Protocol, guarded};
 use super::{ServeError, listen, url_of};
 use crate::access::Access;
@@ -42,7 +43,7 @@ impl HttpListener {
         let tcp = listen(address, "http").await?;
         Ok(Self {
             address: tcp.local_addr()?,
-            incoming: Incoming { tcp, handshakes: JoinSet::new() },
+            incoming: Incoming { tcp, door: Door::default(), handshakes: JoinSet::new() },
             refresh: Arc::new(|| ready(()).boxed()),
         })
     }
@@ -71,7 +72,11 @@ impl HttpListener {
             (self.refresh)().map(text)
         };
         let routes = routes.route("/health", get(health)).route("/metrics", get(metrics));
-        let serving = axum::serve(self.incoming, guarded(routes, Protocol::Http));
+        let routes = guarded(routes, Protocol::Http, self.incoming.door.clone());
+        // axum passes on the peer's address only from its own types of listener.
+        let incoming = self.incoming.tap_io(|_| ());
+        let serving =
+            axum::serve(incoming, routes.into_make_service_with_connect_info::<SocketAddr>());
         Ok(serving.with_graceful_shutdown(stop.cancelled_owned()).await?)
     }
 }
@@ -79,6 +84,7 @@ impl HttpListener {
 /// Handshakes run side by side, so that a silent client holds up no other.
 struct Incoming {
     tcp: TcpListener,
+    door: Door,
     handshakes: JoinSet<Option<(TlsStream<TcpStream>, SocketAddr)>>,
 }
 
@@ -91,6 +97,7 @@ impl Listener for Incoming {
             tokio::select! {
                 (stream, peer) = Listener::accept(&mut self.tcp), if self.handshakes.len() < MAX_HANDSHAKES => {
                     stream.set_nodelay(true).ok();
+                    self.door.greet(&stream);
                     let Some(tls) = &Access::get().tls.http else { return (Either::Left(stream), peer) };
                     let handshake = timeout(HANDSHAKE_DEADLINE, tls.accept(stream));
                     self.handshakes.spawn(async move { Some((handshake.await.ok()?.ok()?, peer)) });

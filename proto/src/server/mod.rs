@@ -1,7 +1,10 @@
-//! Binding ports and serving on them, behind the process's token and TLS.
+//! Binding ports and serving on them, behind the process's TLS and its `door`.
 
+mod door;
 mod gate;
 mod http;
+#[cfg(target_os = "linux")]
+mod peer;
 
 use std::convert::Infallible;
 use std::io;
@@ -12,7 +15,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::http::Request;
 use axum::response::IntoResponse;
-use futures::FutureExt;
+use futures::{FutureExt, TryStreamExt};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -23,6 +26,7 @@ use tonic::service::Routes;
 use tonic::transport::server::TcpIncoming;
 use tonic_health::ServingStatus;
 
+use self::door::Door;
 use self::gate::{Protocol, closed_to_other_sites, guarded};
 pub use self::http::HttpListener;
 use crate::access::Access;
@@ -154,9 +158,11 @@ impl Listeners {
         if let Some(tls) = Access::get().tls.grpc.clone() {
             builder = builder.tls_config(tls)?;
         }
+        let door = Door::default();
         let incoming = TcpIncoming::from(self.grpc).with_nodelay(Some(true));
+        let incoming = incoming.inspect_ok(|stream| door.greet(stream));
         let grpc = builder
-            .add_routes(guarded(routes.into_axum_router(), Protocol::Grpc).into())
+            .add_routes(guarded(routes.into_axum_router(), Protocol::Grpc, door.clone()).into())
             .serve_with_incoming_shutdown(incoming, self.stop.cancelled());
 
         let routes = self.pages.merge(closed_to_other_sites(http));

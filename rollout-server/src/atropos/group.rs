@@ -1,6 +1,6 @@
 //! Atropos's `ScoredDataGroup`, and its translation to and from ours.
 
-use rollcage_proto::v1::{ScoredDataGroup, Trajectory};
+use rollcage_proto::v1::{Mark, ScoredDataGroup, Trajectory};
 use rollcage_proto::{GroupLimits, ValidGroup};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -32,6 +32,13 @@ pub(crate) struct Group {
     pub(super) env_id: Option<Int>,
     distill_token_ids: Option<Vec<Rows<Int>>>,
     distill_logprobs: Option<Vec<Rows<Float>>>,
+}
+
+/// What the workers know of how a group was sampled.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Temperature {
+    pub(super) recalled: Option<f32>,
+    pub(super) of_earlier_groups: Option<f32>,
 }
 
 fn lengths<T>(rows: &[Vec<T>]) -> Vec<usize> {
@@ -137,10 +144,22 @@ impl Group {
         labels.iter().enumerate().map(|(at, &label)| at > 0 && label != no_loss).collect()
     }
 
-    /// For a group that has passed [`Self::check`]. `temperature` is for one that states none.
+    /// One for each reply that a worker could know again. The group has passed [`Self::check`].
+    pub(super) fn marks(&self) -> Vec<Mark> {
+        let mark = |row: usize| {
+            let logprobs = self.entry(&self.inference_logprobs, row)?;
+            let tokens = self.tokens[row].iter().zip(logprobs).zip(self.trained(row));
+            let mut sampled = tokens.filter(|(_, is_trained)| *is_trained);
+            sampled.find_map(|((id, logprob), _)| Mark::new(id.0 as u32, logprob.0 as f32))
+        };
+        (0..self.tokens.len()).filter_map(mark).collect()
+    }
+
+    /// For a group that has passed [`Self::check`]. `usual` is the temperature if nothing else says.
     pub(super) fn to_own(
         &self,
-        temperature: f32,
+        known: Temperature,
+        usual: f32,
         limits: GroupLimits,
     ) -> Result<ValidGroup, String> {
         if !(self.images.is_null()
@@ -148,6 +167,14 @@ impl Group {
         {
             return Err("`images` cannot be trained on; Rollcage's models take text alone".into());
         }
+        let given = self.advantages.as_deref().unwrap_or_default();
+        if given.len() < self.tokens.len() && given.iter().any(|row| !row.is_empty()) {
+            return Err(
+                "`advantages` has fewer entries than `tokens`; give each sequence one, or none"
+                    .into(),
+            );
+        }
+        let stated = self.temperature(known.of_earlier_groups.unwrap_or(usual))?;
         for (row, tokens) in self.tokens.iter().enumerate() {
             let GroupLimits { vocab_size, context_length } = limits;
             if let Some(Int(id)) = tokens.iter().find(|id| id.0 >= vocab_size.into()) {
@@ -176,6 +203,8 @@ impl Group {
                     && values.iter().zip(trained).all(|(value, trained)| !trained || value.0 <= 0.0)
             });
             let logprobs = known.map_or(&[][..], |values| &values[prompt_len..]);
+            let advantages =
+                given.get(row).and_then(|row| row.get(prompt_len..)).unwrap_or_default();
             // With no advantage it has no gradient, and it still counts towards the baseline.
             if self
                 .entry(&self.overrides, row)
@@ -191,13 +220,15 @@ impl Group {
                     .collect(),
                 mask: if mask.iter().all(|&trained| trained) { Vec::new() } else { mask },
                 score: Some(self.scores[row].0 as f32),
+                advantages: advantages.iter().map(|value| value.0 as f32).collect(),
+                advantages_are_whole: !advantages.is_empty(),
                 ..Default::default()
             }
         };
         let group = ScoredDataGroup {
             prompt: ids(&self.tokens[0][..prompt_len]),
             trajectories: trained.iter().enumerate().map(trajectory).collect(),
-            temperature: self.temperature(temperature)?,
+            temperature: known.recalled.unwrap_or(stated),
             ..Default::default()
         };
         ValidGroup::new(group, limits).map_err(|error| error.to_string())
@@ -272,7 +303,7 @@ mod tests {
 
     fn own(changes: Value) -> Result<ValidGroup, String> {
         let group = group(changes);
-        group.check().and_then(|()| group.to_own(0.7, LIMITS))
+        group.check().and_then(|()| group.to_own(Temperature::default(), 0.7, LIMITS))
     }
 
     #[test]
@@ -291,6 +322,7 @@ mod tests {
             (json!({"masks": [[1, 1, 1, 1], []]}), "`masks[1]`"),
             (json!({"inference_logprobs": [[1, 1, -1, -1], [-1]]}), "`inference_logprobs[1]`"),
             (json!({"advantages": [[], [], []]}), "`advantages`"),
+            (json!({"advantages": [[0, 0, 1, 1]]}), "`advantages` has fewer"),
             (json!({"messages": [[{"role": "user"}]]}), "`messages[0]`"),
             (json!({"overrides": [{"temperature": 1}, {"temperature": 2}]}), "`overrides`"),
             (json!({"images": ["abc"]}), "`images`"),

@@ -5,7 +5,9 @@
 
 mod group;
 mod pushes;
+mod repeats;
 mod routes;
+mod temperature;
 mod tokenizer_check;
 mod wire;
 
@@ -37,6 +39,8 @@ pub(crate) struct Atropos {
     /// Environments whose ids have been seen to spell their messages.
     verified: Mutex<BTreeSet<u64>>,
     warned: Mutex<HashMap<String, Instant>>,
+    notes: Arc<repeats::Notes>,
+    temperatures: temperature::Temperatures,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -51,6 +55,8 @@ impl Atropos {
             polled: Default::default(),
             verified: Default::default(),
             warned: Default::default(),
+            notes: Default::default(),
+            temperatures: Default::default(),
             queue,
         }
     }

@@ -9,10 +9,11 @@ use serde_json::json;
 use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 
+use super::group::Temperature;
 use super::wire::{Received, Refusal, reply};
-use super::{Atropos, Group, PATIENCE, lock, tokenizer_check};
+use super::{Atropos, Group, lock, tokenizer_check};
 use crate::Error;
-use crate::ledger::{Arrival, Client, Key, Outlook, Payload};
+use crate::ledger::{Arrival, Client, Outlook, Payload};
 
 /// The inbox of groups that name no registered environment.
 const ANONYMOUS: &str = "#anonymous";
@@ -39,8 +40,8 @@ fn client<'a>(outlook: &'a Outlook, group: &Group) -> Option<&'a Client> {
     outlook.clients.get(&group.env_id?.0.try_into().ok()?).map(|(client, _)| client)
 }
 
-fn arrival(outlook: &Outlook, group: &Group) -> Result<Arrival, String> {
-    group.check()?;
+/// For a group that has passed its check.
+fn arrival(outlook: &Outlook, group: &Group, temperature: Temperature) -> Result<Arrival, String> {
     let source = client(outlook, group).map_or(ANONYMOUS, |client| &client.source);
     let (source, payload) = match &outlook.own {
         None => (source, Payload::Atropos(group.to_json())),
@@ -50,7 +51,10 @@ fn arrival(outlook: &Outlook, group: &Group) -> Result<Arrival, String> {
                 .map_err(|problem| format!("`env_id` is not registered, and {problem}"))?;
             (
                 &*source.name,
-                Payload::own(group.to_own(source.temperature, run.limits)?, group.samples()),
+                Payload::own(
+                    group.to_own(temperature, source.temperature, run.limits)?,
+                    group.samples(),
+                ),
             )
         }
     };
@@ -69,17 +73,18 @@ impl Atropos {
         listed: fn(T) -> Vec<Group>,
     ) -> Result<usize, Refusal> {
         let (request, body) = request.into_parts();
-        let key = match request.headers.get("idempotency-key") {
-            Some(key) => Some(Key::from_sender(&String::from_utf8_lossy(key.as_bytes()))),
-            // A write whose answer Redis never gave is tried again below.
-            None if self.queue.is_shared() => Some(Key::for_retries(PATIENCE)),
-            None => None,
-        };
+        let key = request.headers.get("idempotency-key").filter(|key| !key.is_empty());
+        let key = key.map(|key| String::from_utf8_lossy(key.as_bytes()).into_owned());
         let stored = async {
-            let arrivals =
+            let (arrivals, digest) =
                 self.arrivals(Received::read(&request.headers, body).await?, listed).await?;
             let count = arrivals.len();
-            self.patiently(move |ledger| ledger.accept(&arrivals, key.as_ref())).await?;
+            match key {
+                Some(key) => {
+                    self.patiently(move |ledger| ledger.accept_once(&arrivals, &key)).await?;
+                }
+                None => self.store_unless_repeated(&digest, arrivals).await?,
+            }
             Ok(count)
         };
         stored.await.inspect_err(|refusal: &Refusal| {
@@ -91,9 +96,10 @@ impl Atropos {
         &self,
         body: Received,
         listed: fn(T) -> Vec<Group>,
-    ) -> Result<Vec<Arrival>, Refusal> {
+    ) -> Result<(Vec<Arrival>, String), Refusal> {
         let _room = PARSING.acquire().await;
-        let groups = listed(compute(body.is_small(), || body.parse())?);
+        let (parsed, digest) = compute(body.is_small(), || body.parse_with_digest())?;
+        let groups = listed(parsed);
         let is_unknown = |outlook: &Outlook, group: &Group| {
             group.env_id.is_some() && client(outlook, group).is_none()
         };
@@ -107,17 +113,32 @@ impl Atropos {
                 self.outlook(|outlook| groups.iter().any(|group| is_unknown(outlook, group))).await
             }
         };
-        let convert = |(index, group): (usize, &Group)| {
+        let mut arrivals = Vec::new();
+        for (index, group) in groups.iter().enumerate() {
             let place = if groups.len() > 1 { format!("group {index}: ") } else { String::new() };
-            arrival(&outlook, group).map_err(|problem| Error::Invalid(format!("{place}{problem}")))
-        };
-        let arrivals = compute(body.is_small(), || {
-            groups.iter().enumerate().map(convert).collect::<Result<_, _>>()
-        })?;
-        for group in groups.iter().filter(|_| outlook.own.is_some()) {
-            self.check_tokenizer(group, client(&outlook, group)).await?;
+            let invalid = |problem| Error::Invalid(format!("{place}{problem}"));
+            group.check().map_err(invalid)?;
+            let temperature = self.temperature(&outlook, group).await;
+            arrivals.push(
+                compute(body.is_small(), || arrival(&outlook, group, temperature))
+                    .map_err(invalid)?,
+            );
+            if outlook.own.is_some() {
+                self.check_tokenizer(group, client(&outlook, group)).await?;
+            }
         }
-        Ok(arrivals)
+        Ok((arrivals, digest))
+    }
+
+    async fn temperature(&self, outlook: &Outlook, group: &Group) -> Temperature {
+        let source = client(outlook, group).map_or(ANONYMOUS, |client| &client.name);
+        let marks = if outlook.own.is_some() { group.marks() } else { Vec::new() };
+        let mut recalled = None;
+        if !marks.is_empty() {
+            let workers = self.queue.apply(|ledger| ledger.workers()).await.unwrap_or_default();
+            recalled = self.temperatures.recall(&workers, source, marks).await;
+        }
+        Temperature { recalled, of_earlier_groups: self.temperatures.latest(source) }
     }
 
     async fn check_tokenizer(&self, group: &Group, client: Option<&Client>) -> Result<(), Error> {

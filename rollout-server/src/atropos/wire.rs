@@ -7,7 +7,7 @@ use axum::body::{Body, Bytes};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use flate2::read::MultiGzDecoder;
-use rollcage_proto::MAX_MESSAGE_BYTES;
+use rollcage_proto::{MAX_MESSAGE_BYTES, weights};
 use serde::de::{DeserializeOwned, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::{Value, json};
@@ -76,6 +76,16 @@ impl Received {
     }
 
     pub(super) fn parse<T: DeserializeOwned>(&self) -> Result<T, Refusal> {
+        from_json(&self.json()?)
+    }
+
+    /// With a digest of its text. Two gzip files of one text may differ.
+    pub(super) fn parse_with_digest<T: DeserializeOwned>(&self) -> Result<(T, String), Refusal> {
+        let json = self.json()?;
+        Ok((from_json(&json)?, weights::digest(&json)))
+    }
+
+    fn json(&self) -> Result<Bytes, Refusal> {
         let mut inflated = Vec::new();
         if self.gzipped {
             let mut limited =
@@ -88,21 +98,24 @@ impl Received {
                 return Err(too_large(" once it is decompressed"));
             }
         }
-        let json = if self.gzipped { &inflated[..] } else { &self.bytes[..] };
-        // Tracking the path costs time, so it is done only for a body that fails.
-        serde_json::from_slice(json).map_err(|error| {
-            let tracked = serde_path_to_error::deserialize::<_, T>(
-                &mut serde_json::Deserializer::from_slice(json),
-            );
-            let path =
-                tracked.err().map(|error| error.path().to_string()).filter(|path| path.len() > 1);
-            let hint = match error.is_syntax() {
-                true => "; JSON has no NaN, Infinity or lone surrogates",
-                false => "",
-            };
-            Error::Invalid(format!("`{}`: {error}{hint}", path.as_deref().unwrap_or("body"))).into()
-        })
+        Ok(if self.gzipped { inflated.into() } else { self.bytes.clone() })
     }
+}
+
+fn from_json<T: DeserializeOwned>(json: &[u8]) -> Result<T, Refusal> {
+    // Tracking the path costs time, so it is done only for a body that fails.
+    serde_json::from_slice(json).map_err(|error| {
+        let tracked = serde_path_to_error::deserialize::<_, T>(
+            &mut serde_json::Deserializer::from_slice(json),
+        );
+        let path =
+            tracked.err().map(|error| error.path().to_string()).filter(|path| path.len() > 1);
+        let hint = match error.is_syntax() {
+            true => "; JSON has no NaN, Infinity or lone surrogates",
+            false => "",
+        };
+        Error::Invalid(format!("`{}`: {error}{hint}", path.as_deref().unwrap_or("body"))).into()
+    })
 }
 
 /// An integer, also from `1.0`, `true` or `"2"`.

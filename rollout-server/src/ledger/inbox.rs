@@ -1,7 +1,5 @@
 //! Groups that wait for a batch, in a bounded queue for each source, oldest first.
 
-use std::time::Duration;
-
 use prost::Message;
 use rollcage_proto::v1::ticket_result::Outcome;
 use rollcage_proto::v1::{Report, Scored, SubmitRequest, TicketId, TicketResult};
@@ -18,7 +16,7 @@ use crate::store::Millis;
 /// What a waiting group's records cost, besides its body.
 const RECORD_BYTES: u64 = 512;
 const MAX_SOURCES: u64 = 20_000;
-const KEY_LIFETIME: Duration = Duration::from_secs(3600);
+const KEY_LIFETIME: Millis = 3_600_000;
 const KEYS_EXPIRED_AT_ONCE: usize = 10_000;
 
 /// A checked group, in the form that the run's trainer reads.
@@ -33,23 +31,6 @@ pub(crate) struct Arrival {
     pub(crate) payload: Payload,
     /// `None` when the sender does not know.
     pub(crate) weights_step: Option<u64>,
-}
-
-/// Makes a repeat of a push harmless, for a time.
-pub(crate) struct Key {
-    text: String,
-    lifetime: Duration,
-}
-
-impl Key {
-    pub(crate) fn from_sender(text: &str) -> Self {
-        Self { text: text.into(), lifetime: KEY_LIFETIME }
-    }
-
-    /// For the server's own retries, which go on for `patience`.
-    pub(crate) fn for_retries(patience: Duration) -> Self {
-        Self { text: format!("{:x}", rand::random::<u128>()), lifetime: patience + patience / 4 }
-    }
 }
 
 impl Payload {
@@ -94,28 +75,25 @@ impl Ledger<'_> {
             Some(_) => Payload::Atropos(Group::from_own(&group).to_json()),
         };
         let (source, weights_step) = (request.source.clone(), request.weights_step);
-        let key = Key::from_sender(&request.key);
-        self.accept(&[Arrival { source, sequences, payload, weights_step }], Some(&key))
+        self.accept_once(&[Arrival { source, sequences, payload, weights_step }], &request.key)
     }
 
-    /// Queues all of `arrivals` or none. False if `key` has been used lately.
-    pub(crate) fn accept(
-        &mut self,
-        arrivals: &[Arrival],
-        key: Option<&Key>,
-    ) -> Result<bool, Error> {
-        if let Some(Key { text, lifetime }) = key.filter(|key| !key.text.is_empty()) {
-            let used = key::hashed(key::USED_KEYS, text);
+    /// False, with nothing queued, if the sender's `key` has been used lately. It may be empty.
+    pub(crate) fn accept_once(&mut self, arrivals: &[Arrival], key: &str) -> Result<bool, Error> {
+        if !key.is_empty() {
+            let used = key::hashed(key::USED_KEYS, key);
             if self.has(&used)? {
                 return Ok(false);
             }
-            let expiry = key::numbered(
-                key::KEY_EXPIRIES,
-                self.records.now() + lifetime.as_millis() as Millis,
-            );
-            self.put(&key::hashed(&expiry, text), &used)?;
+            let expiry = key::numbered(key::KEY_EXPIRIES, self.records.now() + KEY_LIFETIME);
+            self.put(&key::hashed(&expiry, key), &used)?;
             self.put(&used, &())?;
         }
+        self.accept(arrivals).map(|()| true)
+    }
+
+    /// Queues all of `arrivals` or none.
+    pub(crate) fn accept(&mut self, arrivals: &[Arrival]) -> Result<(), Error> {
         let mut run = self.run()?;
         for arrival in arrivals {
             self.check_room(run.as_ref(), arrival)?;
@@ -141,7 +119,7 @@ impl Ledger<'_> {
                 }
             }
         }
-        Ok(true)
+        Ok(())
     }
 
     fn check_room(&self, run: Option<&RunRecord>, arrival: &Arrival) -> Result<(), Error> {

@@ -2,13 +2,18 @@
 //! outside the records, and no clock but the store's.
 //!
 //! - `presence` knows who is alive; `registry`, which environments there are and how they stand.
+//! - `offers` brings in the recipe's environments; `loading` hears what hosts have made of any.
+//! - `attendance` says who is the trainer; `unanswered`, which push repeats another.
 //! - `rounds` opens steps and shares them out as lanes, which `tickets` or an `inbox` fill.
 //! - `training` serves our trainer; `pulling`, an Atropos trainer; `clients`, Atropos environments.
 //! - `feedback` carries questions from rollouts to a person.
 
+mod attendance;
 mod clients;
 mod feedback;
 mod inbox;
+mod loading;
+mod offers;
 mod presence;
 mod pulling;
 mod records;
@@ -19,6 +24,7 @@ mod status;
 mod tests;
 mod tickets;
 mod training;
+mod unanswered;
 
 use rollcage_proto::GroupLimits;
 use rollcage_proto::v1::Counts;
@@ -26,11 +32,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub(crate) use self::clients::{Admission, Outlook};
-pub(crate) use self::inbox::{Arrival, Key, Payload};
+pub(crate) use self::inbox::{Arrival, Payload};
 pub(crate) use self::pulling::Pulled;
 pub(crate) use self::records::{Client, Puller};
 use self::records::{FORMAT, RunRecord, key};
 pub(crate) use self::status::{Bulletin, Census};
+pub(crate) use self::unanswered::Push;
 use crate::store::{Records, Store};
 use crate::{Error, QueueSettings};
 
@@ -96,6 +103,7 @@ impl Ledger<'_> {
         self.forget_silent_members()?;
         self.expire_holds()?;
         self.expire_keys()?;
+        self.expire_unanswered()?;
         self.replan()
     }
 

@@ -1,4 +1,4 @@
-//! Who is alive: hosts, workers, and whatever runs each environment.
+//! Who is alive: the trainer, hosts, workers, and whatever runs each environment.
 
 use rollcage_proto::v1::Worker;
 use serde::Serialize;
@@ -92,13 +92,17 @@ impl Ledger<'_> {
     pub(crate) fn start_listening(&mut self) -> Result<(), Error> {
         self.records.delete(key::CLOCK)?;
         self.records.delete(key::LISTENERS)?;
+        self.delete_all(key::TRAINERS)?;
+        self.delete_all(key::ODD_HOSTS)?;
         self.delete_all(key::HOSTS)?;
         self.delete_all(key::WORKERS)
     }
 
     pub(super) fn forget_silent_members(&mut self) -> Result<(), Error> {
         let is_silent = self.silence_test()?;
-        for prefix in [key::HOSTS, key::WORKERS, key::SEEN, key::LISTENERS] {
+        for prefix in
+            [key::TRAINERS, key::HOSTS, key::ODD_HOSTS, key::WORKERS, key::SEEN, key::LISTENERS]
+        {
             for key in self.records.keys(prefix, usize::MAX)? {
                 if is_silent(self.require::<Presence<IgnoredAny>>(&key)?.seen) {
                     self.records.delete(&key)?;

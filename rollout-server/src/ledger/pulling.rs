@@ -117,7 +117,12 @@ impl Ledger<'_> {
         own: &[Standing],
         clients: &[Client],
     ) -> Result<Vec<Vec<Portion>>, Error> {
-        let copy = |s: &Standing| Standing { name: s.name.clone(), problem: None, ..*s };
+        let copy = |s: &Standing| Standing {
+            name: s.name.clone(),
+            problem: None,
+            odd_hosts: Vec::new(),
+            ..*s
+        };
         let mut standings = Vec::from_iter(own.iter().filter(|s| s.gives_groups()).map(copy));
         if standings.is_empty() {
             return Ok(vec![Vec::new()]);
@@ -144,6 +149,7 @@ impl Ledger<'_> {
             profile,
             problem: None,
             outside: true,
+            odd_hosts: Vec::new(),
         });
         let shared = self.divide(run.batch_size, &standings)?;
         Ok(if clients.is_empty() { vec![shared, alone] } else { vec![shared] })

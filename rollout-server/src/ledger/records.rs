@@ -29,6 +29,11 @@ pub(super) mod key {
     pub(crate) const REVISION: &str = "revision";
     pub(crate) const BACKLOG: &str = "backlog";
     pub(crate) const ENVIRONMENTS: &str = "environment/";
+    /// The recipe's environments, as its trainer last gave them.
+    pub(crate) const OFFERED: &str = "offered";
+    pub(crate) const TRAINERS: &str = "trainer/";
+    pub(crate) const ODD_HOSTS: &str = "odd-host/";
+    pub(crate) const UNANSWERED: &str = "unanswered/";
     pub(crate) const PAUSED: &str = "paused/";
     pub(crate) const SEEN: &str = "seen/";
     pub(crate) const CURSORS: &str = "cursor/";
@@ -202,6 +207,34 @@ pub(super) struct EnvironmentRecord {
     pub(super) revision: u64,
     /// What a host made of it.
     pub(super) loaded: Option<Result<Profile, String>>,
+    /// Of the data of the first host that loaded it.
+    #[serde(default)]
+    pub(super) data_digest: String,
+    /// It has been registered or offered again, and no host with that data has been heard since.
+    #[serde(default)]
+    pub(super) may_change_data: bool,
+    pub(super) proposal: Option<Proposal>,
+}
+
+impl EnvironmentRecord {
+    pub(super) fn new(environment: Environment, revision: u64) -> Self {
+        Self {
+            environment,
+            revision,
+            loaded: None,
+            data_digest: String::new(),
+            may_change_data: false,
+            proposal: None,
+        }
+    }
+}
+
+/// New options for an environment that is running.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Proposal {
+    pub(super) environment: Environment,
+    pub(super) revision: u64,
+    pub(super) problem: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -2,15 +2,12 @@
 
 use rollcage_proto::OUTSIDE_KIND;
 use rollcage_proto::v1::environment_status::State;
-use rollcage_proto::v1::loaded::Outcome;
 use rollcage_proto::v1::{
-    Environment, EnvironmentStatus, HeartbeatRequest, HeartbeatResponse, Loaded, OutsideSource,
-    Plan, Profile, Registration, Stage, TakeRequest,
+    Environment, EnvironmentStatus, OutsideSource, Plan, Profile, Stage, TakeRequest,
 };
 
-use super::records::{EnvironmentRecord, RunRecord, SourceRecord, key};
+use super::records::{EnvironmentRecord, Proposal, RunRecord, SourceRecord, key};
 use super::{Ledger, check_name};
-use crate::settings::check_share;
 use crate::{Error, planner};
 
 const MAX_ENVIRONMENTS: usize = 4096;
@@ -28,6 +25,8 @@ pub(super) struct Standing {
     pub(super) outside: bool,
     /// It has no part in the current phase.
     pub(super) resting: bool,
+    /// The hosts that have other data for it.
+    pub(super) odd_hosts: Vec<String>,
 }
 
 impl Standing {
@@ -48,12 +47,15 @@ impl Ledger<'_> {
             Some(plan) => self.put(key::PLAN, plan)?,
             None => self.records.delete(key::PLAN)?,
         }
+        self.load_all_again()
+    }
+
+    pub(super) fn load_all_again(&mut self) -> Result<(), Error> {
         let records = self.all::<EnvironmentRecord>(key::ENVIRONMENTS)?;
         records.iter().try_for_each(|record| self.ask_to_load(&record.environment))
     }
 
-    /// The same environment again changes nothing, unless it failed to load: then hosts retry.
-    pub(crate) fn register(&mut self, environment: &Environment) -> Result<(), Error> {
+    pub(super) fn check_registration(&self, environment: &Environment) -> Result<(), Error> {
         let name = &environment.name;
         check_name(name, "an environment")?;
         if environment.options_json.len() + environment.kind.len() > MAX_OPTIONS_BYTES {
@@ -63,27 +65,56 @@ impl Ledger<'_> {
             let problem = format!("the run takes `{name}` from outside; choose another name");
             return Err(Error::Unworkable(problem));
         }
-        match self.get::<EnvironmentRecord>(&key::of(key::ENVIRONMENTS, name))? {
-            Some(old) if old.environment == *environment && !matches!(old.loaded, Some(Err(_))) => {
-                Ok(())
+        let is_new = !self.has(&key::of(key::ENVIRONMENTS, name))?;
+        if is_new
+            && self.records.keys(key::ENVIRONMENTS, MAX_ENVIRONMENTS)?.len() == MAX_ENVIRONMENTS
+        {
+            let problem = format!("{MAX_ENVIRONMENTS} environments are registered; unregister one");
+            return Err(Error::Unworkable(problem));
+        }
+        Ok(())
+    }
+
+    /// One that works goes on as it is until a host has loaded the new options.
+    pub(crate) fn register(&mut self, environment: &Environment) -> Result<(), Error> {
+        self.check_registration(environment)?;
+        let key = key::of(key::ENVIRONMENTS, &environment.name);
+        match self.get::<EnvironmentRecord>(&key)? {
+            Some(record) if record.environment == *environment => {
+                if record.proposal.is_some() {
+                    self.next_revision()?;
+                }
+                self.register_again(EnvironmentRecord { proposal: None, ..record })
             }
-            None if self.records.keys(key::ENVIRONMENTS, MAX_ENVIRONMENTS)?.len()
-                == MAX_ENVIRONMENTS =>
-            {
-                Err(Error::Unworkable(format!(
-                    "{MAX_ENVIRONMENTS} environments are registered; unregister one"
-                )))
+            Some(record @ EnvironmentRecord { loaded: Some(Ok(_)), .. }) => {
+                let revision = self.next_revision()?;
+                let proposal =
+                    Proposal { environment: environment.clone(), revision, problem: None };
+                self.put(&key, &EnvironmentRecord { proposal: Some(proposal), ..record })
             }
             _ => self.ask_to_load(environment),
         }
     }
 
-    fn ask_to_load(&mut self, environment: &Environment) -> Result<(), Error> {
-        let revision = self.update(key::REVISION, |revision: &mut u64| {
+    /// Hosts try again if it failed to load. If none has its data any more, other data will do.
+    pub(super) fn register_again(&mut self, record: EnvironmentRecord) -> Result<(), Error> {
+        if matches!(record.loaded, Some(Err(_))) {
+            return self.ask_to_load(&record.environment);
+        }
+        let key = key::of(key::ENVIRONMENTS, &record.environment.name);
+        self.put(&key, &EnvironmentRecord { may_change_data: true, ..record })
+    }
+
+    /// Tells hosts that they have something to learn.
+    pub(super) fn next_revision(&mut self) -> Result<u64, Error> {
+        self.update(key::REVISION, |revision: &mut u64| {
             *revision += 1;
             *revision
-        })?;
-        let record = EnvironmentRecord { environment: environment.clone(), revision, loaded: None };
+        })
+    }
+
+    pub(super) fn ask_to_load(&mut self, environment: &Environment) -> Result<(), Error> {
+        let record = EnvironmentRecord::new(environment.clone(), self.next_revision()?);
         self.put(&key::of(key::ENVIRONMENTS, &environment.name), &record)
     }
 
@@ -120,65 +151,6 @@ impl Ledger<'_> {
         self.has(&key::of(key::PAUSED, name))
     }
 
-    pub(crate) fn heartbeat(
-        &mut self,
-        request: &HeartbeatRequest,
-    ) -> Result<HeartbeatResponse, Error> {
-        self.mark_alive(&key::hashed(key::HOSTS, &request.host), request.host.clone())?;
-        let mut news = false;
-        for loaded in &request.loaded {
-            news |= self.record_load(loaded)?;
-        }
-        if news {
-            self.replan()?;
-        }
-        let mut lost = Vec::new();
-        for (index, ticket) in (0..).zip(&request.held) {
-            if !self.renew(ticket)? {
-                lost.push(index);
-            }
-        }
-        let registration = |record: EnvironmentRecord| Registration {
-            environment: Some(record.environment),
-            revision: record.revision,
-        };
-        Ok(HeartbeatResponse {
-            plan: Some(self.plan()?),
-            registrations: self.all(key::ENVIRONMENTS)?.into_iter().map(registration).collect(),
-            workers: self.workers()?,
-            frozen: self.frozen_workers()?,
-            lost,
-            revision: self.get_or_default(key::REVISION)?,
-        })
-    }
-
-    /// The first host to succeed sets the profile; a failure stands only until one does. Says
-    /// whether the environment's standing may have changed.
-    fn record_load(&mut self, loaded: &Loaded) -> Result<bool, Error> {
-        let key = key::of(key::ENVIRONMENTS, &loaded.name);
-        let record = self.get::<EnvironmentRecord>(&key)?;
-        let Some(mut record) = record.filter(|record| record.revision == loaded.revision) else {
-            return Ok(false);
-        };
-        let outcome = loaded.outcome.as_ref().map(|outcome| match outcome {
-            Outcome::Profile(profile) => {
-                check_share(profile.weight, profile.min_batch_allocation).map(|()| *profile)
-            }
-            Outcome::Error(error) => Err(error.clone()),
-        });
-        let mut news = false;
-        if !matches!(outcome, Some(Err(_))) {
-            news = !self.is_heard(&loaded.name)?;
-            self.mark_running(&loaded.name)?;
-        }
-        if matches!((&record.loaded, &outcome), (None, Some(_)) | (Some(Err(_)), Some(Ok(_)))) {
-            record.loaded = outcome;
-            self.put(&key, &record)?;
-            news = true;
-        }
-        Ok(news)
-    }
-
     fn standing(
         &self,
         record: &EnvironmentRecord,
@@ -205,7 +177,8 @@ impl Ledger<'_> {
             }
         };
         let state = if self.is_paused(&name)? { State::Paused } else { state };
-        Ok(Standing { name, state, profile, problem, outside: false, resting })
+        let odd_hosts = self.odd_hosts(&name)?;
+        Ok(Standing { name, state, profile, problem, outside: false, resting, odd_hosts })
     }
 
     /// A source that has gone still counts while it has groups waiting.
@@ -222,7 +195,15 @@ impl Ledger<'_> {
         };
         let profile = (group_size > 0).then_some(profile);
         let resting = stage.resting.contains(name);
-        Ok(Standing { name: name.clone(), state, profile, problem: None, outside: true, resting })
+        Ok(Standing {
+            name: name.clone(),
+            state,
+            profile,
+            problem: None,
+            outside: true,
+            resting,
+            odd_hosts: Vec::new(),
+        })
     }
 
     /// Environments by name, and then outside sources.
@@ -234,16 +215,22 @@ impl Ledger<'_> {
     }
 
     pub(crate) fn environments(&self) -> Result<Vec<EnvironmentStatus>, Error> {
-        let status = |Standing { name, state, profile, problem, .. }| {
+        let status = |Standing { name, state, profile, problem, odd_hosts, .. }| {
             let record = self.get::<EnvironmentRecord>(&key::of(key::ENVIRONMENTS, &name))?;
             let outside =
-                || Environment { name, kind: OUTSIDE_KIND.into(), options_json: "{}".into() };
-            let environment = Some(record.map_or_else(outside, |record| record.environment));
+                Environment { name, kind: OUTSIDE_KIND.into(), options_json: "{}".into() };
+            let (environment, proposal) =
+                record.map_or((outside, None), |record| (record.environment, record.proposal));
+            let (proposed, proposed_problem) =
+                proposal.map(|it| (it.environment, it.problem)).unzip();
             Ok(EnvironmentStatus {
-                environment,
+                environment: Some(environment),
                 state: state.into(),
                 problem: problem.unwrap_or_default(),
                 profile,
+                proposed,
+                proposed_problem: proposed_problem.flatten().unwrap_or_default(),
+                hosts_with_other_data: odd_hosts,
             })
         };
         self.standings(self.run()?.as_ref())?.into_iter().map(status).collect()

@@ -56,11 +56,16 @@ pub(super) fn awaited_environments<'a>(
     standings: impl IntoIterator<Item = &'a Standing>,
 ) -> String {
     let awaited =
-        |Standing { name, state, problem, outside, profile, .. }: &Standing| match (state, problem)
-        {
+        |Standing { name, state, problem, outside, profile, odd_hosts, .. }: &Standing| match (
+            state, problem,
+        ) {
             (State::Paused, _) => format!("`envctl resume {name}`"),
             (_, Some(problem)) => format!("a fix: {problem}"),
             _ if *outside => format!("an Atropos environment to connect as `{name}`"),
+            _ if !odd_hosts.is_empty() => format!(
+                "a host with the run's data for {name}, since {} has other data (`envctl register {name}` accepts that)",
+                odd_hosts[0]
+            ),
             _ if profile.is_none() => format!("a host to load {name}"),
             _ => format!("a host to run {name}"),
         };
@@ -292,11 +297,17 @@ impl Ledger<'_> {
         })
     }
 
+    pub(super) fn cancel_evaluations(&mut self, name: &str, why: &str) -> Result<(), Error> {
+        let mut lanes = self.wanting_lanes(&key::wanted_from(name), usize::MAX)?;
+        lanes.retain(|lane| lane.round.evaluated_digest.is_some());
+        lanes.iter().try_for_each(|lane| self.abandon(lane, &format!("`{name}` {why}")))
+    }
+
     fn abandon(&mut self, lane: &Lane, reason: &str) -> Result<(), Error> {
         self.change_lane(&lane.round, &lane.name, |lane| lane.replacements_left = 0)?;
         for ticket in self.all::<TicketRecord>(&key::lane_tickets(&lane.round, &lane.name))? {
             if ticket.settled.is_none() {
-                self.fail(ticket, reason)?;
+                self.cancel(ticket, reason)?;
             }
         }
         self.change_lane(&lane.round, &lane.name, |lane| lane.missing = 0)

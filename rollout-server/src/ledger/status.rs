@@ -97,7 +97,9 @@ impl Ledger<'_> {
             "an environment host".into()
         } else if has_tickets && self.workers()?.is_empty() {
             "an inference worker".into()
-        } else if record.pinned.is_none() && !stuck.is_empty() {
+        } else if (record.pinned.is_none() && !stuck.is_empty())
+            || stuck.iter().any(|standing| !standing.odd_hosts.is_empty())
+        {
             awaited_environments(&stuck)
         } else {
             let kind = if record.pinned.is_some() { "the evaluation at step" } else { "step" };

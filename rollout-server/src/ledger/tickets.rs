@@ -228,13 +228,14 @@ impl Ledger<'_> {
     fn fail_once(&mut self, mut record: TicketRecord, reason: &str) -> Result<(), Error> {
         record.failures += 1;
         match record.failures {
-            MAX_FAILURES.. => self.fail(record, reason),
+            MAX_FAILURES.. => self.settle(record, without_group(Outcome::Failed, reason)),
             _ => self.reopen(record),
         }
     }
 
-    pub(super) fn fail(&mut self, record: TicketRecord, reason: &str) -> Result<(), Error> {
-        self.settle(record, without_group(Outcome::Failed, reason))
+    pub(super) fn cancel(&mut self, record: TicketRecord, reason: &str) -> Result<(), Error> {
+        let result = TicketResult { is_cancelled: true, ..without_group(Outcome::Failed, reason) };
+        self.settle(record, result)
     }
 
     fn reopen(&mut self, record: TicketRecord) -> Result<(), Error> {

@@ -1,10 +1,10 @@
-//! What the trainer does: attach, lease, publish, evaluate and commit.
+//! What the trainer does: lease, publish, evaluate and commit.
 
 use prost::Message;
 use rollcage_proto::v1::progress::State;
 use rollcage_proto::v1::{
-    AttachResponse, CommitRequest, Done, EvaluateRequest, LeaseRequest, Plan, PublishRequest,
-    Round, TicketResult, Version,
+    CommitRequest, Done, EvaluateRequest, LeaseRequest, PublishRequest, Round, TicketResult,
+    Version,
 };
 
 use super::records::{Body, Cursor, RoundRecord, RunRecord, TicketRecord, key};
@@ -13,7 +13,6 @@ use super::rounds::{Obstacle, awaited_environments, training_round};
 use super::{Ledger, check_name};
 use crate::Error;
 use crate::planner;
-use crate::settings::check_source;
 
 const MAX_EVALUATION_ITEMS: u64 = 1_000_000;
 
@@ -34,68 +33,9 @@ impl RunRecord {
 }
 
 impl Ledger<'_> {
-    /// `token` must be new and unguessable. The first one also names the run.
-    pub(crate) fn attach(&mut self, plan: &Plan, token: &str) -> Result<AttachResponse, Error> {
-        let elsewhere =
-            "start a server on an empty --data folder, or another --namespace, for this one";
-        let run = match self.run()? {
-            Some(run) if run.puller.is_none() && self.plan()? == *plan => run,
-            Some(RunRecord { puller: None, .. }) => {
-                return Err(Error::Unworkable(format!(
-                    "this rollout server holds a run with another model, seed, batch or environments; {elsewhere}"
-                )));
-            }
-            None if !self.has(key::BACKLOG)? => self.begin(plan, token)?,
-            _ => {
-                return Err(Error::Unworkable(format!(
-                    "this rollout server holds an Atropos trainer's run; {elsewhere}"
-                )));
-            }
-        };
-        self.release_holds()?;
-        // They are asked again, with their whole time to be answered in.
-        self.delete_all(key::QUESTIONS)?;
-        let response = AttachResponse { token: token.to_owned(), committed: run.committed.clone() };
-        self.save(RunRecord { token: token.to_owned(), ..run })?;
-        Ok(response)
-    }
-
-    fn begin(&mut self, plan: &Plan, token: &str) -> Result<RunRecord, Error> {
-        planner::check_batch(plan.batch_size, &[], self.settings)?;
-        for source in &plan.outside {
-            check_name(&source.name, "an environment")?;
-            check_source(source).map_err(Error::Invalid)?;
-            if self.has(&key::of(key::ENVIRONMENTS, &source.name))? {
-                let name = &source.name;
-                return Err(Error::Unworkable(format!(
-                    "`{name}` is registered already; run `envctl unregister {name}`"
-                )));
-            }
-            self.open_inbox(&source.name, 0)?;
-            // The first step gives it the usual time to show up.
-            self.mark_running(&source.name)?;
-        }
-        self.replace_plan(Some(plan))?;
-        let Plan { vocab_size, context_length, batch_size, max_staleness, .. } = *plan;
-        let (id, model) = (key::hashed("", token)[..16].to_owned(), plan.model.clone());
-        Ok(RunRecord {
-            id,
-            model,
-            vocab_size,
-            context_length,
-            batch_size,
-            max_staleness,
-            ..Default::default()
-        })
-    }
-
     /// A write has found the store full.
     pub(crate) fn note_full(&mut self) -> Result<(), Error> {
         self.put(key::FULL, &())
-    }
-
-    pub(crate) fn check_token(&self, token: &str) -> Result<(), Error> {
-        self.run_of(token).map(drop)
     }
 
     pub(crate) fn head(&self) -> Result<Option<Version>, Error> {

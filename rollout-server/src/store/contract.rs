@@ -48,6 +48,11 @@ impl Redis {
         format!("redis+unix://{}/socket", self.folder.path().display())
     }
 
+    /// It persists nothing, which these tests do not need.
+    fn open(&self, namespace: &str) -> RedisStore {
+        RedisStore::open(&self.url(), namespace, 0, true).unwrap()
+    }
+
     fn run(&self, words: &str) {
         let (name, args) = words.split_once(' ').unwrap();
         let mut connection = ::redis::Client::open(self.url()).unwrap().get_connection().unwrap();
@@ -75,7 +80,7 @@ impl TestStore {
 
     pub(crate) fn redis() -> Self {
         let redis = Redis::start();
-        let replica = |_| Box::new(RedisStore::open(&redis.url(), "test").unwrap()) as _;
+        let replica = |_| Box::new(redis.open("test")) as _;
         Self { replicas: (0..2).map(replica).collect(), calls: 0.into(), redis: Some(redis) }
     }
 }
@@ -187,7 +192,7 @@ fn a_replica_that_falls_past_the_journal_catches_up_and_namespaces_are_apart() {
         .unwrap();
     }
     assert_eq!(run(&*replicas[0], |r| r.keys("", 9)).unwrap(), ["4999"]);
-    let other = RedisStore::open(&redis.as_ref().unwrap().url(), "other").unwrap();
+    let other = redis.as_ref().unwrap().open("other");
     assert_eq!(run(&other, |r| r.keys("", 9)).unwrap(), [""; 0]);
 }
 
@@ -205,23 +210,4 @@ fn a_full_redis_refuses_bodies_whole_and_still_lets_them_be_freed() {
         run(&store, |r| Ok((r.keys("", 9)?, r.body("old")?))).unwrap(),
         (vec!["b".into()], None)
     );
-}
-
-#[test]
-fn risky_settings_are_named() {
-    let redis = Redis::start();
-    let store = RedisStore::open(&redis.url(), "test").unwrap();
-    for (setting, expected) in [
-        ("maxmemory-policy allkeys-lru", &["`appendonly no`"][..]),
-        ("appendonly yes", &["`appendfsync everysec`"]),
-        ("appendfsync always", &[]),
-        ("maxmemory 50mb", &["may delete the whole queue", "of 50 MiB, below --budget-mib 1024"]),
-    ] {
-        redis.run(&format!("CONFIG SET {setting}"));
-        let risks = store.risks(1 << 30);
-        assert!(
-            risks.len() == expected.len() && risks.iter().zip(expected).all(|(r, e)| r.contains(e)),
-            "{risks:?}"
-        );
-    }
 }

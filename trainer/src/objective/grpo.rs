@@ -63,11 +63,12 @@ impl Objective for GrpoSettings {
             [self.advantage, Advantage::Mean].map(|kind| advantages(kind, &rewards));
         let mut examples = Vec::new();
         for (group, (scaled, centred)) in groups.iter().zip(scaled.into_iter().zip(centred)) {
-            let is_taught =
-                group.trajectories.iter().any(|trajectory| !trajectory.advantages.is_empty());
+            let is_added = |t: &Trajectory| !t.advantages.is_empty() && !t.advantages_are_whole;
+            let is_taught = group.trajectories.iter().any(is_added);
             for (trajectory, advantage) in
                 group.trajectories.iter().zip(if is_taught { centred } else { scaled })
             {
+                let advantage = if trajectory.advantages_are_whole { 0.0 } else { advantage };
                 let mut example = Example { advantage, ..Example::new(group, trajectory) };
                 if self.mask_truncated && trajectory.is_truncated() {
                     example.positions.clear();

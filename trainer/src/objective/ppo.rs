@@ -106,12 +106,15 @@ impl PpoSettings {
             let mut reward = f64::from(example.trajectory.score.unwrap_or_default());
             let (mut advantage, mut next_value) = (0.0, 0.0);
             for (&at, &old) in example.positions.iter().zip(tokens).rev() {
-                let taught = example.trajectory.advantages.get(at).copied().unwrap_or_default();
-                reward += f64::from(taught) - beta * (old.logprob - old.reference);
+                let given = example.trajectory.advantages.get(at).copied().map(f64::from);
+                let whole = given.filter(|_| example.trajectory.advantages_are_whole);
+                reward += given.filter(|_| whole.is_none()).unwrap_or_default()
+                    - beta * (old.logprob - old.reference);
                 let surprise = std::mem::take(&mut reward) + self.gamma * next_value - old.value;
                 (advantage, next_value) =
                     (surprise + self.gamma * self.lambda * advantage, old.value);
-                example.aims.push(Aim { old, advantage, target: advantage + old.value });
+                let target = advantage + old.value;
+                example.aims.push(Aim { old, advantage: whole.unwrap_or(advantage), target });
             }
             example.aims.reverse();
         }

@@ -12,6 +12,7 @@ use serde_json::{Map, json};
 use tokio::task::block_in_place;
 
 use super::Session;
+use super::saving::spare;
 use crate::course::Part;
 use crate::gate::{Gate, Kept};
 use crate::learner::LearnerState;
@@ -106,7 +107,12 @@ impl Session<'_> {
         names: Vec<String>,
     ) -> Result<Option<(Evaluation, Vec<TicketResult>)>, Error> {
         let Some(results) = self.ask(names, None).await? else { return Ok(None) };
-        let evaluation = Evaluation::new(self.position.step, &self.environments, &results);
+        let evaluation = Evaluation::new(
+            self.position.step,
+            &self.environments,
+            &mut self.position.headline,
+            &results,
+        );
         self.logs.append(evaluation.step, Split::Eval, &evaluation.metrics, &results)?;
         (self.events)(Event::Evaluated(&evaluation));
         self.position.first_evaluation.get_or_insert_with(|| evaluation.clone());
@@ -144,8 +150,9 @@ impl Session<'_> {
                 return Err(Error::Gate(why));
             }
         };
-        self.count("unscored_items", (results.len() - scores.len()) as f64);
-        let decision = self.position.gate.decide(settings, scores.clone());
+        let unscored = results.iter().filter(|result| result.is_held_out()).count() - scores.len();
+        self.count("unscored_items", unscored as f64);
+        let decision = self.position.gate.decide(settings, scores.clone(), unscored);
         let begun =
             if decision.decision == Verdict::Base { 0 } else { self.position.place.round + 1 };
         self.position.gate.decided_at = (self.position.step, begun);
@@ -165,7 +172,9 @@ impl Session<'_> {
 
     async fn keep(&mut self, round: u64, evaluation: Evaluation) -> Result<(), Error> {
         let snapshot = self.checkpoints.snapshot(&self.learner.state()).await?;
-        block_in_place(|| self.adapter().save(&self.kept_folder(round), &self.config.model_name))?;
+        let (adapter, folder) = (self.adapter(), self.kept_folder(round));
+        block_in_place(|| spare(&folder, &adapter))?;
+        block_in_place(|| adapter.save(&folder, &self.config.base))?;
         self.position.gate.kept =
             Kept { round, snapshot, digest: self.weights.digest.clone(), evaluation };
         Ok(())

@@ -8,11 +8,10 @@ mod refining;
 mod saving;
 mod stepping;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use rollcage_model::AdapterShape;
-use rollcage_proto::client::Server;
 use rollcage_proto::v1::environment_status::State;
 use rollcage_proto::v1::{Checkpoint, EnvironmentStatus, Profile, Version};
 use tokio_util::sync::CancellationToken;
@@ -41,7 +40,7 @@ pub(crate) struct Session<'a> {
     followers: &'a mut Followers,
     stop: &'a CancellationToken,
     events: &'a (dyn Fn(Event) + Sync),
-    queue: Queue,
+    queue: &'a Queue,
     checkpoints: Checkpoints,
     logs: Logs,
     environments: Vec<EnvironmentEntry>,
@@ -58,20 +57,22 @@ pub(crate) struct Session<'a> {
     empty_steps: Vec<EmptyStep>,
     /// The step from which each kind of warning may be given again.
     quiet_until: [u64; 2],
+    /// For each environment, its latest steps in which its reward often failed, and the last error.
+    failing_steps: BTreeMap<String, (u64, String)>,
+    /// Environments, and the hosts that have been said to have other data for them.
+    named_hosts: BTreeSet<(String, String)>,
 }
 
 impl<'a> Session<'a> {
     pub(crate) async fn run(
         trainer: &'a mut Trainer,
         followers: &'a mut Followers,
-        server: &Server,
+        queue: &'a Queue,
         stop: &'a CancellationToken,
         events: &'a (dyn Fn(Event) + Sync),
     ) -> Result<Summary, Error> {
         let Trainer { config, shape, value_head, learner } = trainer;
-        let attaching = Queue::attach(server, &config.plan, &config.environments);
-        let Some((queue, committed)) = stop.run_until_cancelled(attaching).await.transpose()?
-        else {
+        let Some(committed) = stop.run_until_cancelled(queue.confirm()).await.transpose()? else {
             return Ok(Summary { interrupted: true, ..Default::default() });
         };
         let checkpoints =
@@ -81,7 +82,12 @@ impl<'a> Session<'a> {
                 .await?;
         learner.restore(state);
         let session = Session {
-            logs: Logs::open(&config.folder, &position.log_lengths, config.course.gate.is_some())?,
+            logs: Logs::open(
+                &config.folder,
+                position.step,
+                &position.log_lengths,
+                config.course.gate.is_some(),
+            )?,
             parts: config.course.parts(),
             dirty: committed.is_none(),
             learner: learner.as_mut(),
@@ -91,6 +97,8 @@ impl<'a> Session<'a> {
             committed_snapshots: position.snapshots(),
             empty_steps: Vec::new(),
             quiet_until: [0; 2],
+            failing_steps: BTreeMap::new(),
+            named_hosts: BTreeSet::new(),
             config,
             shape,
             followers,
@@ -105,6 +113,7 @@ impl<'a> Session<'a> {
     }
 
     async fn train(mut self) -> Result<Summary, Error> {
+        self.spare_other_adapter().await?;
         self.store_weights().await?;
         self.take_up_part().await?;
         (self.events)(Event::Started { step: self.position.step });
@@ -159,7 +168,9 @@ impl<'a> Session<'a> {
         let Part::Phase(phase) = self.part() else { return false };
         let counted =
             self.empty_steps.iter().rev().take_while(|empty| empty.is_fault || self.is_last_part());
-        counted.count() as u64 >= phase.train.max_empty_steps.get()
+        let most = phase.train.max_empty_steps.get();
+        counted.count() as u64 >= most
+            || self.failing_steps.values().any(|(steps, _)| *steps >= most)
     }
 
     /// Adds to the record of the gate's next decision.
@@ -175,6 +186,7 @@ impl<'a> Session<'a> {
         let (round, part) = if self.ends_round() { (round + 1, 0) } else { (round, part + 1) };
         let (start, first_numbers) = (self.position.step, self.position.next_numbers.clone());
         let state = LearnerState::new(self.learner.parameters());
+        self.queue.confirm().await?;
         let reference = match self.parts[part] {
             Part::Phase(_) => Some(self.checkpoints.snapshot(&state).await?),
             _ => None,
@@ -214,6 +226,14 @@ impl<'a> Session<'a> {
     fn summary(self, stuck: bool) -> Result<Summary, Error> {
         let (final_policy, interrupted) = (self.final_policy(), self.stop.is_cancelled());
         let Position { step, updates, first_evaluation, last_evaluation, .. } = self.position;
+        let failing = self.failing_steps.iter().max_by_key(|(_, (steps, _))| *steps);
+        if let Some((name, (steps, why))) =
+            failing.filter(|_| !interrupted && (stuck || updates == 0))
+        {
+            return Err(Error::Unscored(format!(
+                "stopped and saved at step {step}, since many replies of `{name}` had no score in each of its last {steps} steps: {why}"
+            )));
+        }
         match self.empty_steps.last() {
             Some(EmptyStep { why, .. }) if !interrupted && (stuck || updates == 0) => {
                 Err(Error::NothingToLearn(format!(
@@ -244,6 +264,16 @@ impl<'a> Session<'a> {
             .iter()
             .filter_map(|status| Some((status.name().to_owned(), status.profile?)))
             .collect();
+        for status in &listed {
+            for host in &status.hosts_with_other_data {
+                if self.named_hosts.insert((status.name().into(), host.clone())) {
+                    tracing::warn!(
+                        "{host} has other data for `{}` than the run, and gets no tickets",
+                        status.name()
+                    );
+                }
+            }
+        }
         let entry = |status: EnvironmentStatus| {
             let is_own = config.plan.environments.iter().any(|name| name == status.name());
             let answers = match status.state() {
@@ -255,13 +285,14 @@ impl<'a> Session<'a> {
                 || status.profile.is_some()
                 || config.plan.outside.iter().any(|s| s.name == status.name());
             let entry =
-                (config.describe)(&config.model_name, status.environment.filter(|_| takes_part)?);
+                (config.describe)(&config.base.name, status.environment.filter(|_| takes_part)?);
             Some(EnvironmentEntry {
                 steps_per_eval: entry.steps_per_eval.filter(|_| answers),
                 ..entry
             })
         };
         self.environments = listed.into_iter().filter_map(entry).collect();
+        self.position.headline.settle(&config.plan, &self.environments);
         Ok(())
     }
 }

@@ -1,5 +1,8 @@
 //! Where a session starts from, and what it leaves for the next.
 
+use std::fs;
+use std::path::Path;
+
 use rollcage_model::{Adapter, AdapterShape};
 use rollcage_proto::derive_seed;
 use rollcage_proto::v1::{Checkpoint, Stage};
@@ -10,6 +13,24 @@ use crate::checkpoint::{Checkpoints, Position};
 use crate::course::Part;
 use crate::learner::LearnerState;
 use crate::{Error, TrainerConfig};
+
+const ADAPTER: &str = "adapter";
+
+/// Moves `folder` aside if it holds trained weights other than `adapter`, which is about to go there.
+pub(super) fn spare(folder: &Path, adapter: &Adapter) -> Result<(), Error> {
+    if Adapter::learned_in(folder).is_none_or(|there| Some(there) == adapter.learned()) {
+        return Ok(());
+    }
+    let mut names = (1..).map(|number| folder.with_added_extension(format!("earlier-{number}")));
+    let (aside, shown) = (names.find(|name| !name.exists()).unwrap_or_default(), folder.display());
+    fs::rename(folder, &aside)
+        .map_err(|error| Error::Checkpoint(format!("cannot move {shown}: {error}")))?;
+    tracing::warn!(
+        "{shown} held other weights than this run's, which are now in {}",
+        aside.display()
+    );
+    Ok(())
+}
 
 /// The committed checkpoint, or a new run's start. Any checkpoint that is newer is ignored.
 pub(super) async fn starting_point(
@@ -22,7 +43,11 @@ pub(super) async fn starting_point(
     let place = checkpoints.location();
     let name = match committed {
         Some(committed) => Some(committed.name.clone()),
-        None => match checkpoints.newest().await? {
+        None => match checkpoints
+            .newest()
+            .await?
+            .filter(|(_, position)| position.step > 0 || position.updates > 0)
+        {
             Some((name, _)) if !config.restore => {
                 return Err(Error::Checkpoint(format!(
                     "the queue is empty, but {place} holds {name}; pass --restore to go on from it, or choose a new --out"
@@ -59,6 +84,17 @@ impl Session<'_> {
         let mut values = self.learner.parameters();
         values.truncate(self.shape.parameters());
         Adapter { shape: self.shape.clone(), values }
+    }
+
+    /// `adapter/` may be ahead of the checkpoint that this session starts from, or be another run's.
+    pub(super) async fn spare_other_adapter(&self) -> Result<(), Error> {
+        let mut own = self.adapter();
+        if self.position.gate.decisions > 0 {
+            own.values =
+                self.checkpoints.load(&self.position.gate.kept.snapshot).await?.1.parameters;
+            own.values.truncate(self.shape.parameters());
+        }
+        block_in_place(|| spare(&self.config.folder.join(ADAPTER), &own))
     }
 
     pub(super) async fn store_weights(&mut self) -> Result<(), Error> {
@@ -98,6 +134,7 @@ impl Session<'_> {
             Some(unchanged) => unchanged,
             None => {
                 self.position.log_lengths = self.logs.sync()?;
+                self.queue.confirm().await?;
                 Checkpoint {
                     name: self.checkpoints.save(&self.position, &self.learner.state()).await?,
                     weights: Some(self.weights.clone()),
@@ -108,9 +145,7 @@ impl Session<'_> {
         };
         self.queue.commit(self.committed.as_ref(), &checkpoint, self.stage()).await?;
         if config.course.gate.is_none() || self.position.gate.kept.digest == self.weights.digest {
-            block_in_place(|| {
-                self.adapter().save(&config.folder.join("adapter"), &config.model_name)
-            })?;
+            block_in_place(|| self.adapter().save(&config.folder.join(ADAPTER), &config.base))?;
         }
         self.write_outcome()?;
         if let Some(previous) = self.committed.replace(checkpoint).filter(|_| self.dirty) {
@@ -118,9 +153,13 @@ impl Session<'_> {
                 std::mem::replace(&mut self.committed_snapshots, self.position.snapshots());
             let oldest = previous.step().saturating_sub(config.plan.max_staleness);
             let wanted = [earlier, self.position.snapshots()].concat();
-            if let Err(error) =
-                self.checkpoints.prune(oldest, self.checkpoints_to_keep(), wanted).await
-            {
+            let pruning = async {
+                // In this order, so that nothing of a trainer that has taken over can be among them.
+                let names = self.checkpoints.names().await?;
+                self.queue.confirm().await?;
+                self.checkpoints.prune(&names, oldest, self.checkpoints_to_keep(), wanted).await
+            };
+            if let Err(error) = pruning.await {
                 tracing::warn!("old checkpoints stay until the next one: {error}");
             }
         }

@@ -77,7 +77,7 @@ impl Session<'_> {
         let (tally, total, place) = (Tally(&results), start.elapsed(), &self.position.place);
         let left = self.config.course.steps_from(place.round, place.part, &self.profiles);
         let last_step = place.start.saturating_add(left).max(step);
-        let mut metrics = tally.metrics(step, &self.environments);
+        let mut metrics = tally.metrics(step, &self.environments, &self.position.headline);
         metrics.extend(trained.metrics.clone());
         let sampled = metrics["tokens/prompt"] + metrics["tokens/completion"];
         let own = [
@@ -99,7 +99,7 @@ impl Session<'_> {
         self.logs.append(step, Split::Train, &metrics, logged(&self.environments, &results))?;
         self.logs.append_batch(&self.weights, &results)?;
         events(Event::Stepped { step, last_step, metrics: &metrics });
-        self.take_note(tally, &trained);
+        self.take_note(phase, tally, &trained);
         Ok(())
     }
 
@@ -110,7 +110,7 @@ impl Session<'_> {
     }
 
     /// Warns of what went wrong in a step, and remembers it.
-    fn take_note(&mut self, tally: Tally, trained: &Trained) {
+    fn take_note(&mut self, phase: &Phase, tally: Tally, trained: &Trained) {
         let step = self.position.step;
         self.count("reward_sum", tally.mean_reward());
         self.count("rewarded_steps", u8::from(tally.mean_reward().is_finite()).into());
@@ -122,6 +122,15 @@ impl Session<'_> {
                 tracing::warn!("step {step}: {warning}");
                 *quiet_until = step + WARNING_INTERVAL;
             }
+        }
+        self.failing_steps.retain(|name, _| {
+            !phase.resting.contains(name)
+                && self.environments.iter().any(|entry| entry.environment.name == *name)
+        });
+        for (name, own) in tally.by_environment() {
+            let (steps, _) = self.failing_steps.remove(name).unwrap_or_default();
+            self.failing_steps
+                .extend(own.common_fault().map(|why| (name.into(), (steps + 1, why.into()))));
         }
         let not_finite = "the loss or the update was not finite; lower optimizer.learning_rate";
         if trained.not_finite > 0 {

@@ -117,6 +117,7 @@ impl Oracle {
             let sets = parse::<Vec<Option<Vec<u32>>>>(&completion["allowed"]).into_iter();
             let sets = sets.map(|ids| TokenSet { ids: ids.unwrap_or_default() });
             Trajectory {
+                advantages_are_whole: false,
                 tokens: parse(&completion["ids"]),
                 logprobs: sampler.next().unwrap(),
                 mask: parse::<Vec<u8>>(&completion["mask"])

@@ -73,7 +73,7 @@ pub(super) async fn bench(
         .build(Model::for_work(Work::sampling(vec![files], settings)?)?, None)?;
     let (ports, http) = (
         Listeners::any().await?,
-        HttpSettings { model_name: recipe.model.name.clone(), adapter_root: None },
+        HttpSettings { model_name: recipe.model.name.clone(), ..Default::default() },
     );
     let url = ports.grpc_url();
     let rates = tokio::select! {

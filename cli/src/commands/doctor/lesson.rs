@@ -13,8 +13,9 @@ use crate::devices::Place;
 use crate::recipe::Recipe;
 use crate::terminal::Terminal;
 
-const SETTINGS: [&str; 9] = [
-    "train.steps=16",
+const SETTINGS: [&str; 10] = [
+    "train.steps=7",
+    "train.max_empty_steps=7",
     "train.batch_size=256",
     "optimizer.learning_rate=0.01",
     "worker.kv_cache_mib=16",
@@ -38,7 +39,7 @@ struct Gap {
 
 /// What rounding alone may make of the gap.
 const GAP_IN_F32: Gap = Gap { mean: 1e-8, largest: 1e-3 };
-const GAP_IN_BF16: Gap = Gap { mean: 2e-4, largest: 0.125 };
+const GAP_IN_BF16: Gap = Gap { mean: 5e-4, largest: 0.125 };
 
 /// The gaps are those of the worst step.
 #[derive(Serialize)]

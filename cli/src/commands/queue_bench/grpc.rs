@@ -69,7 +69,8 @@ impl Cluster {
             max_group_bytes,
             ..Default::default()
         };
-        let loaded = |Registration { environment, revision }| Loaded {
+        let loaded = |Registration { environment, revision, .. }| Loaded {
+            data_digest: String::new(),
             name: environment.unwrap_or_default().name,
             revision,
             outcome: Some(loaded::Outcome::Profile(profile)),

@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::builder::BoolishValueParser;
 use indicatif::HumanBytes;
-use rollcage_model::{Adapter, Precision};
+use rollcage_model::{Adapter, Base, Precision};
 use serde_json::json;
 
 use super::{fetch_without_weights, model_card, trained};
-use crate::roles;
 use crate::terminal::Terminal;
+use crate::{adapters, roles};
 
 /// Holds the files until all are written, so that an export that was cut short cannot be loaded.
 const PARTIAL: &str = ".partial";
@@ -42,13 +42,14 @@ pub(super) fn export(args: Args, terminal: &Terminal) -> Result<()> {
     let precision = args.merge.then_some(if args.bf16 { Precision::Bf16 } else { Precision::F32 });
     let fetch = if args.merge { roles::fetch } else { fetch_without_weights };
     let files = fetch(&trained.model, terminal).context("the base model (see --model)")?;
-    let adapter = Adapter::load(&trained.adapter, &files.architecture)?;
+    let adapter = adapters::load(&trained.adapter, &files)?;
+    let fingerprint = files.base_fingerprint()?.or(Adapter::base_fingerprint(&trained.adapter)?);
     let card = model_card::write(&trained, adapter.shape.settings(), precision);
 
     let bytes = fill(out, |folder| {
         match precision {
             Some(precision) => adapter.merge(&files, folder, precision)?,
-            None => adapter.save(folder, &trained.model)?,
+            None => adapter.save(folder, &Base { name: trained.model.clone(), fingerprint })?,
         }
         files.copy_tokenizer(folder)?;
         Ok(fs::write(folder.join("README.md"), card)?)

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
-use rollcage_envs::{EnvironmentOptions, LoadError};
+use rollcage_envs::{EnvironmentOptions, HeldOut, Inspection, LoadError, is_answered_in_words};
 use serde_json::json;
 
 use crate::recipe::Recipe;
@@ -16,6 +16,8 @@ const EXAMPLE_DATA: (&str, &str) =
     ("prompts.csv", include_str!("../../../../examples/command/prompts.csv"));
 const EXAMPLE_REWARD: (&str, &str) =
     ("reward.py", include_str!("../../../../examples/command/reward.py"));
+/// For questions whose answers are words.
+const ANSWER_REWARD: &str = include_str!("../../../../examples/command/answer.py");
 const SCHEMA: &str = "recipe.schema.json";
 /// With fewer items than this, none is held out.
 const ENOUGH_TO_SPLIT: u64 = 10;
@@ -103,6 +105,17 @@ struct Draft {
 impl Draft {
     /// How many items `kind` finds in the data.
     fn count(&self, kind: Kind) -> Result<u64> {
+        Ok(self.inspect(kind)?.profile.training_items)
+    }
+
+    /// `math` reads these too, but would not find "Paris" in a sentence.
+    fn is_trivia(&self) -> bool {
+        let Ok(Inspection { first_items, .. }) = self.inspect(Kind::Math) else { return false };
+        let worded = first_items.iter().filter(|shown| is_answered_in_words(&shown["item"]));
+        10 * worded.count() > first_items.len()
+    }
+
+    fn inspect(&self, kind: Kind) -> Result<Inspection> {
         let mut section: toml::Table = kind.options(&self.reward).parse()?;
         section.insert("train_dataset".into(), self.data.as_str().into());
         section.insert("columns".into(), self.columns.clone().into());
@@ -111,7 +124,7 @@ impl Draft {
         let fault = |error: LoadError| {
             anyhow!(error.to_string().replace("set columns.", "use --column to set "))
         };
-        Ok(options.inspect(u32::MAX).map_err(fault)?.profile.training_items)
+        options.inspect(0, u32::MAX, &HeldOut::default()).map_err(fault)
     }
 
     fn text(&self, kind: Kind, items: u64, file: &Path) -> String {
@@ -195,6 +208,7 @@ pub(super) fn init(args: Args, terminal: &Terminal) -> Result<()> {
     // A reward that is there already says more about what the user wants than the columns do.
     let has_reward = args.reward.is_some() || example_reward.exists();
     let chosen = args.kind.or((has_reward || needs_data).then_some(Kind::Command));
+    let is_trivia = !has_reward && !needs_data && draft.is_trivia();
     let (kind, items) = match chosen {
         Some(Kind::Command) if needs_data => (Kind::Command, ENOUGH_TO_SPLIT),
         Some(kind) if needs_data => bail!("`{}` needs your items; give --data", kind.name()),
@@ -202,6 +216,9 @@ pub(super) fn init(args: Args, terminal: &Terminal) -> Result<()> {
         None => {
             let fits = |&kind: &Kind| Some((kind, draft.count(kind).ok()?));
             let found = Kind::value_variants().iter().find_map(fits);
+            let found = found.map(|(kind, items)| {
+                (if kind == Kind::Math && is_trivia { Kind::Command } else { kind }, items)
+            });
             found.map_or_else(|| draft.count(Kind::Command).map(|n| (Kind::Command, n)), Ok)?
         }
     };
@@ -212,7 +229,10 @@ pub(super) fn init(args: Args, terminal: &Terminal) -> Result<()> {
         written.push(create(&example_data, EXAMPLE_DATA.1)?);
     }
     if kind == Kind::Command && !has_reward {
-        written.push(create(&example_reward, EXAMPLE_REWARD.1)?);
+        written.push(create(
+            &example_reward,
+            if is_trivia { ANSWER_REWARD } else { EXAMPLE_REWARD.1 },
+        )?);
     }
     if !folder.join(SCHEMA).exists() {
         written.push(create(&folder.join(SCHEMA), &format!("{:#}\n", Recipe::schema()))?);

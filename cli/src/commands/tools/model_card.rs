@@ -31,6 +31,13 @@ pub(super) fn write(trained: &Trained, lora: &LoraSettings, merged: Option<Preci
     let modules = json!(lora.target_modules).to_string().replace(['[', ']'], "");
     let modules = modules.replace('"', "`").replace(',', ", ");
     let (rank, alpha, version) = (lora.rank, lora.alpha, env!("CARGO_PKG_VERSION"));
+    let serving = match merged {
+        Some(Precision::F32) => {
+            "\nServe it in float32. vLLM would otherwise round it to 16 bits, which loses the smaller changes:\n\n\
+             ```sh\nvllm serve . --dtype float32\n```\n"
+        }
+        _ => "",
+    };
     let training = trained.run.as_ref().map(training).unwrap_or_default();
     format!(
         r#"---
@@ -52,16 +59,16 @@ In this folder:
 
 ```python
 from {import} import {class}
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer
 
-tokenizer = PreTrainedTokenizerFast.from_pretrained(".")
+tokenizer = AutoTokenizer.from_pretrained(".")
 model = {class}.from_pretrained(".")
 messages = [{{"role": "user", "content": "What is honey?"}}]
 prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
 reply = model.generate(prompt["input_ids"], attention_mask=prompt["attention_mask"], max_new_tokens=32)
 print(tokenizer.decode(reply[0]))
 ```
-{training}"#
+{serving}{training}"#
     )
 }
 
@@ -92,7 +99,11 @@ fn training(Run { folder, recipe }: &Run) -> String {
     let is_headline = |name: &&String| {
         ["eval/reward", "eval/percent_correct", "eval/loss"].iter().any(|end| name.ends_with(end))
     };
-    for name in last.keys().filter(is_headline) {
+    // A lone environment's metrics are there under two names.
+    let is_alone = last.keys().filter(|name| name.ends_with("/eval/reward")).count() == 1;
+    for name in
+        last.keys().filter(is_headline).filter(|name| !is_alone || name.starts_with("eval/"))
+    {
         let [first, last] = [first, last].map(|row| {
             row.get(name).and_then(Value::as_f64).map_or(String::new(), |x| format!("{x:.3}"))
         });

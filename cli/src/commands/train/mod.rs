@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use rollcage_model::Adapter;
+use rollcage_model::{Adapter, Base, ModelFiles};
 use rollcage_proto::storage::Location;
 use rollcage_trainer::{Event, Ranks, Summary, Trainer, TrainerConfig};
 use tokio_util::sync::CancellationToken;
@@ -52,11 +52,17 @@ impl Storage {
         RunFolder::claim(self.out.clone(), &self.checkpoints, recipe).await
     }
 
-    fn trainer(&self, recipe: &Recipe, model: Model, start: Option<Adapter>) -> Trainer {
+    fn trainer(
+        &self,
+        recipe: &Recipe,
+        files: &ModelFiles,
+        model: Model,
+        start: Option<Adapter>,
+    ) -> Result<Trainer> {
         let config = TrainerConfig {
             folder: self.out.clone(),
             checkpoints: self.checkpoints.clone(),
-            model_name: recipe.model.name.clone(),
+            base: Base { name: recipe.model.name.clone(), fingerprint: files.base_fingerprint()? },
             plan: recipe.plan(&model),
             environments: recipe.registrations(),
             describe: roles::describe,
@@ -66,7 +72,7 @@ impl Storage {
             limits: model.pass_limits,
             restore: self.restore,
         };
-        model.trainer(config)
+        Ok(model.trainer(config))
     }
 }
 
@@ -122,7 +128,7 @@ async fn in_one_process(
     let (server, stop) = (services.server.clone(), stop_on_signal()?);
     take_feedback(recipe, &mut services, &stop, terminal).await?;
     let training =
-        storage.trainer(recipe, model, start).run(Ranks::alone(), &server, &stop, events);
+        storage.trainer(recipe, &files, model, start)?.run(Ranks::alone(), &server, &stop, events);
     services.supervise(async { Ok(training.await?) }).await
 }
 

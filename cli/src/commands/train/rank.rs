@@ -105,8 +105,8 @@ async fn train(
         if is_lead && !args.supervised { Some(storage.claim(&recipe).await?) } else { None };
     let (events, adapter) = (|event: Event| terminal.event(event), recipe.start(&files)?);
     recipe.model.device = device;
-    let trainer =
-        storage.trainer(&recipe, Model::for_work(Work::training(&files, &recipe)?)?, adapter);
+    let model = Model::for_work(Work::training(&files, &recipe)?)?;
+    let trainer = storage.trainer(&recipe, &files, model, adapter)?;
     let summary = trainer.run(ranks, &server, &stop_on_request()?, &events).await?;
     if is_lead {
         terminal.summary(&summary, &storage.out, start.elapsed());

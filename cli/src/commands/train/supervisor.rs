@@ -65,6 +65,7 @@ impl Commands<'_> {
             command.env_remove(variable);
         }
         command.env("ROLLCAGE_MEMORY_SHARE", memory_share.to_string());
+        command.env("ROLLCAGE_ALLOW_OTHER_BASE", crate::adapters::allows_other_base().to_string());
         command.env_remove("ROLLCAGE_SET").args([name, "--server", &self.server]);
         Ok(command)
     }

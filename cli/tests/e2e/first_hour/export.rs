@@ -65,6 +65,8 @@ async fn a_runs_export_has_a_card_with_no_paths_and_can_be_served_in_half_the_si
     assert!(card.contains(&row) && card.contains("GRPO on judge (pairwise_judgement)"), "{card}");
     assert!(!card.contains(&tiny_model("")) && !card.contains("items.jsonl"), "{card}");
 
+    assert!(card.contains("vllm serve . --dtype float32"), "{card}");
+
     let file = |name: &str| fs::metadata(workspace.path(name)).unwrap();
     let [whole, half] = ["whole/model.safetensors", "half/model.safetensors"].map(file);
     assert!(half.len() * 19 < whole.len() * 10);

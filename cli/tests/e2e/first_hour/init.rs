@@ -28,6 +28,31 @@ fn the_columns_choose_the_environment_and_its_recipe_is_ready() {
 }
 
 #[test]
+fn trivia_gets_a_reward_that_finds_the_answer_in_a_sentence() {
+    let workspace = Workspace::new();
+    workspace.write("trivia.csv", "question,answer\nCapital of France?,Paris\nLegs of an ant?,6\n");
+    let said = init(&workspace, &["--data", "trivia.csv"]).succeeds().stdout();
+    assert_eq!(json_lines(&said)[0]["type"], "command");
+    let item = json!({"question": "Capital of France?", "answer": "Paris"});
+    let replies = ["The capital of France is Paris.", "A comparison."];
+    workspace.write_rows(
+        "replies.jsonl",
+        replies.map(|reply| json!({"item": item, "completion": reply})),
+    );
+    let scoring = [
+        "score",
+        "command",
+        "--set",
+        "command=python3 reward.py",
+        "--input",
+        "replies.jsonl",
+        "--json",
+    ];
+    let scores = json_lines(&workspace.envctl(&scoring).succeeds().stdout());
+    assert_eq!([&scores[0]["reward"], &scores[1]["reward"]], [1.0, 0.0]);
+}
+
+#[test]
 fn with_no_data_it_writes_an_example_that_trains_wherever_it_is_put() {
     let workspace = Workspace::new();
     init(&workspace, &["my 'first'/brief.toml"]).succeeds();

@@ -25,11 +25,6 @@ fn shipped_recipes() -> Vec<PathBuf> {
 }
 
 impl Workspace {
-    /// `rollcage`, with arguments that hold no spaces.
-    fn rollcage(&self, line: &str) -> Process {
-        self.start(&Vec::from_iter(line.split(' ')))
-    }
-
     /// With both programs, and the Python that has transformers, first on the path.
     fn shell(&self, line: &str, variables: &[(&str, &str)]) -> Process {
         let ours = [env!("CARGO_BIN_EXE_rollcage").into(), from_test_script("TEST_PYTHON")];
@@ -38,9 +33,5 @@ impl Workspace {
         let mut shell = Command::new("bash");
         shell.args(["-euo", "pipefail", "-c", line]).env("PATH", path);
         self.launch(shell.envs(variables.iter().copied()).stdin(std::process::Stdio::null()))
-    }
-
-    fn text(&self, name: &str) -> String {
-        fs::read_to_string(self.path(name)).unwrap()
     }
 }

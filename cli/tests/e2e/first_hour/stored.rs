@@ -23,7 +23,6 @@ optimizer.learning_rate = 0.01
 
 [envs.pairwise_judgement]
 train_dataset = "items.jsonl"
-eval_dataset = "items.jsonl"
 custom_system_prompt = ""
 num_choices = 2
 verdict_only = true
@@ -152,8 +151,11 @@ fn finish(archive: PathBuf) {
     };
     let (groups_before, entropy_before) = progress();
     let steps = 2 * CHECKPOINT;
-    let (trainer, others) =
-        train(&workspace, redis.as_ref(), &format!("run/recipe.toml --set train.steps={steps}"));
+    // The first release's run held out its own training items, which no run may do now.
+    let recipe = format!(
+        "run/recipe.toml --set train.steps={steps} --set envs.pairwise_judgement.eval_dataset="
+    );
+    let (trainer, others) = train(&workspace, redis.as_ref(), &recipe);
     assert!(trainer.succeeds().stderr().contains(&format!("resuming after step {CHECKPOINT}")));
     drop(others);
 

@@ -86,6 +86,14 @@ async fn every_route_but_health_refuses_a_missing_or_wrong_token() {
         silent.local_addr().unwrap()
     ));
 
+    let mut dashboard = start(format!("dashboard . --http {ANY_PORT}"));
+    let page = url_after(&mut dashboard, "dashboard at ");
+    assert_eq!(https(&workspace, "GET", &page, &[]).status(), 401);
+    assert_eq!(
+        https(&workspace, "GET", &page.replace("://", &format!("://:{TOKEN}@")), &[]).status(),
+        200
+    );
+
     let (bearer, almost) = (format!("Bearer {TOKEN}"), format!("Bearer {TOKEN}0"));
     let right = [("authorization", &bearer[..])];
     let wrong: [&[_]; 3] =
@@ -165,6 +173,7 @@ fn each_mistake_with_tokens_and_certificates_is_named() {
         "rollout-server --http 127.0.0.1:0 --grpc",
         "rollout-server --grpc 127.0.0.1:0 --http",
         "env-host --server 127.0.0.1:0 --http",
+        "dashboard . --http",
     ] {
         start(&format!("{role} 0.0.0.0:0"), &[])
             .fails_with(&["ROLLCAGE_TOKEN", "--allow-no-token"]);

@@ -62,7 +62,12 @@ async fn host(server: Server, number: u64) {
         ..Default::default()
     };
     let outcome = Some(loaded::Outcome::Profile(profile));
-    heartbeat.loaded.push(Loaded { name: name.clone(), revision: own.revision, outcome });
+    heartbeat.loaded.push(Loaded {
+        name: name.clone(),
+        revision: own.revision,
+        outcome,
+        ..Default::default()
+    });
     let beating = async {
         loop {
             rpc!(server, heartbeat, heartbeat.clone()).await.unwrap();

@@ -63,7 +63,8 @@ fn summed_gradients(workspace: &Workspace, out: &str) -> Vec<f32> {
     let files = fs::read_dir(workspace.path(out).join("checkpoints")).unwrap();
     let steps =
         files.flatten().filter(|file| file.file_name().to_string_lossy().starts_with("step-"));
-    values(&steps.map(|file| file.path()).max().unwrap(), "moment_1")
+    let last = steps.max_by_key(|file| file.metadata().unwrap().modified().unwrap());
+    values(&last.unwrap().path(), "moment_1")
 }
 
 /// The half of the adapter that starts at zero, and so is the sum of all steps.

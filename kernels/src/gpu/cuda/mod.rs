@@ -6,7 +6,8 @@ mod toolkit;
 
 use std::collections::BTreeSet;
 use std::ffi::{OsString, c_void};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::time::Duration;
 
 pub use burn_cuda::CudaDevice;
 use cubecl::Runtime;
@@ -24,6 +25,11 @@ pub type Cuda = Gpu<Counted>;
 const OLDEST_DRIVER: Version = Version { major: 13, minor: 0 };
 /// The compute capability of Ampere, the first to multiply bf16.
 const AMPERE: i32 = 8;
+
+/// How long the end of the process waits for work that is under way.
+const HALT_PATIENCE: Duration = Duration::from_secs(20);
+
+static OPENED: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
 
 fn broken(error: DriverError) -> Unavailable {
     Unavailable(format!("the NVIDIA driver says {:?}; check it with nvidia-smi", error.0))
@@ -117,8 +123,28 @@ pub fn open(index: u16) -> Result<Card, Unavailable> {
     keep_freed_memory(&context);
     super::configure();
     Counted::client(&CudaDevice::new(index.into()));
+    OPENED.lock().unwrap_or_else(PoisonError::into_inner).insert(index);
     card.mode.choose::<Counted>();
     Ok(card)
+}
+
+/// Stops each device's thread for good. NVIDIA's libraries free their state as the process ends,
+/// and crash a thread that is still in one of them.
+pub fn halt() {
+    let opened = std::mem::take(&mut *OPENED.lock().unwrap_or_else(PoisonError::into_inner));
+    for index in opened {
+        let (halted, wait) = mpsc::channel();
+        let halt = move || {
+            halted.send(()).ok();
+            loop {
+                std::thread::park();
+            }
+        };
+        std::thread::spawn(move || {
+            Counted::client(&CudaDevice::new(index.into())).exclusive::<(), _>(halt).ok()
+        });
+        wait.recv_timeout(HALT_PATIENCE).ok();
+    }
 }
 
 /// Buffers come from the driver's pool, which by default gives its unused memory up at every wait.

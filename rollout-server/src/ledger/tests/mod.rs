@@ -165,10 +165,10 @@ impl Queue {
         if self.hosted.borrow().is_empty() {
             return;
         }
-        let loaded = |Registration { environment, revision }| {
+        let loaded = |Registration { environment, revision, .. }| {
             let Environment { name, .. } = environment?;
             let outcome = Some(loaded::Outcome::Profile(*self.hosted.borrow().get(&name)?));
-            Some(Loaded { name, revision, outcome })
+            Some(Loaded { name, revision, outcome, ..Default::default() })
         };
         let registrations = self.ok(|l| l.heartbeat(&HeartbeatRequest::default())).registrations;
         let request = HeartbeatRequest {

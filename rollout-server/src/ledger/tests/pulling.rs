@@ -21,7 +21,7 @@ impl Queue {
             payload: Payload::Atropos(label.into()),
             weights_step: None,
         };
-        self.ok(|l| l.accept(&Vec::from_iter(groups.iter().map(arrival)), None));
+        self.ok(|l| l.accept(&Vec::from_iter(groups.iter().map(arrival))));
     }
 
     /// The labels, with `*` for a group of one of our environments; or what is awaited.

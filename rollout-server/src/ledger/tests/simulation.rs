@@ -145,7 +145,7 @@ impl World {
     fn advance(&mut self, trainer: &mut Trainer) -> Result<(), Error> {
         let (token, Learned { step, history, .. }) =
             (trainer.token.clone(), trainer.learned.clone());
-        let was_current = self.queue.try_(|ledger| ledger.check_token(&token)).is_ok();
+        let was_current = self.queue.try_(|ledger| ledger.confirm(&token)).is_ok();
         if !trainer.published {
             let request = PublishRequest { token, weights: Some(weights(step)) };
             trainer.published = self.call(|ledger| ledger.publish(&request)).transpose()?.is_some();

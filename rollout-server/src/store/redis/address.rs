@@ -1,9 +1,13 @@
 //! Where Redis is: one server, or whichever one the Sentinels name.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::time::Duration;
 
-use redis::{Client, Connection, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, RedisError};
+use redis::{
+    Client, Connection, ConnectionAddr, ConnectionInfo, FromRedisValue, IntoConnectionInfo,
+    RedisError, RedisResult,
+};
 
 use crate::Error;
 
@@ -49,29 +53,61 @@ impl Address {
         (!name.is_empty()).then(|| Self { servers, master_name: Some(name.into()) })
     }
 
-    pub(super) fn risk(&self) -> Option<String> {
-        self.master_name.as_ref().map(|_| {
-            "a Sentinel failover can lose the last acknowledged writes: tickets are then sampled \
-             again, but groups from outside are gone"
-                .into()
-        })
+    pub(super) fn has_sentinels(&self) -> bool {
+        self.master_name.is_some()
     }
 
-    pub(super) fn connect(&mut self) -> Result<Connection, RedisError> {
+    /// Tries `ask` with the server, or with each Sentinel until one answers.
+    fn first_answer<T>(
+        &mut self,
+        ask: impl Fn(&ConnectionInfo, Option<&str>) -> RedisResult<T>,
+    ) -> RedisResult<T> {
         let mut tries = self.servers.len();
         loop {
-            let first = self.servers[0].clone();
-            let connection = match &self.master_name {
-                Some(name) => master(first, name),
-                None => connect(first),
-            };
+            let answer = ask(&self.servers[0], self.master_name.as_deref());
             tries -= 1;
-            if connection.is_ok() || tries == 0 {
-                return connection;
+            if answer.is_ok() || tries == 0 {
+                return answer;
             }
             self.servers.rotate_left(1);
         }
     }
+
+    pub(super) fn connect(&mut self) -> RedisResult<Connection> {
+        self.first_answer(|server, name| match name {
+            Some(name) => master(server, name),
+            None => connect(server.clone()),
+        })
+    }
+
+    /// Fails unless the Sentinels' master has this run id, and none of its replicas has been promoted.
+    pub(super) fn check_no_failover(&mut self, run_id: &str) -> RedisResult<()> {
+        let is_settled = self.first_answer(|sentinel, name| {
+            let name = name.unwrap_or_default();
+            let master: Fields = ask_sentinel(sentinel, "master", name)?;
+            let replicas: Vec<Fields> = ask_sentinel(sentinel, "replicas", name)?;
+            let is_promoted = |replica: &Fields| {
+                let port = field(replica, "port").parse().unwrap_or_default();
+                let replica = connect(beside(sentinel, field(replica, "ip").into(), port));
+                replica.and_then(|mut replica| is_master(&mut replica)).unwrap_or(false)
+            };
+            Ok([run_id, ""].contains(&field(&master, "runid"))
+                && !field(&master, "flags").contains("failover")
+                && !replicas.iter().any(is_promoted))
+        })?;
+        if is_settled { Ok(()) } else { Err(failure("a failover is under way")) }
+    }
+}
+
+/// What a Sentinel knows of one server.
+type Fields = HashMap<String, String>;
+
+fn field<'a>(fields: &'a Fields, name: &str) -> &'a str {
+    fields.get(name).map_or("", String::as_str)
+}
+
+pub(super) fn failure(why: impl Into<String>) -> RedisError {
+    std::io::Error::other(why.into()).into()
 }
 
 fn connect(server: ConnectionInfo) -> Result<Connection, RedisError> {
@@ -82,30 +118,46 @@ fn connect(server: ConnectionInfo) -> Result<Connection, RedisError> {
 }
 
 /// The crate's own Sentinel client has no timeouts, so one silent Sentinel would hang the queue.
-fn master(sentinel: ConnectionInfo, name: &str) -> Result<Connection, RedisError> {
+fn ask_sentinel<T: FromRedisValue>(
+    sentinel: &ConnectionInfo,
+    question: &str,
+    name: &str,
+) -> RedisResult<T> {
     let ask = |settings| {
         let mut connection = connect(sentinel.clone().set_redis_settings(settings))?;
-        redis::cmd("SENTINEL").arg("get-master-addr-by-name").arg(name).query(&mut connection)
+        redis::cmd("SENTINEL").arg(question).arg(name).query(&mut connection)
     };
     // Sentinels often have no password, though the master does.
-    let found: Option<(String, u16)> =
-        ask(Default::default()).or_else(|error: RedisError| match error.code() {
-            Some("NOAUTH") => ask(sentinel.redis_settings().clone().set_db(0)),
-            _ => Err(error),
-        })?;
-    let unusable = |why: &str| RedisError::from(std::io::Error::other(format!("`{name}` {why}")));
-    let (host, port) = found.ok_or_else(|| unusable("is not a master that the Sentinels know"))?;
-    let address = match sentinel.addr().clone() {
+    ask(Default::default()).or_else(|error: RedisError| match error.code() {
+        Some("NOAUTH") => ask(sentinel.redis_settings().clone().set_db(0)),
+        _ => Err(error),
+    })
+}
+
+/// A server that a Sentinel names, with the same TLS and password.
+fn beside(sentinel: &ConnectionInfo, host: String, port: u16) -> ConnectionInfo {
+    sentinel.clone().set_addr(match sentinel.addr().clone() {
         ConnectionAddr::TcpTls { insecure, tls_params, .. } => {
             ConnectionAddr::TcpTls { host, port, insecure, tls_params }
         }
         _ => ConnectionAddr::Tcp(host, port),
-    };
-    let mut connection = connect(sentinel.set_addr(address))?;
-    let role: Vec<redis::Value> = redis::cmd("ROLE").query(&mut connection)?;
-    match role.first() {
-        Some(redis::Value::BulkString(role)) if role == b"master" => Ok(connection),
-        _ => Err(unusable("is failing over")),
+    })
+}
+
+fn is_master(server: &mut Connection) -> RedisResult<bool> {
+    let role: Vec<redis::Value> = redis::cmd("ROLE").query(server)?;
+    Ok(matches!(role.first(), Some(redis::Value::BulkString(role)) if role == b"master"))
+}
+
+fn master(sentinel: &ConnectionInfo, name: &str) -> RedisResult<Connection> {
+    let found: Option<(String, u16)> = ask_sentinel(sentinel, "get-master-addr-by-name", name)?;
+    let unknown = || failure(format!("`{name}` is not a master that the Sentinels know"));
+    let (host, port) = found.ok_or_else(unknown)?;
+    let mut connection = connect(beside(sentinel, host, port))?;
+    if is_master(&mut connection)? {
+        Ok(connection)
+    } else {
+        Err(failure(format!("`{name}` is failing over")))
     }
 }
 

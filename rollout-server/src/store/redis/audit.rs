@@ -1,6 +1,8 @@
 //! Whether a Redis server can keep the queue, and what its settings put at risk.
 
-use redis::{Connection, InfoDict};
+use std::collections::HashMap;
+
+use redis::{Connection, InfoDict, RedisResult};
 
 use crate::Error;
 
@@ -29,43 +31,50 @@ pub(super) fn check_version(redis: &mut Connection) -> Result<(), Error> {
     }
 }
 
-pub(super) fn risks(redis: &mut Connection, budget_bytes: u64) -> Vec<String> {
-    let mut risks = Vec::new();
-    let Ok(info) = redis::cmd("INFO").query::<InfoDict>(redis) else { return risks };
-    // Hosted services often hide CONFIG, and INFO does not show this setting.
-    let fsync = redis::cmd("CONFIG").arg("GET").arg("appendfsync").query::<(String, String)>(redis);
-    match (info.get::<u8>("aof_enabled"), fsync.map(|(_, value)| value).as_deref()) {
-        (Some(1), Ok("always")) => {}
-        (Some(1), Ok(policy)) => risks.push(format!(
-            "Redis has `appendfsync {policy}`, so a crash of its machine loses the last acknowledged \
-             groups; set `appendfsync always`"
-        )),
-        (Some(1), Err(_)) => risks.push(
-            "Redis hides `appendfsync`; unless it is `always`, a crash of its machine loses the last \
-             acknowledged groups"
+/// How Redis's settings could lose acknowledged groups, each with its mend.
+pub(super) fn risks(redis: &mut Connection) -> RedisResult<Vec<String>> {
+    const SAFE: [(&str, &str); 3] =
+        [("appendonly", "yes"), ("appendfsync", "always"), ("no-appendfsync-on-rewrite", "no")];
+    const POLICY: &str = "maxmemory-policy";
+    let mut question = redis::cmd("CONFIG");
+    question.arg("GET").arg(&SAFE.map(|(name, _)| name)).arg(POLICY);
+    let settings: HashMap<String, String> = match question.query(redis) {
+        Err(error) if error.is_io_error() => return Err(error),
+        // Hosted services often hide CONFIG.
+        answer => answer.unwrap_or_default(),
+    };
+    if settings.len() <= SAFE.len() {
+        return Ok(vec![
+            "its settings cannot be read; allow this user `CONFIG GET`, and set `appendonly yes`, \
+             `appendfsync always` and `maxmemory-policy noeviction`"
                 .into(),
-        ),
-        _ => risks.push(
-            "Redis has `appendonly no`, so its restart loses all that came after its last snapshot, \
-             and the run may not resume; set `appendonly yes` and `appendfsync always`"
-                .into(),
-        ),
+        ]);
     }
-    let limit: u64 = info.get("maxmemory").unwrap_or(0);
-    let policy: String = info.get("maxmemory_policy").unwrap_or_default();
-    if limit > 0 && policy.starts_with("allkeys") {
-        risks.push(format!(
-            "Redis has `maxmemory-policy {policy}`, so it may delete the whole queue when it is full; \
-             set `maxmemory-policy noeviction`"
-        ));
-    }
+    let setting = |name: &str| settings.get(name).map_or("", String::as_str);
+    let unsafe_ones = SAFE.into_iter().filter(|(name, safe)| setting(name) != *safe);
+    // The `volatile-` policies evict only keys that expire, and the queue's do not.
+    let evicts = setting(POLICY).starts_with("allkeys").then_some((POLICY, "noeviction"));
+    let mend = |(name, safe)| format!("it has `{name} {}`; set `{name} {safe}`", setting(name));
+    Ok(unsafe_ones.chain(evicts).map(mend).collect())
+}
+
+pub(super) fn refusal(risks: &[String]) -> String {
+    format!(
+        "Redis could lose acknowledged groups: {}. To take that risk, pass --accept-redis-risk",
+        risks.join(", and ")
+    )
+}
+
+/// Too little memory slows a run, and loses nothing.
+pub(super) fn warn_if_small(redis: &mut Connection, budget_bytes: u64) {
+    let info = redis::cmd("INFO").arg("memory").query::<InfoDict>(redis);
+    let limit: u64 = info.ok().and_then(|info| info.get("maxmemory")).unwrap_or(0);
     if (1..budget_bytes).contains(&limit) {
-        risks.push(format!(
+        tracing::warn!(
             "Redis has `maxmemory` of {} MiB, below --budget-mib {}, so pushes may have to wait for \
              a checkpoint; raise one or lower the other",
             limit >> 20,
             budget_bytes >> 20
-        ));
+        );
     }
-    risks
 }

@@ -7,6 +7,7 @@
 mod address;
 mod audit;
 mod mirror;
+mod replication;
 
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ use redis::{Connection, RedisError, Script};
 
 use self::address::Address;
 use self::mirror::{Attempt, Mirror, Writes};
+use self::replication::Replication;
 use super::{Millis, Operation, Store};
 use crate::Error;
 
@@ -32,12 +34,13 @@ pub(crate) struct RedisStore {
     /// For the rest, which have to go on so that a commit can free memory.
     other: Script,
     id: u64,
+    accepts_risk: bool,
     link: Mutex<Link>,
 }
 
 struct Link {
     address: Address,
-    connection: Option<Connection>,
+    connection: Option<(Connection, Option<Replication>)>,
     failure: Option<(Instant, String)>,
     mirror: Mirror,
     /// Redis's clock, and when it was read.
@@ -47,23 +50,39 @@ struct Link {
 type Answer = (String, Millis, u64, String, Vec<(String, Vec<u8>)>);
 
 impl RedisStore {
-    pub(crate) fn open(url: &str, namespace: &str) -> Result<Self, Error> {
+    /// With `accepts_risk`, it takes a Redis that could lose what it has acknowledged.
+    pub(crate) fn open(
+        url: &str,
+        namespace: &str,
+        budget_bytes: u64,
+        accepts_risk: bool,
+    ) -> Result<Self, Error> {
         let keys = ["head", "records", "bodies", "journal", "turn"];
         let script = |flags| Script::new(&format!("#!lua{flags}\n{}", include_str!("commit.lua")));
         let mut address = Address::parse(url)?;
-        let mut connection = address.connect().map_err(|error| {
-            Error::Unworkable(format!("cannot reach Redis at {address}: {error}; check --redis"))
-        })?;
-        audit::check_version(&mut connection)?;
-        let connection = Some(connection);
+        let shown = address.to_string();
+        let unreachable = |error| {
+            Error::Unworkable(format!("cannot reach Redis at {shown}: {error}; check --redis"))
+        };
+        let mut redis = address.connect().map_err(unreachable)?;
+        audit::check_version(&mut redis)?;
+        audit::warn_if_small(&mut redis, budget_bytes);
+        match &audit::risks(&mut redis).map_err(unreachable)?[..] {
+            [] => {}
+            risks if accepts_risk => {
+                tracing::warn!("Redis could lose acknowledged groups: {}", risks.join(", and "))
+            }
+            risks => return Err(Error::Unworkable(audit::refusal(risks))),
+        }
         Ok(Self {
             keys: keys.map(|key| format!("rollcage:{{{namespace}}}:{key}")),
             growing: script(""),
             other: script(" flags=allow-oom"),
             id: rand::random(),
+            accepts_risk,
             link: Mutex::new(Link {
                 address,
-                connection,
+                connection: None,
                 failure: None,
                 mirror: Mirror::default(),
                 clock: None,
@@ -71,13 +90,23 @@ impl RedisStore {
         })
     }
 
-    /// What Redis's settings put at risk.
-    pub(crate) fn risks(&self, budget_bytes: u64) -> Vec<String> {
-        let link = &mut *self.link.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut risks = Vec::from_iter(link.address.risk());
-        risks
-            .extend(link.connection.iter_mut().flat_map(|redis| audit::risks(redis, budget_bytes)));
-        risks
+    /// After a restart or a failover it may be another server, so each connection is checked.
+    fn connect(
+        &self,
+        address: &mut Address,
+    ) -> Result<(Connection, Option<Replication>), RedisError> {
+        let mut redis = address.connect()?;
+        let risks = audit::risks(&mut redis)?;
+        if !risks.is_empty() && !self.accepts_risk {
+            return Err(address::failure(audit::refusal(&risks)));
+        }
+        let least_replicas = usize::from(!self.accepts_risk);
+        let mut replication = address.has_sentinels().then(|| Replication::new(least_replicas));
+        // So that no transaction is applied whose answer could not be given.
+        if let Some(replication) = &mut replication {
+            replication.confirm(&mut redis, address, &self.keys[0], 0, false)?;
+        }
+        Ok((redis, replication))
     }
 
     fn submit(
@@ -104,9 +133,13 @@ impl RedisStore {
         operation: &mut Operation,
     ) -> Result<Result<bool, Error>, RedisError> {
         let Link { address, connection, mirror, clock, .. } = link;
-        let redis = match connection {
-            Some(redis) => redis,
-            None => connection.insert(address.connect()?),
+        let (redis, replication) = match connection {
+            Some(connected) => connected,
+            None => connection.insert(self.connect(address)?),
+        };
+        let mut confirm = |redis: &mut Connection, number, is_own| match replication {
+            Some(replication) => replication.confirm(redis, address, &self.keys[0], number, is_own),
+            None => Ok(()),
         };
         let (start, mut fetched, mut caught_up) = (Instant::now(), Default::default(), false);
         for tries in 0.. {
@@ -122,6 +155,7 @@ impl RedisStore {
                 }
                 // The mirror was current during this call, which is all that a read needs.
                 if caught_up && writes.is_empty() && !missed_a_body {
+                    confirm(redis, mirror.number, false)?;
                     return Ok(result.map(|()| true));
                 }
                 outcome = Some(result);
@@ -133,9 +167,10 @@ impl RedisStore {
             (mirror.number, mirror.nonce) = (number, nonce);
             match (verdict.as_str(), outcome) {
                 ("current", Some(result)) => {
-                    let changed = caught_up || !writes.is_empty();
+                    let has_written = !writes.is_empty();
                     mirror.apply(writes.records);
-                    return Ok(result.map(|()| changed));
+                    confirm(redis, mirror.number, has_written)?;
+                    return Ok(result.map(|()| caught_up || has_written));
                 }
                 ("wait", _) => std::thread::sleep(Duration::from_millis(1)),
                 ("reload", _) => {

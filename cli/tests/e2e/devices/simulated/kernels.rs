@@ -45,3 +45,22 @@ fn the_gpu_check_passes_on_an_a100() {
 fn the_gpu_check_passes_on_an_h100() {
     the_gpu_check_passes(H100, "2", &[&PRODUCTS[..], &TMA_PRODUCTS].concat());
 }
+
+#[test]
+fn a_wrong_index_in_a_product_or_in_attention_fails_the_doctor_and_the_tuner_passes_it_over() {
+    // Both take the first half of a fragment for its second. In attention, only the backward pass does.
+    let wrong_index = r#""r"(reg_b_1)|"r"(reg_b_0)"#;
+    let faults = format!("matmul_entry|{wrong_index}\nkey_gradient_kernel|{wrong_index}");
+    let workspace = Workspace::new();
+    let words = [ROLLCAGE, "doctor", "--device=cuda", "--json"];
+    let doctor = on_card(&workspace, A100, &[("CUDASIM_PLANT", &faults)], &words)
+        .fails_with(&["a check failed"]);
+    let failed = operations(&serde_json::from_str(&doctor.stdout()).unwrap(), false);
+    for operation in ["packed attention", "product `simple`"] {
+        assert!(failed.contains(&operation.into()), "{failed:?}");
+    }
+    assert!(
+        doctor.stderr().contains("the product `simple` gives wrong results, and is passed over")
+    );
+    assert!(!failed.contains(&"large products".into()), "{failed:?}");
+}

@@ -18,6 +18,7 @@ fn mixed_lengths(shape: &str, longest: usize) -> Workspace {
     fs::create_dir(workspace.path("model")).unwrap();
     ModelFiles::random(shape, &workspace.path("model")).unwrap();
     workspace.write("model/chat_template.jinja", TEMPLATE);
+    workspace.write("model/tokenizer_config.json", r#"{"eos_token": "zz"}"#);
     let mut random = StdRng::seed_from_u64(0);
     let chat = |row: usize| {
         let tokens = if row % 100 == 7 { longest - 8 } else { random.random_range(100..=1200) };

@@ -1,0 +1,136 @@
+//! `envctl register`: adds an environment, or changes one while it runs.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use clap::builder::BoolishValueParser;
+use rollcage_envs::HeldOut;
+use rollcage_proto::OUTSIDE_KIND;
+use rollcage_proto::client::{Backoff, Server};
+use rollcage_proto::v1::environment_status::State;
+use rollcage_proto::v1::{Environment, EnvironmentStatus};
+use serde_json::{Map, Value, json};
+
+use super::Choice;
+use super::cluster::{Registry, describe};
+use crate::args;
+use crate::commands::serve::{host_here, until_signal};
+use crate::terminal::Terminal;
+
+/// Hosts look for news every second.
+const WAIT_FOR_A_HOST: Duration = Duration::from_secs(15);
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    choice: Choice,
+    /// Give every option that --set does not name its default again
+    #[arg(long)]
+    replace: bool,
+    /// Host it in this process, until Ctrl-C
+    #[arg(long, env = "ROLLCAGE_RUN", value_parser = BoolishValueParser::new())]
+    run: bool,
+    #[command(flatten)]
+    server: args::Server,
+}
+
+pub(super) async fn register(args: Args, terminal: &Terminal) -> Result<()> {
+    let (name, registry) = (&args.choice.name, Registry::at(&args.server)?);
+    let before = registry.all().await?.into_iter().find(|status| status.name() == name);
+    let before =
+        before.and_then(|status| status.environment).filter(|before| before.kind != OUTSIDE_KIND);
+    let options = args.choice.options_over(before.as_ref().filter(|_| !args.replace))?;
+    if args.run {
+        // Any seed and context will do to find a fault in the data.
+        options.inspect(0, u32::MAX, &HeldOut::default())?;
+    }
+    let wanted = options.registration(name);
+    registry.set(name, Some(wanted.clone())).await?;
+    let confirming = async {
+        match outcome(&registry, name, args.run).await? {
+            Ok(status) if status.environment.as_ref() == Some(&wanted) => {
+                show(&status, before.as_ref(), &wanted, terminal)
+            }
+            Ok(_) => bail!(
+                "`{name}` was changed by someone else meanwhile; see `envctl status`, and try again"
+            ),
+            Err(problem) => {
+                let kept = if before.is_some() {
+                    "its earlier options stay"
+                } else {
+                    "it is not registered"
+                };
+                registry.set(name, before).await?;
+                bail!("{problem} ({kept})");
+            }
+        }
+        Ok(())
+    };
+    if !args.run {
+        return confirming.await;
+    }
+    let hosting = host_here(Server::new(&args.server.server)?, Some(name.clone()));
+    until_signal(async { tokio::try_join!(confirming, hosting).map(drop) }).await
+}
+
+/// Waits until it has loaded, or has a problem. Another host's failure is none if `is_hosted_here`.
+async fn outcome(
+    registry: &Registry,
+    name: &str,
+    is_hosted_here: bool,
+) -> Result<Result<EnvironmentStatus, String>> {
+    let (mut backoff, mut last_heard, mut first_refused) =
+        (Backoff::default(), Instant::now(), None);
+    loop {
+        let status = registry.require(name).await?;
+        let (problem, has_loaded) = match status.proposed {
+            Some(_) => (&status.proposed_problem, false),
+            None => (&status.problem, status.profile.is_some()),
+        };
+        if !problem.is_empty() {
+            let is_too_late =
+                first_refused.get_or_insert_with(Instant::now).elapsed() > WAIT_FOR_A_HOST;
+            if has_loaded || !is_hosted_here || (status.proposed.is_some() && is_too_late) {
+                return Ok(Err(problem.clone()));
+            }
+        }
+        match status.state() {
+            State::Running | State::Paused if has_loaded => return Ok(Ok(status)),
+            State::Silent if last_heard.elapsed() > WAIT_FOR_A_HOST => bail!(
+                "`{name}` is registered, but no host has taken it; start `rollcage env-host`, or add --run"
+            ),
+            State::Silent => {}
+            _ => last_heard = Instant::now(),
+        }
+        backoff.pause().await;
+    }
+}
+
+fn options(environment: &Environment) -> Map<String, Value> {
+    let mut options: Map<_, _> =
+        serde_json::from_str(&environment.options_json).unwrap_or_default();
+    options.insert("type".into(), environment.kind.as_str().into());
+    options
+}
+
+fn show(
+    status: &EnvironmentStatus,
+    before: Option<&Environment>,
+    now: &Environment,
+    terminal: &Terminal,
+) {
+    let (mut text, mut json) = describe(status);
+    let [before, now] = [before.unwrap_or(now), now].map(options);
+    let mut changes = Map::new();
+    for name in BTreeSet::from_iter(before.keys().chain(now.keys())) {
+        let (from, to) = (before.get(name), now.get(name));
+        if from != to {
+            let [old, new] = [from, to].map(|value| value.map_or("unset".into(), Value::to_string));
+            text += &format!("\n  {name}: {old} -> {new}");
+            changes.insert(name.clone(), json!({"from": from, "to": to}));
+        }
+    }
+    json["changes"] = changes.into();
+    terminal.say(text, json);
+}

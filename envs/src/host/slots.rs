@@ -1,0 +1,189 @@
+//! The registrations that a host has loaded, or is loading.
+
+use std::collections::BTreeMap;
+use std::error::Error;
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock};
+
+use rollcage_proto::v1::{self, HeartbeatResponse, Loaded, Plan, Registration, loaded};
+use tokio::task::JoinSet;
+
+use super::{HostSettings, roots};
+use crate::EnvironmentOptions;
+use crate::data::{HeldOut, Purpose};
+use crate::environment::{Context, Environment};
+use crate::policy::Policy;
+
+/// With the digest of its data.
+type Load = Result<(Arc<dyn Environment>, String), String>;
+type Fault = Box<dyn Error + Send + Sync>;
+/// Read once, by the first load that needs it.
+type SharedHeldOut = Arc<LazyLock<HeldOut, Box<dyn FnOnce() -> HeldOut + Send>>>;
+
+struct Slot {
+    name: String,
+    registration: Registration,
+    /// `None` while it is loading.
+    load: Option<Load>,
+}
+
+#[derive(Default)]
+pub(super) struct Slots {
+    by_revision: BTreeMap<u64, Slot>,
+    loading: JoinSet<(u64, Load)>,
+}
+
+impl Slot {
+    fn has_other_data(&self) -> bool {
+        let of_run = &self.registration.data_digest;
+        matches!(&self.load, Some(Ok((_, own))) if !of_run.is_empty() && own != of_run)
+    }
+
+    fn warn_of_other_data(&self) {
+        if self.has_other_data() {
+            let name = &self.name;
+            tracing::warn!(
+                "{name}: this host's data differs from the run's, so it gets no tickets; give every host the same data"
+            );
+        }
+    }
+}
+
+impl Slots {
+    pub(super) fn report(&self) -> Vec<Loaded> {
+        let report = |(&revision, Slot { name, load, .. }): (&u64, &Slot)| {
+            let (outcome, data_digest) = match load {
+                None => (None, ""),
+                Some(Ok((environment, digest))) => {
+                    (Some(loaded::Outcome::Profile(environment.profile())), &digest[..])
+                }
+                Some(Err(error)) => (Some(loaded::Outcome::Error(error.clone())), ""),
+            };
+            Loaded { name: name.clone(), revision, outcome, data_digest: data_digest.into() }
+        };
+        self.by_revision.iter().map(report).collect()
+    }
+
+    /// Those whose tickets this host may take.
+    pub(super) fn ready(&self) -> impl Iterator<Item = (&str, &Arc<dyn Environment>)> {
+        self.by_revision.values().filter_map(|Slot { name, registration, load }| {
+            let (environment, digest) = load.as_ref()?.as_ref().ok()?;
+            (*digest == registration.data_digest).then_some((&name[..], environment))
+        })
+    }
+
+    /// `None` if nothing is loading.
+    pub(super) async fn next_loaded(&mut self) -> Option<()> {
+        let (revision, load) = self.loading.join_next().await?.ok()?;
+        if let Some(slot) = self.by_revision.get_mut(&revision) {
+            slot.load = Some(load);
+            slot.warn_of_other_data();
+        }
+        Some(())
+    }
+
+    /// Drops what is no longer registered, and starts to load what is new.
+    pub(super) fn follow(
+        &mut self,
+        view: &HeartbeatResponse,
+        plan: &Plan,
+        settings: &HostSettings,
+        policy: &Policy,
+    ) {
+        let (mut earlier, held_out) =
+            (std::mem::take(&mut self.by_revision), held_out(view, plan, settings));
+        for registration in view.registrations.iter().cloned() {
+            let (environment, revision) =
+                (registration.environment.clone().unwrap_or_default(), registration.revision);
+            let name = environment.name.clone();
+            if settings.only.as_ref().is_some_and(|only| *only != name) {
+                continue;
+            }
+            let known = earlier.remove(&revision);
+            let had_other_data = known.as_ref().is_some_and(Slot::has_other_data);
+            if known.is_none() {
+                let context = Context::new(plan.seed, plan.context_length);
+                let loading = load(
+                    environment,
+                    context,
+                    held_out.clone(),
+                    settings.data_roots.clone(),
+                    policy.clone(),
+                );
+                self.loading.spawn(async move { (revision, loading.await) });
+            }
+            let slot = Slot { name, registration, load: known.and_then(|slot| slot.load) };
+            if !had_other_data {
+                slot.warn_of_other_data();
+            }
+            self.by_revision.insert(revision, slot);
+        }
+    }
+}
+
+fn options_of(
+    environment: &v1::Environment,
+    roots: &[PathBuf],
+) -> Result<EnvironmentOptions, Fault> {
+    let options = serde_json::from_str(&environment.options_json)?;
+    roots::check(&options, roots)?;
+    Ok(EnvironmentOptions::parse(&environment.kind, &options)?)
+}
+
+fn held_out(view: &HeartbeatResponse, plan: &Plan, settings: &HostSettings) -> SharedHeldOut {
+    let (offered, roots) = (view.offered.clone(), settings.data_roots.clone());
+    let Plan { seed, evaluates_only, .. } = *plan;
+    Arc::new(LazyLock::new(Box::new(move || {
+        if evaluates_only {
+            return HeldOut::without_training();
+        }
+        let all = Vec::from_iter(
+            offered.iter().filter_map(|environment| options_of(environment, &roots).ok()),
+        );
+        HeldOut::of(&all, seed)
+    })))
+}
+
+/// Of every item as the policy and the reward get it, so the form of the file does not matter.
+fn data_digest(environment: &dyn Environment) -> String {
+    let (profile, mut hasher) = (environment.profile(), blake3::Hasher::new());
+    for (purpose, count) in [
+        (Purpose::Training, profile.training_items),
+        (Purpose::Evaluation, profile.evaluation_items),
+    ] {
+        hasher.update(&count.to_le_bytes());
+        for mut item in (0..count).filter_map(|number| environment.preview(purpose, number)) {
+            item.sort_all_objects();
+            hasher.update(item.to_string().as_bytes());
+        }
+    }
+    hasher.finalize().to_hex().to_string()
+}
+
+async fn load(
+    registered: v1::Environment,
+    context: Context,
+    held_out: SharedHeldOut,
+    roots: Vec<PathBuf>,
+    policy: Policy,
+) -> Load {
+    let name = registered.name.clone();
+    let build = move || -> Result<_, Fault> {
+        let environment = options_of(&registered, &roots)?.load(context, &held_out)?;
+        let digest = data_digest(&*environment);
+        Ok((environment, digest))
+    };
+    let loading = async {
+        let (environment, digest) = tokio::task::spawn_blocking(build).await??;
+        environment.check(&policy).await?;
+        Ok((environment, digest))
+    };
+    let load = loading.await.map_err(|error: Fault| error.to_string());
+    match &load {
+        Ok((environment, _)) => {
+            environment.notes().iter().for_each(|note| tracing::info!("{name}: {note}"))
+        }
+        Err(error) => tracing::error!("{name} cannot start: {error}"),
+    }
+    load
+}

@@ -1,0 +1,62 @@
+//! What a request's `model` means.
+//!
+//! A worker with one model answers to any name, as a policy in training has to. One that was started
+//! with an adapter has two, and so a name must be one of theirs.
+
+use std::path::Path;
+
+use axum::extract::State;
+use axum::response::Response;
+use rollcage_proto::BASE_WEIGHTS;
+use rollcage_proto::v1::Version;
+use serde_json::json;
+use tonic::Status;
+
+use super::{Api, Shared, reply};
+
+impl Api {
+    /// Until a trainer puts other weights in its place.
+    fn given_adapter(&self) -> Option<&Path> {
+        self.settings.adapter.as_deref().filter(|_| self.worker.library.has_first_weights())
+    }
+
+    /// The one that serves a request with no `model` comes first.
+    pub(super) fn model_names(&self) -> Vec<String> {
+        let adapter = self.given_adapter().map(|folder| folder.display().to_string());
+        adapter.into_iter().chain([self.settings.model_name.clone()]).collect()
+    }
+
+    /// `None` is the current weights.
+    pub(super) fn weights_of(&self, model: Option<&str>) -> Result<Option<Version>, Status> {
+        let (Some(adapter), Some(model)) =
+            (self.given_adapter(), model.filter(|name| !name.is_empty()))
+        else {
+            return Ok(None);
+        };
+        if model == self.settings.model_name {
+            return Ok(Some(Version { digest: BASE_WEIGHTS.into(), ..Default::default() }));
+        }
+        if adapter.ends_with(model) {
+            return Ok(None);
+        }
+        let names = self.model_names().join("` or `");
+        Err(Status::not_found(format!(
+            "this worker has no model `{model:.200}`; ask for `{names}`"
+        )))
+    }
+}
+
+pub(super) async fn list(State(api): Shared) -> Response {
+    let described = |name: String| {
+        json!({
+            "id": name,
+            "object": "model",
+            "created": 0,
+            "owned_by": "rollcage",
+            "max_model_len": api.worker.reader.architecture.context_length,
+        })
+    };
+    reply(
+        json!({"object": "list", "data": Vec::from_iter(api.model_names().into_iter().map(described))}),
+    )
+}

@@ -1,0 +1,93 @@
+//! Who is the run's trainer. A living one is never displaced, and a displaced one never comes back.
+
+use rollcage_proto::v1::{AttachResponse, Plan, Vacancy};
+
+use super::records::{Presence, RunRecord, key};
+use super::{Ledger, check_name};
+use crate::settings::check_source;
+use crate::{Error, planner};
+
+impl Ledger<'_> {
+    /// The run that `plan` would go on with, or `None` if it would begin one.
+    fn run_for(&self, plan: &Plan) -> Result<Option<RunRecord>, Error> {
+        let holds = match self.run()? {
+            Some(run) if run.puller.is_none() && self.plan()? == *plan => return Ok(Some(run)),
+            None if !self.has(key::BACKLOG)? => return Ok(None),
+            Some(RunRecord { puller: None, .. }) => {
+                "a run with another model, seed, batch or environments"
+            }
+            _ => "an Atropos trainer's run",
+        };
+        Err(Error::Unworkable(format!(
+            "this rollout server holds {holds}; start a server on an empty --data folder, or another --namespace, for this one"
+        )))
+    }
+
+    pub(crate) fn inquire(&self, plan: &Plan) -> Result<Vacancy, Error> {
+        let trainer = self.first::<Presence<()>>(key::TRAINERS, 1)?.pop();
+        Ok(Vacancy {
+            committed: self.run_for(plan)?.and_then(|run| run.committed),
+            trainer_seen: trainer.map(|trainer| trainer.seen),
+        })
+    }
+
+    /// `token` must be new and unguessable. The first one also names the run.
+    pub(crate) fn attach(&mut self, plan: &Plan, token: &str) -> Result<AttachResponse, Error> {
+        if self.inquire(plan)?.trainer_seen.is_some() {
+            return Err(Error::Unworkable(
+                "another trainer is running on this rollout server; stop it first".into(),
+            ));
+        }
+        let run = match self.run_for(plan)? {
+            Some(run) => run,
+            None => self.begin(plan, token)?,
+        };
+        self.release_holds()?;
+        // They are asked again, with their whole time to be answered in.
+        self.delete_all(key::QUESTIONS)?;
+        self.save(RunRecord { token: token.to_owned(), ..run })?;
+        self.confirm(token)
+    }
+
+    fn begin(&mut self, plan: &Plan, token: &str) -> Result<RunRecord, Error> {
+        planner::check_batch(plan.batch_size, &[], self.settings)?;
+        for source in &plan.outside {
+            check_name(&source.name, "an environment")?;
+            check_source(source).map_err(Error::Invalid)?;
+            if self.has(&key::of(key::ENVIRONMENTS, &source.name))? {
+                let name = &source.name;
+                return Err(Error::Unworkable(format!(
+                    "`{name}` is registered already; run `envctl unregister {name}`"
+                )));
+            }
+            self.open_inbox(&source.name, 0)?;
+            // The first step gives it the usual time to show up.
+            self.mark_running(&source.name)?;
+        }
+        self.replace_plan(Some(plan))?;
+        let Plan { vocab_size, context_length, batch_size, max_staleness, .. } = *plan;
+        let (id, model) = (key::hashed("", token)[..16].to_owned(), plan.model.clone());
+        Ok(RunRecord {
+            id,
+            model,
+            vocab_size,
+            context_length,
+            batch_size,
+            max_staleness,
+            ..Default::default()
+        })
+    }
+
+    pub(crate) fn confirm(&self, token: &str) -> Result<AttachResponse, Error> {
+        Ok(AttachResponse { token: token.to_owned(), committed: self.run_of(token)?.committed })
+    }
+
+    pub(crate) fn attend(&mut self, token: &str) -> Result<(), Error> {
+        self.run_of(token)?;
+        self.mark_alive(&key::hashed(key::TRAINERS, token), ())
+    }
+
+    pub(crate) fn depart(&mut self, token: &str) -> Result<(), Error> {
+        self.records.delete(&key::hashed(key::TRAINERS, token))
+    }
+}
