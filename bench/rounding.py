@@ -19,9 +19,8 @@ def main() -> None:
     base_name, merged_name, samples = sys.argv[1:]
     tokenizer = AutoTokenizer.from_pretrained(merged_name)
     rows = Path(samples).read_text(encoding="utf-8").splitlines()[-CONVERSATIONS:]
-    chats = [
-        tokenizer.apply_chat_template(json.loads(row)["messages"], return_tensors="pt")["input_ids"] for row in rows
-    ]
+    turns = [json.loads(row)["messages"] for row in rows]
+    chats = [tokenizer.apply_chat_template(each, return_tensors="pt")["input_ids"] for each in turns]
     model = AutoModelForCausalLM.from_pretrained(base_name, dtype=torch.float32)
     base = {name: value.clone() for name, value in model.state_dict().items()}
     merged = AutoModelForCausalLM.from_pretrained(merged_name, dtype=torch.float32).state_dict()
@@ -35,12 +34,14 @@ def main() -> None:
         return float(torch.stack([(a[name] - b[name]).norm() for name in a]).norm())
 
     trained = logprobs(merged)
-    print(f"training moved a token's log-probability by {(trained - logprobs(base)).abs().mean():.4f} on average")
+    moved = (trained - logprobs(base)).abs().mean()
+    print(f"training moved a token's log-probability by {moved:.4f} on average")
     for dtype in (torch.float16, torch.bfloat16):
         rounded = {name: value.to(dtype).float() for name, value in merged.items()}
         lost = distance(rounded, merged) / distance(merged, base)
         errors = (logprobs(rounded) - trained).abs()
-        print(f"{dtype}: an error of {lost:.1%} of the update; log-probabilities off by {errors.mean():.4f}, at most {errors.max():.3f}")
+        print(f"{dtype}: the weights are off by {lost:.1%} of the update")
+        print(f"{dtype}: log-probabilities are off by {errors.mean():.4f}, and at most {errors.max():.3f}")
 
 
 with torch.no_grad():

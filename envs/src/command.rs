@@ -1,5 +1,6 @@
 //! The user's own reward: a long-lived program that answers each line of JSON with another.
 
+use std::io::Write;
 use std::num::NonZeroU16;
 use std::process::Stdio;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -8,8 +9,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::process::{Child, ChildStdin, ChildStdout, Command};
+use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
 use tokio::sync::Semaphore;
+use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use crate::LoadError;
@@ -99,6 +101,20 @@ struct Process {
     child: Child,
     requests: ChildStdin,
     answers: BufReader<ChildStdout>,
+    last_words: JoinHandle<String>,
+}
+
+/// Passes a program's standard error on, and gives its last line: a traceback ends with the error.
+async fn relay(errors: ChildStderr) -> String {
+    let (mut errors, mut line, mut last) = (BufReader::new(errors), Vec::new(), String::new());
+    while let Ok(1..) = (&mut errors).take(MAX_ANSWER_BYTES).read_until(b'\n', &mut line).await {
+        std::io::stderr().write_all(&line).ok();
+        if !line.trim_ascii().is_empty() {
+            last = String::from_utf8_lossy(line.trim_ascii()).replace(char::is_control, " ");
+        }
+        line.clear();
+    }
+    last
 }
 
 #[cfg(unix)]
@@ -119,13 +135,18 @@ impl Process {
         for name in WITHHELD {
             command.env_remove(name);
         }
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true);
         #[cfg(unix)]
         command.process_group(0);
         let mut child = command.spawn().map_err(|error| format!("cannot start: {error}"))?;
         let (requests, answers) =
             child.stdin.take().zip(child.stdout.take()).ok_or("has no pipes")?;
-        Ok(Self { child, requests, answers: BufReader::new(answers) })
+        let last_words = tokio::spawn(relay(child.stderr.take().ok_or("has no pipes")?));
+        Ok(Self { child, requests, answers: BufReader::new(answers), last_words })
     }
 
     /// The inner error is the program's own refusal to score.
@@ -139,7 +160,13 @@ impl Process {
         {}
         if line.trim_ascii().is_empty() {
             let status = self.child.wait().await.map_err(|error| error.to_string())?;
-            return Err(format!("ended without an answer ({status})"));
+            // Something that it started may hold the pipe open.
+            let said = timeout(Duration::from_secs(1), &mut self.last_words)
+                .await
+                .ok()
+                .and_then(Result::ok);
+            let said = said.filter(|said| !said.is_empty()).map(|said| format!(": {said:.300}"));
+            return Err(format!("ended without an answer ({status}){}", said.unwrap_or_default()));
         }
         let line = String::from_utf8_lossy(&line);
         let line = line.trim_start_matches('\u{feff}').trim();

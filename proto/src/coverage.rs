@@ -9,7 +9,7 @@ use crate::v1::TicketResult;
 const MOST_UNSCORED: f64 = 0.05;
 /// The metrics that stay true however many items have no score.
 const COUNTS: [&str; 3] = ["eval/unscored_items", "eval/skipped_items", "eval/failed_requests"];
-/// The metrics by subset. Nothing says which subset an unscored item is from.
+/// The metrics by subset. Nothing says which subset an item with no report is from.
 const BY_SUBSET: [&str; 3] = ["eval/percent_correct_", "eval/reward_", "eval/rb2_score"];
 
 /// What an unscored item counts as, beside these scores: the lowest of them, and at most 0.
@@ -23,6 +23,7 @@ pub struct Coverage {
     pub scores: Vec<f64>,
     pub unscored: usize,
     is_cancelled: bool,
+    knows_subsets: bool,
     reason: String,
 }
 
@@ -40,6 +41,7 @@ impl Coverage {
             scores,
             unscored: unscored.len(),
             is_cancelled: unscored.iter().any(|result| result.is_cancelled),
+            knows_subsets: unscored.iter().all(|result| result.report().is_some()),
             reason: reason.map_or("a request failed every attempt".into(), String::clone),
         }
     }
@@ -65,7 +67,7 @@ impl Coverage {
         metrics.insert("eval/unscored_items".into(), self.unscored as f64);
         metrics.retain(|name, value| {
             let is_by_subset = BY_SUBSET.iter().any(|start| name.starts_with(start));
-            let is_true = self.has_score() && (self.unscored == 0 || !is_by_subset);
+            let is_true = self.has_score() && (self.knows_subsets || !is_by_subset);
             value.is_finite() && (is_true || COUNTS.contains(&&name[..]))
         });
     }
@@ -74,7 +76,7 @@ impl Coverage {
 impl TicketResult {
     /// For a result of an evaluation.
     pub fn is_held_out(&self) -> bool {
-        self.report().is_none_or(|report| !report.is_training_item)
+        self.report().is_none_or(|report| !report.is_uncounted)
     }
 
     pub fn is_scored(&self) -> bool {

@@ -135,6 +135,10 @@ where
 
 /// The updates that have gone into the newest checkpoint in `location`, if there is any checkpoint.
 pub async fn saved_updates(location: &Location) -> Result<Option<u64>, Error> {
+    // Opening a folder would make it.
+    if matches!(location, Location::Folder(folder) if !folder.exists()) {
+        return Ok(None);
+    }
     // Neither is read.
     let checkpoints = Checkpoints::at(location, "", &LoraSettings::default())?;
     Ok(checkpoints.newest().await?.map(|(_, position)| position.updates))

@@ -4,7 +4,7 @@ use tonic::Status;
 #[non_exhaustive]
 pub enum Error {
     #[error("{}", .0.message())]
-    Server(#[from] Status),
+    Server(Status),
     #[error("{0}")]
     Checkpoint(String),
     /// Too many steps in a row made no update.
@@ -32,4 +32,11 @@ pub enum Error {
     Model(#[from] rollcage_model::Error),
     #[error(transparent)]
     Log(#[from] rollcage_telemetry::WriteError),
+}
+
+/// Not as a source, which would be printed again with its code.
+impl From<Status> for Error {
+    fn from(status: Status) -> Self {
+        Self::Server(status)
+    }
 }

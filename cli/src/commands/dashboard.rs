@@ -61,9 +61,9 @@ pub(crate) async fn dashboard(command: Command, terminal: &Terminal) -> Result<(
 }
 
 async fn serve(Pages { runs, http, server }: Pages, terminal: &Terminal) -> Result<()> {
-    runs.iter().try_for_each(|path| rollcage_dashboard::check_folder(path))?;
     let server = server.as_deref().map(Server::new).transpose()?;
     let listener = HttpListener::bind(http).await?;
+    runs.iter().try_for_each(|path| rollcage_dashboard::check_folder(path))?;
     let url = format!("{}/dashboard/", listener.url());
     terminal.say(format!("dashboard at {url}"), json!({"dashboard": url}));
     let pages = rollcage_dashboard::pages(runs, server);

@@ -72,7 +72,8 @@ impl Plan {
         };
         plan.check_buffers(&costs)?;
         plan.check_total(&costs)?;
-        let is_tiny = work.models().iter().all(|files| files.architecture.parameters() <= MOST_IN_SOFTWARE);
+        let is_tiny =
+            work.models().iter().all(|files| files.architecture.parameters() <= MOST_IN_SOFTWARE);
         ensure!(
             is_tiny || !place.is_software,
             "{place} is no GPU, and would compute a model of this size wrongly; use the device `cpu`"

@@ -29,7 +29,7 @@ fn our_trainer_raises_the_reward_of_two_atropos_environments() {
     let workspace = Workspace::new();
     let model = model(&workspace);
     let recipe = format!(
-        "model.name = {model:?}\ntrain = {{ steps = 60, batch_size = 64 }}\noptimizer.learning_rate = 5e-3\n\
+        "model.name = {model:?}\ntrain = {{ steps = 60, batch_size = 64 }}\noptimizer.learning_rate = 2e-3\n\
          envs.digits.type = 'atropos'\nenvs.capitals.type = 'atropos'\nqueue.silence_seconds = 300"
     );
     workspace.write("outside.toml", &recipe);

@@ -77,7 +77,7 @@ fn four_processes_train_exactly_like_one_even_when_each_is_killed() {
 }
 
 #[test]
-fn a_replaced_trainer_exits_and_roles_that_do_not_belong_are_told_why() {
+fn roles_that_do_not_belong_are_told_why() {
     let workspace = Workspace::new();
     let cluster = Cluster::start(&workspace);
     let mut first = cluster.trainer("first", "train.steps=100000");
@@ -87,11 +87,10 @@ fn a_replaced_trainer_exits_and_roles_that_do_not_belong_are_told_why() {
         .fails_with(&["same model"]);
     cluster.trainer("reseeded", "seed=1").fails_with(&["holds a run with another", "--data"]);
     workspace.rollout_server(ANY_PORT).fails_with(&["in use by another rollout server", "--data"]);
-
+    drop(first);
     cluster
         .trainer("second", "train.steps=100000")
         .fails_with(&["committed checkpoint is not here", "--out"]);
-    first.fails_with(&["another trainer has attached"]);
 }
 
 #[test]

@@ -200,8 +200,11 @@ async fn a_habit_that_sft_gives_a_teacher_is_distilled_and_both_agree_with_trans
         let all = Vec::from_iter(theirs.iter().flat_map(|case| parse::<Vec<f64>>(&case[key])));
         -all.iter().sum::<f64>() / all.len() as f64
     };
-    let [trained, evaluated] =
-        ["train/loss", "eval/loss"].map(|name| workspace.series("runs/sft", name));
+    let trained = workspace.series("runs/sft", "train/loss");
+    let evaluated = ["", "--adapter runs/sft/adapter"].map(|weights| {
+        let line = format!("eval sft --json --set envs.sft.eval_dataset=habit.jsonl {weights}");
+        parse::<f64>(&json_lines(&workspace.rollcage(&line).succeeds().stdout())[0]["eval/loss"])
+    });
     let teachers = max_difference(
         &teachers_logprobs(&group["trajectories"][0]),
         &parse::<Vec<f32>>(&taught["adapter"]),

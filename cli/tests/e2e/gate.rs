@@ -160,5 +160,5 @@ fn a_gate_that_cannot_score_stops_the_run_with_the_kept_weights_intact() {
         .fails_with(&["the gate needs held-out items"]);
     workspace
         .run("other", &["envs.command.train_dataset=held.jsonl"])
-        .fails_with(&["every item of held.jsonl is also held out"]);
+        .fails_with(&["all 2 items of held.jsonl are also held out"]);
 }

@@ -44,14 +44,15 @@ fn a_real_target_is_steered_and_stays_frozen_while_the_policy_trains() {
     let all = workspace.metrics("runs/golf");
     let of_target = |row: &Value| {
         ["description_score", "baseline_zero_shot_score"]
-            .map(|name| row[format!("eval/{name}")].as_f64().unwrap())
+            .map(|name| row[format!("eval/trained/{name}")].as_f64().unwrap())
     };
     println!("with the instruction and without: {:?}", of_target(&trained));
     assert!(
         of_target(&trained) == of_target(&all[0])
             && of_target(&trained)[0] >= of_target(&trained)[1] + 0.5
     );
-    assert!(all[1]["train/updates"] == 1.0 && trained["eval/reward"] == all[2]["eval/reward"]);
+    assert!(all[1]["train/updates"] == 1.0 && trained["eval/reward"].is_null());
+    assert_eq!(trained["eval/trained/reward"].as_f64().unwrap(), all[2]["eval/trained/reward"]);
 
     assert!(
         start(&["--out", "mocked"], " MOCK ")

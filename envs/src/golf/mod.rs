@@ -225,7 +225,7 @@ impl Golf {
                 observation_json: json!(seen).to_string(),
                 samples_json,
                 fault,
-                is_training_item: purpose == Purpose::Evaluation && !is_held_out,
+                is_uncounted: purpose == Purpose::Evaluation && !is_held_out,
                 ..report
             }),
         })

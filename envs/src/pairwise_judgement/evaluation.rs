@@ -51,10 +51,7 @@ impl Judging {
         let (mode, evaluated) = match item.mode {
             Mode::Choice => ("choice", self.choose(item, policy).await?),
             Mode::Ties { key, right } => ("ties", self.rate(item, key, right, policy).await?),
-            Mode::Unusable => {
-                let why = format!("the row `{}` has a blank prompt or too few answers", item.id);
-                return Err(RolloutError::Skipped(why));
-            }
+            Mode::Unusable => return Ok(Report { is_uncounted: true, ..Default::default() }),
         };
         let Evaluated { report, observation, correct, compliant, details } = evaluated;
         let mut row = json!({

@@ -166,7 +166,10 @@ pub(super) fn evaluation_metrics(options: &Options, results: &[TicketResult]) ->
             ("correct_samples", right),
             ("choice_samples", choice_rows),
             ("ties_samples", ties_rows),
-            ("skipped_items", seen.skipped),
+            (
+                "skipped_items",
+                seen.skipped + count(results.iter().filter(|result| !result.is_held_out())),
+            ),
             ("failed_requests", seen.failed + f64::from(failed_requests)),
             ("format_compliance_rate", (compliant.0 + compliant.1) / total),
             ("choice_format_compliance_rate", compliant.0 / choice_rows),
@@ -302,7 +305,7 @@ mod tests {
     }
 
     #[test]
-    fn failed_requests_stay_in_the_denominator_and_skipped_rows_are_reported() {
+    fn failed_and_skipped_items_stay_in_the_denominator_and_are_reported() {
         let results = [
             result("x", 'B', "B"),
             result("x", 'B', "A"),
@@ -312,7 +315,7 @@ mod tests {
         ];
         let metrics = evaluation_metrics(&Options::default(), &results);
         for (name, expected) in [
-            ("percent_correct", 0.5),
+            ("percent_correct", 0.4),
             ("percent_correct_x", 0.5),
             ("percent_correct_y z", 1.0),
             ("format_error_rate", 0.25),

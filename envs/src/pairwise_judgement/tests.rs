@@ -250,20 +250,21 @@ async fn reward_bench_2_in_parquet_gets_the_official_score_of_each_subset() {
 #[tokio::test]
 async fn a_request_that_fails_every_attempt_counts_as_no_verdict_and_is_no_reward() {
     let unusable = json!({"prompt": "Q", "subset": "Math", "chosen": "a"});
-    let file =
-        file_of(json!([choice_row("Math", "be right"), choice_row("Math", "be down"), unusable]));
+    let mut rows = vec![choice_row("Math", "be right"); 19];
+    rows.splice(1..1, [choice_row("Math", "be down"), unusable]);
+    let file = file_of(json!(rows));
     let options = json!({"eval_dataset": file.path(), "max_retries": 4, "retry_delay": 0});
     let ((options, environment), worker) =
         (load("pairwise_judgement", options), ScriptedWorker::start(obedient).await);
     let results = evaluate_all(&*environment, &worker.policy()).await;
     let metrics = options.record_evaluation("", &results);
     let names = ["percent_correct_Math", "failed_requests", "skipped_items", "total_items"];
-    assert_eq!(names.map(|name| metrics[&format!("eval/{name}")]), [0.5, 1.0, 1.0, 3.0]);
+    assert_eq!(names.map(|name| metrics[&format!("eval/{name}")]), [0.95, 1.0, 1.0, 21.0]);
     let failed = results[1].report().unwrap();
     assert!(
         failed.scores.is_empty() && failed.samples_json[0].contains(r#""finish_reason":"error""#)
     );
-    assert_eq!(worker.requests.lock().unwrap().len(), 1 + 4);
+    assert_eq!(worker.requests.lock().unwrap().len(), 19 + 4);
 }
 
 #[tokio::test]

@@ -85,25 +85,20 @@ fn built_in_items_load_and_hold_none_of_their_prompts_in_both_sets() {
 #[tokio::test]
 async fn a_long_item_is_skipped_and_counted_and_subsets_are_reported() {
     let row = |prompt: &str, answer, subset| json!({"prompt": prompt, "answer": answer, "subset": subset});
-    let file = file_of(json!([
-        row("a", 1, "x"),
-        row("b", 2, "x"),
-        row("c", 1, "y"),
-        row(&"d".repeat(999), 1, "y")
-    ]));
+    let mut rows = vec![row("a", 1, "x"), row("b", 2, "x"), row(&"d".repeat(999), 1, "y")];
+    rows.resize(20, row("c", 1, "y"));
+    let file = file_of(json!(rows));
     let base = json!({"eval_dataset": file.path(), "max_token_length": 500});
     let (options, environment) = load("math", base.clone());
     let worker = ScriptedWorker::start(|_, _| Ok("It is 1.".into())).await;
-    let metrics =
-        options.record_evaluation("", &evaluate_all(&*environment, &worker.policy()).await);
-    let names = [
-        "skipped_items",
-        "evaluated_items",
-        "percent_correct_x",
-        "percent_correct_y",
-        "format_compliance_rate",
-    ];
-    assert_eq!(names.map(|name| metrics[&format!("eval/{name}")]), [1.0, 3.0, 0.5, 1.0, 0.0]);
+    let mut results = evaluate_all(&*environment, &worker.policy()).await;
+    let metrics = options.record_evaluation("", &results);
+    let names = ["skipped_items", "evaluated_items", "percent_correct", "format_compliance_rate"];
+    assert_eq!(names.map(|name| metrics[&format!("eval/{name}")]), [1.0, 19.0, 0.9, 0.0]);
+    assert!(!metrics.contains_key("eval/percent_correct_y"));
+    results.remove(2);
+    let metrics = options.record_evaluation("", &results);
+    assert_eq!([metrics["eval/percent_correct_x"], metrics["eval/percent_correct_y"]], [0.5, 1.0]);
     assert_eq!(
         load("math", with(base, json!({"max_eval_items": 2}))).1.profile().evaluation_items,
         2

@@ -236,7 +236,7 @@ std::string assemble(const std::string& id, const std::string& target) {
         format("'%s' -v -arch=%s -o /dev/null '%s.ptx' 2>&1", driver.ptxas.c_str(), target.c_str(), cached(id).c_str())
             .c_str(),
         "re");
-    for (int letter; (letter = fgetc(output)) != EOF;) report += letter;
+    for (int letter; (letter = fgetc(output)) != EOF;) report += char(letter);
     REQUIRE(pclose(output) == 0, INVALID_PTX, "%s", report.c_str());
     return keep(name, report), report;
 }
@@ -267,8 +267,8 @@ CUmodule load(const std::string& ptx) {
             };
         u32 room = DEFAULT_SHARED - kernel.static_shared;
         CUfunction function =
-            &(module->functions[name] = {std::move(kernel), name + " " + id, room, figure("(\\d+) registers"),
-                                         figure("(\\d+) bytes spill stores")});
+            &(module->functions[name] = {std::move(kernel), format("%s %s", name.c_str(), id.c_str()), room,
+                                         figure("(\\d+) registers"), figure("(\\d+) bytes spill stores")});
         driver.handles.insert(function), note("load", ptx.size(), function->label);
     }
     return module;

@@ -35,7 +35,7 @@ Instruction meeting(Statement& s, Step (*decode)(Statement&)) {
 }
 
 Instruction with_whole_warp(Step step) {
-    return {step, [](Warp& w, Mask lanes) {
+    return {std::move(step), [](Warp& w, Mask lanes) {
                 return REQUIRE(w.live == ALL, ILLEGAL_INSTRUCTION,
                                "this needs a whole warp, and only lanes %08x are left", w.live),
                        lanes == ALL ? ALL : 0;

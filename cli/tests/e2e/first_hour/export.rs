@@ -95,7 +95,7 @@ fn mistakes_are_named_and_nothing_is_overwritten_or_left_half_written() {
     workspace.rollcage("export run --out new").fails_with(&["`./model`", "--model"]);
     workspace.write("moved/model.safetensors", "");
     workspace.rollcage("export run --out new --merge --model moved").fails_with(&["safetensors"]);
-    assert_eq!(fs::read_dir(workspace.path("new")).unwrap().count(), 0);
+    assert!(!workspace.path("new").exists());
 
     fs::remove_dir_all(workspace.path("run/adapter")).unwrap();
     workspace.rollcage("export run --out new").fails_with(&["no weights yet"]);

@@ -44,7 +44,6 @@ fn trivia_gets_a_reward_that_finds_the_answer_in_a_sentence() {
         "command",
         "--set",
         "command=python3 reward.py",
-        "--input",
         "replies.jsonl",
         "--json",
     ];

@@ -86,6 +86,7 @@ async fn every_route_but_health_refuses_a_missing_or_wrong_token() {
         silent.local_addr().unwrap()
     ));
 
+    workspace.write("run.json", "");
     let mut dashboard = start(format!("dashboard . --http {ANY_PORT}"));
     let page = url_after(&mut dashboard, "dashboard at ");
     assert_eq!(https(&workspace, "GET", &page, &[]).status(), 401);

@@ -16,7 +16,7 @@ fn finishes_a_request(mut role: Process, route: &str, body: &str) -> String {
     let address = Http::of(&mut role).0.replace("http://", "");
     let mut stream = BufReader::new(TcpStream::connect(&address).unwrap());
     let head = format!(
-        "POST {route} HTTP/1.1\r\nHost: x\r\nExpect: 100-continue\r\nContent-Length: {}\r\n\r\n",
+        "POST {route} HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\nContent-Length: {}\r\n\r\n",
         body.len()
     );
     stream.get_mut().write_all(head.as_bytes()).unwrap();
