@@ -118,6 +118,7 @@ pub(crate) fn describe(model_name: &str, environment: Environment) -> Environmen
     EnvironmentEntry {
         environment,
         steps_per_eval: options.as_ref().and_then(EnvironmentOptions::steps_per_eval),
+        is_split: options.as_ref().is_some_and(EnvironmentOptions::has_eval_split),
         logged_groups: options.as_ref().map_or(usize::MAX, EnvironmentOptions::logged_groups),
         summarise: Box::new(move |split, results| match (&options, split) {
             (Some(options), Split::Train) => options.training_metrics(results),

@@ -211,6 +211,10 @@ impl EnvironmentOptions {
         self.blueprint.objective()
     }
 
+    pub fn has_eval_split(&self) -> bool {
+        self.resolved.contains_key("eval_split")
+    }
+
     /// Whether it puts questions to a person.
     pub fn asks_for_feedback(&self) -> bool {
         self.resolved.get("feedback").is_some_and(|feedback| feedback == "human")

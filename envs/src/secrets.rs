@@ -4,28 +4,29 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 use serde_json::Value;
-use url::{Url, form_urlencoded};
+use url::form_urlencoded;
 
 pub(crate) const RULE: &str = "hold no key or password, since options are stored and shown; put it in an \
     environment variable, and name that in judge_key_variable, or as ${NAME} in a source's address";
 
 static VARIABLE: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"\$\{(\w+)\}|\$[A-Z_][A-Z0-9_]*").expect("it is valid"));
-/// The names of the query parameters that carry secrets.
+/// A user or a password, or a parameter with a name such as `api_key`. An address that a parser would
+/// refuse is stored all the same, so this reads the text.
 static SECRET: LazyLock<Regex> = LazyLock::new(|| {
-    let names = r"(?i)(key|token|secret|password|passwd|signature|credentials?|appid)$|^(sig|pass|pwd|auth|authorization|jwt)$";
-    Regex::new(names).expect("it is valid")
+    let user = r"^[^/]*//(?:[^/?#@:]+|[^/?#@:]*:[^0-9@][^@]*|[^/?#@:]*:[0-9]+(?:[^0-9/@][^@]*)?)@";
+    let ending = r"[\w.-]*(?:key|token|secret|password|passwd|signature|credentials?|appid)";
+    let parameter = format!(
+        r"[?&;#](?:(?:{ending}|sig|pass|pwd|auth|authorization|jwt)=[^&;#]|code=[^&;#]{{16}})"
+    );
+    Regex::new(&format!("(?i){user}|{parameter}")).expect("it is valid")
 });
+static HARMLESS: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"(?i)[?&](?:sort|page|next)[\w.-]*=").expect("it is valid"));
 
 fn is_in_address(text: &str) -> bool {
-    let Some(url) = Url::parse(&VARIABLE.replace_all(text, "")).ok().filter(Url::has_host) else {
-        return false;
-    };
-    // A name beside a password that is in a variable is no secret.
-    let has_named_password = text.contains(":$");
-    (!url.username().is_empty() && !has_named_password)
-        || url.password().is_some()
-        || url.query_pairs().any(|(name, value)| SECRET.is_match(&name) && !value.is_empty())
+    let is_address = text.contains("://") && !text.trim().contains(char::is_whitespace);
+    is_address && SECRET.is_match(&HARMLESS.replace_all(&VARIABLE.replace_all(text, ""), ""))
 }
 
 /// Whether an option's value is an address with a key in it, or holds one.
@@ -66,6 +67,8 @@ mod tests {
         for address in [
             "http://me:hunter2@127.0.0.1:1/v1",
             "http://hunter2@127.0.0.1:1/v1",
+            "http://me:a/hunter2#@127.0.0.1:1/v1",
+            "http://127.0.0.1:1/v1?a=1;token=hunter2",
             "http://127.0.0.1:1/v1?q=1&api_key=hunter2",
             "http://127.0.0.1:1/v1?X-Amz-Signature=hunter2",
         ] {
@@ -83,9 +86,12 @@ mod tests {
 
     #[test]
     fn an_address_may_name_a_variable() {
-        for plain in
-            ["http://h/?api_key=${KEY}&keywords=a", "http://me:${KEY}@h", "hf://datasets/a/b@main"]
-        {
+        for plain in [
+            "http://h/?api_key=${KEY}&keywords=a",
+            "http://me:${KEY}@h",
+            "http://h:80/@me/feed?sort_key=date&pageToken=2",
+            "hf://datasets/a/b@main",
+        ] {
             assert!(!is_in_address(plain), "{plain}");
         }
         assert_eq!(fill_in("http://h/?k=${CARGO_PKG_NAME}").unwrap(), "http://h/?k=rollcage-envs");

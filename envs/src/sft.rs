@@ -6,10 +6,10 @@ use rollcage_proto::v1::{
     Chat, ChatMessage, Profile, Report, Sampling, Scored, ScoredDataGroup, TicketResult,
 };
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use crate::LoadError;
-use crate::data::{BUILT_IN, BuiltIn, DataOptions, HeldOut, Items, Purpose, Row, field};
+use crate::data::{BUILT_IN, BuiltIn, DataOptions, HeldOut, Items, Purpose, Row, turn};
 use crate::environment::{Blueprint, Context, Environment, RolloutError, message, messages_json};
 use crate::metrics::{Metrics, Seen, named};
 use crate::options::{OptionsError, Reader, section};
@@ -78,28 +78,6 @@ impl Blueprint for Options {
             ),
         }
     }
-}
-
-/// One message, as OpenAI or ShareGPT writes it.
-fn turn(value: &Value) -> Option<ChatMessage> {
-    let role =
-        field(value, "role").or_else(|| field(value, "from"))?.as_str()?.trim().to_lowercase();
-    let role = match &role[..] {
-        "human" => "user",
-        "gpt" => "assistant",
-        role => role,
-    };
-    let extra = ["tool_calls", "tool_call_id", "name", "reasoning_content"];
-    let extra = Map::from_iter(
-        extra.into_iter().filter_map(|key| Some((key.to_owned(), field(value, key)?.clone()))),
-    );
-    let content = match field(value, "content").or_else(|| field(value, "value")) {
-        None if extra.contains_key("tool_calls") => "",
-        content => content?.as_str()?,
-    };
-    let extra_json =
-        if extra.is_empty() { String::new() } else { Value::Object(extra).to_string() };
-    Some(ChatMessage { extra_json, ..message(role, content) })
 }
 
 /// The first of `columns` that the row has, as messages. Plain text is one from `role`.

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def words(text: str) -> str:
-    return " " + " ".join(re.findall(r"\w+", text.casefold())) + " "
+    return " " + " ".join(re.findall(r"\w[\w+#]*", text.casefold())) + " "
 
 
 def reward(completion: str, item: dict[str, Any]) -> float:

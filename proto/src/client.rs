@@ -173,13 +173,18 @@ impl Server {
                 Err(status) if is_transient(&status) => status,
                 Err(status) => return Err(status),
             };
-            let problem =
-                format!("cannot reach the rollout server at {} ({})", self.url, status.message());
+            let (url, why) = (&self.url, status.message());
+            let problem = match status.source().is_none() && status.code() == Code::Unavailable {
+                true => format!("the rollout server at {url} is not ready: {why}"),
+                false => {
+                    format!("cannot reach the rollout server at {url} ({why}); {}", remedy(&status))
+                }
+            };
             if start.elapsed() >= self.patience {
-                return Err(Status::unavailable(format!("{problem}; {}", remedy(&status))));
+                return Err(Status::unavailable(problem));
             }
             if !warned && start.elapsed() > Duration::from_secs(2) {
-                tracing::warn!("{problem}; still trying, but {}", remedy(&status));
+                tracing::warn!("{problem}; still trying");
                 warned = true;
             }
             backoff.pause().await;

@@ -270,7 +270,7 @@ impl Checkpoints {
     async fn read(&self, wanted: &str) -> Result<Bytes, Error> {
         let bytes = match patiently(|| self.storage.get(wanted)).await {
             Err(error) if error.kind == Failure::NotFound => {
-                return Err(self.failure(wanted, "the queue's committed checkpoint is not here; give the --out and --checkpoints that the run began with"));
+                return Err(self.failure(wanted, "the queue's committed checkpoint is not here; give the --out that the run began with, or give its checkpoints as --checkpoints"));
             }
             other => other?,
         };

@@ -22,6 +22,8 @@ pub struct EnvironmentEntry {
     pub environment: Environment,
     /// `None` when it has no held-out items.
     pub steps_per_eval: Option<u64>,
+    /// Whether its held-out items are drawn from its training data.
+    pub is_split: bool,
     /// How many of its groups in a batch have their samples logged, counting from the last.
     pub logged_groups: usize,
     /// The environment's own metrics, from its results in one round.

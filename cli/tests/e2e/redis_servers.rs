@@ -29,6 +29,8 @@ fn replicas_share_a_run_and_namespaces_do_not() {
     server(&workspace, &redis.url(), &["--data", "elsewhere"])
         .fails_with(&["another folder", "same --data"]);
     assert!(!servers[0].stderr().contains("WARN"));
+    redis.configure("appendonly", "no");
+    servers[0].says("set `appendonly yes`");
 }
 
 #[test]

@@ -1,8 +1,10 @@
 //! The one reader of items, for every environment.
 //!
 //! - `source` finds the files, here or on the hub; `formats` turns one into `row`s.
-//! - `order` is the seeded order in which training visits them; `overlap` finds those also held out.
+//! - `order` is the seeded order in which training visits them; `overlap` keeps what is held out apart,
+//!   by what each row has `asked`.
 
+mod asked;
 mod formats;
 mod items;
 mod order;
@@ -15,13 +17,13 @@ mod tests;
 use std::collections::BTreeMap;
 use std::num::{NonZeroU64, NonZeroUsize};
 
+pub(crate) use asked::normalised;
 pub(crate) use formats::{decode, read_file};
 pub(crate) use items::Items;
 pub(crate) use order::{Order, permutation};
 pub use overlap::HeldOut;
-pub(crate) use overlap::normalised;
 use rollcage_proto::derive_seed;
-pub(crate) use row::{Row, conversation, field};
+pub(crate) use row::{Row, conversation, field, turn};
 use serde_json::Value;
 
 use crate::LoadError;
@@ -145,11 +147,14 @@ impl DataOptions {
         elsewhere: &HeldOut,
         built_in: BuiltIns,
     ) -> Result<Rows, LoadError> {
-        let (mut training, held_out) = self.split(context, built_in)?;
-        let notes = match &mut training {
-            Some(training) => Vec::from_iter(elsewhere.exclude(training, held_out.as_ref())?),
-            None => Vec::new(),
-        };
+        let (mut training, mut held_out) = self.split(context, built_in)?;
+        let mut notes = Vec::new();
+        if let Some(training) = &mut training {
+            notes.extend(elsewhere.exclude_from_training(training, held_out.as_ref())?);
+        }
+        if let Some(held_out) = &mut held_out {
+            notes.extend(elsewhere.exclude_trained(held_out)?);
+        }
         Ok(Rows { training, held_out, notes })
     }
 
@@ -161,6 +166,12 @@ impl DataOptions {
             (None, None) => None,
         };
         Ok(held_out.map(|set| set.rows).unwrap_or_default())
+    }
+
+    /// The same of the training rows, among which the held-out ones may still be.
+    pub(crate) fn training_rows(&self) -> Result<Vec<Row>, LoadError> {
+        let read = |source: &String| Ok(self.rows(source, Purpose::Training, &[])?.rows);
+        self.train_dataset.as_ref().map_or(Ok(Vec::new()), read)
     }
 
     /// The rows for training, and those that are held out.

@@ -1,43 +1,19 @@
-//! Keeping what is held out from being trained on. Rows that ask the same thing are one item.
+//! Keeping what is held out from being trained on.
 
 use std::collections::HashSet;
 
-use super::{Row, RowSet, conversation, draw};
+use super::asked::{answered, question};
+use super::{Row, RowSet, draw};
 use crate::environment::Context;
 use crate::{EnvironmentOptions, LoadError};
 
-/// What the types call the text that a row asks; a preference row may have it in `chosen` alone.
-const COLUMNS: [&str; 7] =
-    ["prompt", "messages", "question", "problem", "text", "description", "chosen"];
 const SHOWN: usize = 5;
-
-/// In lower case, with each run of white space as one space.
-pub(crate) fn normalised(text: &str) -> String {
-    Vec::from_iter(text.to_lowercase().split_whitespace()).join(" ")
-}
-
-fn prompt_of(row: &Row) -> Option<String> {
-    let value = COLUMNS.iter().find_map(|column| row.structured(column).ok()?)?;
-    let text = match conversation(&value) {
-        Some(turns) => String::from_iter(
-            turns.iter().filter(|t| t.role == "user").flat_map(|t| [&t.content, "\n"]),
-        ),
-        None => value.as_str().map_or_else(|| value.to_string(), str::to_owned),
-    };
-    // Proof problems may share a prompt and differ in their opening code.
-    Some(normalised(&(text + &row.text(&["preamble"]).ok()?.unwrap_or_default())))
-}
-
-/// A row with no prompt is the same only as a copy of itself.
-fn asked(row: &Row) -> String {
-    prompt_of(row).unwrap_or_else(|| row.to_item().to_string())
-}
 
 /// Takes a `share` of the prompts out of `all`, each with all its rows.
 pub(super) fn split(all: &mut RowSet, share: f64, seed: u64) -> Result<RowSet, LoadError> {
     let (RowSet { source, rows }, mut seen) = (all, HashSet::new());
     let mut prompts =
-        Vec::from_iter(rows.iter().map(asked).filter(|prompt| seen.insert(prompt.clone())));
+        Vec::from_iter(rows.iter().map(question).filter(|prompt| seen.insert(prompt.clone())));
     let count = (prompts.len() as f64 * share).round().max(1.0) as usize;
     if count >= prompts.len() {
         return Err(LoadError(format!(
@@ -46,14 +22,17 @@ pub(super) fn split(all: &mut RowSet, share: f64, seed: u64) -> Result<RowSet, L
         )));
     }
     let drawn: HashSet<String> = draw(&mut prompts, count, seed).into_iter().collect();
-    let rows = rows.extract_if(.., |row| drawn.contains(&asked(row))).collect();
+    let rows = rows.extract_if(.., |row| drawn.contains(&question(row))).collect();
     Ok(RowSet { source: source.clone(), rows })
 }
 
-/// The prompts that a recipe's environments hold out. None of them may train on any.
+/// What the other environments of a run mean for one's data.
 #[derive(Debug, Default)]
 pub struct HeldOut {
+    /// It may not train on these.
     prompts: HashSet<String>,
+    /// It cannot hold these out, since it comes late and they are trained on already.
+    trained: HashSet<String>,
     evaluates_only: bool,
 }
 
@@ -66,7 +45,18 @@ impl HeldOut {
         let data = environments.into_iter().filter_map(|options| options.blueprint.data());
         let rows =
             data.flat_map(|data| data.held_out_rows(Context::new(seed, 0)).unwrap_or_default());
-        Self { prompts: rows.map(|row| asked(&row)).collect(), evaluates_only: false }
+        Self { prompts: rows.map(|row| question(&row)).collect(), ..Self::default() }
+    }
+
+    /// For an environment that joins a run in which these are at work.
+    pub(crate) fn after(environments: &[EnvironmentOptions], seed: u64) -> Self {
+        let held_out = Self::of(environments, seed);
+        let data = environments.iter().filter_map(|options| options.blueprint.data());
+        let rows = data.flat_map(|data| data.training_rows().unwrap_or_default());
+        let is_trained =
+            |asked: &Vec<String>| !asked.iter().any(|one| held_out.prompts.contains(one));
+        let trained = rows.map(|row| answered(&row)).filter(is_trained).flatten().collect();
+        Self { trained, ..held_out }
     }
 
     /// With no training, nothing has to be left out.
@@ -75,32 +65,54 @@ impl HeldOut {
     }
 
     /// Leaves these and an environment's `own` out of `training`, and says which rows they were.
-    pub(super) fn exclude(
+    pub(super) fn exclude_from_training(
         &self,
         training: &mut RowSet,
         own: Option<&RowSet>,
     ) -> Result<Option<String>, LoadError> {
-        let own: HashSet<String> = own.iter().flat_map(|set| &set.rows).map(asked).collect();
+        let own: HashSet<String> = own.iter().flat_map(|set| &set.rows).map(question).collect();
         if self.evaluates_only || (own.is_empty() && self.prompts.is_empty()) {
             return Ok(None);
         }
-        let is_held_out = |prompt: String| own.contains(&prompt) || self.prompts.contains(&prompt);
-        let left_out = Vec::from_iter(training.rows.extract_if(.., |row| is_held_out(asked(row))));
-        let source = &training.source;
-        if training.rows.is_empty() {
-            return Err(LoadError(format!(
-                "all {} items of {source} are also held out, which leaves none to train on; use eval_split in \
-                 place of eval_dataset, or hold out other items",
-                left_out.len()
-            )));
-        }
-        let numbers =
-            Vec::from_iter(left_out.iter().take(SHOWN).map(|row| (row.number + 1).to_string()))
-                .join(", ");
-        let (count, more) = (left_out.len(), if left_out.len() > SHOWN { " and more" } else { "" });
-        let note = format!(
-            "{count} items of {source} are also held out, and are left out of training: rows {numbers}{more}"
-        );
-        Ok((count > 0).then_some(note))
+        let is_held_out = |asked: &String| own.contains(asked) || self.prompts.contains(asked);
+        let fix = "which leaves none to train on; use eval_split in place of eval_dataset, or hold out other items";
+        leave_out(
+            training,
+            |row| answered(row).iter().any(is_held_out),
+            ["are also held out", "training", fix],
+        )
     }
+
+    pub(super) fn exclude_trained(
+        &self,
+        held_out: &mut RowSet,
+    ) -> Result<Option<String>, LoadError> {
+        let words = [
+            "are trained on in this run",
+            "evaluation",
+            "so none can be held out; hold out other items",
+        ];
+        leave_out(held_out, |row| self.trained.contains(&question(row)), words)
+    }
+}
+
+/// Gives a note that counts the rows, or an error if no row is left.
+fn leave_out(
+    RowSet { source, rows }: &mut RowSet,
+    goes: impl Fn(&Row) -> bool,
+    [why, purpose, fix]: [&str; 3],
+) -> Result<Option<String>, LoadError> {
+    let left_out = Vec::from_iter(rows.extract_if(.., |row| goes(row)));
+    let count = left_out.len();
+    if count > 0 && rows.is_empty() {
+        return Err(LoadError(format!("all {count} items of {source} {why}, {fix}")));
+    }
+    let numbers =
+        Vec::from_iter(left_out.iter().take(SHOWN).map(|row| (row.number + 1).to_string()))
+            .join(", ");
+    let more = if count > SHOWN { " and more" } else { "" };
+    let note = format!(
+        "{count} items of {source} {why}, and are left out of {purpose}: rows {numbers}{more}"
+    );
+    Ok((count > 0).then_some(note))
 }

@@ -65,6 +65,28 @@ pub(crate) fn conversation(value: &Value) -> Option<Vec<ChatMessage>> {
     turns.collect()
 }
 
+/// One message, as OpenAI or ShareGPT writes it.
+pub(crate) fn turn(value: &Value) -> Option<ChatMessage> {
+    let role =
+        field(value, "role").or_else(|| field(value, "from"))?.as_str()?.trim().to_lowercase();
+    let role = match &role[..] {
+        "human" => "user",
+        "gpt" => "assistant",
+        role => role,
+    };
+    let extra = ["tool_calls", "tool_call_id", "name", "reasoning_content"];
+    let extra = Map::from_iter(
+        extra.into_iter().filter_map(|key| Some((key.to_owned(), field(value, key)?.clone()))),
+    );
+    let content = match field(value, "content").or_else(|| field(value, "value")) {
+        None if extra.contains_key("tool_calls") => "",
+        content => content?.as_str()?,
+    };
+    let extra_json =
+        if extra.is_empty() { String::new() } else { Value::Object(extra).to_string() };
+    Some(ChatMessage { extra_json, ..message(role, content) })
+}
+
 impl Row {
     pub(super) fn new(value: Value, origin: &Arc<Origin>, place: Place) -> Result<Self, LoadError> {
         match value {

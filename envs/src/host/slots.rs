@@ -90,8 +90,8 @@ impl Slots {
         settings: &HostSettings,
         policy: &Policy,
     ) {
-        let (mut earlier, held_out) =
-            (std::mem::take(&mut self.by_revision), held_out(view, plan, settings));
+        let mut earlier = std::mem::take(&mut self.by_revision);
+        let of_recipe = held_out(view.offered.clone(), false, plan, settings);
         for registration in view.registrations.iter().cloned() {
             let (environment, revision) =
                 (registration.environment.clone().unwrap_or_default(), registration.revision);
@@ -102,11 +102,15 @@ impl Slots {
             let known = earlier.remove(&revision);
             let had_other_data = known.as_ref().is_some_and(Slot::has_other_data);
             if known.is_none() {
+                let held_out = match view.offered.contains(&environment) {
+                    true => of_recipe.clone(),
+                    false => held_out(forerunners(view, &name, revision), true, plan, settings),
+                };
                 let context = Context::new(plan.seed, plan.context_length);
                 let loading = load(
                     environment,
                     context,
-                    held_out.clone(),
+                    held_out,
                     settings.data_roots.clone(),
                     policy.clone(),
                 );
@@ -130,17 +134,30 @@ fn options_of(
     Ok(EnvironmentOptions::parse(&environment.kind, &options)?)
 }
 
-fn held_out(view: &HeartbeatResponse, plan: &Plan, settings: &HostSettings) -> SharedHeldOut {
-    let (offered, roots) = (view.offered.clone(), settings.data_roots.clone());
-    let Plan { seed, evaluates_only, .. } = *plan;
+/// The recipe's environments, and those that were registered before this one.
+fn forerunners(view: &HeartbeatResponse, name: &str, revision: u64) -> Vec<v1::Environment> {
+    let earlier =
+        view.registrations.iter().filter(|other| !other.is_proposed && other.revision < revision);
+    let others = earlier.filter_map(|other| other.environment.clone());
+    let others = others.filter(|other| other.name != name && !view.offered.contains(other));
+    view.offered.iter().cloned().chain(others).collect()
+}
+
+fn held_out(
+    others: Vec<v1::Environment>,
+    is_late: bool,
+    plan: &Plan,
+    settings: &HostSettings,
+) -> SharedHeldOut {
+    let (Plan { seed, evaluates_only, .. }, roots) = (plan.clone(), settings.data_roots.clone());
     Arc::new(LazyLock::new(Box::new(move || {
-        if evaluates_only {
-            return HeldOut::without_training();
+        let others =
+            Vec::from_iter(others.iter().filter_map(|other| options_of(other, &roots).ok()));
+        match (evaluates_only, is_late) {
+            (true, _) => HeldOut::without_training(),
+            (_, true) => HeldOut::after(&others, seed),
+            (_, false) => HeldOut::of(&others, seed),
         }
-        let all = Vec::from_iter(
-            offered.iter().filter_map(|environment| options_of(environment, &roots).ok()),
-        );
-        HeldOut::of(&all, seed)
     })))
 }
 

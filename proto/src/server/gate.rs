@@ -39,14 +39,23 @@ pub(super) fn guarded(routes: Router, protocol: Protocol, door: Door) -> Router 
 /// A browser sends the password that it holds for the dashboard with any other site's requests too.
 pub(super) fn closed_to_other_sites(routes: Router) -> Router {
     routes.layer(from_fn(async |request: Request, next: Next| {
-        match request.headers().get("sec-fetch-site").map(|site| site.as_bytes()) {
-            Some(b"cross-site" | b"same-site") => {
-                (StatusCode::FORBIDDEN, "other sites' pages may not call this route\n")
-                    .into_response()
-            }
-            _ => next.run(request).await,
+        if is_for_another_site(request.headers()) {
+            return (StatusCode::FORBIDDEN, "other sites' pages may not call this route\n")
+                .into_response();
         }
+        next.run(request).await
     }))
+}
+
+fn is_for_another_site(headers: &HeaderMap) -> bool {
+    let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
+    match text("sec-fetch-site") {
+        Some(site) => ["cross-site", "same-site"].contains(&site),
+        // Browsers send that header only over TLS or to loopback.
+        None => text("origin")
+            .or(text("referer"))
+            .is_some_and(|page| page.split('/').nth(2) != text("host")),
+    }
 }
 
 fn refusal(protocol: Protocol, why: Refusal) -> Response {

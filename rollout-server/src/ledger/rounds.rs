@@ -298,9 +298,12 @@ impl Ledger<'_> {
     }
 
     pub(super) fn cancel_evaluations(&mut self, name: &str, why: &str) -> Result<(), Error> {
-        let mut lanes = self.wanting_lanes(&key::wanted_from(name), usize::MAX)?;
-        lanes.retain(|lane| lane.round.evaluated_digest.is_some());
-        lanes.iter().try_for_each(|lane| self.abandon(lane, &format!("`{name}` {why}")))
+        for lane in self.wanting_lanes(&key::wanted_from(name), usize::MAX)? {
+            if lane.round.evaluated_digest.is_some() && !self.has(&key::errand(&lane.round))? {
+                self.abandon(&lane, &format!("`{name}` {why}"))?;
+            }
+        }
+        Ok(())
     }
 
     fn abandon(&mut self, lane: &Lane, reason: &str) -> Result<(), Error> {

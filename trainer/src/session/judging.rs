@@ -42,22 +42,33 @@ impl Session<'_> {
         Ok(self.stop.run_until_cancelled(asking).await.transpose()?)
     }
 
-    /// Refuses to go on if the held-out items are not those that the gate has been scoring.
+    /// Refuses to go on if the held-out items are not those that the gate has been scoring. Without a
+    /// gate that matters where they are split off, since other rows would be split otherwise.
     pub(super) async fn check_held_out(&mut self) -> Result<(), Error> {
+        let mut names = self.config.plan.environments.clone();
         if self.config.course.gate.is_none() {
+            let own = self
+                .environments
+                .iter()
+                .filter(|entry| self.config.environments.contains(&entry.environment));
+            let split = Vec::from_iter(
+                own.filter(|entry| entry.is_split && entry.steps_per_eval.is_some()),
+            );
+            names = split.iter().map(|entry| entry.environment.name.clone()).collect();
+        }
+        if names.is_empty() {
             return Ok(());
         }
         // The server would otherwise answer with what an earlier session was told.
         let context_json = rand::random::<u64>().to_string();
         let errand = Errand { name: FINGERPRINT.into(), context_json, for_each_item: false };
-        let Some(results) = self.ask(self.config.plan.environments.clone(), Some(errand)).await?
-        else {
+        let Some(results) = self.ask(names, Some(errand)).await? else {
             return Ok(());
         };
         for result in &results {
             let (name, Some(report)) = (&result.environment, result.report()) else {
                 return Err(Error::Gate(format!(
-                    "the gate cannot read `{}`: {}",
+                    "cannot read the held-out items of `{}`: {}",
                     result.environment, result.reason
                 )));
             };
@@ -65,8 +76,8 @@ impl Session<'_> {
             if *known.or_insert_with(|| report.observation_json.clone()) != report.observation_json
             {
                 return Err(Error::Gate(format!(
-                    "the held-out items of `{name}` have changed, so the gate's scores cannot be compared; \
-                     restore them, or choose a new --out"
+                    "the held-out items of `{name}` have changed, so some may have been trained on, and \
+                     scores cannot be compared; restore the data, or choose a new --out"
                 )));
             }
         }

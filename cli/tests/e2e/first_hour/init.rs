@@ -39,14 +39,8 @@ fn trivia_gets_a_reward_that_finds_the_answer_in_a_sentence() {
         "replies.jsonl",
         replies.map(|reply| json!({"item": item, "completion": reply})),
     );
-    let scoring = [
-        "score",
-        "command",
-        "--set",
-        "command=python3 reward.py",
-        "replies.jsonl",
-        "--json",
-    ];
+    let scoring =
+        ["score", "command", "--set", "command=python3 reward.py", "replies.jsonl", "--json"];
     let scores = json_lines(&workspace.envctl(&scoring).succeeds().stdout());
     assert_eq!([&scores[0]["reward"], &scores[1]["reward"]], [1.0, 0.0]);
 }

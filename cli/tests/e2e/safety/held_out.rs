@@ -90,3 +90,31 @@ fn prompt_golfs_held_out_score_has_no_training_task_in_it() {
         assert!((shown - mean(&held_out, name)).abs() < 1e-6, "{scores}");
     }
 }
+
+#[test]
+fn a_run_does_not_resume_on_data_that_splits_otherwise() {
+    let workspace = Workspace::with_reward(REWARD);
+    let split = ["envs.command.eval_dataset=", "envs.command.eval_split=0.3", "train.steps=3"];
+    workspace.run("out", &split[..2]).succeeds();
+    workspace.write_prompts("train.jsonl", 100..127);
+    workspace.run("out", &split).fails_with(&["held-out items of `command` have changed"]);
+    workspace.write_prompts("train.jsonl", 100..120);
+    workspace.run("out", &split).succeeds();
+}
+
+#[test]
+fn an_environment_that_comes_late_cannot_hold_out_what_is_trained_on() {
+    let workspace = Workspace::with_reward(REWARD);
+    let (server, [_server, _worker, mut host]) = workspace.cluster(&tiny_model("qwen3"));
+    let mut trainer =
+        workspace.rollcage(&format!("trainer tiny.toml --server {server} --set train.steps=9999"));
+    trainer.says("tokens/s");
+    workspace.write_prompts("late.jsonl", 117..125);
+    workspace.write_prompts("others.jsonl", 200..210);
+    let late = "register late --set type=command --set command=cat --set group_size=4 --set train_dataset=others.jsonl";
+    workspace
+        .envctl_at(&server, &format!("{late} --set eval_dataset=train.jsonl"))
+        .fails_with(&["all 20 items", "are trained on"]);
+    workspace.envctl_at(&server, &format!("{late} --set eval_dataset=late.jsonl")).succeeds();
+    host.says("late: 5 held-out items");
+}

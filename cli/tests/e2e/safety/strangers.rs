@@ -79,6 +79,8 @@ fn every_port_of_every_command_turns_another_user_away() {
     }
 
     let owner = Http::of(&mut rollout_server);
+    let from = |page| owner.send("GET", "/status", &[("origin", page)], b"").0;
+    assert_eq!([from(&owner.0[..]), from("http://other.test"), from("null")], [200, 403, 403]);
     let status = |host| owner.send("GET", "/dashboard/", &[("host", host)], b"").0;
     assert_eq!(
         ["localhost:1", "[::1]", "other.test", "127.0.0.1.other.test"].map(status),

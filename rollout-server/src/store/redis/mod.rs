@@ -25,6 +25,8 @@ const PATIENT_TRIES: u32 = 3;
 const CONFLICT_DEADLINE: Duration = Duration::from_secs(30);
 /// After a failure, calls that were already waiting fail at once instead of each timing out.
 const REST_AFTER_FAILURE: Duration = Duration::from_millis(100);
+/// Settings can change under a live connection.
+const AUDIT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) struct RedisStore {
     /// Head, records, bodies, journal and turn.
@@ -42,6 +44,7 @@ struct Link {
     address: Address,
     connection: Option<(Connection, Option<Replication>)>,
     failure: Option<(Instant, String)>,
+    audited: Instant,
     mirror: Mirror,
     /// Redis's clock, and when it was read.
     clock: Option<(Millis, Instant)>,
@@ -84,10 +87,16 @@ impl RedisStore {
                 address,
                 connection: None,
                 failure: None,
+                audited: Instant::now(),
                 mirror: Mirror::default(),
                 clock: None,
             }),
         })
+    }
+
+    fn audit(&self, redis: &mut Connection) -> Result<(), RedisError> {
+        let risks = if self.accepts_risk { Vec::new() } else { audit::risks(redis)? };
+        if risks.is_empty() { Ok(()) } else { Err(address::failure(audit::refusal(&risks))) }
     }
 
     /// After a restart or a failover it may be another server, so each connection is checked.
@@ -96,10 +105,7 @@ impl RedisStore {
         address: &mut Address,
     ) -> Result<(Connection, Option<Replication>), RedisError> {
         let mut redis = address.connect()?;
-        let risks = audit::risks(&mut redis)?;
-        if !risks.is_empty() && !self.accepts_risk {
-            return Err(address::failure(audit::refusal(&risks)));
-        }
+        self.audit(&mut redis)?;
         let least_replicas = usize::from(!self.accepts_risk);
         let mut replication = address.has_sentinels().then(|| Replication::new(least_replicas));
         // So that no transaction is applied whose answer could not be given.
@@ -132,11 +138,15 @@ impl RedisStore {
         link: &mut Link,
         operation: &mut Operation,
     ) -> Result<Result<bool, Error>, RedisError> {
-        let Link { address, connection, mirror, clock, .. } = link;
+        let Link { address, connection, mirror, clock, audited, .. } = link;
         let (redis, replication) = match connection {
             Some(connected) => connected,
             None => connection.insert(self.connect(address)?),
         };
+        if audited.elapsed() > AUDIT_INTERVAL {
+            *audited = Instant::now();
+            self.audit(redis)?;
+        }
         let mut confirm = |redis: &mut Connection, number, is_own| match replication {
             Some(replication) => replication.confirm(redis, address, &self.keys[0], number, is_own),
             None => Ok(()),

@@ -2,11 +2,11 @@
 
 use super::*;
 
-/// Three of the built-in items are enough tokens for the tuned products.
+/// Four of the built-in items are enough tokens for the tuned products.
 const RECIPE: &str = r#"
     train = { max_staleness = 0, steps = 1 }
     optimizer.learning_rate = 3e-4
-    phases.examples = { envs = ["examples"], train = { batch_size = 3 } }
+    phases.examples = { envs = ["examples"], train = { batch_size = 4 } }
     phases.judging = { envs = ["judge"], train = { batch_size = 16 } }
 
     [envs.examples]

@@ -1,0 +1,89 @@
+//! What a row asks, in whichever shape it is written. Rows that ask the same are one item.
+
+use serde_json::Value;
+
+use super::{Row, turn};
+
+/// What the types call it. A preference row may have it in `chosen` alone.
+const COLUMNS: [&str; 10] = [
+    "prompt",
+    "messages",
+    "conversations",
+    "conversation",
+    "instruction",
+    "question",
+    "problem",
+    "text",
+    "description",
+    "chosen",
+];
+
+/// In lower case, with each run of white space as one space.
+pub(crate) fn normalised(text: &str) -> String {
+    Vec::from_iter(text.to_lowercase().split_whitespace()).join(" ")
+}
+
+fn user_turns(value: &Value) -> Option<Vec<String>> {
+    let turns = value.as_array()?.iter().map(turn).collect::<Option<Vec<_>>>()?;
+    Some(
+        turns
+            .iter()
+            .filter(|turn| turn.role == "user")
+            .map(|turn| normalised(&turn.content))
+            .collect(),
+    )
+}
+
+/// The whole question. A row with none is the same only as a copy of itself.
+pub(super) fn question(row: &Row) -> String {
+    let in_column = |column: &&str| {
+        let value = row.structured(column).ok()??;
+        let text = match user_turns(&value) {
+            Some(turns) => turns.join(" "),
+            None => value.as_str().map_or_else(|| value.to_string(), str::to_owned),
+        };
+        // Alpaca's instructions may differ only in their material, and proofs in their opening code.
+        let rest = if *column == "instruction" { "input" } else { "preamble" };
+        let rest = row.text(&[rest]).ok().flatten().unwrap_or_default();
+        Some(normalised(&format!("{text} {rest}"))).filter(|text| !text.is_empty())
+    };
+    COLUMNS.iter().find_map(in_column).unwrap_or_else(|| row.to_item().to_string())
+}
+
+/// All that training on a row answers: its question, and in a conversation each turn, alone and
+/// with those before it.
+pub(super) fn answered(row: &Row) -> Vec<String> {
+    let mut questions = vec![question(row)];
+    for turns in COLUMNS.iter().filter_map(|column| user_turns(&*row.structured(column).ok()??)) {
+        questions.extend((2..=turns.len()).map(|count| turns[..count].join(" ")));
+        questions.extend(turns);
+    }
+    questions
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn every_shape_of_a_row_asks_the_same() {
+        let row = |value| Row::alone("", value).unwrap();
+        let said = |role, content| json!({"role": role, "content": content});
+        for shape in [
+            json!({"prompt": " ", "Question": "Add  1 and 2"}),
+            json!({"instruction": "Add", "input": "1 and 2", "output": "3"}),
+            json!({"conversations": [{"from": "human", "value": "add 1 and 2"}, {"from": "gpt", "value": "3"}]}),
+            json!({"chosen": [said("system", "Help."), said("user", "Add 1 and 2"), said("assistant", "3")]}),
+        ] {
+            assert_eq!(question(&row(shape)), "add 1 and 2");
+        }
+        let chat =
+            [said("user", "a"), said("assistant", "b"), said("user", "c"), said("user", "d")];
+        assert_eq!(
+            answered(&row(json!({"messages": chat}))),
+            ["a c d", "a c", "a c d", "a", "c", "d"]
+        );
+    }
+}
