@@ -175,6 +175,11 @@ pub trait Kernels: Backend {
         values
     }
 
+    /// The Euclidean length. The default suits a back end that sums in a tree.
+    fn norm(vector: Tensor<Self, 1>) -> f64 {
+        f64::from(read(vector.square().sum())[0]).sqrt()
+    }
+
     /// Gives up the buffers that no tensor uses. The memory plan counts on a call before any work
     /// whose tensors have other sizes than the last work's.
     fn release_idle_memory(_device: &Self::Device) {}

@@ -14,9 +14,9 @@ pub enum Error {
     #[error("{0}")]
     Unscored(String),
     #[error(
-        "a sequence has {tokens} tokens, and the device's memory plan has room for {room}; to make \
-         room, set a lower worker.kv_cache_mib, a higher --memory-share, or train.recompute to \
-         \"always\" with train.micro_batch_tokens={tokens}, and run this again"
+        "a sequence has {tokens} tokens, and the device's memory plan has room for {room}; run \
+         this again with --set envs.NAME.max_token_length={room}, which leaves longer ones out, or \
+         on a device with more free memory"
     )]
     TooLong { tokens: usize, room: usize },
     /// The gate cannot decide.

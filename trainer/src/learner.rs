@@ -119,10 +119,6 @@ fn adamw(settings: &OptimizerSettings) -> AdamW {
         .build()
 }
 
-fn norm<K: Kernels>(vector: &Tensor<K, 1>) -> f64 {
-    f64::from(read(vector.clone().square().sum())[0]).sqrt()
-}
-
 /// One micro-batch on its way through the model.
 struct Pass<'a, K: Kernels> {
     model: &'a Transformer<K>,
@@ -333,7 +329,7 @@ impl<K: Kernels> Learner for DeviceLearner<K> {
     fn update(&mut self, rate: f64) -> Option<f64> {
         let gradient = self.gradient.take()?;
         K::release_idle_memory(self.model.device());
-        let length = Some(norm(&gradient)).filter(|length| length.is_finite())?;
+        let length = Some(K::norm(gradient.clone())).filter(|length| length.is_finite())?;
         let clipped = gradient * (self.max_grad_norm / (length + 1e-6)).min(1.0);
         let state = AdamWState::new(self.momentum.clone());
         let (mut parameters, state) =
@@ -345,7 +341,7 @@ impl<K: Kernels> Learner for DeviceLearner<K> {
             parameters = parameters
                 .slice_assign([head], (new - old.clone()) * self.value_rate_multiple + old);
         }
-        norm(&parameters).is_finite().then_some(())?;
+        K::norm(parameters.clone()).is_finite().then_some(())?;
         (self.parameters, self.momentum) = (parameters, state?.momentum);
         Some(length)
     }

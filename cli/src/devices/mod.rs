@@ -26,7 +26,7 @@ use tokio::task::block_in_place;
 
 pub(crate) use self::place::{Place, cuda_devices, on, resolve};
 pub(crate) use self::plan::{Plan, keep_to_share};
-pub(crate) use self::sharing::shares;
+pub(crate) use self::sharing::DeviceLists;
 pub(crate) use self::work::Work;
 use crate::recipe::Recipe;
 

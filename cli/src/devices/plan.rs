@@ -1,11 +1,12 @@
 //! A process's plan for a device: how much of it to take, for what, and whether that can be.
 
 use std::fmt;
+use std::num::NonZeroUsize;
 use std::sync::OnceLock;
 
 use anyhow::{Result, bail, ensure};
 use rollcage_inference_worker::WorkerSizes;
-use rollcage_model::Device;
+use rollcage_model::{Device, LoraSettings};
 use rollcage_trainer::PassLimits;
 
 use super::costs::{Costs, Parts, Sizes};
@@ -40,13 +41,13 @@ fn gigabytes(bytes: u64) -> String {
 }
 
 /// The bytes that the work may plan for.
-fn room(costs: &Costs) -> Option<u64> {
+fn room(costs: &Costs, share: Option<f64>) -> Option<u64> {
     let memory = costs.place.memory?;
     // A role that is started by itself leaves half of a card to the next, if it can work so.
     let is_modest = costs.work.expects_company
         && costs.place.device != Device::Cpu
         && costs.of(costs.usual()).total() <= memory.total / 2;
-    let share = given_share().unwrap_or(if is_modest { 0.5 } else { 1.0 });
+    let share = share.unwrap_or(if is_modest { 0.5 } else { 1.0 });
     Some(memory.usable.min((memory.total as f64 * share) as u64))
 }
 
@@ -59,9 +60,14 @@ pub(super) fn least_bytes(place: &Place, work: &Work) -> u64 {
 impl Plan {
     /// Opens the work's device, and refuses what cannot fit there.
     pub(crate) fn new(work: &Work) -> Result<Self> {
+        Self::within(work, given_share())
+    }
+
+    /// The plan of a process that is given this `--memory-share`.
+    pub(crate) fn within(work: &Work, share: Option<f64>) -> Result<Self> {
         let place = Place::open(work.device)?;
         let costs = Costs { place: &place, work };
-        let room = room(&costs);
+        let room = room(&costs, share);
         let sizes = room.map_or(costs.usual(), |room| costs.fill(room));
         let plan = Self {
             place: place.clone(),
@@ -82,7 +88,7 @@ impl Plan {
         if work.trainer.is_some() && longest < work.longest_sequence {
             tracing::warn!(
                 "{} has room to train on sequences of {longest} tokens, and the recipe allows {}; a \
-                 longer one would stop the run, so set max_token_length = {longest}",
+                 longer one would stop the run, so set envs.NAME.max_token_length={longest}",
                 place.device,
                 work.longest_sequence
             );
@@ -143,12 +149,15 @@ impl Plan {
         let Work { sampling, trainer, .. } = costs.work;
         let mut phases = trainer.iter().flat_map(|(_, course)| &course.phases);
         let has_micro_batch = phases.any(|phase| phase.train.micro_batch_tokens.is_some());
-        let fewer_tokens = "lower train.micro_batch_tokens, or set train.recompute to \"always\"";
+        // A larger adapter also makes passes, updates and its way to a worker larger.
+        let lora = LoraSettings { rank: NonZeroUsize::MIN, ..costs.work.lora.clone() };
+        let narrow = Costs { work: &Work { lora, ..costs.work.clone() }, ..*costs };
+        let for_rank = self.bytes() - narrow.of(self.sizes).total();
         let cures = [
             (sampling.kv_cache_mib.is_some(), self.parts.cache, "lower worker.kv_cache_mib"),
             (sampling.batch_tokens.is_some(), self.parts.sampling, "lower worker.batch_tokens"),
-            (has_micro_batch, self.parts.activations, fewer_tokens),
-            (true, self.parts.adapter, "lower lora.rank"),
+            (has_micro_batch, self.parts.activations, "lower train.micro_batch_tokens"),
+            (trainer.is_some(), for_rank, "lower lora.rank"),
         ];
         let cures = cures.iter().filter(|(applies, ..)| *applies);
         let is_curable = cures.clone().map(|(_, bytes, _)| bytes).sum::<u64>() > excess;
@@ -169,7 +178,7 @@ fn describe(work: &Work, sizes: Sizes) -> Vec<String> {
         settings.push(format!("worker.kv_cache_mib={}", sizes.worker.kv_cache_mib));
         settings.push(format!("worker.batch_tokens={}", sizes.worker.batch_tokens));
     }
-    if let Some((_, course)) = work.trainer {
+    if let Some((files, course)) = work.trainer {
         let tokens = course.phases.iter().map(|phase| {
             phase
                 .train
@@ -178,7 +187,7 @@ fn describe(work: &Work, sizes: Sizes) -> Vec<String> {
         });
         let tokens = tokens.max().unwrap_or_default();
         settings.push(format!("train.micro_batch_tokens={tokens}"));
-        let longest = sizes.passes.longest.max(tokens);
+        let longest = sizes.passes.longest.max(tokens).min(files.architecture.context_length);
         settings.push(format!("sequences of up to {longest} tokens"));
     }
     settings

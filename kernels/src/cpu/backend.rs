@@ -87,6 +87,14 @@ impl Kernels for Cpu {
         if is_bf16() { 2 } else { 4 }
     }
 
+    /// burn keeps a running sum in f32, which small terms no longer move once there are millions.
+    fn norm(vector: Tensor<Self, 1>) -> f64 {
+        let vector = Dense::new(vector);
+        let squares = vector.values().iter().map(|&value| f64::from(value).powi(2));
+        // Past f32's range the length is infinite, as on a GPU.
+        f64::from(squares.sum::<f64>() as f32).sqrt()
+    }
+
     fn in_each_mode(_: &Self::Device, work: &mut dyn FnMut(String)) {
         work(if is_bf16() { "bf16" } else { "f32" }.into());
     }
@@ -237,5 +245,19 @@ impl Kernels for Cpu {
 
     fn sample(hidden: Matrix<Cpu>, head: &Arc<Weight>, draws: &[Draw]) -> Vec<Drawn> {
         sampling::sample(as_stored(hidden).values(), head, draws)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn small_values_count_in_a_long_vectors_norm() {
+        let mut values = vec![0.001; 9_000_000];
+        values[..64].fill(8.0);
+        let vector = Tensor::from_data(TensorData::new(values, [9_000_000]), &Default::default());
+        let expected = (64.0 * 64.0 + 9.0f64).sqrt();
+        assert!((Cpu::norm(vector) / expected - 1.0).abs() < 1e-6);
     }
 }

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::fetch_without_weights;
-use crate::devices::{Plan, Work};
+use crate::devices::{DeviceLists, Plan, Work};
 use crate::recipe::Recipe;
 use crate::roles::WorkerParts;
 use crate::run_folder::RunFolder;
@@ -23,6 +23,7 @@ const TRIAL_REPLY: &str = "This is a reply.";
 
 pub(crate) async fn dry_run(
     recipe: &Recipe,
+    lists: Option<&DeviceLists>,
     out: &Path,
     checkpoints: &Location,
     terminal: &Terminal,
@@ -62,15 +63,26 @@ pub(crate) async fn dry_run(
             passed("model", &format!("{}: frozen, for {name}", frozen.name));
         }
     }
-    let mut plans = Vec::new();
-    for work in Work::of_run(&files, &Vec::from_iter(frozen_models.values()), recipe)? {
-        plans.push(Plan::new(&work)?.to_string());
-    }
-    passed("memory", &plans.join("\n"));
+    let plans = plans(&files, &Vec::from_iter(frozen_models.values()), recipe, lists)?;
+    passed("memory", &Vec::from_iter(plans.iter().map(Plan::to_string)).join("\n"));
     RunFolder::check(out, checkpoints, recipe).await?;
     passed("folder", &out.display().to_string());
     terminal.say("\nReady. Leave out --dry-run to train.", json!({"ready": true}));
     Ok(())
+}
+
+/// Those that the run's processes would make.
+fn plans(
+    files: &ModelFiles,
+    frozen: &[&ModelFiles],
+    recipe: &Recipe,
+    lists: Option<&DeviceLists>,
+) -> Result<Vec<Plan>> {
+    let Some(lists) = lists else {
+        return Work::of_run(files, frozen, recipe)?.iter().map(Plan::new).collect();
+    };
+    let (works, shares) = lists.processes(files, frozen, recipe)?;
+    works.iter().zip(shares).map(|(work, share)| Plan::within(work, Some(share))).collect()
 }
 
 /// Weights that are in a folder are checked. Those on the hub are left there.

@@ -82,12 +82,14 @@ pub(crate) async fn run(args: args::WholeLoop, terminal: &Terminal) -> Result<Ex
         !recipe.environments.is_empty() || !recipe.outside.is_empty() || args.ports.grpc.is_some(),
         "the recipe has no environment; add a section such as [envs.pairwise_judgement]"
     );
+    let lists = supervisor::device_lists(&args, &recipe);
     if args.dry_run {
-        super::tools::dry_run(&recipe, &storage.out, &storage.checkpoints, terminal).await?;
+        let Storage { out, checkpoints, .. } = &storage;
+        super::tools::dry_run(&recipe, lists.as_ref(), out, checkpoints, terminal).await?;
         return Ok(ExitCode::SUCCESS);
     }
-    if args.worker_devices.is_some() || args.ranks.trainer_devices.is_some() {
-        return supervisor::run(&args, &recipe, &storage, terminal).await;
+    if let Some(lists) = &lists {
+        return supervisor::run(&args, lists, &recipe, &storage, terminal).await;
     }
     let events = |event: Event| terminal.event(event);
     let summary = in_one_process(&recipe, &storage, args.ports, terminal, &events).await?;

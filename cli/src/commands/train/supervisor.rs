@@ -18,7 +18,7 @@ use super::placement::Placement;
 use super::{RANK_LOST, Storage, take_feedback};
 use crate::args::{self, Args, Devices};
 use crate::commands::stop_on_signal;
-use crate::devices::{self, Work};
+use crate::devices::DeviceLists;
 use crate::local_services::LocalServices;
 use crate::recipe::Recipe;
 use crate::roles::{self, FrozenParts, WorkerParts};
@@ -105,17 +105,26 @@ impl Commands<'_> {
     }
 }
 
+/// `None` if the whole run is to be one process.
+pub(super) fn device_lists(args: &args::WholeLoop, recipe: &Recipe) -> Option<DeviceLists> {
+    let (workers, ranks) = (&args.worker_devices, &args.ranks.trainer_devices);
+    let or_one =
+        |listed: &Option<Devices>, usual| listed.clone().map_or(vec![usual], |listed| listed.0);
+    (workers.is_some() || ranks.is_some()).then(|| DeviceLists {
+        samplers: or_one(workers, recipe.worker_settings().device.unwrap_or_default()),
+        ranks: or_one(ranks, recipe.model.device),
+    })
+}
+
 pub(super) async fn run(
     args: &args::WholeLoop,
+    lists: &DeviceLists,
     recipe: &Recipe,
     storage: &Storage,
     terminal: &Terminal,
 ) -> Result<ExitCode> {
     let settings = recipe.worker_settings();
-    let or_one =
-        |listed: &Option<Devices>, usual| listed.clone().map_or(vec![usual], |listed| listed.0);
-    let samplers = or_one(&args.worker_devices, settings.device.unwrap_or_default());
-    let ranks = or_one(&args.ranks.trainer_devices, recipe.model.device);
+    let DeviceLists { samplers, ranks } = lists;
 
     // What can be checked is checked here, once, before any process starts.
     let files = roles::fetch(&recipe.model.name, terminal)?;
@@ -129,21 +138,10 @@ pub(super) async fn run(
     let first_http = url.split_once("://").filter(|_| is_awaited).map_or(ANY_PORT, |parts| parts.1);
     drop(worker_ports);
 
-    // The policy's workers, then the frozen ones from the last device back, then the ranks.
     let on = |device| WorkerSettings { device: Some(device), ..settings };
-    let frozen = Vec::from_iter(frozen.iter().zip(samplers.iter().rev().cycle()));
-    let mut works = Vec::new();
-    for &device in &samplers {
-        works.push(Work::sampling(vec![&files], on(device))?);
-    }
-    for &(parts, &device) in &frozen {
-        works.push(Work::sampling(vec![&parts.files], on(device))?);
-    }
-    let training = Work::training(&files, recipe)?;
-    for &device in &ranks {
-        works.push(training.clone().on(device)?);
-    }
-    let shares = devices::shares(&works)?;
+    let frozen_files = Vec::from_iter(frozen.iter().map(|parts| &parts.files));
+    let (works, shares) = lists.processes(&files, &frozen_files, recipe)?;
+    let frozen = Vec::from_iter(frozen.iter().zip(lists.for_frozen()));
     let (sampler_shares, rest) = shares.split_at(samplers.len());
     let (frozen_shares, rank_shares) = rest.split_at(frozen.len());
 
@@ -153,8 +151,7 @@ pub(super) async fn run(
         folder: &folder,
         server: server_ports.grpc_url(),
         processes: works.len(),
-        // All ranks take passes of the same size.
-        rank_share: rank_shares.iter().copied().fold(1.0, f64::min),
+        rank_share: rank_shares[0],
     };
     let mut workers = Vec::new();
     for (index, (&device, &share)) in samplers.iter().zip(sampler_shares).enumerate() {
@@ -162,7 +159,7 @@ pub(super) async fn run(
         let command = commands.worker(&recipe.model.name, on(device), share, http)?;
         workers.push((format!("worker {index}"), device, command));
     }
-    for (&(FrozenParts { model, .. }, &device), &share) in frozen.iter().zip(frozen_shares) {
+    for (&(FrozenParts { model, .. }, device), &share) in frozen.iter().zip(frozen_shares) {
         let mut command = commands.worker(&model.name, on(device), share, ANY_PORT)?;
         command.args(["--frozen", "--pool", &model.pool()]);
         if let Some(adapter) = &model.adapter {
@@ -181,7 +178,7 @@ pub(super) async fn run(
     });
     let training = async {
         let _ends_the_workers = done.drop_guard_ref();
-        keep_trainer(&commands, &ranks, &stop).await
+        keep_trainer(&commands, ranks, &stop).await
     };
     let both = async {
         let (workers, status) = tokio::join!(join_all(sampling), training);

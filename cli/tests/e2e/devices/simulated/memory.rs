@@ -101,6 +101,14 @@ fn roles_in_processes_of_their_own_leave_each_other_room() {
         plans.len() == 3 && (0.9..1.001).contains(&(plans.iter().sum::<f64>() / card)),
         "{said}"
     );
+    let foretold = |devices: &[&str]| {
+        run(&workspace, A100, "22888", &[&short[..], devices, &["--dry-run"]].concat())
+    };
+    let said = foretold(&devices).succeeds().stdout();
+    let total = |plans: &[f64]| plans.iter().sum::<f64>();
+    assert!(planned(&said).len() == 3, "{said}");
+    assert!((total(&planned(&said)) / total(&plans) - 1.0).abs() < 0.01, "{said}");
+    foretold(&["--trainer-devices", "cuda:3"]).fails_with(&["there is no GPU 3"]);
 
     for (more, share) in [(&[][..], 0.5), (&["--memory-share", "0.8"], 0.8)] {
         let worker =
@@ -118,10 +126,24 @@ fn a_sequence_that_cannot_fit_is_foretold_and_stops_the_run_with_its_fix() {
     let in_order =
         ["--set", "envs.sft.shuffle=false", "--set", "train.rounds=1", "--set", "train.steps=1"];
     let said = run(&workspace, A100, "6000", &in_order)
-        .fails_with(&["a sequence has 163", "lower worker.kv_cache_mib"])
+        .fails_with(&["a sequence has 163", "--set envs.NAME.max_token_length="])
         .stderr();
-    assert!(said.contains("a longer one would stop the run, so set max_token_length"), "{said}");
+    assert!(
+        said.contains("a longer one would stop the run, so set envs.NAME.max_token_length="),
+        "{said}"
+    );
     assert!(counts(&workspace, "refusal").is_empty());
+
+    let fix =
+        format!("envs.sft.max_token_length={}", numbers_after(&said, "train on sequences of ")[0]);
+    run(&workspace, A100, "6000", &[&in_order[..], &["--set", &fix]].concat()).succeeds();
+}
+
+#[test]
+fn an_adapter_that_cannot_fit_is_blamed_and_not_the_model() {
+    let workspace = mixed_lengths("Qwen3-1.7B", 2000);
+    run(&workspace, A100, "22888", &["--set", "lora.rank=1024", "--dry-run"])
+        .fails_with(&["cannot fit", "lower lora.rank"]);
 }
 
 #[test]
