@@ -119,7 +119,7 @@ fn a_teacher_that_reads_ids_otherwise_or_too_few_of_them_is_refused_before_any_s
 async fn a_habit_that_sft_gives_a_teacher_is_distilled_and_both_agree_with_transformers() {
     let workspace = Workspace::new();
     let things =
-        ["a river", "a piano", "a bridge", "a clock", "a magnet", "a kite", "a desert", "a camera"];
+        ["a canal", "a flute", "a tower", "a clock", "a magnet", "a kite", "a desert", "a camera"];
     let question = |thing: &str| json!([{"role": "system", "content": "Help."}, {"role": "user", "content": format!("Describe {thing}.")}]);
     let reply = |thing: &str| format!("Sure, {thing}.");
     workspace.write_rows(

@@ -2,19 +2,17 @@
 
 use super::*;
 
-/// Four of the built-in items are enough tokens for the tuned products.
+/// Ten of the built-in conversations are enough tokens for the tuned products. They have whole
+/// replies, since a few one-token verdicts pass their logits' rounding straight on to the gradient.
 const RECIPE: &str = r#"
     train = { max_staleness = 0, steps = 1 }
     optimizer.learning_rate = 3e-4
-    phases.examples = { envs = ["examples"], train = { batch_size = 4 } }
+    phases.examples = { envs = ["examples"], train = { batch_size = 10 } }
     phases.judging = { envs = ["judge"], train = { batch_size = 16 } }
 
     [envs.examples]
-    type = "pairwise_judgement"
-    supervised = true
-    train_dataset = "builtin:near-miss"
-    custom_system_prompt = "Pick the best answer."
-    verdict_only = true
+    type = "sft"
+    train_dataset = "builtin:easy"
 
     [envs.judge]
     type = "pairwise_judgement"
