@@ -152,18 +152,24 @@ impl Trainer {
         stop: &CancellationToken,
         events: &(dyn Fn(Event) + Sync),
     ) -> Result<Summary, Error> {
-        let (mut earlier, mut recoveries) = (None, 0);
+        let mut earlier: Option<(Queue, String)> = None;
+        let mut recoveries = 0;
         loop {
-            let attaching = attach(&self.config, &self.shape, server, earlier);
+            let (last_queue, setback) = earlier.unzip();
+            let attaching = attach(&self.config, &self.shape, server, last_queue);
             let Some(queue) = stop.run_until_cancelled(attaching).await.transpose()? else {
                 return Ok(Summary { interrupted: true, ..Default::default() });
             };
+            // Said only now, since a trainer that has been replaced does not go back.
+            if let Some(setback) = setback {
+                tracing::warn!("{setback}; going back to the committed checkpoint");
+            }
             match Session::run(self, followers, &queue, stop, events).await {
                 Err(Error::Server(status))
                     if status.code() == Code::Aborted && recoveries < MAX_RECOVERIES =>
                 {
-                    tracing::warn!("{}; going back to the committed checkpoint", status.message());
-                    (earlier, recoveries) = (Some(queue), recoveries + 1);
+                    earlier = Some((queue, status.message().to_owned()));
+                    recoveries += 1;
                 }
                 outcome => return outcome,
             }

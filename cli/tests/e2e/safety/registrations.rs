@@ -48,6 +48,18 @@ fn a_register_that_fails_costs_the_running_environment_no_group() {
             .fails_with(&["earlier options stay"]);
         await_steps(&workspace, 1);
     }
+
+    // This one takes its time to fail: the host reads from a pipe, which is held open.
+    let pipe = workspace.path("slow.jsonl");
+    assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    let slow = workspace
+        .envctl_at(&server, &format!("register judge {whole} --set train_dataset=slow.jsonl"));
+    let open = std::fs::File::create(&pipe).unwrap();
+    await_steps(&workspace, 5);
+    std::fs::remove_file(&pipe).unwrap();
+    drop(open);
+    slow.fails_with(&["earlier options stay"]);
+
     let mut steps = workspace.rows_so_far("run/metrics.jsonl");
     steps.retain(|row| row["groups/failed"].is_number());
     assert!(

@@ -42,10 +42,14 @@ fn a_newcomer_is_refused_and_the_trainer_goes_on_even_if_it_was_paused() {
 #[test]
 fn a_replaced_trainer_ends_and_writes_nothing_more() {
     let workspace = Workspace::new();
-    let (server, _roles) = cluster(&workspace);
+    let (server, [_server, worker, _host]) = cluster(&workspace);
     let mut first = trainer(&workspace, &server, "--out first --checkpoints shared");
     first.says("step   2/");
-    first.signal("STOP");
+    // It is stopped while it waits for a batch, so it wakes with a lease on groups that are gone.
+    for (role, signal) in [(&worker, "STOP"), (&first, "STOP"), (&worker, "CONT")] {
+        role.signal(signal);
+        std::thread::sleep(std::time::Duration::from_millis(500));
+    }
     let (log, stopped_at) = (workspace.text("first/metrics.jsonl"), steps(&workspace, "first"));
     let mut second = trainer(&workspace, &server, "--out second --checkpoints shared");
     second.says(&format!("{}/999", stopped_at + 5));
