@@ -52,6 +52,12 @@ fn run(workspace: &Workspace, card: &str, mib: &str, more: &[&str]) -> Process {
     on_card(workspace, card, &[DRY, ("CUDASIM_MEMORY_MIB", mib)], &words)
 }
 
+const ONE_STEP_OF_EACH: [&str; 3] = [
+    "--set=train.rounds=1",
+    "--set=phases.examples.train.steps=1",
+    "--set=phases.sampling.train.steps=1",
+];
+
 /// The bytes of each plan that was announced.
 fn planned(said: &str) -> Vec<f64> {
     numbers_after(said, "; up to ").iter().map(|gigabytes| gigabytes * 1e9).collect()
@@ -93,16 +99,17 @@ fn qwen3_1_7b_keeps_to_its_plan_on_80_gb() {
 fn roles_in_processes_of_their_own_leave_each_other_room() {
     let workspace = mixed_lengths("SmolLM2-135M", 2000);
     let card = 22_888.0 * f64::from(1 << 20);
-    let short = ["--set", "train.rounds=1", "--set", "train.steps=1"];
     let devices = ["--worker-devices", "cuda:0,cuda:0", "--trainer-devices", "cuda:0"];
-    let said = run(&workspace, A100, "22888", &[&short[..], &devices].concat()).succeeds().stderr();
+    let said = run(&workspace, A100, "22888", &[&ONE_STEP_OF_EACH[..], &devices].concat())
+        .succeeds()
+        .stderr();
     let plans = planned(&said);
     assert!(
         plans.len() == 3 && (0.9..1.001).contains(&(plans.iter().sum::<f64>() / card)),
         "{said}"
     );
     let foretold = |devices: &[&str]| {
-        run(&workspace, A100, "22888", &[&short[..], devices, &["--dry-run"]].concat())
+        run(&workspace, A100, "22888", &[&ONE_STEP_OF_EACH[..], devices, &["--dry-run"]].concat())
     };
     let said = foretold(&devices).succeeds().stdout();
     let total = |plans: &[f64]| plans.iter().sum::<f64>();
@@ -123,8 +130,7 @@ fn roles_in_processes_of_their_own_leave_each_other_room() {
 #[test]
 fn a_sequence_that_cannot_fit_is_foretold_and_stops_the_run_with_its_fix() {
     let workspace = mixed_lengths("Qwen3-0.6B", 16_384);
-    let in_order =
-        ["--set", "envs.sft.shuffle=false", "--set", "train.rounds=1", "--set", "train.steps=1"];
+    let in_order = [&ONE_STEP_OF_EACH[..], &["--set=envs.sft.shuffle=false"]].concat();
     let said = run(&workspace, A100, "6000", &in_order)
         .fails_with(&["a sequence has 163", "--set envs.NAME.max_token_length="])
         .stderr();
