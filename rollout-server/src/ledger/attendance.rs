@@ -23,22 +23,27 @@ impl Ledger<'_> {
         )))
     }
 
+    /// `None` if no trainer is alive.
+    fn trainer(&self) -> Result<Option<Presence<()>>, Error> {
+        Ok(self.first(key::TRAINERS, 1)?.pop())
+    }
+
     pub(crate) fn inquire(&self, plan: &Plan) -> Result<Vacancy, Error> {
-        let trainer = self.first::<Presence<()>>(key::TRAINERS, 1)?.pop();
         Ok(Vacancy {
             committed: self.run_for(plan)?.and_then(|run| run.committed),
-            trainer_seen: trainer.map(|trainer| trainer.seen),
+            trainer_seen: self.trainer()?.map(|trainer| trainer.seen),
         })
     }
 
     /// `token` must be new and unguessable. The first one also names the run.
     pub(crate) fn attach(&mut self, plan: &Plan, token: &str) -> Result<AttachResponse, Error> {
-        if self.inquire(plan)?.trainer_seen.is_some() {
+        let earlier = self.run_for(plan)?;
+        if self.trainer()?.is_some() {
             return Err(Error::Unworkable(
                 "another trainer is running on this rollout server; stop it first".into(),
             ));
         }
-        let run = match self.run_for(plan)? {
+        let run = match earlier {
             Some(run) => run,
             None => self.begin(plan, token)?,
         };
