@@ -100,3 +100,22 @@ fn mistakes_are_named_and_nothing_is_overwritten_or_left_half_written() {
     fs::remove_dir_all(workspace.path("run/adapter")).unwrap();
     workspace.rollcage("export run --out new").fails_with(&["no weights yet"]);
 }
+
+#[test]
+fn an_exports_auto_tokenizer_encodes_as_training_did() {
+    let workspace = Workspace::new();
+    let sets = "--set train.steps=1 --set train.batch_size=1 --set envs.sft.eval_dataset=";
+    workspace.rollcage(&format!("run sft {sets}")).succeeds();
+    workspace.rollcage("export runs/sft --out exported").succeeds();
+    // SmolLM2's own class encodes several spaces before a digit otherwise.
+    let compare = r#"
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
+text = ">>> add(1, 2)\n    3\n"
+trained = Tokenizer.from_file("exported/tokenizer.json").encode(text).ids
+loaded = AutoTokenizer.from_pretrained("exported").encode(text)
+assert loaded == trained, (loaded, trained)
+"#;
+    let mut python = Command::new(from_test_script("TEST_PYTHON"));
+    workspace.launch(python.args(["-c", compare])).succeeds();
+}
