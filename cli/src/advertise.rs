@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::http::Uri;
-use rollcage_proto::server::scheme;
+use rollcage_transport::server::scheme;
 use tokio::net::{UdpSocket, lookup_host};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);

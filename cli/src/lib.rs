@@ -11,6 +11,7 @@ mod commands;
 mod devices;
 mod envctl;
 mod feedback;
+mod hosting;
 mod input;
 mod local_services;
 mod machine;
@@ -25,7 +26,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser};
 use rollcage_telemetry::traces;
 
-use crate::args::{Args, Command, Output, Precision};
+use crate::args::Output;
+use crate::commands::line::{Args, Command, Precision};
 use crate::terminal::Terminal;
 
 pub fn rollcage() -> ExitCode {
@@ -33,7 +35,7 @@ pub fn rollcage() -> ExitCode {
     #[cfg(feature = "wgpu")]
     machine::quieten_mesa();
     let matches = Args::command().get_matches();
-    let Args { command, output, threads, simd, precision, memory_share, allow_other_base } =
+    let Args { command, output, threads, simd, product, precision, memory_share, allow_other_base } =
         Args::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     #[cfg(all(feature = "cuda", unix))]
     if command.may_use_a_device() {
@@ -41,6 +43,10 @@ pub fn rollcage() -> ExitCode {
     }
     if let Some(share) = memory_share {
         devices::keep_to_share(share);
+    }
+    if let Some(_name) = product {
+        #[cfg(any(feature = "cuda", feature = "wgpu"))]
+        rollcage_kernels::gpu::pin_product(&_name);
     }
     if allow_other_base {
         adapters::allow_other_base();

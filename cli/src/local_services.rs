@@ -5,16 +5,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use rollcage_inference_worker::HttpSettings;
-use rollcage_proto::access;
 use rollcage_proto::client::Server;
-use rollcage_proto::server::{Listeners, ServeError};
 use rollcage_proto::v1::OutsideSource;
 use rollcage_rollout_server::RolloutServer;
+use rollcage_run_folder::QUEUE;
+use rollcage_transport::access;
+use rollcage_transport::server::{Listeners, ServeError};
 use tokio::task::JoinSet;
 
 use crate::args::{ATROPOS_ADDRESS, OPENAI_ADDRESS, Ports};
-use crate::commands::serve::host_here;
 use crate::devices::Model;
+use crate::hosting::host_here;
 use crate::recipe::Recipe;
 use crate::roles::{FrozenParts, WorkerParts};
 
@@ -81,7 +82,7 @@ impl LocalServices {
     ) -> Result<Self> {
         let server = Server::new(&ports.grpc_url())?;
         let rollout_server = RolloutServer::open(queue, None, recipe.queue).await?;
-        let ports = match queue.parent().filter(|_| queue.ends_with("queue")) {
+        let ports = match queue.parent().filter(|_| queue.ends_with(QUEUE)) {
             Some(run) => with_dashboard(ports, vec![run.into()])?,
             None => ports,
         };

@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 use axum::Router;
-use rollcage_proto::server::HttpListener;
 use rollcage_telemetry::Metrics;
 use rollcage_telemetry::prometheus::{Counter, Gauge};
 use rollcage_trainer::Event;
+use rollcage_transport::server::HttpListener;
 use tokio::task::JoinSet;
 
 use crate::args::Monitor;

@@ -230,7 +230,7 @@ fn resolve_environment(name: &str, table: &mut Table) -> Result<EnvironmentOptio
                     explain(&format!("envs.{name}.{key}"), &problem, None)
                 }
                 OptionsError::Invalid(problem) => anyhow!("envs.{name}.{problem}"),
-                OptionsError::UnknownKind(_) => anyhow!("envs.{name}: {error}"),
+                OptionsError::UnknownKind { .. } => anyhow!("envs.{name}: {error}"),
             }
         })?;
     *table = Table::from_iter([("type".to_owned(), options.kind().into())]);

@@ -6,32 +6,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use rollcage_model::Adapter;
-use rollcage_proto::storage::Location;
+use rollcage_run_folder::{
+    ADAPTER, CHECKPOINTS, CONTENTS, FORMAT, KEPT, MARKER, QUEUE, RECIPE, format_in, marker_text,
+};
+use rollcage_storage::{Location, replace_file};
 use rollcage_trainer::saved_updates;
 
 use crate::recipe::Recipe;
-
-const FORMAT: u64 = 1;
-/// Marks the folder as a run's, holds its format, and is locked while the run is going.
-const MARKER: &str = "run.json";
-const RECIPE: &str = "recipe.toml";
-const QUEUE: &str = "queue";
-const CHECKPOINTS: &str = "checkpoints";
-const CONTENTS: [&str; 13] = [
-    QUEUE,
-    CHECKPOINTS,
-    "adapter",
-    "samples",
-    "metrics.jsonl",
-    "batches.jsonl",
-    "rounds.jsonl",
-    "replay.jsonl",
-    "kept",
-    "tensorboard",
-    "wandb",
-    "FINAL_POLICY.txt",
-    RECIPE,
-];
 
 /// The claim ends when this is dropped, or when the process dies.
 pub(crate) struct RunFolder {
@@ -111,7 +92,7 @@ impl RunFolder {
             Ok(()) | Err(TryLockError::Error(_)) => {}
         }
         if lock.metadata()?.len() == 0 {
-            lock.write_all(format!("{{\"format\": {FORMAT}}}\n").as_bytes())
+            lock.write_all(marker_text().as_bytes())
                 .with_context(|| format!("{shown}/{MARKER}"))?;
         }
         let conflict = Self::check(&path, checkpoints, recipe).await?;
@@ -141,7 +122,7 @@ impl RunFolder {
     }
 
     fn adopt(&self, recipe: &Recipe, conflict: Option<String>) -> Result<()> {
-        let (path, shown) = (self.recipe(), self.path.display());
+        let shown = self.path.display();
         // With the queue on a server elsewhere, its checkpoint has to stay.
         if let Some(key) = conflict.filter(|_| self.queue().exists()) {
             tracing::info!(
@@ -149,10 +130,7 @@ impl RunFolder {
             );
             self.clear()?;
         }
-        let (partial, text) = (path.with_extension("partial"), toml::to_string(recipe)?);
-        fs::write(&partial, text)
-            .and_then(|()| fs::rename(&partial, &path))
-            .with_context(|| format!("cannot write {}", path.display()))
+        Ok(replace_file(&self.recipe(), toml::to_string(recipe)?)?)
     }
 }
 
@@ -169,9 +147,8 @@ fn trained_weights(path: &Path, recipe: Option<&Recipe>) -> Option<PathBuf> {
         .and_then(|recipe| recipe.model.adapter.as_deref())
         .filter(|folder| !is_inside(folder));
     let start = start.and_then(Adapter::learned_in);
-    let kept =
-        path.join("kept").read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-    let mut folders = [path.join("adapter")].into_iter().chain(kept);
+    let kept = path.join(KEPT).read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut folders = [path.join(ADAPTER)].into_iter().chain(kept);
     folders.find(|folder| Adapter::learned_in(folder).is_some_and(|learned| Some(learned) != start))
 }
 
@@ -180,11 +157,9 @@ fn check_format(text: &str) -> Result<()> {
     if text.is_empty() {
         return Ok(());
     }
-    let format = serde_json::from_str::<serde_json::Value>(text)
-        .ok()
-        .and_then(|marker| marker["format"].as_u64());
     ensure!(
-        format.context("Rollcage did not write this file; choose another --out")? <= FORMAT,
+        format_in(text).context("Rollcage did not write this file; choose another --out")?
+            <= FORMAT,
         "a newer Rollcage made this run; upgrade this one"
     );
     Ok(())

@@ -12,6 +12,7 @@ use std::time::Duration;
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use rollcage_model::DownloadProgress;
 use rollcage_rollout_server::is_disk_full;
+use rollcage_run_folder::{ADAPTER, METRICS};
 use rollcage_telemetry::LogFormat;
 use rollcage_telemetry::traces::Exporter;
 use rollcage_text::printable;
@@ -314,7 +315,7 @@ impl Terminal {
         }
         let balance = self.balance.lock().unwrap_or_else(PoisonError::into_inner).describe();
         text.extend(balance.map(|balance| format!("\n  time      {balance}")));
-        let (adapter, metrics) = (folder.join("adapter"), folder.join("metrics.jsonl"));
+        let (adapter, metrics) = (folder.join(ADAPTER), folder.join(METRICS));
         text += &format!("\n  adapter   {}\n  metrics   {}", adapter.display(), metrics.display());
         self.say(text, json!({"summary": summary, "adapter": adapter.to_string_lossy(), "seconds": elapsed.as_secs_f64()}));
     }

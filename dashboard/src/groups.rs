@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::Path;
 
+use rollcage_run_folder::{EVALUATION_SAMPLES, TRAINING_SAMPLES};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -58,8 +59,8 @@ pub(crate) struct Page {
 impl Search {
     pub(crate) fn page(&self, run: &Path) -> Result<Page, Error> {
         let path = run.join(match self.split {
-            Split::Train => "samples/train.jsonl",
-            Split::Eval => "samples/eval.jsonl",
+            Split::Train => TRAINING_SAMPLES,
+            Split::Eval => EVALUATION_SAMPLES,
         });
         let page = open(&path).and_then(|file| file.map(|file| self.scan(file)).transpose());
         Ok(page.map_err(Error::reading(&path))?.unwrap_or_default())

@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use rollcage_run_folder::{DECISIONS, FORMAT, MARKER, METRICS, RECIPE, format_in, is_marked};
 use serde_json::{Value, json};
 
 use crate::Error;
@@ -12,16 +13,12 @@ use crate::history::{History, mean};
 use crate::tail::{Tail, parse};
 use crate::warnings::warnings;
 
-pub(crate) const METRICS: &str = "metrics.jsonl";
-const MARKER: &str = "run.json";
-/// The latest run folder format that this can read.
-const FORMAT: u64 = 1;
 /// Runs in memory. The page compares up to 8.
 const MAX_OPEN: usize = 12;
 const MAX_DECISIONS: usize = 200;
 
 pub(crate) fn is_run(path: &Path) -> bool {
-    path.join(MARKER).is_file() || path.join(METRICS).is_file()
+    is_marked(path) || path.join(METRICS).is_file()
 }
 
 /// The run at `path`, or else those in the folders inside it.
@@ -42,8 +39,8 @@ pub fn check_folder(path: &Path) -> Result<(), Error> {
 }
 
 pub(crate) fn check_format(run: &Path) -> Result<(), Error> {
-    let marker: Value = parse(&fs::read(run.join(MARKER)).unwrap_or_default()).unwrap_or_default();
-    if marker["format"].as_u64() > Some(FORMAT) { Err(Error::Newer(run.into())) } else { Ok(()) }
+    let marker = rollcage_text::read(run.join(MARKER)).unwrap_or_default();
+    if format_in(&marker) > Some(FORMAT) { Err(Error::Newer(run.into())) } else { Ok(()) }
 }
 
 pub(crate) fn name_of(run: &Path) -> String {
@@ -53,7 +50,7 @@ pub(crate) fn name_of(run: &Path) -> String {
 
 /// An empty object if there is none.
 pub(crate) fn recipe_of(run: &Path) -> Value {
-    let text = rollcage_text::read(run.join("recipe.toml")).unwrap_or_default();
+    let text = rollcage_text::read(run.join(RECIPE)).unwrap_or_default();
     json!(text.parse::<toml::Table>().unwrap_or_default())
 }
 
@@ -75,7 +72,7 @@ impl Run {
     fn new(folder: PathBuf) -> Self {
         Self {
             metrics: Tail::new(folder.join(METRICS)),
-            rounds: Tail::new(folder.join("rounds.jsonl")),
+            rounds: Tail::new(folder.join(DECISIONS)),
             history: History::default(),
             decisions: VecDeque::new(),
             folder,

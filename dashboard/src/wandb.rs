@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
+use rollcage_run_folder::METRICS;
 use serde_json::{Value, json};
 
 use crate::Error;
 use crate::groups::{Page, Search, Split};
-use crate::runs::{METRICS, check_format, is_run, name_of, recipe_of};
+use crate::runs::{check_format, is_run, name_of, recipe_of};
 use crate::sample::{Group, Row, Turn};
 use crate::tail::{Tail, parse};
 

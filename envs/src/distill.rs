@@ -9,8 +9,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::LoadError;
+use crate::context::Context;
 use crate::data::{BUILT_IN, Conversation, DataOptions, HeldOut, Items, Purpose};
-use crate::environment::{Blueprint, Context, Environment, RolloutError, message, messages_json};
+use crate::environment::{Blueprint, Environment};
+use crate::error::RolloutError;
+use crate::messages::{message, messages_json};
 use crate::metrics::{Metrics, Seen, mean, named};
 use crate::options::{OptionsError, Reader, section};
 use crate::policy::Policy;

@@ -1,23 +1,27 @@
 //! Environments, which turn tickets into scored groups, and the host that runs them.
 //!
-//! - `environment` is the trait; `catalog` lists the types that implement it, and `options` reads
-//!   their options.
-//! - `host` takes tickets and pushes results; `policy` is how a rollout reaches the workers.
-//! - `tasks` is the environment behind `math`, `code`, `rubric`, `command`, `proof` and `refine`,
-//!   each of which is a reward. The other types stand alone, and `teacher` adds to any of them.
-//! - `data` reads items, and [`sandbox`] runs generated code.
+//! Each layer uses only those before it:
+//!
+//! 1. `error`, `context`, `messages`, `metrics` and `options` are the plain types.
+//! 2. `data` reads items, [`sandbox`] runs generated code, and `policy` reaches the workers.
+//! 3. `environment` has the traits, and `tasks` is the environment for any prompt and reward.
+//! 4. Each type has a module. `math`, `code`, `rubric`, `command`, `proof` and `refine` are rewards for
+//!    `tasks`; the others stand alone, and `teacher` adds to any of them.
+//! 5. `catalog` lists the types, and `host` takes tickets for them and pushes the results.
 
 mod catalog;
 mod code;
 mod command;
+mod context;
 mod data;
 mod distill;
 mod environment;
+mod error;
 mod golf;
 mod host;
 mod math;
+mod messages;
 mod metrics;
-mod offline;
 mod options;
 mod pairwise_judgement;
 mod policy;
@@ -38,7 +42,7 @@ mod testing;
 
 pub use catalog::{EnvironmentOptions, EnvironmentType, Inspection};
 pub use data::HeldOut;
-pub use environment::LoadError;
+pub use error::LoadError;
 pub use host::{HostSettings, host};
 pub use math::is_answered_in_words;
 pub use options::{OptionHelp, OptionsError};

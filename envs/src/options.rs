@@ -11,8 +11,8 @@ use crate::secrets;
 
 #[derive(Debug, thiserror::Error)]
 pub enum OptionsError {
-    #[error("there is no environment type `{0}`; the types are {kinds}", kinds = crate::catalog::names())]
-    UnknownKind(String),
+    #[error("there is no environment type `{name}`; the types are {known}")]
+    UnknownKind { name: String, known: String },
     /// `problem` is in serde's words.
     #[error("{key}: {problem}")]
     Malformed { key: String, problem: String },
@@ -29,7 +29,7 @@ impl OptionsError {
                 Self::Malformed { key: format!("{key}.{inner}"), problem }
             }
             Self::Invalid(problem) => Self::Invalid(format!("{key}.{problem}")),
-            Self::UnknownKind(_) => self,
+            Self::UnknownKind { .. } => self,
         }
     }
 }

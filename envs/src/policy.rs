@@ -5,17 +5,18 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use rollcage_proto::client::{self, Backoff, Channel, Server, is_transient};
+use rollcage_proto::client::Server;
 use rollcage_proto::v1::inference_client::InferenceClient;
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::*;
-use rollcage_proto::{BASE_WEIGHTS, FrozenModel, derive_seed, rpc};
+use rollcage_proto::{BASE_WEIGHTS, FrozenModel, client, derive_seed, rpc};
+use rollcage_transport::client::{Backoff, Channel, is_transient, remedy};
 use serde_json::{Map, Value};
 use tonic::{Code, Response, Status};
 use tracing::Instrument;
 
 use crate::data::Conversation;
-use crate::environment::finish_reason;
+use crate::messages::finish_reason;
 use crate::reply;
 
 /// How long a call may go on finding every worker away or full.
@@ -331,7 +332,7 @@ impl Policy {
                         if status.message().contains("certificate") {
                             return Err(Status::unavailable(format!(
                                 "{problem}; {}",
-                                client::remedy(&status)
+                                remedy(&status)
                             )));
                         }
                         *failures.entry(url).or_default() += 1;

@@ -109,7 +109,7 @@ impl Records {
                 "mask": Vec::from_iter((0..trajectory.tokens.len()).map(|at| trajectory.is_trained(at))),
                 "score": trajectory.score,
                 "advantages": trajectory.advantages,
-                "finish_reason": crate::environment::finish_reason(trajectory),
+                "finish_reason": crate::messages::finish_reason(trajectory),
             })
         });
         let row = json!({"number": number, "prompt": group.prompt, "trajectories": Vec::from_iter(trajectories)});

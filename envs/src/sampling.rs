@@ -4,8 +4,8 @@ use rollcage_proto::MAX_KEPT_TOKENS;
 use rollcage_proto::v1::{Profile, Sampling};
 use serde_json::{Value, json};
 
+use crate::context::Context;
 use crate::data::Purpose;
-use crate::environment::Context;
 use crate::options::{OptionsError, Reader, section};
 
 section! {

@@ -7,8 +7,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::LoadError;
+use crate::context::Context;
 use crate::data::{BUILT_IN, BuiltIn, Conversation, DataOptions, HeldOut, Items, Purpose, Row};
-use crate::environment::{Blueprint, Context, Environment, RolloutError};
+use crate::environment::{Blueprint, Environment};
+use crate::error::RolloutError;
 use crate::metrics::{Metrics, Seen, named};
 use crate::options::{OptionsError, Reader, section};
 use crate::policy::Policy;

@@ -11,8 +11,10 @@ use rollcage_proto::v1::{Profile, Report, Sampling, Scored, Trajectory};
 use serde_json::{Value, json};
 
 use crate::LoadError;
+use crate::context::Context;
 use crate::data::{HeldOut, Purpose};
-use crate::environment::{Blueprint, Context, Environment, RolloutError};
+use crate::environment::{Blueprint, Environment};
+use crate::error::RolloutError;
 use crate::options::{OptionsError, Reader, section};
 use crate::policy::Policy;
 

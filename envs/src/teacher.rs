@@ -9,7 +9,9 @@ use tonic::{Code, Status};
 
 use crate::LoadError;
 use crate::data::Purpose;
-use crate::environment::{Blueprint, RolloutError, message};
+use crate::environment::Blueprint;
+use crate::error::RolloutError;
+use crate::messages::message;
 use crate::options::{OptionsError, Reader, section};
 use crate::policy::Policy;
 
@@ -104,7 +106,7 @@ impl Teacher {
             )));
         }
         match (&student.turn, &teacher.turn) {
-            (Turn::Endless, Turn::Ended { end, .. }) => {
+            (_, Turn::Ended { end, .. }) if !student.description.stop_tokens.contains(end) => {
                 return Err(LoadError(format!(
                     "the teacher {name} ends its turn with the token {}, at which the student does not stop, so \
                      it would learn never to; add {end} to eos_token_id in the student's generation_config.json",
@@ -116,14 +118,6 @@ impl Teacher {
                  the student may be taught not to stop",
                 student.token(*end)
             ),
-            (Turn::Ended { end: ours, .. }, Turn::Ended { end: theirs, .. }) if ours != theirs => {
-                tracing::warn!(
-                    "the teacher {name} ends its turn with the token {}, and the student with {}; unless both are \
-                     in the student's eos_token_id, it may be taught not to stop",
-                    teacher.token(*theirs),
-                    student.token(*ours)
-                );
-            }
             (ours, theirs) if ours != theirs => tracing::warn!(
                 "the teacher {name} has another chat template; it is shown the student's rendering"
             ),

@@ -3,17 +3,19 @@
 use std::sync::{Arc, Mutex};
 
 use futures::TryStreamExt;
-use rollcage_proto::server::Listeners;
 use rollcage_proto::v1::inference_server::{Inference, InferenceServer};
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::ticket_result::Outcome;
 use rollcage_proto::v1::*;
+use rollcage_transport::server::Listeners;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 use tonic::{Request, Response, Status};
 
 use crate::EnvironmentOptions;
-use crate::environment::{Context, Environment, RolloutError};
+use crate::context::Context;
+use crate::environment::Environment;
+use crate::error::RolloutError;
 use crate::policy::Policy;
 
 pub(crate) const CONTEXT: Context = Context::new(1, 4096);
@@ -95,6 +97,7 @@ impl ScriptedWorker {
         });
         tokio::spawn(listeners.serve(
             InferenceServer::from_arc(worker.clone()),
+            rollcage_proto::DESCRIPTORS,
             Default::default(),
             tokio::sync::watch::channel(true).1,
         ));

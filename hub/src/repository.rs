@@ -3,8 +3,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 use ureq::http::Method;
+use walkdir::WalkDir;
 
 use crate::client::{COMMIT_HEADER, Client, header};
 use crate::download::{Download, store};
@@ -28,13 +30,12 @@ pub struct Repository<'a> {
     progress: &'a dyn DownloadProgress,
 }
 
-/// `text` for a URL, with the characters in `kept` left as they are.
-fn escaped(text: &str, kept: &[u8]) -> String {
-    let escape = |byte: u8| match byte.is_ascii_alphanumeric() || kept.contains(&byte) {
-        true => char::from(byte).to_string(),
-        false => format!("%{byte:02X}"),
-    };
-    text.bytes().map(escape).collect()
+/// What is escaped in one segment of a URL's path, and in several.
+const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+const PATH: &AsciiSet = &SEGMENT.remove(b'/');
+
+fn escaped(text: &str, set: &'static AsciiSet) -> String {
+    utf8_percent_encode(text, set).to_string()
 }
 
 fn is_commit(text: &str) -> bool {
@@ -52,16 +53,11 @@ fn page(kind: &str, name: &str) -> String {
 
 /// The files in `folder` and below, by their names within it.
 fn files_in(folder: &Path) -> Vec<String> {
-    let mut files = Vec::new();
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        let name = entry.file_name().display().to_string();
-        if entry.path().is_dir() {
-            files.extend(files_in(&entry.path()).iter().map(|file| format!("{name}/{file}")));
-        } else {
-            files.push(name);
-        }
-    }
+    let entries = WalkDir::new(folder).follow_links(true).into_iter().flatten();
+    let files = entries.filter(|entry| entry.file_type().is_file());
     files
+        .filter_map(|file| Some(file.path().strip_prefix(folder).ok()?.display().to_string()))
+        .collect()
 }
 
 impl<'a> Repository<'a> {
@@ -79,7 +75,7 @@ impl<'a> Repository<'a> {
         settings: Settings,
         progress: &'a dyn DownloadProgress,
     ) -> Result<Self, Error> {
-        if !stays_inside(name) || escaped(name, b"-_./") != name || name.matches('/').count() > 1 {
+        if !stays_inside(name) || escaped(name, PATH) != name || name.matches('/').count() > 1 {
             return Err(Error::NotFound);
         }
         Ok(Self { client: Client::new(settings, page(kind, name)), kind, name, progress })
@@ -144,7 +140,7 @@ impl<'a> Repository<'a> {
 
     /// The hub is asked once for each `revision`, so a resumed run gets the same files.
     pub fn listing(&self, revision: &str) -> Result<Listing, Error> {
-        let path = self.cache().join(format!("listings/{}.json", escaped(revision, b"-_.")));
+        let path = self.cache().join(format!("listings/{}.json", escaped(revision, SEGMENT)));
         if let Some(known) = fs::read(&path).ok().and_then(|b| serde_json::from_slice(&b).ok()) {
             return Ok(known);
         }
@@ -177,7 +173,7 @@ impl<'a> Repository<'a> {
 
         self.reference(revision)?;
         let route =
-            format!("api/{}/{}/revision/{}", self.kind, self.name, escaped(revision, b"-_."));
+            format!("api/{}/{}/revision/{}", self.kind, self.name, escaped(revision, SEGMENT));
         let mut response = self.client.ask(Method::GET, &route, 0, WHAT)?.ok_or(Error::NotFound)?;
         let body = response.body_mut().with_config().limit(MAX_LISTING_BYTES).read_to_vec();
         let answer = serde_json::from_slice::<Answer>(&body.map_err(|e| Error::download(WHAT, e))?)
@@ -234,6 +230,6 @@ impl<'a> Repository<'a> {
 
     fn file_route(&self, revision: &str, file: &str) -> String {
         let page = page(self.kind, self.name);
-        format!("{page}/resolve/{}/{}", escaped(revision, b"-_."), escaped(file, b"-_./"))
+        format!("{page}/resolve/{}/{}", escaped(revision, SEGMENT), escaped(file, PATH))
     }
 }

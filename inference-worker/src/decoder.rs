@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use burn::tensor::{Tensor, TensorData};
-use rollcage_kernels::{Derivatives, Drawn, Kernels, Layout, read};
-use rollcage_model::{LayerLora, Transformer};
+use rollcage_kernels::{AdapterLayout, Derivatives, Drawn, Kernels, Layout, read};
+use rollcage_model::{Adapter, Pass, Rotations, Transformer};
 
 use crate::job::Question;
 use crate::scheduler::Step;
@@ -17,33 +17,76 @@ pub(crate) trait Decoder: Send {
     fn discard(&mut self, pages: &[usize]);
 }
 
+/// The adapter that is on the device.
+struct Loaded<K: Kernels> {
+    digest: String,
+    layout: Arc<AdapterLayout>,
+    adapter: K::Adapter,
+    replays: K::Replays,
+}
+
 pub(crate) struct DeviceDecoder<K: Kernels> {
     model: Arc<Transformer<K>>,
     caches: Vec<K::KvCache>,
-    /// The adapter that is on the device, and its digest.
-    loaded: Option<(String, Vec<LayerLora<K>>)>,
+    rotations: Rotations<K>,
+    loaded: Option<Loaded<K>>,
+    /// Of steps with no adapter.
+    base_replays: K::Replays,
 }
 
 impl<K: Kernels> DeviceDecoder<K> {
     pub(crate) fn new(model: Arc<Transformer<K>>, pages: usize) -> Self {
         let architecture = model.architecture();
-        let caches = (0..architecture.layers)
+        let caches = (0..architecture.layers.len())
             .map(|_| K::kv_cache(architecture.heads, pages, model.device()));
-        Self { caches: caches.collect(), model, loaded: None }
+        Self {
+            caches: caches.collect(),
+            rotations: model.rotations(0),
+            model,
+            loaded: None,
+            base_replays: Default::default(),
+        }
     }
 
-    fn upload(&self, weights: &Weights) -> Vec<LayerLora<K>> {
-        let Some(adapter) = &weights.adapter else {
-            return vec![LayerLora::default(); self.caches.len()];
-        };
-        K::release_idle_memory(self.model.device());
-        let flat = TensorData::new(adapter.values.clone(), [adapter.values.len()]);
-        adapter.shape.unflatten(&K::narrowed(Tensor::from_data(flat, self.model.device())))
+    /// An adapter of the last one's shape takes its place, so that recorded steps stay good.
+    fn load(&mut self, digest: &str, adapter: &Adapter) {
+        if self.loaded.as_ref().is_some_and(|loaded| loaded.digest == digest) {
+            return;
+        }
+        let device = self.model.device();
+        let layout = adapter.shape.layout(self.model.architecture());
+        // One of another shape leaves the device before this one comes.
+        self.loaded.take_if(|loaded| loaded.layout != layout);
+        K::release_idle_memory(device);
+        let values = TensorData::new(adapter.values.clone(), [adapter.values.len()]);
+        let values = Tensor::from_data(values, device);
+        match &mut self.loaded {
+            Some(loaded) => {
+                K::replace_adapter(&mut loaded.adapter, values);
+                loaded.digest = digest.into();
+            }
+            None => {
+                let adapter = K::adapter(&layout, values);
+                let replays = Default::default();
+                self.loaded = Some(Loaded { digest: digest.into(), layout, adapter, replays });
+            }
+        }
     }
 
-    fn answer(&mut self, step: &Step, loras: &[LayerLora<K>]) -> Vec<Drawn> {
-        let (mut draws, mut draw_rows, mut targets, mut target_rows) =
-            (vec![], vec![], vec![], vec![]);
+    /// Recorded steps read the table of angles that they were recorded with.
+    fn lengthen_rotations(&mut self, positions: usize) {
+        self.rotations = self.model.rotations(positions);
+        self.base_replays = Default::default();
+        if let Some(loaded) = &mut self.loaded {
+            loaded.replays = Default::default();
+        }
+    }
+
+    fn answer(&mut self, step: &Step, is_adapted: bool) -> Vec<Drawn> {
+        let mut draws = Vec::new();
+        let mut draw_rows = Vec::new();
+        let mut targets = Vec::new();
+        let mut target_rows = Vec::new();
         for (row, question) in &step.questions {
             match question {
                 Question::Draw(draw) => {
@@ -62,23 +105,42 @@ impl<K: Kernels> DeviceDecoder<K> {
             outputs.push(0);
         }
 
-        let (model, layout) = (&self.model, Layout::new(&step.runs));
-        let rotation = model.rotation(layout.positions());
-        let mut hidden = model.embed(&step.tokens);
-        for (index, (cache, lora)) in self.caches.iter_mut().zip(loras).enumerate() {
-            let attend = |qkv| K::paged_attention(qkv, cache, &layout);
-            hidden = model.layer::<K>(index, hidden, lora, &rotation, &outputs, attend);
+        let layout = &Arc::new(Layout::new(&step.runs));
+        if layout.longest() > self.rotations.positions() {
+            self.lengthen_rotations(layout.longest());
+        }
+        let model = &*self.model;
+        let device = model.device();
+        let (adapter, replays) = match &mut self.loaded {
+            Some(loaded) if is_adapted => (Some(&loaded.adapter), &mut loaded.replays),
+            _ => (None, &mut self.base_replays),
+        };
+        let mut forward = |batch: &K::Batch| {
+            let pass = Pass { model, adapter, batch, rotations: &self.rotations };
+            let mut stream = pass.enter::<K>(0, pass.embed());
+            for (index, cache) in self.caches.iter_mut().enumerate() {
+                let attend = |qkv, rotary: &_, layer: &_| {
+                    K::paged_attention(qkv, rotary, layer, cache, batch)
+                };
+                stream = pass.layer(index, stream, attend);
+            }
+            stream.normed.value
+        };
+        let rows = model.rows(&step.tokens, layout, &outputs);
+        if targets.is_empty() {
+            return K::decode(replays, rows, model.head(), &draws, device, &mut forward);
         }
 
-        let (mut drawn, mut scores) = (Vec::new(), Vec::new());
+        K::release_idle_memory(device);
+        let hidden = forward(&K::paged_batch(rows, device));
+        let mut drawn = Vec::new().into_iter();
         if !draws.is_empty() {
-            drawn = K::sample(hidden.clone().narrow(0, 0, draws.len()), model.head(), &draws);
+            let rows = hidden.clone().narrow(0, 0, draws.len());
+            drawn = K::sample(rows, model.head(), &draws).into_iter();
         }
-        if !targets.is_empty() {
-            let rows = hidden.narrow(0, draws.len(), targets.len());
-            scores = read(K::score(rows, model.head(), &targets, Derivatives::None).values);
-        }
-        let (mut drawn, mut logprobs) = (drawn.into_iter(), scores.into_iter().step_by(2));
+        let rows = hidden.narrow(0, draws.len(), targets.len());
+        let scores = read(K::score(rows, model.head(), &targets, Derivatives::None).values);
+        let mut logprobs = scores.into_iter().step_by(2);
         let answer = |(_, question): &(usize, Question)| match question {
             Question::Draw(_) => drawn.next(),
             Question::Score(target) => {
@@ -91,15 +153,11 @@ impl<K: Kernels> DeviceDecoder<K> {
 
 impl<K: Kernels> Decoder for DeviceDecoder<K> {
     fn run(&mut self, step: &Step, weights: &Weights) -> Vec<Drawn> {
-        // Another adapter leaves the device before this one comes.
-        let loaded = self.loaded.take().filter(|(digest, _)| *digest == weights.digest);
-        let (digest, loras) =
-            loaded.unwrap_or_else(|| (weights.digest.clone(), self.upload(weights)));
-        K::release_idle_memory(self.model.device());
+        if let Some(adapter) = &weights.adapter {
+            self.load(&weights.digest, adapter);
+        }
         let device = self.model.device().clone();
-        let answers = K::enter(&device, || self.answer(step, &loras));
-        self.loaded = Some((digest, loras));
-        answers
+        K::enter(&device, || self.answer(step, weights.adapter.is_some()))
     }
 
     fn discard(&mut self, pages: &[usize]) {

@@ -8,7 +8,7 @@ use tonic::Status;
 
 use crate::decoder::Decoder;
 use crate::job::Job;
-use crate::metrics::{self, IN_FLIGHT, PAGES_USED, TOKENS};
+use crate::metrics::{self, COMPUTED_TOKENS, IN_FLIGHT, PAGES_USED, TOKENS};
 use crate::scheduler::{self, Failure, Scheduler};
 use crate::weights::Weights;
 
@@ -132,6 +132,7 @@ fn work(
             continue;
         };
         let answers = decoder.run(&step, &caller.weights);
+        COMPUTED_TOKENS.add([], step.tokens.len() as f64);
         scheduler.record(&step, answers);
     }
 }

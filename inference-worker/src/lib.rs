@@ -6,6 +6,7 @@
 //! - `decoder` runs one step on the device; `engine` is the thread that alternates the two.
 //! - `weights` fetches adapters and follows the trainer.
 
+mod cached;
 mod chat;
 mod decoder;
 mod ending;
@@ -19,6 +20,7 @@ mod recall;
 mod request;
 mod scheduler;
 mod service;
+mod serving;
 mod settings;
 mod transcript;
 mod weights;

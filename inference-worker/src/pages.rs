@@ -1,9 +1,8 @@
-//! The pages of the KV cache. A full page of a prompt is known by the weights and all the tokens up
-//! to its end, so that any later prompt with the same start reads it and does not compute it.
+//! The pages of the KV cache. A written page is known by the weights and all the tokens before it,
+//! so that any later prompt with the same start reads it, or the first part of it, and does not
+//! compute it. It makes no difference whether a prompt or a reply wrote it.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-
-use rollcage_kernels::PAGE_TOKENS;
 
 /// At most this part of the cache is kept for prompts that may come.
 const IDLE_SHARE: usize = 8;
@@ -11,16 +10,47 @@ const IDLE_SHARE: usize = 8;
 /// Idle pages are kept for this many versions of the weights: those that were asked for last.
 const KEPT_VERSIONS: usize = 2;
 
+/// The digest of a [`Prefix`].
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Key {
+struct Key {
     weights: blake3::Hash,
     tokens: blake3::Hash,
+}
+
+/// All that the keys and values of the next token depend on, besides that token.
+#[derive(Clone)]
+pub(crate) struct Prefix {
+    weights: blake3::Hash,
+    tokens: blake3::Hasher,
+}
+
+impl Prefix {
+    pub(crate) fn empty(weights_digest: &str) -> Self {
+        Self { weights: blake3::hash(weights_digest.as_bytes()), tokens: blake3::Hasher::new() }
+    }
+
+    pub(crate) fn extend(&mut self, tokens: &[u32]) {
+        self.tokens.update(&Vec::from_iter(tokens.iter().flat_map(|token| token.to_le_bytes())));
+    }
+
+    fn key(&self) -> Key {
+        Key { weights: self.weights, tokens: self.tokens.finalize() }
+    }
+}
+
+/// The first `len` slots of a page.
+#[derive(Clone, Copy)]
+pub(crate) struct Piece {
+    pub(crate) page: usize,
+    pub(crate) len: usize,
 }
 
 #[derive(Clone, Default)]
 struct Page {
     readers: usize,
+    /// What comes before its tokens. `None` unless it is published.
     key: Option<Key>,
+    tokens: Vec<u32>,
     idle_since: u64,
 }
 
@@ -30,7 +60,7 @@ pub(crate) struct Pages {
     free: Vec<usize>,
     /// Pages with a key and no reader, by when they lost their last.
     idle: BTreeMap<u64, usize>,
-    by_key: HashMap<Key, usize>,
+    by_key: HashMap<Key, Vec<usize>>,
     clock: u64,
     /// Newest first.
     versions: VecDeque<blake3::Hash>,
@@ -38,26 +68,29 @@ pub(crate) struct Pages {
 
 impl Pages {
     pub(crate) fn new(count: usize) -> Self {
-        let (all, free) = (vec![Page::default(); count], (0..count).rev().collect());
-        let (idle, by_key, versions) = Default::default();
-        Self { all, free, idle, by_key, clock: 0, versions }
+        Self {
+            all: vec![Page::default(); count],
+            free: (0..count).rev().collect(),
+            idle: BTreeMap::new(),
+            by_key: HashMap::new(),
+            clock: 0,
+            versions: VecDeque::new(),
+        }
     }
 
-    /// The key of each full page of a new job's prompt.
-    pub(crate) fn keys(&mut self, weights_digest: &str, prompt: &[u32]) -> Vec<Key> {
-        let weights = blake3::hash(weights_digest.as_bytes());
+    pub(crate) fn count(&self) -> usize {
+        self.all.len()
+    }
+
+    /// Notes that a request asks for these weights.
+    pub(crate) fn expect(&mut self, weights_digest: &str) {
+        let weights = Prefix::empty(weights_digest).weights;
         self.versions.retain(|&other| other != weights);
         self.versions.push_front(weights);
         if self.versions.len() > KEPT_VERSIONS {
             self.versions.pop_back();
             self.forget_old_versions();
         }
-        let mut hasher = blake3::Hasher::new();
-        let key = |page: &[u32]| {
-            hasher.update(&Vec::from_iter(page.iter().flat_map(|token| token.to_le_bytes())));
-            Key { weights, tokens: hasher.finalize() }
-        };
-        prompt.chunks_exact(PAGE_TOKENS).map(key).collect()
     }
 
     /// Those that hold nothing of use.
@@ -76,25 +109,42 @@ impl Pages {
         Some(page)
     }
 
-    /// A page that is written already.
-    pub(crate) fn share(&mut self, key: &Key) -> Option<usize> {
-        let page = *self.by_key.get(key)?;
+    /// The longest start of `tokens` that a published page holds after `prefix`.
+    pub(crate) fn find(&self, prefix: &Prefix, tokens: &[u32]) -> Option<Piece> {
+        let matching = |&page: &usize| {
+            let pairs = self.all[page].tokens.iter().zip(tokens);
+            Piece { page, len: pairs.take_while(|(held, wanted)| held == wanted).count() }
+        };
+        let pieces = self.by_key.get(&prefix.key())?.iter().map(matching);
+        pieces.max_by_key(|piece| piece.len).filter(|piece| piece.len > 0)
+    }
+
+    /// The tokens in a published page.
+    pub(crate) fn len_of(&self, page: usize) -> usize {
+        self.all[page].tokens.len()
+    }
+
+    /// Adds a reader to a published page.
+    pub(crate) fn share(&mut self, page: usize) {
         if self.all[page].readers == 0 {
             self.idle.remove(&self.all[page].idle_since);
         }
         self.all[page].readers += 1;
-        Some(page)
     }
 
-    /// Lets others share a page that is full.
-    pub(crate) fn publish(&mut self, page: usize, key: Key) {
-        if *self.by_key.entry(key).or_insert(page) == page {
-            self.all[page].key = Some(key);
+    /// Lets others share a page that will not be written again, unless another holds all it does.
+    pub(crate) fn publish(&mut self, page: usize, prefix: &Prefix, tokens: &[u32]) {
+        if self.find(prefix, tokens).is_some_and(|known| known.len == tokens.len()) {
+            return;
         }
+        let key = prefix.key();
+        self.by_key.entry(key).or_default().push(page);
+        self.all[page].key = Some(key);
+        self.all[page].tokens = tokens.to_vec();
     }
 
     pub(crate) fn release(&mut self, page: usize) {
-        let Page { readers, key, idle_since } = &mut self.all[page];
+        let Page { readers, key, idle_since, .. } = &mut self.all[page];
         *readers -= 1;
         match (readers, key) {
             (0, None) => self.free.push(page),
@@ -112,17 +162,30 @@ impl Pages {
     }
 
     fn forget_old_versions(&mut self) {
-        let Self { all, free, idle, by_key, versions, .. } = self;
-        idle.retain(|_, &mut page| {
-            let old = all[page].key.take_if(|key| !versions.contains(&key.weights));
-            free.extend(old.and_then(|key| by_key.remove(&key)));
-            old.is_none()
-        });
+        let is_old = |key: Key| !self.versions.contains(&key.weights);
+        let idle = self.idle.values().copied();
+        let old = Vec::from_iter(idle.filter(|&page| self.all[page].key.is_some_and(is_old)));
+        for page in old {
+            self.forget(page);
+            self.free.push(page);
+        }
     }
 
     fn forget_oldest(&mut self) -> Option<usize> {
-        let (_, page) = self.idle.pop_first()?;
-        self.by_key.remove(&self.all[page].key.take()?)
+        let page = *self.idle.values().next()?;
+        self.forget(page);
+        Some(page)
+    }
+
+    /// Of an idle page.
+    fn forget(&mut self, page: usize) {
+        self.idle.remove(&self.all[page].idle_since);
+        let key = self.all[page].key.take().expect("an idle page is published");
+        let siblings = self.by_key.entry(key).or_default();
+        siblings.retain(|&other| other != page);
+        if siblings.is_empty() {
+            self.by_key.remove(&key);
+        }
     }
 }
 
@@ -132,17 +195,16 @@ mod tests {
 
     #[test]
     fn a_long_run_touches_no_more_pages_than_a_short_one() {
-        let (mut pages, prompt) = (Pages::new(1000), [7; PAGE_TOKENS]);
-        let mut seen = Vec::new();
+        let mut pages = Pages::new(1000);
+        let start = |version: usize| Prefix::empty(&version.to_string());
         for version in 0..50 {
-            let key = pages.keys(&version.to_string(), &prompt)[0];
+            pages.expect(&version.to_string());
             let page = pages.take().unwrap();
             assert!(page < KEPT_VERSIONS, "page {page} at version {version}");
-            pages.publish(page, key);
+            pages.publish(page, &start(version), &[7]);
             pages.release(page);
-            seen.push(key);
         }
-        let kept = Vec::from_iter((0..50).filter(|&version| pages.share(&seen[version]).is_some()));
-        assert_eq!(kept, [48, 49]);
+        let kept = (0..50).filter(|&version| pages.find(&start(version), &[7]).is_some());
+        assert_eq!(Vec::from_iter(kept), [48, 49]);
     }
 }

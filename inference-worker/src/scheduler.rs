@@ -10,12 +10,13 @@
 
 use std::ops::Range;
 
-use rollcage_kernels::{Drawn, Extent, PAGE_TOKENS, Run};
-use rollcage_proto::v1::Trajectory;
+use rollcage_kernels::{Drawn, PAGE_TOKENS, Run};
+use rollcage_proto::v1::{FinishReason, Trajectory};
 
+use crate::cached::Cached;
 use crate::job::{Job, Question};
 use crate::limits::MAX_KEPT_IDS;
-use crate::pages::{Key, Pages};
+use crate::pages::Pages;
 
 /// A group of the usual size is one slice, so that groups finish in the order in which they came.
 const MAX_SLICE: usize = 64;
@@ -43,35 +44,10 @@ pub(crate) enum Failure {
     TooManyKept,
 }
 
-/// A sequence's place in the cache.
-#[derive(Default)]
-struct Cached {
-    pages: Vec<usize>,
-    len: usize,
-}
-
-impl Cached {
-    fn extents(&self) -> impl Iterator<Item = Extent> {
-        let starts = (0..self.len).step_by(PAGE_TOKENS);
-        starts.zip(&self.pages).map(|(start, page)| Extent {
-            slot: page * PAGE_TOKENS,
-            len: PAGE_TOKENS.min(self.len - start),
-        })
-    }
-
-    /// The end first, since it is of no use without the start.
-    fn release(&mut self, pages: &mut Pages) {
-        self.pages.drain(..).rev().for_each(|page| pages.release(page));
-        self.len = 0;
-    }
-}
-
 struct Active {
     job: Job,
     /// The prompt, then each member.
     cached: Vec<Cached>,
-    /// Of the prompt's full pages.
-    keys: Vec<Key>,
     /// The members that were not finished before this step, in order.
     unfinished: Vec<usize>,
 }
@@ -79,6 +55,25 @@ struct Active {
 impl Active {
     fn release(&mut self, pages: &mut Pages) {
         self.cached.iter_mut().for_each(|cached| cached.release(pages));
+    }
+
+    fn finish_member(&mut self, member: usize, pages: &mut Pages) {
+        let (prompt, members) = self.cached.split_first_mut().expect("the prompt comes first");
+        let reply = &self.job.members[member].trajectory;
+        // A reply may be in the prompt of a next turn, but one of a group that was cut short has none.
+        let may_go_on = match reply.finish_reason() {
+            FinishReason::Stop => true,
+            FinishReason::Length => members.len() == 1,
+            FinishReason::Unspecified => false,
+        };
+        if may_go_on {
+            members[member].publish_after(prompt, pages, &reply.tokens);
+        }
+        members[member].release(pages);
+        self.unfinished.retain(|&other| other != member);
+        if self.unfinished.is_empty() {
+            self.release(pages);
+        }
     }
 }
 
@@ -138,8 +133,8 @@ impl<T> Scheduler<T> {
 
     /// Adds a request. The cache must have at least the [`least_pages`] of each job.
     pub(crate) fn add(&mut self, jobs: Vec<Job>, weights_digest: &str, tag: T) {
+        self.pages.expect(weights_digest);
         let activate = |job: Job| Active {
-            keys: self.pages.keys(weights_digest, &job.prompt),
             cached: (0..=job.members.len()).map(|_| Cached::default()).collect(),
             unfinished: (0..job.members.len())
                 .filter(|&at| !job.members[at].is_finished())
@@ -279,11 +274,8 @@ impl<T> Scheduler<T> {
             self.share_prefix(address);
             let fed = self.feed(slice, 0, later, step)?;
             // A pass writes its keys and values before it reads any, so they can be shared at once.
-            let Active { cached, keys, .. } = &self.queue[address.request].jobs[address.job];
-            let filled = fed.start / PAGE_TOKENS..fed.end / PAGE_TOKENS;
-            for (&page, &key) in cached[0].pages[filled.clone()].iter().zip(&keys[filled]) {
-                self.pages.publish(page, key);
-            }
+            let Active { job, cached, .. } = &mut self.queue[address.request].jobs[address.job];
+            cached[0].publish(&mut self.pages, &job.prompt);
             (fed.end == prompt_len).then_some(())?;
             for member in 0..self.active(address).job.members.len() {
                 self.ask(address, member, 0, step.tokens.len() - 1, step);
@@ -299,15 +291,12 @@ impl<T> Scheduler<T> {
         Some(())
     }
 
-    /// The prompt's last token is always computed, since its output is wanted.
     fn share_prefix(&mut self, address: Address) {
-        let Active { job, cached, keys, .. } = &mut self.queue[address.request].jobs[address.job];
-        let prompt = &mut cached[0];
-        if prompt.pages.len() * PAGE_TOKENS == prompt.len {
-            let wanted = &keys[prompt.pages.len()..(job.prompt.len() - 1) / PAGE_TOKENS];
-            prompt.pages.extend(wanted.iter().map_while(|key| self.pages.share(key)));
-            prompt.len = prompt.pages.len() * PAGE_TOKENS;
-        }
+        let Request { jobs, weights_digest, .. } = &mut self.queue[address.request];
+        let Active { job, cached, .. } = &mut jobs[address.job];
+        // Whatever it shares, the job has to be able to finish alone.
+        let spare_pages = self.pages.count() - least_pages(job);
+        cached[0].share(&mut self.pages, weights_digest, &job.prompt, spare_pages);
     }
 
     fn ask(
@@ -342,7 +331,7 @@ impl<T> Scheduler<T> {
         let room = self.batch_tokens.checked_sub(rows).filter(|&room| room > 0)?;
         let known = inputs(&self.active(slice.address).job, sequence).len();
         // Pages for all that is known, so that an evicted sequence waits until it can stay.
-        self.reserve(slice, sequence, known.div_ceil(PAGE_TOKENS), later)?;
+        self.reserve(slice, sequence, known, later)?;
 
         let Active { job, cached, .. } = self.active(slice.address);
         let fed = cached[sequence].len..known.min(cached[sequence].len + room);
@@ -361,10 +350,10 @@ impl<T> Scheduler<T> {
         &mut self,
         slice: &Slice,
         sequence: usize,
-        pages: usize,
+        tokens: usize,
         later: &mut &[Slice],
     ) -> Option<()> {
-        let missing = pages - self.active(slice.address).cached[sequence].pages.len();
+        let missing = self.active(slice.address).cached[sequence].missing_pages(tokens);
         while let Some((last, others)) = later.split_last()
             && !self.evict(last, 0, missing)
         {
@@ -373,8 +362,8 @@ impl<T> Scheduler<T> {
         if !self.evict(slice, sequence + 1, missing) {
             return None;
         }
-        let taken = Vec::from_iter((0..missing).filter_map(|_| self.pages.take()));
-        self.active(slice.address).cached[sequence].pages.extend(taken);
+        let active = &mut self.queue[slice.address.request].jobs[slice.address.job];
+        active.cached[sequence].take_pages(&mut self.pages, missing);
         Some(())
     }
 
@@ -412,11 +401,7 @@ impl<T> Scheduler<T> {
             active.job.record(member, answer);
             if active.job.members[member].is_finished() {
                 request.finished_in_turn += 1;
-                active.cached[member + 1].release(&mut self.pages);
-                active.unfinished.retain(|&other| other != member);
-                if active.unfinished.is_empty() {
-                    active.release(&mut self.pages);
-                }
+                active.finish_member(member, &mut self.pages);
             }
         }
     }

@@ -5,24 +5,23 @@ use std::sync::Arc;
 use rollcage_kernels::{Kernels, PAGE_TOKENS};
 use rollcage_model::{Adapter, Tokenizer, Transformer};
 use rollcage_proto::client::Server;
-use rollcage_proto::server::{Listeners, ServeError};
-use rollcage_proto::v1::inference_server::{Inference, InferenceServer};
+use rollcage_proto::v1::inference_server::Inference;
 use rollcage_proto::v1::{
     DescribeRequest, Description, GenerateRequest, GenerateResponse, Logprobs, RecallRequest,
     Recalled, ScoreRequest, ScoreResponse, Text, Tokens, TranscribeRequest, Transcript,
 };
+use rollcage_transport::server::ServeError;
 use tokio::task::block_in_place;
-
 use tonic::{Request, Response, Status};
 
+use crate::WorkerSizes;
 use crate::decoder::DeviceDecoder;
 use crate::ending::TextOptions;
 use crate::engine::Engine;
-use crate::limits::{self, MAX_DECODED_TOKENS, MAX_REQUEST_BYTES};
+use crate::limits::{self, MAX_DECODED_TOKENS};
 use crate::recall::Temperatures;
 use crate::request::{Reader, Sampled, completion, invalid, require};
 use crate::weights::Library;
-use crate::{HttpSettings, WorkerSizes, http};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -42,7 +41,7 @@ pub struct InferenceWorker {
     pub(crate) engine: Engine,
     pub(crate) library: Library,
     pub(crate) temperatures: Arc<Temperatures>,
-    model_name: String,
+    pub(crate) model_name: String,
 }
 
 impl InferenceWorker {
@@ -74,31 +73,6 @@ impl InferenceWorker {
     pub fn frozen(mut self, pool: String) -> Self {
         self.library.freeze(pool);
         self
-    }
-
-    /// Runs until it is dropped; or, once `listeners` are stopped, leaves the server and finishes
-    /// its requests. `url` is where environment hosts can reach the gRPC port.
-    pub async fn serve(
-        self,
-        listeners: Listeners,
-        url: String,
-        http: HttpSettings,
-    ) -> Result<(), Error> {
-        let worker = Arc::new(Self { model_name: http.model_name.clone(), ..self });
-        let service =
-            InferenceServer::from_arc(worker.clone()).max_decoding_message_size(MAX_REQUEST_BYTES);
-        let (stop, routes) = (listeners.stop_token(), http::router(worker.clone(), http));
-        let serving = listeners.serve(service, routes, worker.library.readiness());
-        let leaving = async {
-            stop.cancelled().await;
-            worker.library.leave(&url).await;
-            Ok(())
-        };
-        tokio::select! {
-            result = futures::future::try_join(serving, leaving) => Ok(result.map(drop)?),
-            status = worker.library.follow(&url, &stop) => Err(Error::TurnedAway(status)),
-            () = worker.engine.died() => Err(Error::EngineDied),
-        }
     }
 }
 
@@ -163,6 +137,7 @@ impl Inference for InferenceWorker {
             context_length: architecture.context_length as u32,
             has_chat_template: tokenizer.has_template(),
             vocabulary: vocabulary.unwrap_or_default(),
+            stop_tokens: tokenizer.stop_tokens().to_vec(),
         }))
     }
 

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 pub struct WorkerSettings {
     /// Where to sample, if not on `model.device`.
     pub device: Option<Device>,
-    /// Memory for keys and values, of which up to an eighth keeps the starts of earlier prompts.
+    /// Memory for keys and values, of which up to an eighth keeps earlier prompts and replies.
     /// Work that does not fit waits, or is computed again. Unless set, it follows the free memory:
     /// up to 2048 on a CPU.
     pub kv_cache_mib: Option<NonZeroU32>,
@@ -31,13 +31,14 @@ impl WorkerSizes {
     /// The most that a pass holds beside its logits, idle buffers included.
     pub fn pass_bytes(&self, model: &Architecture, element_bytes: usize) -> u64 {
         let queries = model.heads.query * model.heads.dim;
-        let keys = model.heads.key_value * model.heads.dim;
-        let feed_forward = 4 * model.hidden_size + 3 * model.intermediate_size;
-        let layer = feed_forward + 2 * queries + 3 * keys;
+        let qkv = model.heads.all() * model.heads.dim;
+        // A product may need a second buffer of its result's size.
+        let feed_forward = 5 * model.hidden_size + 5 * model.intermediate_size;
+        let layer = feed_forward + 2 * queries + 2 * qkv + model.extra_norm_inputs();
         // The last layer goes on with only the rows that are asked about, in buffers of their own.
         let last_layer = feed_forward + 2 * model.hidden_size + queries;
-        // Attention's result before it is narrowed, and the rotary angles.
-        let wide = (queries + model.heads.dim) * size_of::<f32>();
+        // Attention's result before it is narrowed.
+        let wide = queries * size_of::<f32>();
         (self.batch_tokens * ((layer + last_layer) * element_bytes + wide)) as u64
     }
 }

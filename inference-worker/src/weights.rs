@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rollcage_model::{Adapter, Architecture};
-use rollcage_proto::client::{Backoff, Server, is_transient};
+use rollcage_proto::client::Server;
 use rollcage_proto::v1::{Version, WatchWeightsRequest, Worker};
 use rollcage_proto::{BASE_WEIGHTS, rpc, weights};
+use rollcage_transport::client::{Backoff, is_transient};
 use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};

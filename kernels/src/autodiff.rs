@@ -17,6 +17,9 @@ use crate::{Kernels, Matrix};
 pub trait Fused: Backend {
     type Base: Kernels<Device = Self::Device>;
 
+    /// Whether a backward pass may follow.
+    const TRACKS: bool;
+
     /// The same values, outside any graph.
     fn untracked(x: Matrix<Self>) -> Matrix<Self::Base>;
 
@@ -33,6 +36,8 @@ pub trait Fused: Backend {
 
 impl<B: Kernels> Fused for B {
     type Base = B;
+
+    const TRACKS: bool = false;
 
     fn untracked(x: Matrix<B>) -> Matrix<B> {
         x
@@ -53,6 +58,8 @@ impl<B: Kernels> Fused for B {
 
 impl<B: Kernels> Fused for Autodiff<B> {
     type Base = B;
+
+    const TRACKS: bool = true;
 
     fn untracked(x: Matrix<Self>) -> Matrix<B> {
         x.inner()

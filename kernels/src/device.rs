@@ -6,7 +6,10 @@ use std::sync::Arc;
 use burn::tensor::Tensor;
 use burn::tensor::backend::Backend;
 
-use crate::Layout;
+use crate::{
+    AdapterLayout, Attention, Derivatives, Draw, Drawn, Heads, Layout, Nonlinearity, Norm, Rotary,
+    Scores, Target,
+};
 
 /// A two-dimensional tensor; activations have one row per token.
 pub type Matrix<B> = Tensor<B, 2>;
@@ -16,6 +19,13 @@ pub fn gpu_logit_rows(vocab: usize) -> usize {
     const MOST_BYTES: usize = 640 << 20;
     1 << (MOST_BYTES / (vocab * size_of::<f32>())).clamp(1, 4096).ilog2()
 }
+
+/// The names of the kernels for a GPU's large matrix products.
+pub const PRODUCTS: [&str; 7] =
+    ["cublaslt", "simple", "ordered", "double", "wmma", "unit", "naive"];
+
+/// On CUDA, a decode step is padded to one of these numbers of rows, and replayed as a graph.
+pub const REPLAYED_ROWS: [usize; 8] = [16, 32, 64, 128, 192, 256, 384, 512];
 
 /// The most of a device's own memory that this process has had so far, in bytes.
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,123 +52,63 @@ pub fn read<B: Backend, const D: usize>(tensor: Tensor<B, D>) -> Vec<f32> {
     data.convert::<f32>().into_vec().expect("the data was converted to f32")
 }
 
-/// A low-rank update: `scale * x · a · b`.
+/// The low-rank updates of one linear layer.
+#[derive(Clone)]
+pub struct Update<K: Kernels> {
+    pub adapter: K::Adapter,
+    /// An index into [`AdapterLayout::sites`].
+    pub site: usize,
+}
+
+/// The output of a linear layer. A device may leave it as a sum of several matrices, which the
+/// next operation adds up as it reads them.
 #[derive(Clone, Debug)]
-pub struct Lora<B: Backend> {
-    /// `[inputs, rank]`
-    pub a: Matrix<B>,
-    /// `[rank, outputs]`
-    pub b: Matrix<B>,
-    pub scale: f32,
-}
-
-/// Gradients of a linear layer: for its input, and for `a` and `b` when it has an update.
-pub struct LinearGrads<B: Backend> {
-    pub input: Matrix<B>,
-    pub lora: Option<[Matrix<B>; 2]>,
-}
-
-/// The rotary angles of a batch, each `[tokens, head_dim / 2]`.
-#[derive(Clone, Debug)]
-pub struct Rotation<B: Backend> {
-    pub cos: Matrix<B>,
-    pub sin: Matrix<B>,
-}
-
-/// The shape of grouped-query attention.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Heads {
-    pub query: usize,
-    pub key_value: usize,
-    pub dim: usize,
-}
-
-/// A token to score, and the distribution to score it under.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Target {
-    pub token: u32,
-    pub temperature: f32,
-    /// The sorted set that the token was drawn from; `None` is the whole vocabulary.
-    pub allowed: Option<Arc<[u32]>>,
-}
-
-/// Which scores will be differentiated. Each costs one more product with the head.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Derivatives {
-    None,
-    Logprob,
-    LogprobAndEntropy,
-}
-
-/// The head's output. Derivatives are taken while the logits are at hand, so the backward pass
-/// neither keeps nor recomputes them.
-pub struct Scores<B: Backend> {
-    /// `[targets, 2]`: log-probability and entropy. These and the derivatives are f32.
+pub struct Projection<B: Backend> {
+    /// `[terms * rows, outputs]`, in f32 or in the type of activations.
     pub values: Matrix<B>,
-    /// Each requested column's derivative by its own hidden row, `[targets, hidden]`.
-    pub derivatives: Vec<Matrix<B>>,
+    pub terms: usize,
 }
 
-/// Limits a draw to the likeliest tokens: first top-k, then top-p over what is left.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Cut {
-    pub top_k: Option<usize>,
-    pub top_p: Option<f32>,
-    /// No more are kept, whatever their probability.
-    pub max_kept: usize,
-}
-
-impl Cut {
-    /// The most tokens that can survive.
-    pub(crate) fn limit(self) -> usize {
-        self.top_k.unwrap_or(usize::MAX).min(self.max_kept).max(1)
+impl<B: Backend> From<Matrix<B>> for Projection<B> {
+    fn from(values: Matrix<B>) -> Self {
+        Self { values, terms: 1 }
     }
 }
 
-/// How to sample one token.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Draw {
-    /// 0 is greedy, and reports the log-probability at temperature 1.
-    pub temperature: f32,
-    pub cut: Option<Cut>,
-    /// Sorted; `None` is the whole vocabulary.
-    pub allowed: Option<Arc<[u32]>>,
-    /// The random number, in `[0, 1)`.
-    pub uniform: f64,
-    /// Take this token, which must be allowed, instead of drawing one.
-    pub forced: Option<u32>,
-    /// Also report a [`Ranking`] with this many tokens.
-    pub ranks: Option<usize>,
+/// The rows of one pass through a model, as the host describes them.
+#[derive(Clone, Copy)]
+pub struct Rows<'a> {
+    pub tokens: &'a [u32],
+    pub layout: &'a Arc<Layout>,
+    /// The rows that go on to the head. They may repeat.
+    pub outputs: &'a [usize],
+    pub heads: Heads,
+    /// In a windowed layer, a query sees this many of the latest keys, its own included.
+    pub window: Option<usize>,
 }
 
-/// A sampled token. Its log-probability is NaN when the logits were not finite.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Drawn {
-    pub token: u32,
-    pub logprob: f32,
-    /// The sorted survivors of a top-k or top-p cut, over which `logprob` is normalised.
-    pub kept: Option<Vec<u32>>,
-    pub ranking: Option<Ranking>,
-}
-
-/// Log-probabilities as they were before any cut.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Ranking {
-    /// Of the drawn token.
-    pub logprob: f32,
-    /// The likeliest tokens, best first.
-    pub best: Vec<(u32, f32)>,
+impl Rows<'_> {
+    /// Whether the outputs are just the rows, in their order.
+    pub(crate) fn are_all_outputs(&self) -> bool {
+        self.outputs.iter().copied().eq(0..self.tokens.len())
+    }
 }
 
 /// The fused operations of one device. `grad` is always the gradient of the forward's output.
 pub trait Kernels: Backend {
     /// A weight matrix that is never trained, in the device's own format.
     type Frozen: Clone + Send + Sync + Debug + 'static;
+    /// An adapter's matrices in the device's own format. Clones share their values and gradient.
+    type Adapter: Clone + Send + Sync + 'static;
+    /// [`Rows`] on the device.
+    type Batch: Clone + Send + Sync + 'static;
     /// One layer's keys and values, in pages of [`crate::PAGE_TOKENS`] slots.
     type KvCache: Send + 'static;
 
     /// What attention's backward pass needs from its forward pass, besides the inputs.
     type Attended: Send + Sync + 'static;
+    /// What [`Self::decode`] has recorded of earlier steps.
+    type Replays: Default + Send + 'static;
 
     /// The size of one activation.
     fn element_bytes() -> usize {
@@ -170,7 +120,7 @@ pub trait Kernels: Backend {
         Self::element_bytes()
     }
 
-    /// In the type of activations, which [`Lora`] matrices must have too. Their gradients are f32.
+    /// In the type of activations.
     fn narrowed<const D: usize>(values: Tensor<Self, D>) -> Tensor<Self, D> {
         values
     }
@@ -225,79 +175,116 @@ pub trait Kernels: Backend {
         Ok(Self::freeze(&next(shape[0] * shape[1])?, shape, bias, device))
     }
 
-    /// The rows of `table` that `ids` name.
-    fn embed(table: &Self::Frozen, ids: &[u32]) -> Matrix<Self>;
+    /// `values` start with the flat vector that `layout` describes.
+    fn adapter(layout: &Arc<AdapterLayout>, values: Tensor<Self, 1>) -> Self::Adapter;
 
-    /// The same of an activation.
-    fn select_rows(x: Matrix<Self>, rows: &[u32]) -> Matrix<Self> {
-        let rows = Tensor::from_ints(rows, &x.device());
-        x.select(0, rows)
-    }
+    /// Gives an adapter other values, in a way that recorded steps see.
+    fn replace_adapter(adapter: &mut Self::Adapter, values: Tensor<Self, 1>);
 
-    /// Returns the output and, with an update, what its backward pass needs of `x · a`.
+    /// What [`Self::linear_backward`] has left, as a flat vector. It must have run once for each site.
+    fn adapter_gradient(adapter: Self::Adapter) -> Tensor<Self, 1>;
+
+    /// For [`Self::attention`]. The layout's slots are the batch's own rows, and its runs have to be
+    /// a depth-first walk of their tree.
+    fn packed_batch(rows: Rows, device: &Self::Device) -> Self::Batch;
+
+    /// For [`Self::paged_attention`].
+    fn paged_batch(rows: Rows, device: &Self::Device) -> Self::Batch;
+
+    /// The rows of `table` that the batch's tokens name, times `scale`.
+    fn embed(table: &Self::Frozen, scale: f32, batch: &Self::Batch) -> Matrix<Self>;
+
+    /// The rows of `x` that the batch's outputs name.
+    fn select_outputs(x: Matrix<Self>, batch: &Self::Batch) -> Matrix<Self>;
+
+    /// Only of a packed batch.
+    fn select_outputs_backward(grad: Matrix<Self>, batch: &Self::Batch) -> Matrix<Self>;
+
+    /// Returns the output and, if the site is adapted, what its backward pass needs of `x · a`.
     fn linear(
         x: Matrix<Self>,
         weight: &Self::Frozen,
-        lora: Option<&Lora<Self>>,
+        update: Option<&Update<Self>>,
     ) -> (Matrix<Self>, Option<Matrix<Self>>);
 
-    /// With an update, `lora` also holds the forward's input and its second result.
+    /// The same output, where no backward pass will follow.
+    fn project(
+        x: Matrix<Self>,
+        weight: &Self::Frozen,
+        update: Option<&Update<Self>>,
+    ) -> Projection<Self> {
+        <Self as Kernels>::linear(x, weight, update).0.into()
+    }
+
+    /// Returns the input's gradient. An update comes with the forward's input and its second result,
+    /// and its own gradient is left in its adapter.
     fn linear_backward(
         grad: Matrix<Self>,
         weight: &Self::Frozen,
-        lora: Option<(&Lora<Self>, Matrix<Self>, Matrix<Self>)>,
-    ) -> LinearGrads<Self>;
-
-    /// Normalises each run of `weight`'s length: a whole row, or each head of it.
-    fn rms_norm(x: Matrix<Self>, weight: Tensor<Self, 1>, epsilon: f32) -> Matrix<Self>;
-
-    fn rms_norm_backward(
-        grad: Matrix<Self>,
-        x: Matrix<Self>,
-        weight: Tensor<Self, 1>,
-        epsilon: f32,
+        update: Option<(&Update<Self>, [Matrix<Self>; 2])>,
     ) -> Matrix<Self>;
 
-    /// Rotates each head's two halves against each other.
-    fn rope(x: Matrix<Self>, rotation: &Rotation<Self>) -> Matrix<Self>;
+    fn rms_norm(x: Projection<Self>, norm: &Norm<Self>) -> Matrix<Self>;
 
-    fn rope_backward(grad: Matrix<Self>, rotation: &Rotation<Self>) -> Matrix<Self>;
+    /// `residual + branch`
+    fn add(residual: Matrix<Self>, branch: Projection<Self>) -> Matrix<Self>;
 
-    /// `silu(gate) * up`
-    fn swiglu(gate: Matrix<Self>, up: Matrix<Self>) -> Matrix<Self>;
-
-    fn swiglu_backward(
-        grad: Matrix<Self>,
-        gate: Matrix<Self>,
-        up: Matrix<Self>,
+    /// `residual + branch`, and the [`Self::rms_norm`] of that.
+    fn add_and_norm(
+        residual: Matrix<Self>,
+        branch: Projection<Self>,
+        norm: &Norm<Self>,
     ) -> [Matrix<Self>; 2];
 
-    /// Causal attention within a packed batch, whose slots are its own rows. Its runs have to be
-    /// a depth-first walk of their tree.
+    fn rms_norm_backward(grad: Matrix<Self>, x: Matrix<Self>, norm: &Norm<Self>) -> Matrix<Self>;
+
+    /// `qkv` has each token's queries, keys and values in one row. The values pass unchanged.
+    fn rotate(qkv: Projection<Self>, rotary: &Rotary<Self>, batch: &Self::Batch) -> Matrix<Self>;
+
+    /// The forward's input is needed only if there are norms.
+    fn rotate_backward(
+        grad: Matrix<Self>,
+        qkv: Option<Matrix<Self>>,
+        rotary: &Rotary<Self>,
+        batch: &Self::Batch,
+    ) -> Matrix<Self>;
+
+    /// `nonlinearity(gate) * up`, where those are the two halves of each row.
+    fn gated(gate_up: Projection<Self>, nonlinearity: Nonlinearity) -> Matrix<Self>;
+
+    fn gated_backward(
+        grad: Matrix<Self>,
+        gate_up: Matrix<Self>,
+        nonlinearity: Nonlinearity,
+    ) -> Matrix<Self>;
+
+    /// Causal attention within a packed batch, after [`Self::rotate`].
     fn attention(
-        qkv: [Matrix<Self>; 3],
-        heads: Heads,
-        layout: &Layout,
+        qkv: Matrix<Self>,
+        attention: &Attention<Self>,
+        batch: &Self::Batch,
     ) -> (Matrix<Self>, Self::Attended);
 
     fn attention_backward(
         grad: Matrix<Self>,
-        qkv: [Matrix<Self>; 3],
+        qkv: Matrix<Self>,
         attended: &Self::Attended,
-        heads: Heads,
-        layout: &Layout,
-    ) -> [Matrix<Self>; 3];
+        attention: &Attention<Self>,
+        batch: &Self::Batch,
+    ) -> Matrix<Self>;
 
     fn kv_cache(heads: Heads, pages: usize, device: &Self::Device) -> Self::KvCache;
 
     /// Lets the device use the memory of `pages` for other things, until they are written again.
     fn discard_pages(_cache: &mut Self::KvCache, _pages: &[usize]) {}
 
-    /// Appends the batch's keys and values to the cache, then attends over it.
+    /// Does as [`Self::rotate`], appends the keys and values to the cache, and attends over it.
     fn paged_attention(
-        qkv: [Matrix<Self>; 3],
+        qkv: Projection<Self>,
+        rotary: &Rotary<Self>,
+        attention: &Attention<Self>,
         cache: &mut Self::KvCache,
-        layout: &Layout,
+        batch: &Self::Batch,
     ) -> Matrix<Self>;
 
     /// Head, log-softmax and gather, for one target per row of `hidden`.
@@ -310,4 +297,23 @@ pub trait Kernels: Backend {
 
     /// Head, softmax and one draw per row of `hidden`.
     fn sample(hidden: Matrix<Self>, head: &Self::Frozen, draws: &[Draw]) -> Vec<Drawn>;
+
+    /// A whole step of sampling: `forward` takes a paged batch to the hidden states of its outputs,
+    /// and each of those gets one draw. With no draws, the step only fills the caches. It gives up
+    /// idle memory if it needs any.
+    ///
+    /// A device may record what `forward` does, and repeat that for later batches. So with the same
+    /// `replays` it must always do the same operations, on the same weights, adapter, table of
+    /// angles and caches. It may also run more than once for a step.
+    fn decode(
+        _replays: &mut Self::Replays,
+        rows: Rows,
+        head: &Self::Frozen,
+        draws: &[Draw],
+        device: &Self::Device,
+        forward: &mut (dyn FnMut(&Self::Batch) -> Matrix<Self> + Send),
+    ) -> Vec<Drawn> {
+        let hidden = forward(&Self::paged_batch(rows, device));
+        if draws.is_empty() { Vec::new() } else { Self::sample(hidden, head, draws) }
+    }
 }

@@ -9,7 +9,7 @@ use std::ops::Range;
 pub const PAGE_TOKENS: usize = 32;
 
 /// Queries are processed this many tokens at a time.
-const TILE_TOKENS: usize = 16;
+pub(crate) const TILE_TOKENS: usize = 16;
 
 /// Consecutive slots that hold consecutive tokens. In a KV cache they are the start of a page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,8 +32,8 @@ pub struct Layout {
     positions: Vec<usize>,
     pub(crate) slots: Vec<usize>,
     pub(crate) tiles: Vec<Tile>,
-    #[cfg(feature = "gpu")]
-    uploaded: std::sync::Mutex<Vec<(&'static str, Box<dyn std::any::Any + Send>)>>,
+    /// A row sees only this many of the latest keys. The tiles may still hold a few earlier ones.
+    pub(crate) window: Option<usize>,
 }
 
 #[derive(Debug)]
@@ -77,23 +77,34 @@ impl Layout {
         &self.positions
     }
 
-    /// What `upload` makes of this layout, made once for all layers.
-    #[cfg(feature = "gpu")]
-    pub(crate) fn on_device<T: Clone + Send + 'static>(
-        &self,
-        name: &'static str,
-        upload: impl FnOnce() -> T,
-    ) -> T {
-        let mut uploaded = self.uploaded.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-        let known = uploaded
-            .iter()
-            .filter(|(other, _)| *other == name)
-            .find_map(|(_, made)| made.downcast_ref());
-        known.cloned().unwrap_or_else(|| {
-            let made = upload();
-            uploaded.push((name, Box::new(made.clone())));
-            made
-        })
+    /// The tokens in its longest sequence.
+    pub fn longest(&self) -> usize {
+        self.positions.iter().max().map_or(0, |last| last + 1)
+    }
+
+    /// The same rows, where each sees only the latest `window` keys. Keys that no row of a span sees
+    /// are left out a page at a time, so that long sequences take less work.
+    pub(crate) fn windowed(&self, window: usize) -> Self {
+        let trimmed = |span: &Span| {
+            let earliest_row = self.positions[span.rows.clone()].iter().min()?;
+            let unseen = (earliest_row + 1).saturating_sub(window).saturating_sub(span.position);
+            if unseen >= span.extent.len {
+                return None;
+            }
+            let cut = unseen / PAGE_TOKENS * PAGE_TOKENS;
+            let extent = Extent { slot: span.extent.slot + cut, len: span.extent.len - cut };
+            Some(Span { rows: span.rows.clone(), extent, position: span.position + cut })
+        };
+        let tiles = self.tiles.iter().map(|tile| Tile {
+            rows: tile.rows.clone(),
+            spans: tile.spans.iter().filter_map(trimmed).collect(),
+        });
+        Self {
+            positions: self.positions.clone(),
+            slots: self.slots.clone(),
+            tiles: tiles.collect(),
+            window: Some(window),
+        }
     }
 
     /// `previous` lists the spans of the piece before this one, by index in the last tile.
@@ -155,5 +166,18 @@ mod tests {
         let reads: Vec<_> = tile.spans.iter().filter(|span| span.extent == prompt).collect();
         assert_eq!(reads.len(), 1);
         assert_eq!(reads[0].rows, 0..3);
+    }
+
+    #[test]
+    fn pages_before_a_window_are_not_read() {
+        let pages = (0..10).map(|page| Extent { slot: page * PAGE_TOKENS, len: PAGE_TOKENS });
+        let layout = Layout::new(&[Run { rows: 1, context: pages.collect() }]);
+        let read = |window| {
+            let spans = &layout.windowed(window).tiles[0].spans;
+            Vec::from_iter(spans.iter().map(|span| span.extent.slot / PAGE_TOKENS))
+        };
+        assert_eq!(read(PAGE_TOKENS), [9]);
+        assert_eq!(read(PAGE_TOKENS + 1), [8, 9]);
+        assert_eq!(read(usize::MAX).len(), 10);
     }
 }

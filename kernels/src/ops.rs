@@ -2,14 +2,18 @@
 
 use std::sync::Arc;
 
-use burn::tensor::{IndexingUpdateOp, Tensor};
+use burn::tensor::Tensor;
 
-use crate::{Derivatives, Fused, Heads, Kernels, Layout, Lora, Matrix, Rotation, Target};
+use crate::{
+    Attention, Derivatives, Fused, Kernels, Matrix, Nonlinearity, Norm, Projection, Rotary, Target,
+    Update,
+};
 
 type Frozen<B> = <<B as Fused>::Base as Kernels>::Frozen;
+type Batch<B> = <<B as Fused>::Base as Kernels>::Batch;
 
 /// The input of a linear layer, which the backward pass of a low-rank update needs again. The
-/// results of RMSNorm and SwiGLU are cheap to compute twice, and keeping them would take half as
+/// results of RMSNorm and of a gate are cheap to compute twice, and keeping them would take half as
 /// much memory again.
 pub struct Activation<B: Fused> {
     pub value: Matrix<B>,
@@ -24,86 +28,122 @@ impl<B: Fused> Activation<B> {
     }
 }
 
-/// `x · Wᵀ + bias`, plus the low-rank update. The merged weight is never formed.
+fn untracked<B: Fused>(projection: &Projection<B>) -> Projection<B::Base> {
+    Projection { values: B::untracked(projection.values.clone()), terms: projection.terms }
+}
+
+/// `x · Wᵀ + bias`, plus the low-rank update. The merged weight is never formed. A backward pass
+/// leaves the update's gradient in its adapter.
 pub fn linear<B: Fused>(
     x: &Activation<B>,
     weight: &Frozen<B>,
-    lora: Option<&Lora<B>>,
-) -> Matrix<B> {
-    let (x, again) = (x.value.clone(), x.again.clone());
-    let input = B::untracked(x.clone());
+    update: Option<Update<B::Base>>,
+) -> Projection<B> {
+    let input = B::untracked(x.value.clone());
+    if !B::TRACKS {
+        let Projection { values, terms } = B::Base::project(input, weight, update.as_ref());
+        return Projection { values: B::constant(values), terms };
+    }
+    let (output, reduced) = B::Base::linear(input, weight, update.as_ref());
     let weight = weight.clone();
-    let Some(lora) = lora else {
-        let (output, _) = B::Base::linear(input, &weight, None);
-        return B::track([x], output, move |grad| {
-            [B::Base::linear_backward(grad, &weight, None).input]
-        });
+    let saved = update.zip(reduced).map(|(update, reduced)| (update, x.again.clone(), reduced));
+    let tracked = B::track([x.value.clone()], output, move |grad| {
+        let update =
+            saved.as_ref().map(|(update, input, reduced)| (update, [input(), reduced.clone()]));
+        [B::Base::linear_backward(grad, &weight, update)]
+    });
+    tracked.into()
+}
+
+/// Records that `normed` is the RMSNorm of `x`.
+fn track_norm<B: Fused>(
+    x: Projection<B>,
+    normed: Matrix<B::Base>,
+    norm: &Norm<B::Base>,
+) -> Activation<B> {
+    let saved = Arc::new((untracked(&x), norm.clone()));
+    let for_backward = saved.clone();
+    let value = B::track([x.values], normed, move |grad| {
+        let (input, norm) = &*for_backward;
+        [B::Base::rms_norm_backward(grad, input.values.clone(), norm)]
+    });
+    let again = move || {
+        let (input, norm) = &*saved;
+        B::Base::rms_norm(input.clone(), norm)
     };
-    let update = Lora {
-        a: B::untracked(lora.a.clone()),
-        b: B::untracked(lora.b.clone()),
-        scale: lora.scale,
-    };
-    let (output, reduced) = B::Base::linear(input, &weight, Some(&update));
-    let reduced = reduced.expect("an update yields its reduced input");
-    B::track([x, lora.a.clone(), lora.b.clone()], output, move |grad| {
-        let saved = (&update, again(), reduced.clone());
-        let grads = B::Base::linear_backward(grad, &weight, Some(saved));
-        let [a, b] = grads.lora.expect("an update yields its gradients");
-        [grads.input, a, b]
-    })
+    Activation { value, again: Arc::new(again) }
 }
 
 /// See [`Kernels::rms_norm`].
-pub fn rms_norm<B: Fused>(
-    x: Matrix<B>,
-    weight: &Tensor<B::Base, 1>,
-    epsilon: f32,
-) -> Activation<B> {
-    let saved = (B::untracked(x.clone()), weight.clone());
-    let (input, weight) = saved.clone();
-    let forward = move || B::Base::rms_norm(input.clone(), weight.clone(), epsilon);
-    let value = B::track([x], forward(), move |grad| {
-        [B::Base::rms_norm_backward(grad, saved.0.clone(), saved.1.clone(), epsilon)]
-    });
-    Activation { value, again: Arc::new(forward) }
+pub fn rms_norm<B: Fused>(x: Projection<B>, norm: &Norm<B::Base>) -> Activation<B> {
+    let normed = B::Base::rms_norm(untracked(&x), norm);
+    track_norm(x, normed, norm)
 }
 
-/// See [`Kernels::select_rows`].
-pub fn select_rows<B: Fused>(x: Matrix<B>, rows: &[u32]) -> Matrix<B> {
-    let (shape, output) = (x.dims(), B::Base::select_rows(B::untracked(x.clone()), rows));
-    let rows = rows.to_vec();
-    B::track([x], output, move |grad| {
-        let device = grad.device();
-        let zeros = Matrix::zeros(shape, (&device, grad.dtype()));
-        [zeros.select_assign(0, Tensor::from_ints(&rows[..], &device), grad, IndexingUpdateOp::Add)]
+/// See [`Kernels::add`].
+pub fn add<B: Fused>(residual: Matrix<B>, branch: Projection<B>) -> Matrix<B> {
+    let sum = B::Base::add(B::untracked(residual.clone()), untracked(&branch));
+    B::track([residual, branch.values], sum, |grad| [grad.clone(), grad])
+}
+
+/// See [`Kernels::add_and_norm`].
+pub fn add_and_norm<B: Fused>(
+    residual: Matrix<B>,
+    branch: Projection<B>,
+    norm: &Norm<B::Base>,
+) -> (Matrix<B>, Activation<B>) {
+    let [sum, normed] =
+        B::Base::add_and_norm(B::untracked(residual.clone()), untracked(&branch), norm);
+    let sum = B::track([residual, branch.values], sum, |grad| [grad.clone(), grad]);
+    (sum.clone(), track_norm(sum.into(), normed, norm))
+}
+
+/// See [`Kernels::select_outputs`].
+pub fn select_outputs<B: Fused>(x: Matrix<B>, batch: &Batch<B>) -> Matrix<B> {
+    let output = B::Base::select_outputs(B::untracked(x.clone()), batch);
+    let batch = batch.clone();
+    B::track([x], output, move |grad| [B::Base::select_outputs_backward(grad, &batch)])
+}
+
+/// See [`Kernels::rotate`].
+pub fn rotate<B: Fused>(
+    qkv: Projection<B>,
+    rotary: &Rotary<B::Base>,
+    batch: &Batch<B>,
+) -> Matrix<B> {
+    let input = untracked(&qkv);
+    let saved = rotary.norms.is_some().then(|| input.values.clone());
+    let output = B::Base::rotate(input, rotary, batch);
+    let rotary = rotary.clone();
+    let batch = batch.clone();
+    B::track([qkv.values], output, move |grad| {
+        [B::Base::rotate_backward(grad, saved.clone(), &rotary, &batch)]
     })
 }
 
-/// See [`Kernels::rope`].
-pub fn rope<B: Fused>(x: Matrix<B>, rotation: &Rotation<B::Base>) -> Matrix<B> {
-    let rotation = rotation.clone();
-    let output = B::Base::rope(B::untracked(x.clone()), &rotation);
-    B::track([x], output, move |grad| [B::Base::rope_backward(grad, &rotation)])
-}
-
-/// See [`Kernels::swiglu`].
-pub fn swiglu<B: Fused>(gate: Matrix<B>, up: Matrix<B>) -> Activation<B> {
-    let saved = (B::untracked(gate.clone()), B::untracked(up.clone()));
-    let inputs = saved.clone();
-    let forward = move || B::Base::swiglu(inputs.0.clone(), inputs.1.clone());
-    let value = B::track([gate, up], forward(), move |grad| {
-        B::Base::swiglu_backward(grad, saved.0.clone(), saved.1.clone())
+/// See [`Kernels::gated`].
+pub fn gated<B: Fused>(gate_up: Projection<B>, nonlinearity: Nonlinearity) -> Activation<B> {
+    let input = untracked(&gate_up);
+    let saved = input.values.clone();
+    let forward = move || B::Base::gated(input.clone(), nonlinearity);
+    let value = B::track([gate_up.values], forward(), move |grad| {
+        [B::Base::gated_backward(grad, saved.clone(), nonlinearity)]
     });
     Activation { value, again: Arc::new(forward) }
 }
 
 /// See [`Kernels::attention`].
-pub fn attention<B: Fused>(qkv: [Matrix<B>; 3], heads: Heads, layout: &Arc<Layout>) -> Matrix<B> {
-    let (saved, layout) = (qkv.clone().map(B::untracked), layout.clone());
-    let (output, attended) = B::Base::attention(saved.clone(), heads, &layout);
-    B::track(qkv, output, move |grad| {
-        B::Base::attention_backward(grad, saved.clone(), &attended, heads, &layout)
+pub fn attention<B: Fused>(
+    qkv: Matrix<B>,
+    attention: &Attention<B::Base>,
+    batch: &Batch<B>,
+) -> Matrix<B> {
+    let saved = B::untracked(qkv.clone());
+    let (output, attended) = <B::Base as Kernels>::attention(saved.clone(), attention, batch);
+    let attention = attention.clone();
+    let batch = batch.clone();
+    B::track([qkv], output, move |grad| {
+        [B::Base::attention_backward(grad, saved.clone(), &attended, &attention, &batch)]
     })
 }
 

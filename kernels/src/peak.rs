@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use burn::tensor::Tensor;
+use burn::tensor::{Tensor, TensorData};
 
-use crate::{Kernels, Matrix, read};
+use crate::{Kernels, Matrix, Nonlinearity, read};
 
 /// Seconds for one `work`, at best, when several are queued together.
 fn seconds<K: Kernels>(device: &K::Device, work: impl Fn() -> Matrix<K> + Sync) -> f64 {
@@ -23,14 +23,14 @@ fn seconds<K: Kernels>(device: &K::Device, work: impl Fn() -> Matrix<K> + Sync) 
 pub fn flops_per_second<K: Kernels>(side: usize, device: &K::Device) -> f64 {
     let values = Vec::from_iter((0..side * side).map(|i| (i % 251) as f32 / 256.0 - 0.5));
     let weight = K::freeze(&values, [side, side], None, device);
-    let x = K::embed(&weight, &Vec::from_iter(0..side as u32));
+    let x = K::narrowed(Tensor::from_data(TensorData::new(values, [side, side]), device));
     2.0 * (side as f64).powi(3)
         / seconds(device, || <K as Kernels>::linear(x.clone(), &weight, None).0)
 }
 
-/// Of an operation that reads two buffers of this many bytes and writes a third.
+/// Of an operation that writes this many bytes and reads twice as many.
 pub fn bytes_per_second<K: Kernels>(bytes: usize, device: &K::Device) -> f64 {
-    let shape = [bytes / K::element_bytes() / 4096, 4096];
-    let [gate, up] = [(); 2].map(|()| K::narrowed(Tensor::<K, 2>::ones(shape, device)));
-    3.0 * bytes as f64 / seconds(device, || K::swiglu(gate.clone(), up.clone()))
+    let shape = [bytes / K::element_bytes() / 4096, 2 * 4096];
+    let gate_up = K::narrowed(Tensor::<K, 2>::ones(shape, device));
+    3.0 * bytes as f64 / seconds(device, || K::gated(gate_up.clone().into(), Nonlinearity::Silu))
 }

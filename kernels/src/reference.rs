@@ -1,25 +1,35 @@
 //! Each operation in plain burn operations, differentiated by burn. Slow, and easy to believe.
 
+use std::f32::consts::FRAC_2_PI;
+use std::ops::Range;
+
 use burn::tensor::activation::{log_softmax, silu, softmax};
 use burn::tensor::backend::Backend;
 use burn::tensor::{Int, Tensor, TensorData};
 
-use crate::{Heads, Lora, Matrix, Rotation, Run, Target};
+use crate::{AdapterLayout, Attention, Heads, Matrix, Nonlinearity, Part, Rotation, Run, Target};
 
 const HIDDEN: f32 = -1e9;
 
+/// An adapter has one site here, and comes with its flat vector as one row.
 pub(crate) fn linear<B: Backend>(
     x: Matrix<B>,
     weight: Matrix<B>,
     bias: Option<Matrix<B>>,
-    lora: Option<Lora<B>>,
+    adapter: Option<(&AdapterLayout, Matrix<B>)>,
 ) -> Matrix<B> {
     let mut y = x.clone().matmul(weight.transpose());
     if let Some(bias) = bias {
         y = y + bias;
     }
-    if let Some(Lora { a, b, scale }) = lora {
-        y = y + x.matmul(a).matmul(b) * scale;
+    let Some((layout, flat)) = adapter else { return y };
+    let factor = |range: &Range<usize>, rows: usize| {
+        flat.clone().narrow(1, range.start, range.len()).reshape([rows, range.len() / rows])
+    };
+    let site = &layout.sites[0];
+    for Part { outputs, a, b } in &site.parts {
+        let term = x.clone().matmul(factor(a, site.inputs)).matmul(factor(b, layout.rank));
+        y = y + term.pad((outputs.start, site.outputs - outputs.end, 0, 0), 0.0) * layout.scale;
     }
     y
 }
@@ -32,6 +42,7 @@ pub(crate) fn rms_norm<B: Backend>(x: Matrix<B>, weight: Matrix<B>, epsilon: f32
     (runs / rms * weight).reshape(shape)
 }
 
+/// `rotation` has a row for each token.
 pub(crate) fn rope<B: Backend>(x: Matrix<B>, rotation: Rotation<B>) -> Matrix<B> {
     let ([tokens, cols], half) = (x.dims(), rotation.cos.dims()[1]);
     let heads = x.reshape([tokens, cols / (2 * half), 2 * half]);
@@ -41,24 +52,42 @@ pub(crate) fn rope<B: Backend>(x: Matrix<B>, rotation: Rotation<B>) -> Matrix<B>
     Tensor::cat(vec![new_low, high * cos + low * sin], 2).reshape([tokens, cols])
 }
 
-pub(crate) fn swiglu<B: Backend>(gate: Matrix<B>, up: Matrix<B>) -> Matrix<B> {
-    silu(gate) * up
+pub(crate) fn gated<B: Backend>(gate_up: Matrix<B>, nonlinearity: Nonlinearity) -> Matrix<B> {
+    let half = gate_up.dims()[1] / 2;
+    let gate = gate_up.clone().narrow(1, 0, half);
+    let opened = match nonlinearity {
+        Nonlinearity::Silu => silu(gate),
+        Nonlinearity::GeluTanh => {
+            let cube = gate.clone() * gate.clone() * gate.clone();
+            let angle = (gate.clone() + cube * 0.044_715) * FRAC_2_PI.sqrt();
+            gate * (angle.tanh() + 1.0) * 0.5
+        }
+    };
+    opened * gate_up.narrow(1, half, half)
+}
+
+/// Queries, keys and values.
+pub(crate) fn split<B: Backend>(qkv: Matrix<B>, heads: Heads) -> [Matrix<B>; 3] {
+    heads.columns().map(|columns| qkv.clone().narrow(1, columns.start, columns.len()))
 }
 
 /// With a square mask, built from the runs and not from their tiles.
 pub(crate) fn attention<B: Backend>(
-    [q, k, v]: [Matrix<B>; 3],
+    qkv: Matrix<B>,
     heads: Heads,
+    attention: &Attention<B>,
+    window: usize,
     runs: &[Run],
 ) -> Matrix<B> {
+    let [q, k, v] = split(qkv, heads);
     let tokens = q.dims()[0];
     let mut mask = Vec::new();
     for run in runs {
         let slots: Vec<usize> = run.context.iter().flat_map(|e| e.slot..e.slot + e.len).collect();
         for end in slots.len() - run.rows..slots.len() {
-            mask.extend(
-                (0..tokens).map(|slot| if slots[..=end].contains(&slot) { 0.0 } else { HIDDEN }),
-            );
+            let start = if attention.is_windowed { (end + 1).saturating_sub(window) } else { 0 };
+            let seen = &slots[start..=end];
+            mask.extend((0..tokens).map(|slot| if seen.contains(&slot) { 0.0 } else { HIDDEN }));
         }
     }
     let mask = Matrix::<B>::from_data(TensorData::new(mask, [tokens, tokens]), &q.device());
@@ -66,7 +95,12 @@ pub(crate) fn attention<B: Backend>(
     let outputs = (0..heads.query).map(|head| {
         let shared = head / (heads.query / heads.key_value);
         let scores = head_of(&q, head).matmul(head_of(&k, shared).transpose());
-        softmax(scores / (heads.dim as f32).sqrt() + mask.clone(), 1).matmul(head_of(&v, shared))
+        let mut scores = scores * attention.scale + mask.clone();
+        if let Some(sinks) = &attention.sinks {
+            let sink = sinks.clone().narrow(0, head, 1).reshape([1, 1]).repeat_dim(0, tokens);
+            scores = Tensor::cat(vec![scores, sink], 1);
+        }
+        softmax(scores, 1).narrow(1, 0, tokens).matmul(head_of(&v, shared))
     });
     Tensor::cat(outputs.collect(), 1)
 }

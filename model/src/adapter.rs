@@ -2,64 +2,14 @@
 //! optimizer and checkpoints each deal with a single tensor.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use burn::tensor::Tensor;
-use burn::tensor::backend::Backend;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use rollcage_kernels::{Lora, Matrix};
-use serde::{Deserialize, Serialize};
+use rollcage_kernels::{AdapterLayout, Part};
 
-use crate::{Architecture, LoraSettings};
-
-/// The linear layers of a transformer block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
-pub enum Module {
-    #[serde(rename = "q_proj")]
-    Query,
-    #[serde(rename = "k_proj")]
-    Key,
-    #[serde(rename = "v_proj")]
-    Value,
-    #[serde(rename = "o_proj")]
-    Output,
-    #[serde(rename = "gate_proj")]
-    Gate,
-    #[serde(rename = "up_proj")]
-    Up,
-    #[serde(rename = "down_proj")]
-    Down,
-}
-
-impl Module {
-    pub(crate) const ALL: [Self; 7] =
-        [Self::Query, Self::Key, Self::Value, Self::Output, Self::Gate, Self::Up, Self::Down];
-
-    /// Its name within a layer of a checkpoint.
-    pub(crate) fn path(self) -> &'static str {
-        match self {
-            Self::Query => "self_attn.q_proj",
-            Self::Key => "self_attn.k_proj",
-            Self::Value => "self_attn.v_proj",
-            Self::Output => "self_attn.o_proj",
-            Self::Gate => "mlp.gate_proj",
-            Self::Up => "mlp.up_proj",
-            Self::Down => "mlp.down_proj",
-        }
-    }
-
-    /// `[outputs, inputs]`
-    pub(crate) fn shape(self, model: &Architecture) -> [usize; 2] {
-        let (hidden, heads) = (model.hidden_size, model.heads);
-        match self {
-            Self::Query => [heads.query * heads.dim, hidden],
-            Self::Key | Self::Value => [heads.key_value * heads.dim, hidden],
-            Self::Output => [hidden, heads.query * heads.dim],
-            Self::Gate | Self::Up => [model.intermediate_size, hidden],
-            Self::Down => [hidden, model.intermediate_size],
-        }
-    }
-}
+use crate::architecture::Linear;
+use crate::{Architecture, LoraSettings, Module};
 
 /// One of the two matrices of an adapted module, and its place in the flat vector.
 #[derive(Clone, Debug, PartialEq)]
@@ -80,7 +30,6 @@ pub(crate) struct Site {
 #[derive(Clone, Debug, PartialEq)]
 pub struct AdapterShape {
     pub(crate) settings: LoraSettings,
-    layers: usize,
     /// By layer, then module.
     pub(crate) sites: Vec<Site>,
 }
@@ -96,7 +45,8 @@ impl AdapterShape {
         adapted: impl Fn(usize, Module) -> bool,
     ) -> Self {
         let (rank, mut end) = (settings.rank.get(), 0);
-        let all = (0..model.layers).flat_map(|layer| Module::ALL.map(|module| (layer, module)));
+        let all =
+            (0..model.layers.len()).flat_map(|layer| Module::ALL.map(|module| (layer, module)));
         let sites = all.filter(|&(layer, module)| adapted(layer, module)).map(|(layer, module)| {
             let [outputs, inputs] = module.shape(model);
             let factors = [[inputs, rank], [rank, outputs]].map(|shape| {
@@ -109,11 +59,7 @@ impl AdapterShape {
         let sites: Vec<Site> = sites.collect();
         let used = |module: &Module| sites.iter().any(|site| site.module == *module);
         let target_modules = Module::ALL.into_iter().filter(used).collect();
-        Self {
-            settings: LoraSettings { target_modules, ..settings.clone() },
-            layers: model.layers,
-            sites,
-        }
+        Self { settings: LoraSettings { target_modules, ..settings.clone() }, sites }
     }
 
     pub fn settings(&self) -> &LoraSettings {
@@ -125,37 +71,31 @@ impl AdapterShape {
         self.sites.last().map_or(0, |site| site.factors[1].range.end)
     }
 
-    /// Views of `flat`, one entry a layer.
-    pub fn unflatten<B: Backend>(&self, flat: &Tensor<B, 1>) -> Vec<LayerLora<B>> {
-        let scale = self.settings.scale();
-        let mut layers = vec![LayerLora::default(); self.layers];
-        for site in &self.sites {
-            let [a, b] =
-                site.factors.clone().map(|f| flat.clone().slice([f.range]).reshape(f.shape));
-            layers[site.layer].0[site.module as usize] = Some(Lora { a, b, scale });
-        }
-        layers
-    }
-}
-
-/// The updates of one layer. The default is the base model's: none.
-#[derive(Clone, Debug, Default)]
-pub struct LayerLora<B: Backend>([Option<Lora<B>>; Module::ALL.len()]);
-
-impl<B: Backend> LayerLora<B> {
-    pub(crate) fn get(&self, module: Module) -> Option<&Lora<B>> {
-        self.0[module as usize].as_ref()
-    }
-
-    /// In the order of the flat vector.
-    pub fn matrices(&self) -> impl Iterator<Item = &Matrix<B>> {
-        self.0.iter().flatten().flat_map(|lora| [&lora.a, &lora.b])
-    }
-
-    pub fn map<C: Backend>(&self, convert: impl Fn(Matrix<B>) -> Matrix<C>) -> LayerLora<C> {
-        LayerLora(self.0.clone().map(|lora| {
-            lora.map(|Lora { a, b, scale }| Lora { a: convert(a), b: convert(b), scale })
-        }))
+    /// As the kernels want it.
+    pub fn layout(&self, model: &Architecture) -> Arc<AdapterLayout> {
+        let mut adapted = self.sites.iter().peekable();
+        let all =
+            (0..model.layers.len()).flat_map(|layer| Linear::ALL.map(|linear| (layer, linear)));
+        let sites = all.map(|(layer, linear)| {
+            let mut parts = Vec::new();
+            let mut end = 0;
+            for &module in linear.modules() {
+                let start = end;
+                end += module.shape(model)[0];
+                let site = adapted.next_if(|site| site.layer == layer && site.module == module);
+                if let Some(Site { factors: [a, b], .. }) = site {
+                    parts.push(Part {
+                        outputs: start..end,
+                        a: a.range.clone(),
+                        b: b.range.clone(),
+                    });
+                }
+            }
+            let [outputs, inputs] = linear.shape(model);
+            rollcage_kernels::Site { inputs, outputs, parts }
+        });
+        let rank = self.settings.rank.get();
+        Arc::new(AdapterLayout { rank, scale: self.settings.scale(), sites: sites.collect() })
     }
 }
 

@@ -9,8 +9,8 @@ use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use crate::architecture::{RANDOM_WEIGHTS, RandomValues};
 use crate::inventory::{EMBEDDING, HEAD};
+use crate::random::{RANDOM_WEIGHTS, RandomValues};
 use crate::{Error, ModelFiles, files};
 
 /// The format's own limit.

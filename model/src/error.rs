@@ -8,7 +8,7 @@ pub enum Error {
          check the name, or set HF_TOKEN if the model is private"
     )]
     NotFound(String),
-    #[error("the model `{model}`: {cause}")]
+    #[error("the model `{model}` is no folder, so it is sought on the hub: {cause}")]
     Hub { model: String, cause: rollcage_hub::Error },
     #[error(
         "the model `{model}` has no {lacks} on the hub; use a copy that transformers has saved"
@@ -16,8 +16,15 @@ pub enum Error {
     Incomplete { model: String, lacks: String },
     #[error("{}: {problem}", path.display())]
     File { path: PathBuf, problem: String },
+    #[error(transparent)]
+    Write(#[from] rollcage_storage::WriteError),
     #[error("the adapter does not fit this model: {0}")]
     Adapter(String),
+    #[error(
+        "this model's chat template leaves out tools or their calls, so the model would never see them; \
+         use a model that calls tools, name them in the messages, or set hidden_columns = [\"tools\"]"
+    )]
+    LostTools,
     #[error("the chat template failed: {0}")]
     Template(String),
     #[error("the tokenizer failed: {0}")]

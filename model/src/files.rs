@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::checkpoint::Checkpoint;
-use crate::{Architecture, Error, hub, inventory, peft_config, tokenizer_files};
+use crate::{Architecture, Error, family, hub, inventory, peft_config, tokenizer_files};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
@@ -105,7 +105,7 @@ impl ModelFiles {
             };
             return Err(Error::file(folder, problem));
         }
-        let architecture = Architecture::read(&folder.join(CONFIG))?;
+        let architecture = read_architecture(folder)?;
         let claims_tied_head = architecture.tied_head;
         let mut files = Self { folder: folder.to_owned(), architecture, claims_tied_head };
         // Weights that are absent or damaged are reported to whoever needs them.
@@ -115,6 +115,11 @@ impl ModelFiles {
         }
         Ok(files)
     }
+}
+
+pub(crate) fn read_architecture(folder: &Path) -> Result<Architecture, Error> {
+    let path = folder.join(CONFIG);
+    family::describe(&read_json(&path)?).map_err(|problem| Error::file(&path, problem))
 }
 
 /// The weight file or the index that `config.json` names, if it names one.

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use rollcage_hub::Error::{NotFound, Offline, Refused};
 use rollcage_hub::{DownloadProgress, Repository};
 
+use crate::Error;
 use crate::files::{self, CONFIG, WEIGHTS, WEIGHTS_INDEX};
 use crate::tokenizer_files::{OPTIONAL_FILES, TOKENIZER, has_default_template, template_name};
-use crate::{Architecture, Error};
 
 /// A model's name without its revision, and the revision: `OWNER/NAME@REVISION` names one.
 pub fn split_revision(name: &str) -> (&str, Option<&str>) {
@@ -74,7 +74,7 @@ impl Snapshot<'_> {
     fn complete(&self) -> Result<(), Error> {
         self.require(CONFIG)?;
         // Refuse an unsupported model before fetching gigabytes of it.
-        Architecture::read(&self.folder.join(CONFIG))?;
+        files::read_architecture(&self.folder)?;
         self.require(TOKENIZER)?;
         if OPTIONAL_FILES.iter().any(|file| self.repository.has(&self.commit, file).is_none()) {
             self.named_templates()?;

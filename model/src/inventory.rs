@@ -20,21 +20,15 @@ pub(crate) fn has_own_head(
 /// The stored tensors that are no part of the model, in order of name.
 pub(crate) fn unused(checkpoint: &Checkpoint, model: &Architecture) -> Vec<String> {
     let mut used = BTreeSet::from([EMBEDDING, HEAD, "model.norm.weight"].map(String::from));
-    let mut norms = vec!["input_layernorm", "post_attention_layernorm"];
-    if model.head_norms {
-        norms.extend(["self_attn.q_norm", "self_attn.k_norm"]);
-    }
-    let stored = checkpoint.shapes();
-    // The bound is for a config that claims more layers than could be there.
-    for layer in 0..model.layers.min(stored.len()) {
-        let name = |part: &str, kind: &str| format!("model.layers.{layer}.{part}.{kind}");
-        used.extend(norms.iter().map(|norm| name(norm, "weight")));
+    for (index, layer) in model.layers.iter().enumerate() {
+        let name = |part: &str, kind: &str| format!("model.layers.{index}.{part}.{kind}");
+        used.extend(layer.norm_names().map(|norm| name(norm, "weight")));
         used.extend(Module::ALL.map(|module| name(module.path(), "weight")));
         used.extend(model.biased.iter().map(|module| name(module.path(), "bias")));
     }
     // Older checkpoints store the rotary frequencies, which follow from the config.
     let is_unused = |name: &String| !used.contains(name) && !name.ends_with("rotary_emb.inv_freq");
-    stored.into_keys().filter(is_unused).collect()
+    checkpoint.shapes().into_keys().filter(is_unused).collect()
 }
 
 #[cfg(test)]
@@ -42,9 +36,10 @@ mod tests {
     use std::collections::BTreeMap;
     use std::fs;
     use std::path::Path;
+    use std::sync::Arc;
 
-    use rollcage_kernels::Kernels;
     use rollcage_kernels::cpu::Cpu;
+    use rollcage_kernels::{Extent, Kernels, Layout, Run};
     use safetensors::SafeTensors;
     use safetensors::tensor::TensorView;
     use serde_json::{Value, json};
@@ -94,6 +89,7 @@ mod tests {
     }
 
     #[test]
+    #[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
     fn a_tied_table_may_be_stored_under_either_name_or_both() {
         for keeps_embedding in [true, false] {
             let (_folder, files) = edited("llama-tied", |_, tensors| {
@@ -106,6 +102,7 @@ mod tests {
     }
 
     #[test]
+    #[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
     fn a_head_that_differs_in_one_value_is_not_tied_and_stored_runs_still_know_the_model() {
         let (_folder, files) = edited("llama-tied", |_, tensors| {
             let (shape, mut data) = tensors[EMBEDDING].clone();
@@ -115,7 +112,10 @@ mod tests {
         let tied = original("llama-tied");
         let model = load(&files);
         let last = [files.architecture.vocab_size as u32 - 1];
-        let row = Cpu::embed(model.head(), &last);
+        let run = Run { rows: 1, context: vec![Extent { slot: 0, len: 1 }] };
+        let layout = &Arc::new(Layout::new(&[run]));
+        let rows = model.rows(&last, layout, &[0]);
+        let row = Cpu::embed(model.head(), 1.0, &Cpu::packed_batch(rows, model.device()));
         assert_eq!(row.into_data().to_vec::<f32>().unwrap().last(), Some(&7.0));
         assert_eq!(model.fingerprint(), fingerprint(&tied));
 
@@ -127,8 +127,9 @@ mod tests {
     }
 
     #[test]
+    #[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
     fn tensors_that_the_config_has_no_place_for_are_found() {
-        for name in ["llama-biased", "llama-bf16", "qwen2", "qwen3"] {
+        for name in ["llama-biased", "llama-bf16", "qwen2", "qwen3", "smollm3", "olmo2", "gemma3"] {
             assert_eq!(unused_in(&original(name)), [""; 0], "{name}");
         }
         let (_folder, files) = edited("llama-biased", |config, tensors| {
@@ -138,12 +139,13 @@ mod tests {
             }
         });
         let unused = unused_in(&files);
-        assert_eq!(unused.len(), 3 * files.architecture.layers + 1);
+        assert_eq!(unused.len(), 3 * files.architecture.layers.len() + 1);
         assert_eq!(unused[0], "model.layers.0.mlp.down_proj.bias");
         assert_eq!(fingerprint(&files), fingerprint(&original("llama-biased")));
     }
 
     #[test]
+    #[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
     fn a_whole_file_comes_before_an_index_and_a_file_that_the_config_names_before_both() {
         let (folder, files) = edited("llama-tied", |_, _| {});
         let path = |name: &str| folder.path().join(name);

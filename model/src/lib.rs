@@ -1,6 +1,8 @@
 //! Hugging Face models on burn: finding their files, reading them, and running them with LoRA.
 //!
-//! The sampler and the trainer both run [`Transformer`], so they cannot disagree on the maths.
+//! A `family` turns a `config.json` into an [`Architecture`], which says what each layer does. A
+//! [`Transformer`] is its weights on a device. The sampler and the trainer both run those by a
+//! [`Pass`], so they cannot disagree on the maths.
 
 mod adapter;
 mod architecture;
@@ -8,12 +10,16 @@ mod checkpoint;
 mod control_tokens;
 mod device;
 mod error;
+mod family;
 mod files;
 mod hub;
 mod inventory;
+mod loader;
 mod merge;
+mod pass;
 mod peft;
 mod peft_config;
+mod random;
 mod rope;
 mod settings;
 mod template;
@@ -21,16 +27,17 @@ mod tokenizer;
 mod tokenizer_files;
 mod transformer;
 
-pub use adapter::{Adapter, AdapterShape, LayerLora, Module};
-pub use architecture::Architecture;
+pub use adapter::{Adapter, AdapterShape};
+pub use architecture::{Architecture, Module};
 pub use device::Device;
 pub use error::Error;
 pub use files::ModelFiles;
 pub use hub::split_revision;
 pub use merge::Precision;
+pub use pass::{Pass, Stream};
 pub use peft::Base;
 pub use rollcage_hub::DownloadProgress;
 pub use settings::{LoraSettings, ModelSettings};
 pub use template::Message;
 pub use tokenizer::Tokenizer;
-pub use transformer::Transformer;
+pub use transformer::{Rotations, Transformer};

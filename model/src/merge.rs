@@ -158,6 +158,7 @@ mod tests {
     use crate::checkpoint::Checkpoint;
 
     #[test]
+    #[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
     fn small_shards_hold_the_same_tensors_as_one_file() {
         let models = std::env::var_os("TEST_MODELS").expect("run the tests with scripts/test");
         let base = ModelFiles::open(&Path::new(&models).join("llama-biased")).unwrap();

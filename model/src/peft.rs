@@ -1,12 +1,12 @@
 //! Adapters in PEFT's tensor format: as a folder for users, and as one file between roles.
 
+use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
-use std::io::Write;
 use std::path::Path;
 
-use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
+use rollcage_storage::replace_file;
+use safetensors::{Dtype, SafeTensors, View};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -50,6 +50,33 @@ pub(crate) fn transpose(from: &[f32], cols: usize, to: &mut [f32]) {
         for (out, &value) in to[row..].iter_mut().step_by(rows).zip(values) {
             *out = value;
         }
+    }
+}
+
+/// A factor as PEFT has it. It is turned only as it is written, while it fits the processor's cache.
+struct Transposed<'a> {
+    values: &'a [f32],
+    /// Once it is turned.
+    shape: [usize; 2],
+}
+
+impl View for Transposed<'_> {
+    fn dtype(&self) -> Dtype {
+        Dtype::F32
+    }
+
+    fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    fn data(&self) -> Cow<'_, [u8]> {
+        let mut turned = vec![0.0; self.values.len()];
+        transpose(self.values, self.shape[0], &mut turned);
+        bytemuck::cast_slice(&turned).to_vec().into()
+    }
+
+    fn data_len(&self) -> usize {
+        size_of_val(self.values)
     }
 }
 
@@ -106,12 +133,7 @@ impl Adapter {
             add_metadata(&mut tensors, BASE_KEY, fingerprint);
         }
         for (name, bytes) in [(CONFIG, config), (TENSORS, tensors)] {
-            let (path, partial) = (folder.join(name), folder.join(format!(".{name}.partial")));
-            fs::create_dir_all(folder)
-                .and_then(|()| fs::File::create(&partial))
-                .and_then(|mut file| file.write_all(&bytes).and_then(|()| file.sync_all()))
-                .and_then(|()| fs::rename(&partial, &path))
-                .map_err(|error| Error::file(&path, error))?;
+            replace_file(&folder.join(name), bytes)?;
         }
         Ok(())
     }
@@ -172,17 +194,11 @@ impl Adapter {
     }
 
     fn serialize(&self, key: &str, value: &str) -> Vec<u8> {
-        let mut transposed = vec![0.0; self.values.len()];
-        let factors = || self.shape.sites.iter().flat_map(|site| &site.factors);
-        for factor in factors() {
-            let range = factor.range.clone();
-            transpose(&self.values[range.clone()], factor.shape[1], &mut transposed[range]);
-        }
         let names = self.shape.sites.iter().flat_map(|site| tensor_names(site.layer, site.module));
-        let views = factors().map(|factor| {
-            let bytes = bytemuck::cast_slice(&transposed[factor.range.clone()]);
-            TensorView::new(Dtype::F32, vec![factor.shape[1], factor.shape[0]], bytes)
-                .expect("the range matches the shape")
+        let factors = self.shape.sites.iter().flat_map(|site| &site.factors);
+        let views = factors.map(|factor| Transposed {
+            values: &self.values[factor.range.clone()],
+            shape: [factor.shape[1], factor.shape[0]],
         });
         let metadata = HashMap::from([(key.to_owned(), value.to_owned())]);
         safetensors::serialize(names.zip(views), Some(metadata))

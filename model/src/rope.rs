@@ -63,11 +63,11 @@ impl RopeConfig {
 
     pub(crate) fn build(
         &self,
-        theta: Option<f64>,
+        theta: f64,
         dim: usize,
         stated_length: usize,
     ) -> Result<Rope, String> {
-        let theta = self.rope_theta.or(theta).unwrap_or(10_000.0);
+        let theta = self.rope_theta.unwrap_or(theta);
         let factor = self.factor.unwrap_or(1.0);
         let original = self.original_max_position_embeddings.unwrap_or(stated_length) as f64;
         let ramp = |value: f64, from: f64, to: f64| ((value - from) / (to - from)).clamp(0.0, 1.0);
@@ -111,18 +111,20 @@ impl RopeConfig {
 }
 
 impl Rope {
-    pub(crate) fn rotation<B: Backend>(
-        &self,
-        positions: &[usize],
-        device: &B::Device,
-    ) -> Rotation<B> {
+    /// Leaves heads as they are.
+    pub(crate) fn none(dim: usize) -> Self {
+        Self { frequencies: vec![0.0; dim / 2], amplitude: 1.0 }
+    }
+
+    /// The table for this many positions.
+    pub(crate) fn rotation<B: Backend>(&self, positions: usize, device: &B::Device) -> Rotation<B> {
         let [cos, sin] = [f32::cos, f32::sin].map(|wave| {
-            let values = positions.iter().flat_map(|&position| {
+            let values = (0..positions).flat_map(|position| {
                 self.frequencies
                     .iter()
                     .map(move |rate| wave(position as f32 * rate) * self.amplitude)
             });
-            let shape = [positions.len(), self.frequencies.len()];
+            let shape = [positions, self.frequencies.len()];
             Tensor::from_data(TensorData::new(values.collect(), shape), device)
         });
         Rotation { cos, sin }

@@ -1,7 +1,6 @@
 //! Text to token ids and back, with the model's own tokenizer, chat template and stop tokens.
 
 use std::borrow::Cow;
-use std::sync::Once;
 
 use serde_json::{Map, Value};
 
@@ -15,7 +14,6 @@ pub struct Tokenizer {
     template: Option<Template>,
     stop_tokens: Vec<u32>,
     control_tokens: ControlTokens,
-    lost_tools: Once,
 }
 
 impl Tokenizer {
@@ -24,7 +22,6 @@ impl Tokenizer {
         let frame = files.template.as_ref().map(frame).unwrap_or_default();
         Ok(Self {
             control_tokens: ControlTokens::new(&files.tokenizer, &frame).map_err(failure)?,
-            lost_tools: Once::new(),
             inner: files.tokenizer,
             template: files.template,
             stop_tokens: files.stop_tokens,
@@ -59,23 +56,25 @@ impl Tokenizer {
         }
         kwargs.values_mut().for_each(make_plain);
         let text = self.render(&messages, &kwargs)?;
-        self.warn_of_lost_tools(&messages, &kwargs, &text);
+        if self.has_lost_tools(messages, kwargs, &text) {
+            return Err(Error::LostTools);
+        }
         Ok(text)
     }
 
     /// A template that knows nothing of tools passes over them without a word.
-    fn warn_of_lost_tools(&self, messages: &[Message], kwargs: &Map<String, Value>, text: &str) {
-        let calls = messages.iter().filter_map(|message| message.extra.get("tool_calls"));
-        let lists = calls.chain(kwargs.get("tools"));
-        let mut names = lists.filter_map(|list| list[0]["function"]["name"].as_str());
-        if names.any(|name| !text.contains(name)) {
-            self.lost_tools.call_once(|| {
-                tracing::warn!(
-                    "this model's chat template leaves out tools or their calls, so the model never sees \
-                     them; use a model that calls tools, or describe them in the messages"
-                );
-            });
-        }
+    fn has_lost_tools(
+        &self,
+        mut messages: Vec<Message>,
+        mut kwargs: Map<String, Value>,
+        text: &str,
+    ) -> bool {
+        let calls = messages.iter_mut().filter_map(|message| message.extra.remove("tool_calls"));
+        let lists = Vec::from_iter(calls.chain(kwargs.remove("tools")));
+        let mut names = lists.iter().filter_map(|list| list[0]["function"]["name"].as_str());
+        // A template may write a name in its own way, so it must also write the same without them.
+        names.any(|name| !text.contains(name))
+            && self.render(&messages, &kwargs).is_ok_and(|without| without == text)
     }
 
     /// Marks `text`, so that [`encode`](Self::encode) takes the names of control tokens in it for
@@ -133,7 +132,11 @@ impl Tokenizer {
         self.template.is_some()
     }
 
-    /// Whether any of the model's files declares `id` an end token.
+    /// The end tokens that any of the model's files declares.
+    pub fn stop_tokens(&self) -> &[u32] {
+        &self.stop_tokens
+    }
+
     pub fn is_stop(&self, id: u32) -> bool {
         self.stop_tokens.contains(&id)
     }

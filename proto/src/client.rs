@@ -1,19 +1,15 @@
-//! Connections between roles. Every call has a deadline, and outages are waited out.
+//! Clients of the two services. Every call has a deadline, and outages are waited out.
 
 use std::error::Error as _;
 use std::time::Duration;
 
-use rollcage_telemetry::traces;
-use tokio::time::{Instant, Sleep, sleep, timeout};
-use tonic::metadata::AsciiMetadataValue;
-use tonic::service::Interceptor;
-use tonic::service::interceptor::InterceptedService;
-use tonic::transport::Endpoint;
-use tonic::{Code, Request, Status};
+use rollcage_transport::client::{
+    Backoff, BadAddress, Channel, channel, connect, is_transient, remedy,
+};
+use tokio::time::{Instant, timeout};
+use tonic::{Code, Status};
 
 use crate::MAX_MESSAGE_BYTES;
-use crate::access::Access;
-use crate::server::{PING_INTERVAL, PING_TIMEOUT, WINDOW_BYTES};
 use crate::v1::inference_client::InferenceClient;
 use crate::v1::rollout_client::RolloutClient;
 
@@ -22,107 +18,10 @@ const CALL_DEADLINE: Duration = Duration::from_secs(120);
 /// How long the rollout server may be away before a call gives up.
 const PATIENCE: Duration = Duration::from_secs(600);
 
-#[derive(Debug, thiserror::Error)]
-pub enum BadAddress {
-    #[error("`{0}` is not a gRPC address; write it like http://127.0.0.1:50051")]
-    Malformed(String),
-    #[error("a gRPC address cannot hold a password; put the token in ROLLCAGE_TOKEN")]
-    HoldsPassword,
-    #[error("cannot set up TLS for {0}; name the authority to trust with --tls-ca")]
-    Untrusted(String),
-}
-
-/// A connection whose calls carry the process's token and the current span.
-pub type Channel = InterceptedService<tonic::transport::Channel, Headers>;
-
-#[derive(Clone, Debug)]
-pub struct Headers;
-
-impl Interceptor for Headers {
-    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        let token = Access::get().token.as_ref().map(|token| token.bearer());
-        for (name, value) in [("authorization", token), (traces::HEADER, traces::current())] {
-            if let Some(Ok(mut value)) = value.map(AsciiMetadataValue::try_from) {
-                value.set_sensitive(true);
-                request.metadata_mut().insert(name, value);
-            }
-        }
-        Ok(request)
-    }
-}
-
-/// Connects on first use, and again after any break.
-pub fn channel(url: &str) -> Result<Channel, BadAddress> {
-    connect(url, PING_INTERVAL, PING_TIMEOUT)
-}
-
-fn connect(
-    url: &str,
-    ping_interval: Duration,
-    ping_timeout: Duration,
-) -> Result<Channel, BadAddress> {
-    if url.contains('@') {
-        return Err(BadAddress::HoldsPassword);
-    }
-    let (tls, malformed) = (&Access::get().tls, || BadAddress::Malformed(url.into()));
-    let full =
-        if url.contains("://") { url.into() } else { format!("{}://{url}", tls.scheme_of_peers()) };
-    let endpoint = Endpoint::from_shared(full).map_err(|_| malformed())?;
-    let endpoint = match endpoint.uri().scheme_str() {
-        Some("http") => endpoint,
-        Some("https") => tls.secure(endpoint).map_err(|_| BadAddress::Untrusted(url.into()))?,
-        _ => return Err(malformed()),
-    };
-    let channel = endpoint
-        .connect_timeout(Duration::from_secs(10))
-        .http2_keep_alive_interval(ping_interval)
-        .keep_alive_timeout(ping_timeout)
-        .initial_stream_window_size(WINDOW_BYTES)
-        .initial_connection_window_size(WINDOW_BYTES)
-        .connect_lazy();
-    Ok(InterceptedService::new(channel, Headers))
-}
-
 pub fn worker(url: &str) -> Result<InferenceClient<Channel>, BadAddress> {
     // Another worker can take the call over, so a silent one is given up sooner.
     let channel = connect(url, Duration::from_secs(10), Duration::from_secs(20))?;
     Ok(InferenceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES))
-}
-
-/// What to do about a call that did not get through.
-pub fn remedy(status: &Status) -> &'static str {
-    match status.message() {
-        why if why.contains("certificate") => "check --tls-ca and --tls-server-name",
-        why if why.contains("corrupt message") => "it has no TLS, so use http://",
-        why if why.contains("connect error") || why.contains("dns error") => {
-            "check that it is running there"
-        }
-        _ => "check that it is running there, and whether it needs https://",
-    }
-}
-
-/// Whether the same call may succeed later.
-pub fn is_transient(status: &Status) -> bool {
-    // Only failures of the transport have a source; a peer's answer has none.
-    status.source().is_some()
-        || matches!(status.code(), Code::Unavailable | Code::Cancelled | Code::DeadlineExceeded)
-}
-
-/// Pauses that double from 20 ms to a second.
-pub struct Backoff(Duration);
-
-impl Default for Backoff {
-    fn default() -> Self {
-        Self(Duration::from_millis(20))
-    }
-}
-
-impl Backoff {
-    pub fn pause(&mut self) -> Sleep {
-        let length = self.0;
-        self.0 = Duration::from_secs(1).min(length * 2);
-        sleep(length)
-    }
 }
 
 /// A cheap handle to the rollout server.

@@ -1,23 +1,18 @@
-//! The protocol between Rollcage's roles, and the plumbing that they all share.
+//! The protocol between Rollcage's roles.
 //!
 //! - [`v1`] is generated from the `.proto` files, which document each message.
 //! - [`ValidGroup`] is a group that passed the checks at the server's door.
 //! - [`Coverage`] says whether an evaluation scored enough of its items to have a score.
 //! - [`conversation`] reads chat messages, as data sets and clients write them; [`thinking`] has the think tags.
 //! - [`errand`] is what the trainer and an environment say to each other outside batches.
-//! - [`client`] connects and retries; [`server`] binds and serves; [`weights`] moves adapters.
-//! - [`access`] holds the token and TLS for both; [`storage`] keeps files in a folder or in S3.
+//! - [`client`] calls the two services, and [`weights`] moves adapters.
 
-pub mod access;
 pub mod client;
 pub mod conversation;
 mod coverage;
 pub mod errand;
 mod group;
-pub mod server;
-pub mod storage;
 pub mod thinking;
-mod tls;
 pub mod weights;
 
 #[allow(clippy::all, unreachable_pub, reason = "generated code")]
@@ -27,6 +22,9 @@ pub mod v1 {
 
 pub use coverage::{Coverage, floor_of};
 pub use group::{GroupLimits, InvalidGroup, ValidGroup};
+
+/// The `.proto` files, compiled, for gRPC reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
 /// The largest gRPC message that any role sends or accepts.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;

@@ -1,6 +1,6 @@
 use std::io::{self, ErrorKind};
 
-use rollcage_proto::server::ServeError;
+use rollcage_transport::server::ServeError;
 use tonic::Status;
 
 #[derive(Debug, thiserror::Error)]
@@ -80,7 +80,7 @@ mod tests {
         let full = std::fs::write("/dev/full", "x").unwrap_err();
         let status = Status::from(Error::storage(redb::StorageError::Io(full)));
         assert!(status.message().starts_with("the queue's disk is full"), "{status}");
-        assert!(rollcage_proto::client::is_transient(&status));
+        assert!(rollcage_transport::client::is_transient(&status));
         let other = std::fs::write("/", "x").unwrap_err();
         assert!(Error::storage(other).to_string().starts_with("the queue's storage failed"));
     }

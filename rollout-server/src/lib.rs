@@ -7,6 +7,7 @@
 //!   runs them. `metrics` shows the run to Prometheus.
 
 mod atropos;
+mod atropos_format;
 mod error;
 mod ledger;
 mod metrics;

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rollcage_proto::MAX_MESSAGE_BYTES;
-use rollcage_proto::server::Listeners;
-use rollcage_proto::storage::{Location, Storage, StorageError};
 use rollcage_proto::v1::rollout_server::RolloutServer as GrpcService;
+use rollcage_storage::{Location, Storage, StorageError};
+use rollcage_transport::server::Listeners;
 use tokio::sync::watch;
 use tokio::time::{MissedTickBehavior, interval};
 
@@ -108,7 +108,7 @@ impl RolloutServer {
         // It stays healthy while the store is away, so that polls still reach it.
         let (_, always) = watch::channel(true);
         tokio::select! {
-            result = listeners.serve(service, routes, always) => Ok(result?),
+            result = listeners.serve(service, rollcage_proto::DESCRIPTORS, routes, always) => Ok(result?),
             never = keep_time(&queue, &atropos) => never,
             never = queue.give_cues() => never,
             never = atropos.clear_answered() => never,

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use bytes::Bytes;
-use rollcage_proto::storage::{Failure, Storage, StorageError};
 use rollcage_proto::v1::Version;
 use rollcage_proto::weights::{digest, is_digest};
+use rollcage_storage::{Failure, Storage, StorageError};
 use tokio::sync::OnceCell;
 
 use crate::Error;

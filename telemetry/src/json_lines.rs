@@ -4,40 +4,10 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
+use rollcage_storage::WriteError;
 use serde_json::{Map, Value};
 
 use crate::Metrics;
-
-fn advice(cause: &io::Error) -> &'static str {
-    const TOO_MANY_OPEN_FILES: i32 = 24;
-    if cause.raw_os_error() == Some(TOO_MANY_OPEN_FILES) {
-        return "raise the limit, as with `ulimit -n`";
-    }
-    "check the disk's free space and permissions"
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("cannot write {}: {cause}; {}", path.display(), advice(cause))]
-pub struct WriteError {
-    path: PathBuf,
-    cause: io::Error,
-}
-
-impl WriteError {
-    pub(crate) fn new(path: &Path, cause: io::Error) -> Self {
-        Self { path: path.to_owned(), cause }
-    }
-}
-
-/// Replaces a file at once, so that a reader never sees half of it.
-pub fn replace_file(path: &Path, text: &str) -> Result<(), WriteError> {
-    let partial = path.with_added_extension("partial");
-    (path.parent().map_or(Ok(()), fs::create_dir_all))
-        .and_then(|()| File::create(&partial))
-        .and_then(|mut file| file.write_all(text.as_bytes()).and_then(|()| file.sync_data()))
-        .and_then(|()| fs::rename(&partial, path))
-        .map_err(|cause| WriteError { path: path.to_owned(), cause })
-}
 
 /// One JSON object a line, each starting with its `step`.
 pub struct JsonLines {
@@ -77,7 +47,7 @@ impl JsonLines {
         let path = path.to_owned();
         match open() {
             Ok(file) => Ok(Self { path, file }),
-            Err(cause) => Err(WriteError { path, cause }),
+            Err(cause) => Err(WriteError::new(&path, cause)),
         }
     }
 
@@ -101,7 +71,7 @@ impl JsonLines {
     }
 
     fn failure(&self, cause: io::Error) -> WriteError {
-        WriteError { path: self.path.clone(), cause }
+        WriteError::new(&self.path, cause)
     }
 }
 

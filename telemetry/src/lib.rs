@@ -2,13 +2,14 @@
 
 mod json_lines;
 mod logs;
+pub mod memory;
 pub mod prometheus;
 mod tensorboard;
 pub mod traces;
 
 use std::collections::BTreeMap;
 
-pub use json_lines::{JsonLines, WriteError, replace_file};
+pub use json_lines::JsonLines;
 pub use logs::{LogFormat, init_logs};
 pub use tensorboard::EventFiles;
 

@@ -1,5 +1,6 @@
 use std::io::IsTerminal;
 
+use tracing::Level;
 use tracing_subscriber::filter::{FilterExt, filter_fn};
 use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::layer::SubscriberExt;
@@ -28,7 +29,9 @@ where
         _ if std::io::stderr().is_terminal() => lines.with_target(false).without_time().boxed(),
         _ => lines.with_target(false).boxed(),
     };
-    let wanted = filter_fn(|metadata| !metadata.is_span()).and(EnvFilter::new(filter));
+    // With no hint, even the tokenizer's trace of each character would be offered to the filter.
+    let events = filter_fn(|metadata| !metadata.is_span()).with_max_level_hint(Level::TRACE);
+    let wanted = events.and(EnvFilter::new(filter));
     tracing_subscriber::registry()
         .with(lines.with_filter(wanted))
         .with(traces.map(Exporter::layer))

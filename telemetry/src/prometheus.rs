@@ -110,17 +110,11 @@ impl<const LABELS: usize> Histogram<LABELS> {
     }
 }
 
-fn resident_bytes() -> Option<f64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kib = status.split_once("VmRSS:")?.1.split_whitespace().next()?;
-    Some(1024.0 * kib.parse::<f64>().ok()?)
-}
-
 /// All the metrics, in Prometheus's text format.
 pub fn render() -> String {
     BUILD.set([env!("CARGO_PKG_VERSION")], 1.0);
-    if let Some(bytes) = resident_bytes() {
-        MEMORY.set([], bytes);
+    if let Some(bytes) = crate::memory::resident() {
+        MEMORY.set([], bytes as f64);
     }
     let (mut text, registry) =
         (String::new(), REGISTRY.lock().unwrap_or_else(PoisonError::into_inner));

@@ -8,7 +8,8 @@ use std::time::SystemTime;
 
 use prost::Message;
 
-use crate::{Metrics, WriteError};
+use crate::Metrics;
+use rollcage_storage::WriteError;
 
 const PREFIX: &str = "tensorboard/events.out.tfevents.";
 

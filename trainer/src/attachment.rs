@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use futures::stream;
-use rollcage_proto::client::{Backoff, Server};
+use rollcage_proto::client::Server;
 use rollcage_proto::rpc;
 use rollcage_proto::v1::{Checkpoint, Plan, TrainerToken};
+use rollcage_transport::client::Backoff;
 use tokio::time::sleep;
 use tonic::Status;
 

@@ -1,23 +1,21 @@
 //! Checkpoints. Each is one safetensors object, named by step and digest, so it is whole or absent.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use rollcage_model::LoraSettings;
-use rollcage_proto::client::Backoff;
-use rollcage_proto::storage::{Failure, Location, Storage, StorageError};
 use rollcage_proto::weights::digest;
+use rollcage_storage::{Failure, Location, Storage, StorageError};
+use rollcage_transport::client::Backoff;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
 
-use crate::gate::Gate;
-use crate::headline::Headline;
+use crate::Error;
 use crate::learner::LearnerState;
-use crate::refine::Pool;
-use crate::{Error, Evaluation};
+use crate::position::Position;
 
 /// How long S3 may be away before a checkpoint fails.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -26,54 +24,6 @@ const FORMAT: u32 = 1;
 const SNAPSHOT: &str = "snapshot";
 const HEADER_KEY: &str = "rollcage";
 const TENSORS: [&str; 3] = ["parameters", "moment_1", "moment_2"];
-
-/// Where a run stands, apart from its tensors.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Position {
-    pub(crate) step: u64,
-    /// In all phases, rolled back or not.
-    pub(crate) updates: u64,
-    pub(crate) place: Place,
-    /// The digest of the last batch trained.
-    pub(crate) history: String,
-    /// Each environment's next ticket number.
-    pub(crate) next_numbers: BTreeMap<String, u64>,
-    pub(crate) first_evaluation: Option<Evaluation>,
-    pub(crate) last_evaluation: Option<Evaluation>,
-    /// The digest of the weights that it is of.
-    pub(crate) last_evaluated: String,
-    #[serde(default)]
-    pub(crate) headline: Headline,
-    pub(crate) gate: Gate,
-    pub(crate) pool: Pool,
-    /// Sums for the record of the gate's next decision.
-    pub(crate) tally: BTreeMap<String, f64>,
-    /// The length of each log, by its path in the run folder.
-    pub(crate) log_lengths: BTreeMap<String, u64>,
-}
-
-/// The part of the course that is under way.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Place {
-    /// Both from 0.
-    pub(crate) round: u64,
-    pub(crate) part: usize,
-    /// The step after which it began, and each environment's next ticket number then.
-    pub(crate) start: u64,
-    pub(crate) first_numbers: BTreeMap<String, u64>,
-    /// Its work is done, or its items have run out.
-    pub(crate) is_done: bool,
-    /// The snapshot that it began with, unless that was the base model.
-    pub(crate) reference: Option<String>,
-    /// PPO's, where it adapts.
-    pub(crate) beta: Option<f64>,
-}
-
-impl Position {
-    pub(crate) fn snapshots(&self) -> Vec<String> {
-        self.place.reference.iter().chain([&self.gate.kept.snapshot]).cloned().collect()
-    }
-}
 
 #[derive(Serialize, Deserialize)]
 struct Header {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use rollcage_proto::errand::{CRITIQUE, CURATE};
 use rollcage_proto::v1::Profile;
 
+use crate::objective::{Objective, Sft};
 use crate::{
     GateSettings, GrpoSettings, ObjectiveKind, OptimizerSettings, PpoSettings, RefineSettings,
     TrainSettings,
@@ -61,7 +62,7 @@ impl Course {
     }
 
     pub(crate) fn has_value_head(&self) -> bool {
-        self.phases.iter().any(|phase| phase.objective() == ObjectiveKind::Ppo)
+        self.phases.iter().any(|phase| phase.objective().needs_value_head())
     }
 
     /// The steps from the start of `part` of `round`, both counted from 0, to the end of the run.
@@ -84,8 +85,12 @@ impl Course {
 }
 
 impl Phase {
-    pub(crate) fn objective(&self) -> ObjectiveKind {
-        self.train.objective.unwrap_or_default()
+    pub(crate) fn objective(&self) -> &dyn Objective {
+        match self.train.objective.unwrap_or_default() {
+            ObjectiveKind::Grpo => &self.grpo,
+            ObjectiveKind::Ppo => &self.ppo,
+            ObjectiveKind::Sft => &Sft,
+        }
     }
 
     /// Each environment that has only so many groups to give: that number, and its groups a step.

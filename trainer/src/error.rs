@@ -31,7 +31,7 @@ pub enum Error {
     #[error(transparent)]
     Model(#[from] rollcage_model::Error),
     #[error(transparent)]
-    Log(#[from] rollcage_telemetry::WriteError),
+    Log(#[from] rollcage_storage::WriteError),
 }
 
 /// Not as a source, which would be printed again with its code.

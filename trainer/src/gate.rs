@@ -11,7 +11,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Evaluation;
-use crate::settings::{first_broken, is_non_negative};
+use crate::rules::{first_broken, is_non_negative};
 
 /// Scores are f32, and a fall of exactly the tolerance is within it.
 const ROUNDING: f64 = 1e-7;
@@ -23,10 +23,8 @@ pub struct GateSettings {
     /// Steps between decisions. There is one at the end of each round as well.
     pub(crate) every: Option<NonZeroU64>,
     /// New weights are kept if they score no more than this below the best so far.
-    #[serde(alias = "eval_regress_tolerance")]
     tolerance: f64,
     /// The run stops if more than this share of the held-out items cannot be scored.
-    #[serde(alias = "max_judge_failure_rate")]
     max_failure_rate: f64,
 }
 

@@ -1,16 +1,16 @@
 //! The adapter and its optimizer, on the device. Nothing past this file is generic over the back end.
 
-mod timing;
+mod pass;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use burn::backend::Autodiff;
 use burn::optim::{AdamW, AdamWConfig, AdamWState, AdaptiveMomentumState, SimpleOptimizer};
 use burn::tensor::{DType, Tensor, TensorData};
-use rollcage_kernels::{Derivatives, Fused, Kernels, Matrix, MemoryPeaks, Rotation, ops, read};
-use rollcage_model::{AdapterShape, LayerLora, Transformer};
+use rollcage_kernels::{AdapterLayout, Derivatives, Kernels, Matrix, MemoryPeaks, ops, read};
+use rollcage_model::{AdapterShape, Transformer};
 
+use self::pass::TrainingPass;
 use crate::OptimizerSettings;
 use crate::packing::MicroBatch;
 
@@ -67,7 +67,7 @@ pub(crate) trait Learner: Send {
 
 pub(crate) struct DeviceLearner<K: Kernels> {
     model: Arc<Transformer<K>>,
-    shape: AdapterShape,
+    layout: Arc<AdapterLayout>,
     optimizer: AdamW,
     max_grad_norm: f64,
     value_rate_multiple: f64,
@@ -119,66 +119,14 @@ fn adamw(settings: &OptimizerSettings) -> AdamW {
         .build()
 }
 
-/// One micro-batch on its way through the model.
-struct Pass<'a, K: Kernels> {
-    model: &'a Transformer<K>,
-    batch: &'a MicroBatch,
-    rotation: Rotation<K>,
-}
-
-impl<'a, K: Kernels> Pass<'a, K> {
-    fn new(model: &'a Transformer<K>, batch: &'a MicroBatch) -> Self {
-        K::release_idle_memory(model.device());
-        Self { model, batch, rotation: model.rotation(batch.layout.positions()) }
-    }
-
-    fn layer<B: Fused<Base = K, Device = K::Device>>(
-        &self,
-        index: usize,
-        hidden: Matrix<B>,
-        lora: &LayerLora<B>,
-    ) -> Matrix<B> {
-        let attend = |qkv| ops::attention(qkv, self.model.architecture().heads, &self.batch.layout);
-        self.model.layer(index, hidden, lora, &self.rotation, &self.batch.target_rows, attend)
-    }
-
-    /// Runs `layers` under autodiff, and back from the scalar that `loss` makes of their output.
-    /// Returns the gradients of their input and of their adapter matrices.
-    fn differentiate(
-        &self,
-        layers: Range<usize>,
-        input: Matrix<K>,
-        loras: &[LayerLora<K>],
-        loss: impl FnOnce(Matrix<Autodiff<K>>) -> Matrix<Autodiff<K>>,
-    ) -> (Matrix<K>, Vec<Tensor<K, 1>>) {
-        let leaf = |matrix: Matrix<K>| Matrix::<Autodiff<K>>::from_inner(matrix).require_grad();
-        let input = leaf(input);
-        let leaves: Vec<_> = loras[layers.clone()].iter().map(|lora| lora.map(leaf)).collect();
-        let output = layers
-            .zip(&leaves)
-            .fold(input.clone(), |hidden, (index, lora)| self.layer(index, hidden, lora));
-        let grads = loss(output).backward();
-        let grad =
-            |leaf: &Matrix<Autodiff<K>>| leaf.grad(&grads).expect("every leaf reaches the loss");
-        (
-            grad(&input),
-            leaves
-                .iter()
-                .flat_map(LayerLora::matrices)
-                .map(|leaf| grad(leaf).flatten(0, 1))
-                .collect(),
-        )
-    }
-}
-
 impl<K: Kernels> DeviceLearner<K> {
     /// Holds no values until [`Learner::restore`].
     pub(crate) fn new(model: Arc<Transformer<K>>, shape: AdapterShape) -> Self {
         let (settings, parameters) =
             (OptimizerSettings::default(), Tensor::zeros([1], model.device()));
         Self {
+            layout: shape.layout(model.architecture()),
             model,
-            shape,
             optimizer: adamw(&settings),
             max_grad_norm: settings.max_grad_norm,
             value_rate_multiple: 1.0,
@@ -191,7 +139,7 @@ impl<K: Kernels> DeviceLearner<K> {
 
     /// Where the value head is in the flat vector, if there is one.
     fn head_range(&self) -> Option<Range<usize>> {
-        Some(self.shape.parameters()..self.parameters.dims()[0]).filter(|range| !range.is_empty())
+        Some(self.layout.parameters()..self.parameters.dims()[0]).filter(|range| !range.is_empty())
     }
 
     fn value_head(&self) -> Option<ValueHead<K>> {
@@ -200,35 +148,22 @@ impl<K: Kernels> DeviceLearner<K> {
         Some(ValueHead { weights: part(start..end - 1), bias: part(end - 1..end) })
     }
 
-    fn loras(&self, parameters: &Tensor<K, 1>) -> Vec<LayerLora<K>> {
-        self.shape.unflatten(&K::narrowed(parameters.clone()))
+    /// With no `parameters`, through the base model.
+    fn pass(&self, batch: &MicroBatch, parameters: Option<&Tensor<K, 1>>) -> TrainingPass<'_, K> {
+        K::release_idle_memory(self.model.device());
+        let adapter = parameters.map(|values| K::adapter(&self.layout, values.clone()));
+        TrainingPass::new(&self.model, adapter, batch)
     }
 
     fn forward(&self, batch: &MicroBatch, parameters: Option<&Tensor<K, 1>>) -> Vec<Outputs> {
         K::enter(self.model.device(), || {
-            let base = || vec![LayerLora::default(); self.model.architecture().layers];
-            let (pass, loras) = (
-                Pass::new(&self.model, batch),
-                parameters.map_or_else(base, |flat| self.loras(flat)),
-            );
-            let hidden = loras
-                .iter()
-                .enumerate()
-                .fold(self.model.embed(&batch.tokens), |hidden, (index, lora)| {
-                    pass.layer::<K>(index, hidden, lora)
-                });
-            let scores = ops::score::<K>(
-                hidden.clone(),
-                self.model.head(),
-                &batch.targets,
-                Derivatives::None,
-            );
+            let hidden = self.pass(batch, parameters).hidden_states();
+            let head = self.model.head();
+            let scores = ops::score::<K>(hidden.clone(), head, &batch.targets, Derivatives::None);
             outputs(scores, &hidden, self.value_head().as_ref())
         })
     }
 
-    /// With `recompute`, only one layer's graph exists at a time: burn cannot start a backward pass
-    /// inside another, so the layers are chained from outside.
     fn gradient_of(
         &self,
         batch: &MicroBatch,
@@ -236,44 +171,28 @@ impl<K: Kernels> DeviceLearner<K> {
         recompute: bool,
         slopes: &mut Slopes,
     ) -> Tensor<K, 1> {
-        let (pass, loras) = (Pass::new(&self.model, batch), self.loras(&self.parameters));
-        let untracked = if recompute { loras.len() - 1 } else { 0 };
-        let (mut hidden, mut inputs) = (self.model.embed(&batch.tokens), Vec::new());
-        for (index, lora) in loras[..untracked].iter().enumerate() {
-            inputs.push(hidden.clone());
-            hidden = pass.layer::<K>(index, hidden, lora);
+        let device = self.model.device();
+        let head = self.value_head();
+        let mut head_gradient = Vec::new();
+        let gradient = self.pass(batch, Some(&self.parameters)).gradient(recompute, |hidden| {
+            let states = hidden.clone().inner();
+            let scores = ops::score(hidden.clone(), self.model.head(), &batch.targets, derivatives);
+            let slopes = slopes(&outputs(scores.clone().inner(), &states, head.as_ref()));
+            let by_score = slopes.iter().flat_map(|&[a, b, _]| [a, b]).collect();
+            let loss = ops::seed(scores, vector::<K>(by_score, device).reshape([slopes.len(), 2]));
+            let Some(head) = head else { return loss };
+            let by_value = vector::<K>(slopes.iter().map(|slopes| slopes[2]).collect(), device);
+            let column: Matrix<K> = by_value.clone().unsqueeze_dim(1);
+            head_gradient = vec![
+                (states.cast(DType::F32) * column.clone()).sum_dim(0).flatten(0, 1),
+                by_value.sum(),
+            ];
+            loss + ops::seed(hidden, K::narrowed(column * head.weights))
+        });
+        if head_gradient.is_empty() {
+            return gradient;
         }
-        let (head, mut head_gradient) = (self.value_head(), Vec::new());
-        let (mut upstream, last) =
-            pass.differentiate(untracked..loras.len(), hidden, &loras, |hidden| {
-                let (device, states) = (self.model.device(), hidden.clone().inner());
-                let scores =
-                    ops::score(hidden.clone(), self.model.head(), &batch.targets, derivatives);
-                let slopes = slopes(&outputs(scores.clone().inner(), &states, head.as_ref()));
-                let by_score =
-                    vector::<K>(slopes.iter().flat_map(|&[a, b, _]| [a, b]).collect(), device);
-                let loss = ops::seed(scores, by_score.reshape([slopes.len(), 2]));
-                let Some(head) = head else { return loss };
-                let by_value = vector::<K>(slopes.iter().map(|slopes| slopes[2]).collect(), device);
-                let column: Matrix<K> = by_value.clone().unsqueeze_dim(1);
-                head_gradient = vec![
-                    (states.cast(DType::F32) * column.clone()).sum_dim(0).flatten(0, 1),
-                    by_value.sum(),
-                ];
-                loss + ops::seed(hidden, K::narrowed(column * head.weights))
-            });
-        let mut parts = vec![head_gradient, last];
-        // The last layer's tensors have other sizes than those of the layers before it.
-        K::release_idle_memory(self.model.device());
-        while let Some(input) = inputs.pop() {
-            let index = inputs.len();
-            let (below, grads) = pass.differentiate(index..index + 1, input, &loras, |output| {
-                ops::seed(output, upstream)
-            });
-            upstream = below;
-            parts.push(grads);
-        }
-        Tensor::cat(parts.into_iter().rev().flatten().collect(), 0)
+        Tensor::cat([vec![gradient], head_gradient].concat(), 0)
     }
 }
 

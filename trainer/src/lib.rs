@@ -2,18 +2,22 @@
 //!
 //! - `objective` maps log-probabilities to their gradients; `packing` shares prefixes. Both are pure.
 //! - `learner` holds the adapter and the optimizer on the device; `update` makes a step of the three.
-//! - `course` says what comes next, `gate` what is kept, and `refine` what is distilled. All are pure.
+//! - `schedule` says what comes next on a `course`, `gate` what is kept, and `refine` what is
+//!   distilled. All are pure, and keep their state in a `position`.
 //! - `checkpoint` stores all that later steps depend on; `report` and `evaluation` turn results into
 //!   metrics, `headline` says whose have bare names, and `shortfall` what a batch lacks.
 //! - `memory` says what a pass holds. `ranks` spreads the passes of a step over several processes.
 //! - `attachment` takes the trainer's place on the rollout server, and `queue` speaks to it.
-//! - `session` is the loop, which `trainer` starts and restarts.
+//! - `session` does what the schedule says, with the environments on its `roster`. `trainer` starts
+//!   and restarts it.
 
 mod attachment;
 mod checkpoint;
+mod config;
 mod course;
 mod error;
 mod evaluation;
+mod event;
 mod gate;
 mod headline;
 mod learner;
@@ -21,20 +25,27 @@ mod logs;
 mod memory;
 mod objective;
 mod packing;
+mod position;
 mod queue;
 mod ranks;
 mod refine;
 mod report;
+mod roster;
+mod rules;
+mod schedule;
 mod session;
 mod settings;
 mod shortfall;
+mod timing;
 mod trainer;
 mod update;
 
 pub use checkpoint::saved_updates;
+pub use config::TrainerConfig;
 pub use course::{Course, Phase};
 pub use error::Error;
 pub use evaluation::Evaluation;
+pub use event::{Event, FinalPolicy, Summary};
 pub use gate::{Decision, GateSettings, Verdict};
 pub use memory::{PassCost, PassLimits};
 pub use objective::{GrpoSettings, PpoSettings};
@@ -43,4 +54,4 @@ pub use ranks::{Collective, Membership, Ranks};
 pub use refine::RefineSettings;
 pub use report::{EnvironmentEntry, Split};
 pub use settings::{ObjectiveKind, OptimizerSettings, TrainSettings};
-pub use trainer::{Event, FinalPolicy, Summary, Trainer, TrainerConfig};
+pub use trainer::Trainer;

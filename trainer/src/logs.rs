@@ -5,16 +5,14 @@ use std::path::{Path, PathBuf};
 
 use rollcage_proto::v1::ticket_result::Outcome;
 use rollcage_proto::v1::{TicketResult, Version};
-use rollcage_telemetry::{EventFiles, JsonLines, Metrics, WriteError, replace_file};
+use rollcage_run_folder::{
+    BATCHES, DECISIONS, EVALUATION_SAMPLES, METRICS, TRAINING_SAMPLES, environment_files,
+};
+use rollcage_storage::{WriteError, replace_file};
+use rollcage_telemetry::{EventFiles, JsonLines, Metrics};
 use serde_json::{Map, Value, json};
 
 use crate::Split;
-
-const METRICS: &str = "metrics.jsonl";
-const TRAIN: &str = "samples/train.jsonl";
-const EVAL: &str = "samples/eval.jsonl";
-const BATCHES: &str = "batches.jsonl";
-const ROUNDS: &str = "rounds.jsonl";
 
 pub(crate) struct Logs {
     folder: PathBuf,
@@ -36,7 +34,9 @@ impl Logs {
         lengths: &BTreeMap<String, u64>,
         has_gate: bool,
     ) -> Result<Self, WriteError> {
-        let files = [METRICS, TRAIN, EVAL, BATCHES].into_iter().chain(has_gate.then_some(ROUNDS));
+        let files = [METRICS, TRAINING_SAMPLES, EVALUATION_SAMPLES, BATCHES]
+            .into_iter()
+            .chain(has_gate.then_some(DECISIONS));
         let open = |file| {
             Ok((
                 file,
@@ -61,7 +61,11 @@ impl Logs {
         metrics: &Metrics,
         results: impl IntoIterator<Item = &'a TicketResult>,
     ) -> Result<(), WriteError> {
-        let (samples, kind) = if split == Split::Train { (TRAIN, "train") } else { (EVAL, "eval") };
+        let (samples, kind) = if split == Split::Train {
+            (TRAINING_SAMPLES, "train")
+        } else {
+            (EVALUATION_SAMPLES, "eval")
+        };
         for (result, report) in
             results.into_iter().filter_map(|result| Some((result, result.report()?)))
         {
@@ -78,12 +82,8 @@ impl Logs {
                 self.write(samples, step, row)?;
             }
             for (name, text) in report.files.iter().filter(|(name, _)| is_plain(name)) {
-                replace_file(
-                    &self
-                        .folder
-                        .join(format!("samples/{}/{kind}-{step}/{name}", result.environment)),
-                    text,
-                )?;
+                let folder = self.folder.join(environment_files(&result.environment, kind, step));
+                replace_file(&folder.join(name), text)?;
             }
         }
         self.events.append(step, split == Split::Train, metrics)?;
@@ -113,7 +113,7 @@ impl Logs {
         step: u64,
         row: Map<String, Value>,
     ) -> Result<(), WriteError> {
-        self.write(ROUNDS, step, row)
+        self.write(DECISIONS, step, row)
     }
 
     /// Makes the logs durable, and returns their lengths.

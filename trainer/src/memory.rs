@@ -46,7 +46,7 @@ pub struct PassCost {
     passing: usize,
     /// The last layer goes on with only the scored rows, in passing buffers of their own.
     last_layer: usize,
-    /// The scores' derivatives in f32, and the rotary angles.
+    /// The scores' derivatives in f32, and the table of angles, which grows by doubling.
     wide: usize,
     /// A row of logits, and their derivatives.
     logits: usize,
@@ -59,19 +59,19 @@ impl PassCost {
         let hidden = model.hidden_size;
         let inner = model.intermediate_size;
         let queries = model.heads.query * model.heads.dim;
-        let keys = model.heads.key_value * model.heads.dim;
-        let before_head_norms = if model.head_norms { queries + keys } else { 0 };
-        // Two norms' inputs; queries and attention's output; keys and values; the gate's two
-        // inputs; and seven low-rank products.
-        let layer = 2 * (hidden + queries + keys + inner) + 7 * rank + before_head_norms;
-        let feed_forward = 4 * hidden + 3 * inner;
+        let qkv = model.heads.all() * model.heads.dim;
+        let extra_norms = model.extra_norm_inputs();
+        // Two norms' inputs; attention's input and output; the gate's two inputs; and seven
+        // low-rank products.
+        let layer = 2 * hidden + qkv + queries + 2 * inner + 7 * rank + extra_norms;
+        let feed_forward = 5 * hidden + 4 * inner;
         Self {
-            layers: model.layers,
+            layers: model.layers.len(),
             layer: layer * element_bytes + model.heads.query * size_of::<f32>(),
             input: hidden * element_bytes,
-            passing: (feed_forward + 2 * queries + 2 * keys) * element_bytes,
+            passing: (feed_forward + queries + 2 * qkv + extra_norms) * element_bytes,
             last_layer: (feed_forward + queries) * element_bytes,
-            wide: (6 * hidden + model.heads.dim) * size_of::<f32>(),
+            wide: (6 * hidden + 2 * model.angles_per_token()) * size_of::<f32>(),
             logits: model.vocab_size * (size_of::<f32>() + element_bytes),
             logit_rows,
         }

@@ -4,11 +4,12 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use rollcage_proto::client::{Backoff, Server};
+use rollcage_proto::client::Server;
 use rollcage_proto::rpc;
 use rollcage_proto::v1::progress::State;
 use rollcage_proto::v1::*;
 use rollcage_telemetry::traces;
+use rollcage_transport::client::Backoff;
 use tokio::task::JoinSet;
 use tonic::{Response, Status};
 

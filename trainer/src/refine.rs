@@ -10,7 +10,7 @@ use rollcage_proto::errand::Pair;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::settings::{first_broken, is_non_negative};
+use crate::rules::{first_broken, is_non_negative};
 
 /// The `[refine]` section of a recipe.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

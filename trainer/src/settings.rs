@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::PassLimits;
+use crate::rules::{first_broken, is_non_negative};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
@@ -128,18 +129,6 @@ impl Default for OptimizerSettings {
             warmup_steps: 0,
         }
     }
-}
-
-/// The first of `(key, holds, rule)` that does not hold, as a message.
-pub(crate) fn first_broken(section: &str, rules: &[(&str, bool, &str)]) -> Result<(), String> {
-    match rules.iter().find(|(_, holds, _)| !holds) {
-        Some((key, _, rule)) => Err(format!("{section}.{key} must {rule}")),
-        None => Ok(()),
-    }
-}
-
-pub(crate) fn is_non_negative(value: f64) -> bool {
-    value.is_finite() && value >= 0.0
 }
 
 impl OptimizerSettings {

@@ -1,100 +1,27 @@
-//! What a trainer is given, and what it gives back.
+//! Starts a session, and another whenever the run has to go back to its committed checkpoint.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use rollcage_kernels::Kernels;
-use rollcage_model::{Adapter, AdapterShape, Base, LoraSettings, Transformer};
+use rollcage_model::{AdapterShape, Transformer};
 use rollcage_proto::client::Server;
-use rollcage_proto::storage::Location;
-use rollcage_proto::v1::{Environment, Plan};
-use rollcage_telemetry::Metrics;
 use tokio_util::sync::CancellationToken;
 use tonic::Code;
 
 use crate::attachment::await_vacancy;
 use crate::checkpoint::Checkpoints;
-use crate::learner::{DeviceLearner, Learner};
+use crate::learner::DeviceLearner;
 use crate::queue::Queue;
 use crate::ranks::{Followers, Loaded, Ranks, Role};
-use crate::session::Session;
-use crate::{Course, Decision, EnvironmentEntry, Error, Evaluation, PassLimits};
+use crate::session::{Session, Trainee};
+use crate::{Error, Event, Summary, TrainerConfig};
 
 /// Recoveries in one run of the program. More would mean a fault that recovery does not cure.
 const MAX_RECOVERIES: u32 = 20;
 
-pub struct TrainerConfig {
-    pub folder: PathBuf,
-    pub checkpoints: Location,
-    /// What the saved adapter says of its model.
-    pub base: Base,
-    pub plan: Plan,
-    /// The recipe's own, which the trainer registers.
-    pub environments: Vec<Environment>,
-    /// For these, and for any that someone else registers. It is given the model's name too.
-    pub describe: fn(&str, Environment) -> EnvironmentEntry,
-    pub lora: LoraSettings,
-    /// The weights to start from, whose shape then replaces `lora`.
-    pub start: Option<Adapter>,
-    pub course: Course,
-    /// From the memory plan.
-    pub limits: PassLimits,
-    /// Start an empty queue from the folder's newest checkpoint.
-    pub restore: bool,
-}
-
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub enum Event<'a> {
-    /// Training starts or resumes after this step.
-    Started {
-        step: u64,
-    },
-    Waiting(&'a str),
-    /// A part of a round begins or resumes. Round 0 is the gate's first look.
-    Began {
-        round: u64,
-        part: &'a str,
-    },
-    #[non_exhaustive]
-    Stepped {
-        step: u64,
-        /// As far as it can be known.
-        last_step: u64,
-        metrics: &'a Metrics,
-    },
-    Evaluated(&'a Evaluation),
-    Decided(&'a Decision),
-}
-
-/// Where a run stood at its last checkpoint.
-#[derive(Clone, Debug, Default, serde::Serialize)]
-#[non_exhaustive]
-pub struct Summary {
-    pub step: u64,
-    pub updates: u64,
-    pub interrupted: bool,
-    pub first_evaluation: Option<Evaluation>,
-    pub last_evaluation: Option<Evaluation>,
-    pub final_policy: Option<FinalPolicy>,
-}
-
-/// The best weights that the gate has kept.
-#[derive(Clone, Debug, serde::Serialize)]
-#[non_exhaustive]
-pub struct FinalPolicy {
-    pub adapter: String,
-    pub round: u64,
-    pub score: f64,
-    pub base_score: f64,
-}
-
 pub struct Trainer {
-    pub(crate) config: TrainerConfig,
-    pub(crate) shape: AdapterShape,
-    /// Its number of parameters.
-    pub(crate) value_head: usize,
-    pub(crate) learner: Box<dyn Learner>,
+    config: TrainerConfig,
+    trainee: Trainee,
 }
 
 impl Trainer {
@@ -103,12 +30,8 @@ impl Trainer {
         let shape = start.unwrap_or_else(|| AdapterShape::new(model.architecture(), &config.lora));
         let value_head =
             if config.course.has_value_head() { model.architecture().hidden_size + 1 } else { 0 };
-        Self {
-            learner: Box::new(DeviceLearner::new(model, shape.clone())),
-            config,
-            shape,
-            value_head,
-        }
+        let learner = Box::new(DeviceLearner::new(model, shape.clone()));
+        Self { config, trainee: Trainee { shape, value_head, learner } }
     }
 
     /// Trains to the last step, or until `stop`, and leaves a committed checkpoint either way.
@@ -122,12 +45,13 @@ impl Trainer {
         stop: &CancellationToken,
         events: &(dyn Fn(Event) + Sync),
     ) -> Result<Summary, Error> {
-        let model = format!("{} {:?}", self.config.plan.model, self.shape);
+        let model = format!("{} {:?}", self.config.plan.model, self.trainee.shape);
         let loaded = Loaded::new(model, self.config.limits);
         let mut followers = match ranks.0 {
             Role::Lead(followers) => followers,
             Role::Follower(follower) => {
-                let interrupted = follower.follow(self.learner.as_mut(), loaded, stop).await?;
+                let interrupted =
+                    follower.follow(self.trainee.learner.as_mut(), loaded, stop).await?;
                 return Ok(Summary { interrupted, ..Default::default() });
             }
         };
@@ -156,7 +80,7 @@ impl Trainer {
         let mut recoveries = 0;
         loop {
             let (last_queue, setback) = earlier.unzip();
-            let attaching = attach(&self.config, &self.shape, server, last_queue);
+            let attaching = attach(&self.config, &self.trainee.shape, server, last_queue);
             let Some(queue) = stop.run_until_cancelled(attaching).await.transpose()? else {
                 return Ok(Summary { interrupted: true, ..Default::default() });
             };
@@ -164,7 +88,9 @@ impl Trainer {
             if let Some(setback) = setback {
                 tracing::warn!("{setback}; going back to the committed checkpoint");
             }
-            match Session::run(self, followers, &queue, stop, events).await {
+            match Session::run(&self.config, &mut self.trainee, followers, &queue, stop, events)
+                .await
+            {
                 Err(Error::Server(status))
                     if status.code() == Code::Aborted && recoveries < MAX_RECOVERIES =>
                 {

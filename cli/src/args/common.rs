@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
-use rollcage_proto::access::{Access, Tls, TlsFiles, Token};
 use rollcage_telemetry::LogFormat;
+use rollcage_transport::access::{Access, Tls, TlsFiles, Token};
 
 /// It has no flag, since other users can read a command line.
 const TOKEN_VARIABLE: &str = "ROLLCAGE_TOKEN";

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::ValueEnum;
-use clap::builder::PossibleValuesParser;
+use clap::builder::{BoolishValueParser, PossibleValuesParser};
 use rollcage_model::{Device, ModelFiles};
 
 use super::Overrides;
@@ -34,6 +34,9 @@ pub(crate) struct Bench {
     /// Use random weights in this shape, and download nothing
     #[arg(long, env = "ROLLCAGE_SHAPE", ignore_case = true, value_parser = PossibleValuesParser::new(ModelFiles::random_shapes()))]
     pub(crate) shape: Option<String>,
+    /// For `decode`: sample with an untrained adapter of the `[lora]` settings, as a run does
+    #[arg(long, env = "ROLLCAGE_WITH_ADAPTER", value_parser = BoolishValueParser::new())]
+    pub(crate) with_adapter: bool,
     /// For `queue`: use this Redis, and count its CPU time too
     #[arg(long, value_name = "URL", env = "ROLLCAGE_REDIS", hide_env_values = true)]
     pub(crate) redis: Option<String>,

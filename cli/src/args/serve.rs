@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use rollcage_model::Device;
-use rollcage_proto::storage::Location;
 use rollcage_rollout_server::QueueSettings;
+use rollcage_storage::Location;
 
 use super::{ATROPOS_ADDRESS, GROUPS_PER_WORKER, OPENAI_ADDRESS, Overrides, Server};
 

@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use clap::builder::BoolishValueParser;
 use rollcage_model::Device;
-use rollcage_proto::storage::Location;
+use rollcage_storage::Location;
 
 use super::{Monitor, RecipeChoice, Server};
 

@@ -9,7 +9,7 @@ use axum::routing::get;
 use clap::builder::BoolishValueParser;
 use rollcage_dashboard::WandbMirror;
 use rollcage_proto::client::Server;
-use rollcage_proto::server::HttpListener;
+use rollcage_transport::server::HttpListener;
 use serde_json::json;
 
 use super::serve::until_signal;

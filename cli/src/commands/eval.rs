@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use rollcage_envs::HeldOut;
-use rollcage_proto::server::Listeners;
 use rollcage_proto::v1::Plan;
+use rollcage_run_folder::SAMPLES;
+use rollcage_transport::server::Listeners;
 
 use crate::args;
 use crate::devices::{Model, Work};
@@ -51,7 +52,7 @@ pub(crate) async fn search(args: args::Eval, terminal: &Terminal) -> Result<()> 
     evaluate(&recipe, args.adapter.as_deref(), Some(&out), terminal).await?;
     tracing::info!(
         "the proofs, the trees and a line for each search are in {}",
-        out.join("samples").display()
+        out.join(SAMPLES).display()
     );
     Ok(())
 }

@@ -4,6 +4,7 @@ pub(crate) mod bench;
 pub(crate) mod dashboard;
 pub(crate) mod doctor;
 pub(crate) mod eval;
+pub(crate) mod line;
 mod queue_bench;
 pub(crate) mod sandbox;
 pub(crate) mod serve;

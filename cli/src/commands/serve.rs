@@ -2,18 +2,19 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use rollcage_envs::HostSettings;
 use rollcage_inference_worker::{HttpSettings, WorkerSettings};
 use rollcage_proto::FrozenModel;
 use rollcage_proto::client::{self, Server};
-use rollcage_proto::server::Listeners;
 use rollcage_rollout_server::{QueueSettings, RolloutServer};
+use rollcage_transport::server::Listeners;
 use tokio_util::sync::CancellationToken;
 
 use super::stop_on_signal;
 use crate::args::{self, Drain};
 use crate::devices::{Model, Work};
+use crate::hosting::host;
 use crate::recipe::Recipe;
 use crate::roles::{self, WorkerParts};
 use crate::terminal::Terminal;
@@ -130,16 +131,4 @@ pub(crate) async fn env_host(args: args::EnvHost) -> Result<()> {
     let groups_per_worker = args.groups_per_worker.get().into();
     let settings = HostSettings { groups_per_worker, only: None, data_roots: args.data_root };
     until_drained(host(server, settings, stop.clone()), stop, args.drain).await
-}
-
-/// Hosts every registered environment, or `only` one, until it is dropped.
-pub(crate) async fn host_here(server: Server, only: Option<String>) -> Result<()> {
-    let groups_per_worker = args::GROUPS_PER_WORKER.get().into();
-    let settings = HostSettings { groups_per_worker, only, data_roots: Vec::new() };
-    host(server, settings, CancellationToken::new()).await
-}
-
-async fn host(server: Server, settings: HostSettings, stop: CancellationToken) -> Result<()> {
-    let hosting = rollcage_envs::host(server, settings, stop).await;
-    hosting.map_err(|status| anyhow!("the rollout server refused this host: {}", status.message()))
 }

@@ -1,16 +1,18 @@
 //! What work of given sizes takes of a device's memory.
 
 use rollcage_inference_worker::WorkerSizes;
+use rollcage_kernels::REPLAYED_ROWS;
 use rollcage_model::{AdapterShape, Architecture, Device};
 use rollcage_trainer::{PassCost, PassLimits};
 
 use super::{Place, Work};
 
-/// The adapter, its two moments, a reference, two gradients, and what a pass makes on the way.
-const ADAPTER_COPIES: u64 = 9;
+/// The adapter, its two moments, a reference, and two gradients with their sum.
+const ADAPTER_COPIES: u64 = 7;
 /// What an update makes besides, when no pass is under way.
 const UPDATE_COPIES: u64 = 3;
-/// On a GPU: compiled kernels, their stacks, the tuner's trials, and attention's partial results.
+/// On a GPU: compiled kernels, their stacks, the tuner's trials, cuBLASLt, attention's partial
+/// results, the table of angles, and the graphs' inputs.
 const DRIVER_BYTES: u64 = 700_000_000;
 /// On a CPU: the program itself, and its tokenizers.
 const PROGRAM_BYTES: u64 = 300_000_000;
@@ -51,11 +53,14 @@ impl Costs<'_> {
         let workers = &self.work.workers;
         let sampling = workers.iter().map(|files| self.sampling(&files.architecture, sizes.worker));
         let trained = self.work.trainer.map(|(files, _)| self.adapter_bytes(&files.architecture));
+        // A pass has the adapter in the device's own layout, and there its gradient too.
+        let laid_out = self.work.trainer.map_or(0, |(files, _)| self.laid_out(&files.architecture));
+        let in_a_pass = laid_out * (self.place.element_bytes + size_of::<f32>()) as u64;
         let mut parts = Parts {
             weights: self.weights(),
             cache: (workers.len() * sizes.worker.kv_cache_mib) as u64 * (1 << 20),
             sampling: sampling.sum(),
-            adapter: ADAPTER_COPIES * trained.unwrap_or(0),
+            adapter: ADAPTER_COPIES * trained.unwrap_or(0) + in_a_pass,
             activations: self.passes(sizes.passes).max(UPDATE_COPIES * trained.unwrap_or(0)),
             overhead: 0,
         };
@@ -75,13 +80,34 @@ impl Costs<'_> {
 
     /// The largest cache whose buffers the device allows. Each layer has two.
     pub(super) fn most_cache_mib(&self) -> usize {
-        let buffers = self.work.workers.iter().map(|files| 2 * files.architecture.layers).min();
+        let buffers =
+            self.work.workers.iter().map(|files| 2 * files.architecture.layers.len()).min();
         let buffer_mib = (self.place.max_buffer_bytes >> 20) as usize;
         buffer_mib.saturating_mul(buffers.unwrap_or(1))
     }
 
     pub(super) fn adapter_bytes(&self, model: &Architecture) -> u64 {
         (AdapterShape::new(model, &self.work.lora).parameters() * size_of::<f32>()) as u64
+    }
+
+    /// The numbers of an adapter in the device's own layout. A CPU reads the flat vector.
+    pub(super) fn laid_out(&self, model: &Architecture) -> u64 {
+        let layout = AdapterShape::new(model, &self.work.lora).layout(model);
+        if self.place.device == Device::Cpu { 0 } else { layout.padded_parameters() as u64 }
+    }
+
+    /// What the graphs of decode steps keep for good: one buffer of logits, and the passes of each.
+    fn replays(&self, model: &Architecture, sizes: WorkerSizes) -> u64 {
+        if !matches!(self.place.device, Device::Cuda(_)) {
+            return 0;
+        }
+        let most_rows = REPLAYED_ROWS[REPLAYED_ROWS.len() - 1].min(self.place.logit_rows(model));
+        // A full step is padded to the first size that holds it.
+        let smaller = REPLAYED_ROWS.partition_point(|&rows| rows < sizes.batch_tokens);
+        let batch_tokens = REPLAYED_ROWS.iter().take(smaller + 1).sum();
+        let passes =
+            WorkerSizes { batch_tokens, ..sizes }.pass_bytes(model, self.place.element_bytes);
+        passes + (most_rows * model.vocab_size * size_of::<f32>()) as u64
     }
 
     fn weights(&self) -> u64 {
@@ -98,15 +124,16 @@ impl Costs<'_> {
     fn sampling(&self, model: &Architecture, sizes: WorkerSizes) -> u64 {
         let logits = self.place.logit_rows(model) * model.vocab_size * size_of::<f32>();
         let pass = sizes.pass_bytes(model, self.place.element_bytes) + logits as u64;
-        // A new adapter arrives in f32 between two passes, and is kept in the activations' type.
+        // A new adapter arrives in f32 between two passes, and a GPU lays it out anew.
         let adapter = self.adapter_bytes(model);
-        adapter + pass.max(adapter)
+        let kept = adapter.max(self.laid_out(model) * self.place.element_bytes as u64);
+        kept + pass.max(adapter) + self.replays(model, sizes)
     }
 
     fn passes(&self, limits: PassLimits) -> u64 {
         let Some((files, course)) = self.work.trainer else { return 0 };
         let model = &files.architecture;
-        let rank = self.work.lora.rank.get();
+        let rank = self.work.lora.rank.get().next_multiple_of(16);
         let cost =
             PassCost::new(model, rank, self.place.element_bytes, self.place.logit_rows(model));
         course.phases.iter().map(|phase| cost.most_bytes(&phase.train, limits)).max().unwrap_or(0)

@@ -9,6 +9,7 @@ use anyhow::{Result, anyhow};
 use rollcage_kernels::gpu;
 use rollcage_kernels::{Kernels, MemoryPeaks, cpu, gpu_logit_rows};
 use rollcage_model::{Architecture, Device};
+use rollcage_telemetry::memory;
 
 use crate::machine;
 
@@ -135,7 +136,7 @@ impl Place {
     }
 
     fn of_cpu() -> Self {
-        let memory = machine::total_memory().zip(machine::free_memory()).map(|(total, free)| {
+        let memory = memory::total().zip(memory::available()).map(|(total, free)| {
             let total = total.min(machine::memory_limit().unwrap_or(u64::MAX));
             Memory { total, free, usable: total }
         });
@@ -186,7 +187,7 @@ impl Place {
 
     /// The most that this process has held there.
     pub(crate) fn peak_bytes(&self) -> Option<u64> {
-        self.memory_peaks().map(|peaks| peaks.held).or_else(machine::peak_memory)
+        self.memory_peaks().map(|peaks| peaks.held).or_else(memory::peak)
     }
 
     /// On CUDA: how much less is free than at the start, which counts the driver's own needs too.

@@ -129,13 +129,14 @@ impl Plan {
         }
         for model in costs.work.workers.iter().map(|files| &files.architecture) {
             let WorkerSizes { kv_cache_mib, batch_tokens } = self.sizes.worker;
-            let cache = ((kv_cache_mib as u64) << 20) / (2 * model.layers as u64);
+            let cache = ((kv_cache_mib as u64) << 20) / (2 * model.layers.len() as u64);
             check("KV cache", cache, "lower worker.kv_cache_mib")?;
-            let widest = batch_tokens * model.intermediate_size * element_bytes;
+            let widest = batch_tokens * 2 * model.intermediate_size * element_bytes;
             check("sampling", widest as u64, "lower worker.batch_tokens")?;
         }
         if let Some((files, _)) = costs.work.trainer {
-            check("adapter", costs.adapter_bytes(&files.architecture), "lower lora.rank")?;
+            let gradient = costs.laid_out(&files.architecture) * size_of::<f32>() as u64;
+            check("adapter", gradient, "lower lora.rank")?;
         }
         Ok(())
     }

@@ -15,8 +15,9 @@ const GRAIN: usize = 256;
 const SHORTEST_SEQUENCE: usize = 1024;
 /// More cache than this would stay empty.
 const MOST_CACHED_TOKENS: usize = 1 << 22;
-/// A worker's passes take at most this part of the spare memory. The cache serves it better.
-const SAMPLING_SHARE: u64 = 12;
+/// A worker's passes take at most this part of the spare memory, on top of what its logits and
+/// graphs need at any size. The cache serves it better.
+const SAMPLING_SHARE: u64 = 20;
 
 /// The last value that `fits`, or the first if none does. Any that fit come first.
 fn largest(range: RangeInclusive<usize>, fits: impl Fn(usize) -> bool) -> usize {

@@ -7,14 +7,16 @@ use anyhow::{Result, bail};
 use clap::builder::BoolishValueParser;
 use rollcage_envs::{EnvironmentOptions, HeldOut};
 use rollcage_proto::OUTSIDE_KIND;
-use rollcage_proto::client::{Backoff, Server};
+use rollcage_proto::client::Server;
 use rollcage_proto::v1::environment_status::State;
 use rollcage_proto::v1::{Environment, EnvironmentStatus};
+use rollcage_transport::client::Backoff;
 use serde_json::{Map, Value, json};
 
 use super::Choice;
 use super::cluster::{Registry, describe};
-use crate::commands::serve::{host_here, until_signal};
+use crate::commands::serve::until_signal;
+use crate::hosting::host_here;
 use crate::terminal::Terminal;
 use crate::{args, recipe};
 

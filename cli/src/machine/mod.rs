@@ -1,4 +1,4 @@
-//! This process on this machine: its allocator, its drivers, and what the system says of memory.
+//! This process on this machine: its allocator, its drivers, and the limit on its memory.
 
 mod limit;
 
@@ -55,30 +55,4 @@ pub(crate) fn reach_cuda_compiler() {
         .args(std::env::args_os().skip(1))
         .envs(variables)
         .exec();
-}
-
-/// Known on Linux only.
-pub(crate) fn total_memory() -> Option<u64> {
-    proc_bytes("/proc/meminfo", "MemTotal:")
-}
-
-/// What could be had without swapping. Known on Linux only.
-pub(crate) fn free_memory() -> Option<u64> {
-    proc_bytes("/proc/meminfo", "MemAvailable:")
-}
-
-/// The most memory that this process has held. Known on Linux only.
-pub(crate) fn peak_memory() -> Option<u64> {
-    proc_bytes("/proc/self/status", "VmHWM:")
-}
-
-/// What this process holds now. Known on Linux only.
-pub(crate) fn resident_memory() -> Option<u64> {
-    proc_bytes("/proc/self/status", "VmRSS:")
-}
-
-fn proc_bytes(file: &str, label: &str) -> Option<u64> {
-    let text = std::fs::read_to_string(file).ok()?;
-    let kib = text.lines().find_map(|line| line.strip_prefix(label))?.split_whitespace().next()?;
-    Some(kib.parse::<u64>().ok()? * 1024)
 }

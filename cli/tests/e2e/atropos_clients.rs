@@ -100,6 +100,11 @@ fn a_python_trainer_pulls_correct_batches_that_our_environment_made() {
 fn the_openai_client_and_each_of_atroposs_work_against_the_worker() {
     let workspace = Workspace::new();
     let model = model(&workspace);
+    workspace.edit_json("model/tokenizer_config.json", |config| {
+        let tools = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}";
+        config["chat_template"] =
+            format!("{tools}{}", config["chat_template"].as_str().unwrap()).into();
+    });
     let mut worker = workspace.worker(&model, &[]);
     python(&workspace, "clients.py", &[&Http::of(&mut worker).0, &model]).succeeds();
 }

@@ -86,6 +86,18 @@ fn rows_become_the_ids_and_the_trained_tokens_that_trl_makes_of_them() {
     }
 }
 
+#[tokio::test]
+async fn tools_that_the_template_leaves_out_are_refused_unless_a_message_names_them() {
+    let workspace = Workspace::new();
+    let worker = Sampler::new(workspace.worker(&tiny_model("qwen3"), &[]));
+    let tools = json!({"tools": [{"type": "function", "function": {"name": "hammer"}}]});
+    let asking =
+        |text| request(chat(&json!([said("user", text)]), "", tools.clone()), sampling(1.0, 1), 1);
+    let refusal = worker.generate(asking("Fix it.")).await.unwrap_err();
+    assert!(refusal.message().contains("leaves out tools"), "{refusal}");
+    worker.generate(asking("Fix it with the hammer.")).await.unwrap();
+}
+
 /// A copy of a tiny model whose think tags are special tokens, and whose template opens one.
 fn thinking_model(workspace: &Workspace) -> String {
     let model = workspace.copy_model("qwen3");

@@ -137,6 +137,28 @@ fn a_teacher_with_another_end_token_is_told_apart_from_one_with_another_template
     );
 }
 
+#[test]
+fn a_teacher_is_refused_unless_the_student_stops_at_its_end_token_too() {
+    let workspace = Workspace::new();
+    let other = workspace.copy_model("qwen3");
+    workspace.edit_json("model/tokenizer_config.json", |config| {
+        let template = config["chat_template"].as_str().unwrap();
+        config["chat_template"] = template.replace("<|im_end|>", "<|endoftext|>").into();
+        config["eos_token"] = json!("<|endoftext|>");
+    });
+    let stop_at = |ids: Value| {
+        for file in ["model/config.json", "model/generation_config.json"] {
+            workspace.edit_json(file, |config| config["eos_token_id"] = ids.clone());
+        }
+    };
+    recipe(&workspace, 8, &[("only", 2, teacher("qwen3"))]);
+    let student = format!("model.name={other}");
+    stop_at(json!(0));
+    workspace.run("refused", &[&student]).fails_with(&["add 2 to eos_token_id"]);
+    stop_at(json!([0, 2]));
+    workspace.run("taught", &[&student]).succeeds();
+}
+
 #[tokio::test]
 async fn a_habit_that_sft_gives_a_teacher_is_distilled_and_both_agree_with_transformers() {
     let workspace = Workspace::new();

@@ -58,7 +58,7 @@ fn a_damaged_or_unsupported_model_is_named() {
     );
     workspace
         .worker(&model, &[])
-        .fails_with(&["`GPT2LMHeadModel` is not supported", "Llama, Qwen2 or Qwen3"]);
+        .fails_with(&["`GPT2LMHeadModel` is not supported", "llama, qwen2, qwen3"]);
 }
 
 #[test]
@@ -187,7 +187,7 @@ fn a_full_disk_is_not_taken_for_a_server_that_is_away() {
     let workspace = Workspace::new();
     fs::create_dir(workspace.path("out")).unwrap();
     workspace.write("out/run.json", "");
-    std::os::unix::fs::symlink("/dev/full", workspace.path("out/recipe.partial")).unwrap();
+    std::os::unix::fs::symlink("/dev/full", workspace.path("out/.recipe.toml.partial")).unwrap();
     workspace.run("out", &[]).fails_with(&["No space left", "once there is room"]);
 
     // A write past the limit on file sizes then fails as on a full disk, instead of ending it.

@@ -6,10 +6,10 @@ use std::process::{Child, Command, ExitStatus};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use rollcage_proto::client::Channel;
 use rollcage_proto::v1::inference_client::InferenceClient;
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::*;
+use rollcage_transport::client::Channel;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tempfile::TempDir;

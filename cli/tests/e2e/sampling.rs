@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use tonic::Code;
 
 use crate::harness::*;
+use crate::services::Http;
 
 const TOLERANCE: f32 = 2e-4;
 const PROMPT: [u32; 4] = [1, 50, 60, 70];
@@ -97,6 +98,28 @@ async fn results_do_not_depend_on_neighbours_chunks_evictions_or_threads() {
     for (request, crowded) in requests.zip(together) {
         assert_eq!(roomy.generate(request).await.unwrap(), crowded.unwrap());
     }
+}
+
+#[tokio::test]
+async fn an_episode_of_four_turns_computes_each_token_once() {
+    const END_OF_TURN: u32 = 2;
+    let workspace = Workspace::new();
+    let mut worker = plain_worker(&workspace, &[]);
+    let allowed_ids = Vec::from_iter((100..120).chain([END_OF_TURN]));
+    let until_its_end = Sampling { allowed_ids, ignore_stop_tokens: false, ..sampling(50.0, 120) };
+    let mut history = Vec::from_iter(200..230);
+    for seed in 0..4 {
+        // What a tool has answered.
+        history.extend(250..260);
+        let turn = GenerateRequest { seed, ..request(ids(&history), until_its_end.clone(), 1) };
+        let reply = trajectories(worker.generate(turn).await.unwrap()).remove(0);
+        assert_eq!(reply.finish_reason(), FinishReason::Stop);
+        history.extend(reply.tokens);
+    }
+    let (_, metrics) = Http::of(&mut worker.process).send("GET", "/metrics", &[], b"");
+    let computed = metrics.lines().find(|line| line.starts_with("rollcage_worker_computed_tokens"));
+    let computed: f64 = computed.unwrap().rsplit(' ').next().unwrap().parse().unwrap();
+    assert_eq!(computed, history.len() as f64 - 1.0);
 }
 
 #[tokio::test]

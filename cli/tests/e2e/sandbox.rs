@@ -75,8 +75,10 @@ fn it_confines_a_program_for_a_user_with_no_privileges() {
         let (code, text) = run(flags, script);
         assert!(code == Some(status) && text.contains(expected), "{script}: {code:?} {text:.300}");
     }
-    let (_, scratch) = run(&[], "mkdir a; touch a/f; umask 777; mkdir a/b; pwd");
-    assert!(scratch.starts_with('/') && !Path::new(scratch.trim()).exists(), "{scratch}");
+    // A folder that cannot be read ends the program, if the sandbox happens to look in time.
+    let (_, said) = run(&[], "pwd; mkdir a; touch a/f; umask 777; mkdir a/b");
+    let scratch = said.lines().next().unwrap();
+    assert!(scratch.starts_with('/') && !Path::new(scratch).exists(), "{said}");
 }
 
 #[test]

@@ -6,8 +6,10 @@ use rollcage_proto::{FrozenModel, weights};
 use serde_json::Value;
 
 use super::Share;
+use crate::context::Context;
 use crate::data::Purpose;
-use crate::environment::{Context, Environment, RolloutError};
+use crate::environment::Environment;
+use crate::error::RolloutError;
 use crate::policy::Policy;
 use crate::records::{self, Records};
 use crate::{EnvironmentOptions, LoadError};

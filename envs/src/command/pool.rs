@@ -11,7 +11,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 use super::process::Process;
-use crate::environment::messages_json;
+use crate::messages::messages_json;
 use crate::reply::after_thinking;
 use crate::tasks::{Attempt, Grade, Reward};
 

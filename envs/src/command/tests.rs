@@ -12,6 +12,7 @@ async fn answers(mut options: Value, completions: &[&str]) -> Vec<Value> {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn a_process_lives_on_and_sees_the_row_as_text() {
     let pid = "time.sleep(0.05); print(json.dumps({'reward': 1, 'metrics': {'pid': os.getpid()}}))";
     for processes in [1, 3] {
@@ -26,6 +27,7 @@ async fn a_process_lives_on_and_sees_the_row_as_text() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn a_fault_is_never_a_reward_and_the_next_reply_is_scored() {
     for (completion, timeout, expected) in [
         ("sys.exit(3)", 60, "ended without an answer (exit status: 3)"),
@@ -51,6 +53,7 @@ async fn a_fault_is_never_a_reward_and_the_next_reply_is_scored() {
 
 #[cfg(target_os = "linux")]
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn a_surplus_line_is_an_error_however_late_it_comes() {
     let pay = |reward: u8| format!("print('{{\"reward\": {reward}}}')");
     let late = format!("{}; time.sleep(0.1); {}", pay(1), pay(0));
@@ -66,6 +69,7 @@ async fn a_surplus_line_is_an_error_however_late_it_comes() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn an_answer_to_another_request_is_never_taken() {
     let answer = |id: &str| format!("print(json.dumps({{'request_id': {id}, 'reward': 1}}))");
     let own = answer("json.loads(line)['request_id']");
@@ -74,6 +78,7 @@ async fn an_answer_to_another_request_is_never_taken() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn the_answer_is_the_reply_without_its_thinking() {
     let program = "import json, sys\nfor line in sys.stdin: print(json.dumps({'reward': len(json.loads(line)['answer'])}))";
     let item = json!({});

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{BuiltIns, DataOptions, HeldOut, Order, Purpose, Row, RowSet, Rows};
 use crate::LoadError;
-use crate::environment::Context;
+use crate::context::Context;
 
 /// One row in so many may be unusable. With more, the fault is likely the recipe's.
 const ROWS_PER_SKIP: usize = 5;

@@ -39,7 +39,7 @@ use serde_json::Value;
 use self::conversation::SHOWN_COLUMNS;
 use self::formats::{DataFile, Reading};
 use crate::LoadError;
-use crate::environment::Context;
+use crate::context::Context;
 use crate::options::{OptionsError, Reader, section};
 
 /// The name of a type's generated demonstration items.

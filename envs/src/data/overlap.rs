@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::{Row, RowSet, asked, draw};
-use crate::environment::Context;
-use crate::{EnvironmentOptions, LoadError};
+use super::{DataOptions, Row, RowSet, asked, draw};
+use crate::LoadError;
+use crate::context::Context;
 
 const SHOWN: usize = 5;
 
@@ -59,27 +59,20 @@ pub struct HeldOut {
 }
 
 impl HeldOut {
-    /// Data that cannot be read here adds nothing. Its own environment says what is wrong with it.
-    pub fn of<'a>(
-        environments: impl IntoIterator<Item = &'a EnvironmentOptions>,
-        seed: u64,
-    ) -> Self {
-        let data = environments.into_iter().filter_map(|options| options.blueprint.data());
+    pub(crate) fn of_data(data: &[&DataOptions], seed: u64) -> Self {
         let mut prompts = HashSet::new();
-        for rows in data.flat_map(|data| data.held_out_rows(Context::new(seed, 0))) {
+        for rows in data.iter().flat_map(|data| data.held_out_rows(Context::new(seed, 0))) {
             prompts.extend(rows.iter().map(question));
         }
         Self { prompts, ..Self::default() }
     }
 
-    /// For an environment that joins a run in which these are at work.
-    pub(crate) fn after(environments: &[EnvironmentOptions], seed: u64) -> Self {
-        let held_out = Self::of(environments, seed);
-        let data = environments.iter().filter_map(|options| options.blueprint.data());
+    pub(crate) fn after_data(data: &[&DataOptions], seed: u64) -> Self {
+        let held_out = Self::of_data(data, seed);
         let is_trained =
             |asked: &Vec<Digest>| !asked.iter().any(|one| held_out.prompts.contains(one));
         let mut trained = HashSet::new();
-        for rows in data.flat_map(|data| data.training_rows()) {
+        for rows in data.iter().flat_map(|data| data.training_rows()) {
             trained.extend(rows.iter().map(answered).filter(is_trained).flatten());
         }
         Self { trained, ..held_out }

@@ -80,9 +80,6 @@ impl Options {
     }
 
     pub(super) fn read(reader: &mut Reader) -> Result<Self, OptionsError> {
-        for (alias, name) in [("tasks", "train_dataset"), ("held_out_tasks", "eval_dataset")] {
-            reader.accept_alias(alias, name);
-        }
         let (rules, models) = (reader.read::<Rules>()?, reader.read::<Models>()?);
         let mut model = |option: &str, backend: &str, name: String| {
             let backend = backend.trim().to_lowercase();

@@ -13,7 +13,7 @@ use super::mock;
 use super::options::Options;
 use super::scorers::{Scorer, word_overlap};
 use super::task::{Example, Task};
-use crate::environment::message;
+use crate::messages::message;
 use crate::policy::Policy;
 use crate::reply::after_thinking;
 

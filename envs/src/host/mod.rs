@@ -11,11 +11,12 @@ use std::time::Instant;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture};
-use rollcage_proto::client::{Backoff, Server, is_transient};
+use rollcage_proto::client::Server;
 use rollcage_proto::rpc;
 use rollcage_proto::v1::push_request::Outcome;
 use rollcage_proto::v1::*;
 use rollcage_telemetry::prometheus::{Counter, Gauge, Histogram};
+use rollcage_transport::client::{Backoff, is_transient};
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, Id, JoinSet};
 use tokio_util::sync::CancellationToken;
@@ -23,7 +24,8 @@ use tonic::{Code, Status};
 use tracing::Instrument;
 
 use self::slots::Slots;
-use crate::environment::{self, RolloutError};
+use crate::environment;
+use crate::error::RolloutError;
 use crate::policy::{Policy, Workers};
 
 static IN_FLIGHT: Gauge = Gauge::new("host_rollouts_in_flight", "Rollouts under way", []);

@@ -10,8 +10,9 @@ use tokio::task::JoinSet;
 
 use super::{HostSettings, roots};
 use crate::EnvironmentOptions;
+use crate::context::Context;
 use crate::data::{HeldOut, Purpose};
-use crate::environment::{Context, Environment};
+use crate::environment::Environment;
 use crate::policy::Policy;
 
 /// With the digest of its data.

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::extract;
 use crate::LoadError;
 use crate::code::POOLS;
-use crate::environment::message;
+use crate::messages::message;
 use crate::options::{OptionsError, Reader, section};
 use crate::reply::{after_thinking, blocks};
 use crate::sandbox::{Ending, Job, Sandbox, Toolchain, on_a_core};

@@ -14,7 +14,8 @@ use super::ties::{Key, Rated, rating};
 use super::verdict::split_thinking;
 use super::{Judged, Judging, is_refusal, shown};
 use crate::data::Purpose;
-use crate::environment::{RolloutError, finish_reason, message, messages_json};
+use crate::error::RolloutError;
+use crate::messages::{finish_reason, message, messages_json};
 use crate::policy::Policy;
 
 const RATINGS_AT_ONCE: usize = 8;

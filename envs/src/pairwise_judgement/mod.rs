@@ -33,10 +33,11 @@ use self::options::Options;
 use self::pacing::Pacer;
 use self::prompt::{Question, rating_messages};
 use self::verdict::{letters, reward, split_thinking, verdict};
+use crate::context::Context;
 use crate::data::{BUILT_IN, DataOptions, HeldOut, Order, Purpose, Row, permutation};
-use crate::environment::{
-    Blueprint, Context, Environment, RolloutError, Scorer, message, messages_json,
-};
+use crate::environment::{Blueprint, Environment, Scorer};
+use crate::error::RolloutError;
+use crate::messages::{message, messages_json};
 use crate::metrics::Metrics;
 use crate::options::{OptionsError, Reader};
 use crate::policy::Policy;

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::LoadError;
 use crate::data::{ConversationReader, DataOptions, Row};
-use crate::environment::{spoken, transcript};
+use crate::messages::{spoken, transcript};
 
 pub(super) struct Pair {
     pub(super) prompt: String,

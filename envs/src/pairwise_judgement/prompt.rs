@@ -6,7 +6,7 @@ use super::items::Item;
 use super::options::Options;
 use super::verdict::letters;
 use crate::data::permutation;
-use crate::environment::message;
+use crate::messages::message;
 
 const THINKING_PROMPT: &str =
     "Reason for as long as you need, inside one <think></think> block. Give your reply after it.";

@@ -193,6 +193,7 @@ fn choice_row(subset: &str, prompt: &str) -> Value {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn reward_bench_2_in_parquet_gets_the_official_score_of_each_subset() {
     let choices = [
         ("Factuality", &["be right", "be right"][..], 1.0),

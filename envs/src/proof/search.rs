@@ -14,7 +14,7 @@ use super::lexer::lex;
 use super::problem::{Language, Problem};
 use super::tree::{Tree, Widening};
 use super::verifier::{Verdict, Verifiers};
-use crate::environment::RolloutError;
+use crate::error::RolloutError;
 use crate::options::section;
 
 const FENCE: &str = "```";

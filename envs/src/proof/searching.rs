@@ -18,8 +18,10 @@ use super::search::{
 };
 use super::verifier::{VerifierOptions, Verifiers};
 use crate::LoadError;
+use crate::context::Context;
 use crate::data::{BUILT_IN, DataOptions, HeldOut, Items, Purpose, Row};
-use crate::environment::{Blueprint, Context, Environment, RolloutError, Scorer};
+use crate::environment::{Blueprint, Environment, Scorer};
+use crate::error::RolloutError;
 use crate::metrics::{Metrics, Seen, mean, named};
 use crate::options::{OptionsError, Reader, section};
 use crate::policy::Policy;

@@ -10,7 +10,7 @@ use super::problem::Problem;
 use super::search::{Author, Counts, Ending, Piece, Search, SearchOptions};
 use super::verifier::VerifierOptions;
 use crate::data::read_file;
-use crate::environment::RolloutError;
+use crate::error::RolloutError;
 use crate::options::Reader;
 use crate::testing::*;
 
@@ -36,7 +36,7 @@ fn dafny() -> Value {
 
 /// The machine may be busy, and a timeout is a verdict.
 fn patient() -> Value {
-    json!({"verifier_timeout_s": 120})
+    json!({"timeout_seconds": 120})
 }
 
 async fn expect(item: &Value, cases: &[(&str, &str)]) {
@@ -56,6 +56,7 @@ async fn expect(item: &Value, cases: &[(&str, &str)]) {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn coq_tells_good_steps_from_bad_and_from_unfinished_ones() {
     let commented = format!(" (* not Admitted. \"*)\" (* Axiom *) *){COQ_PROOF}\n```\nAdmitted.");
     let cases = [
@@ -78,6 +79,7 @@ async fn coq_tells_good_steps_from_bad_and_from_unfinished_ones() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn nothing_but_a_proof_of_the_statement_counts_in_coq() {
     let refused = "Admitted Admit admit give_up Abort Axiom Axioms Parameter Parameters Conjecture Conjectures Hypothesis Hypotheses \
         Variable Variables Context Unset bypass_check Notation Infix Module Section Declare Reset Undo Restart Back Load Redirect Cd \
@@ -121,6 +123,7 @@ async fn nothing_but_a_proof_of_the_statement_counts_in_coq() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn dafny_tells_good_steps_from_bad_and_from_unfinished_ones() {
     let lemma = |rest: &str| format!("{DAFNY_LEMMA}{rest}");
     let cases = [
@@ -140,6 +143,7 @@ async fn dafny_tells_good_steps_from_bad_and_from_unfinished_ones() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn nothing_but_a_proof_of_the_statement_counts_in_dafny() {
     let lemma = |rest: &str| format!("{DAFNY_LEMMA}{rest}");
     let cases = [
@@ -173,6 +177,7 @@ async fn nothing_but_a_proof_of_the_statement_counts_in_dafny() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn a_whole_reply_is_a_proof_with_or_without_the_preamble_and_a_missing_verifier_is_no_verdict()
  {
     let item = coq_opened();
@@ -246,6 +251,7 @@ async fn search(
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn the_search_backs_out_of_a_step_that_leads_nowhere() {
     let in_coq: Lines = |before, tries| match (before, tries) {
         ("", 0) => " exfalso.",
@@ -286,6 +292,7 @@ async fn the_search_backs_out_of_a_step_that_leads_nowhere() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn every_search_has_its_whole_budget_and_no_more() {
     let hopeless: [Lines; 3] = [
         |_, _| " Qed.",
@@ -316,6 +323,7 @@ async fn every_search_has_its_whole_budget_and_no_more() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn each_key_and_each_verdict_gives_its_reward() {
     // A wrong step, then one of two pieces, then the end.
     let lines: Lines = |before, tries| match (before, tries) {

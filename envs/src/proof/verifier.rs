@@ -31,7 +31,6 @@ pub(super) struct VerifierOptions(Own, Sandbox);
 
 impl VerifierOptions {
     pub(super) fn read(reader: &mut Reader) -> Result<Self, OptionsError> {
-        reader.accept_alias("verifier_timeout_s", "timeout_seconds");
         Ok(Self(reader.read()?, Sandbox::read(reader)?))
     }
 

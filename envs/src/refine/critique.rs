@@ -5,7 +5,8 @@ use rollcage_proto::v1::prompt::Kind;
 
 use super::{Basket, Refine, asked};
 use crate::data::{Conversation, Purpose};
-use crate::environment::{RolloutError, message};
+use crate::error::RolloutError;
+use crate::messages::message;
 use crate::policy::Policy;
 use crate::tasks::{Attempt, Item, Reward, Tasks};
 

@@ -8,7 +8,8 @@ use serde::Deserialize;
 
 use super::chunks::{self, Chunk};
 use super::{Basket, Refine, asked};
-use crate::environment::{RolloutError, message};
+use crate::error::RolloutError;
+use crate::messages::message;
 use crate::policy::Policy;
 use crate::tasks::Tasks;
 

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::environment::message;
+use crate::messages::message;
 use crate::policy::Policy;
 use crate::reply::after_thinking;
 use crate::rubric::{Judge, final_mark};

@@ -23,7 +23,8 @@ use self::sources::Fetching;
 use self::verifier::Verifiers;
 use crate::LoadError;
 use crate::data::{BuiltIn, Conversation, Row, normalised};
-use crate::environment::{RolloutError, message};
+use crate::error::RolloutError;
+use crate::messages::message;
 use crate::options::{OptionsError, Reader, section};
 use crate::policy::Policy;
 use crate::reply::after_thinking;
@@ -57,13 +58,6 @@ struct Options {
 }
 
 pub(crate) fn read(reader: &mut Reader) -> Result<Arc<dyn RewardOptions>, OptionsError> {
-    for (alias, name) in [
-        ("tasks", "train_dataset"),
-        ("eval_set", "eval_dataset"),
-        ("grpo_num_generations", "group_size"),
-    ] {
-        reader.accept_alias(alias, name);
-    }
     let (own, fetching, judge) =
         (reader.read::<Own>()?, Fetching::read(reader)?, JudgeOptions::read(reader)?);
     for (option, holds, rule) in [

@@ -195,6 +195,7 @@ async fn the_better_answer_is_kept_for_the_original_prompt_and_a_tie_goes_to_the
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn each_type_has_its_verifier_and_shares_the_score_with_the_judge() {
     let judge = ScriptedWorker::start(|_, _| Ok("[[4]]".into())).await;
     let tested = json!({"type": "python", "tests": "assert f() == 1"});

@@ -6,16 +6,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rollcage_proto::FrozenModel;
-use rollcage_proto::client::is_transient;
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::{Chat, ChatMessage, Completion, Sampling};
+use rollcage_transport::client::is_transient;
 use serde_json::json;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use super::endpoint::Endpoint;
 use crate::LoadError;
-use crate::environment::{message, messages_json};
+use crate::messages::{message, messages_json};
 use crate::options::{OptionsError, Reader, TIMEOUT_RULE, is_timeout, section};
 use crate::policy::Policy;
 use crate::reply::after_thinking;

@@ -15,7 +15,7 @@ use rollcage_proto::FrozenModel;
 pub(crate) use self::judge::{Judge, JudgeOptions, final_mark};
 use crate::LoadError;
 use crate::data::Row;
-use crate::environment::{message, transcript};
+use crate::messages::{message, transcript};
 use crate::options::{OptionsError, Reader, section};
 use crate::reply::after_thinking;
 use crate::tasks::{Attempt, Grade, Reward, RewardOptions};

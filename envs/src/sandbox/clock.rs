@@ -1,8 +1,11 @@
 //! A run's time: what it spends running or asleep. Waiting for a core or a disk costs it nothing, and
 //! neither does a pause of the whole job, so the load on the machine does not decide a reward.
 
+use std::io;
 use std::time::{Duration, Instant};
-use std::{fs, io};
+
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
 
 use super::Job;
 
@@ -99,16 +102,13 @@ struct Task {
 impl Task {
     /// `None` once it has gone, and where there is no /proc, which leaves the run asleep throughout.
     fn read(id: i32) -> Option<Self> {
-        let stat = fs::read(format!("/proc/{id}/stat")).ok()?;
-        // The name before these fields is the program's to choose.
-        let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-        let fields = Vec::from_iter(str::from_utf8(after_name).ok()?.split_whitespace());
-        let is_first_thread = *fields.get(35)? != "-1";
-        let times = fields[11..15].iter().filter_map(|jiffies| jiffies.parse::<u32>().ok());
+        let stat = Stat::from_file(format!("/proc/{id}/stat")).ok()?;
+        let is_first_thread = stat.exit_signal? != -1;
+        let jiffies = (stat.utime + stat.stime).saturating_add_signed(stat.cutime + stat.cstime);
         Some(Self {
             // Running or ready to, waiting for a disk, or waiting for the keeper.
-            wants_to_run: matches!(fields[0], "R" | "D" | "t"),
-            cpu: if is_first_thread { JIFFY * times.sum() } else { Duration::ZERO },
+            wants_to_run: matches!(stat.state, 'R' | 'D' | 't'),
+            cpu: if is_first_thread { JIFFY * jiffies as u32 } else { Duration::ZERO },
         })
     }
 }

@@ -36,6 +36,7 @@ fn assert_refused(statement: &str) {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn an_honest_program_has_its_input_files_threads_and_children() {
     let source = "import subprocess, sys, threading, asyncio, tempfile\n\
         t = threading.Thread(target=print, args=[open('/dev/stdin').read(), open('a/b.txt').read()])\n\
@@ -58,6 +59,7 @@ fn an_honest_program_has_its_input_files_threads_and_children() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn files_outside_cannot_be_read_or_changed() {
     let outside = tempfile::tempdir().unwrap();
     let (folder, secret) = (outside.path(), outside.path().join("secret"));
@@ -90,6 +92,7 @@ fn files_outside_cannot_be_read_or_changed() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn listeners_outside_cannot_be_reached() {
     let folder = tempfile::tempdir().unwrap();
     let (stream, datagram) = (folder.path().join("stream"), folder.path().join("datagram"));
@@ -108,6 +111,7 @@ fn listeners_outside_cannot_be_reached() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn none_of_our_variables_gets_in() {
     assert!(std::env::var_os("CARGO_MANIFEST_DIR").is_some());
     assert_eq!(
@@ -117,6 +121,7 @@ fn none_of_our_variables_gets_in() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn a_process_outside_cannot_be_signalled() {
     let mut bystander = Command::new("sleep").arg("60").spawn().unwrap();
     let outcome = python(&format!("import os; os.kill({}, 9)", bystander.id()));
@@ -127,6 +132,7 @@ fn a_process_outside_cannot_be_signalled() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn hogs_end_at_their_limits() {
     let limits = Limits {
         timeout_seconds: 60.0,
@@ -167,6 +173,7 @@ fn hogs_end_at_their_limits() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn a_loop_ends_at_the_time_limit_with_or_without_the_sandbox() {
     let source = "import signal, time\nsignal.signal(15, signal.SIG_IGN)\nend = time.time() + 30\nwhile time.time() < end: pass";
     let job = python_job(source, Limits { timeout_seconds: 0.3, ..Limits::default() });
@@ -176,6 +183,7 @@ fn a_loop_ends_at_the_time_limit_with_or_without_the_sandbox() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn a_starved_program_is_not_judged_for_it() {
     // This thread's children inherit its one core. Sessions share a core equally.
     let mut core = rustix::thread::CpuSet::new();
@@ -203,6 +211,7 @@ fn a_starved_program_is_not_judged_for_it() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn a_pause_costs_a_program_nothing() {
     let job = python_job("", Limits { timeout_seconds: 0.2, ..Limits::default() });
     let mut clock = clock::Clock::start(&job);
@@ -211,6 +220,7 @@ fn a_pause_costs_a_program_nothing() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn processes_share_memory_and_locks_but_not_with_the_machine() {
     let outside = tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
     assert_refused(&format!("open({:?}, 'r+')", outside.path()));
@@ -225,6 +235,7 @@ fn processes_share_memory_and_locks_but_not_with_the_machine() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn nothing_outlives_a_run() {
     let source = "import os, time\nread, write = os.pipe()\n\
         if os.fork() == 0:\n os.setsid()\n if os.fork() == 0:\n  os.write(write, b'%d' % os.getpid()); time.sleep(30)\n os._exit(0)\n\

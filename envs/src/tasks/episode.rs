@@ -7,7 +7,8 @@ use rollcage_proto::v1::{
 use serde_json::Value;
 use tonic::Code;
 
-use crate::environment::{RolloutError, message};
+use crate::error::RolloutError;
+use crate::messages::message;
 use crate::policy::Policy;
 
 #[tonic::async_trait]

@@ -23,12 +23,13 @@ use serde_json::{Value, json};
 
 use self::episode::Episode;
 use self::metrics::{Observation, Reply};
-use self::reward::{Sum, SumOptions};
+use self::reward::{Rewards, Sum, SumOptions};
 use crate::LoadError;
+use crate::context::Context;
 use crate::data::{BUILT_IN, Conversation, DataOptions, HeldOut, Items, Purpose, Row};
-use crate::environment::{
-    Blueprint, Context, Environment, RolloutError, Scorer, finish_reason, message, messages_json,
-};
+use crate::environment::{Blueprint, Environment, Scorer};
+use crate::error::RolloutError;
+use crate::messages::{finish_reason, message, messages_json};
 use crate::metrics::Metrics;
 use crate::options::{OptionsError, Reader};
 use crate::policy::Policy;
@@ -44,9 +45,10 @@ struct Options {
 pub(crate) fn read(
     kind: &str,
     read: ReadReward,
+    extras: &Rewards,
     reader: &mut Reader,
 ) -> Result<Arc<dyn Blueprint>, OptionsError> {
-    let rewards = SumOptions::read(kind, read, reader)?;
+    let rewards = SumOptions::read(kind, read, extras, reader)?;
     let columns = rewards.columns().map(|own| [&["prompt", "id", "subset"], &own[..]].concat());
     let data = DataOptions::read(reader, columns.as_deref())?;
     let replies =

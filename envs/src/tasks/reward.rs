@@ -12,15 +12,17 @@ use serde_json::{Map, Value};
 use tracing::Instrument;
 
 use super::{Tasks, Tool};
+use crate::LoadError;
 use crate::data::{BuiltIn, Row};
-use crate::environment::RolloutError;
+use crate::error::RolloutError;
 use crate::metrics::Metrics;
 use crate::options::{OptionsError, Reader, section};
 use crate::policy::Policy;
 use crate::sampling::SamplingOptions;
-use crate::{LoadError, catalog};
 
 pub(crate) type ReadReward = fn(&mut Reader) -> Result<Arc<dyn RewardOptions>, OptionsError>;
+/// The types that can be part of a sum, by name.
+pub(crate) type Rewards = [(&'static str, ReadReward)];
 
 /// A reward's checked options.
 pub(crate) trait RewardOptions: Debug + Send + Sync {
@@ -125,10 +127,11 @@ pub(super) struct SumOptions(Vec<Part<Arc<dyn RewardOptions>>>);
 fn read_extra(
     name: &str,
     mut table: Map<String, Value>,
+    extras: &Rewards,
 ) -> Result<(Part<Arc<dyn RewardOptions>>, Value), OptionsError> {
     let kind = table.shift_remove("type").unwrap_or_else(|| name.into());
-    let Some((_, read)) = catalog::rewards().find(|(known, _)| kind == *known) else {
-        let kinds = Vec::from_iter(catalog::rewards().map(|(kind, _)| kind)).join(", ");
+    let Some((_, read)) = extras.iter().find(|(known, _)| kind == *known) else {
+        let kinds = Vec::from_iter(extras.iter().map(|(kind, _)| *kind)).join(", ");
         return Err(OptionsError::Invalid(format!("type must be one of: {kinds}")));
     };
     let mut reader = Reader::new(&table.into())?;
@@ -142,6 +145,7 @@ impl SumOptions {
     pub(super) fn read(
         kind: &str,
         read: ReadReward,
+        extras: &Rewards,
         reader: &mut Reader,
     ) -> Result<Self, OptionsError> {
         let mut parts = vec![Part { name: kind.into(), weight: 1.0, reward: read(reader)? }];
@@ -149,7 +153,8 @@ impl SumOptions {
         for (name, table) in reader.read::<Extras>()?.extra_rewards {
             let key = format!("extra_rewards.{name}");
             reader.require(&key, name != kind, "have another name than the environment's type");
-            let (part, table) = read_extra(&name, table).map_err(|error| error.under(&key))?;
+            let (part, table) =
+                read_extra(&name, table, extras).map_err(|error| error.under(&key))?;
             parts.push(part);
             resolved.insert(name, table);
         }

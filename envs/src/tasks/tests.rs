@@ -60,6 +60,7 @@ fn a_bad_row_stops_the_start_and_is_named() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn built_in_items_load_and_hold_none_of_their_prompts_in_both_sets() {
     let code = cfg!(target_os = "linux").then(|| ("code", json!({})));
     for (kind, options) in
@@ -107,6 +108,7 @@ async fn a_long_item_is_skipped_and_counted_and_subsets_are_reported() {
 
 #[cfg(unix)]
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn a_sum_logs_each_part_and_leaves_out_a_reply_that_a_part_could_not_score() {
     let program = "import json, sys\nfor line in sys.stdin:\n text = json.loads(line)['completion']\n \
         print(json.dumps({'error': 'down'} if '?' in text else {'reward': len(text), 'metrics': {'one': 1}}))";
@@ -191,6 +193,7 @@ async fn episode(options: Value, replies: &'static [&str]) -> (ScoredDataGroup, 
 
 #[cfg(target_os = "linux")]
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn only_the_policys_own_tokens_are_trained_in_a_tool_episode() {
     const REPLIES: &[&str] = &[
         "```python\n1 / 0\n```",
@@ -219,6 +222,7 @@ async fn only_the_policys_own_tokens_are_trained_in_a_tool_episode() {
 
 #[cfg(target_os = "linux")]
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn an_episode_ends_at_its_limits_on_calls_and_tokens() {
     const ENDLESS: &[&str] = &["```python\nprint('x' * 100)\n```"];
     let (group, [trained, _], _) = episode(json!({"max_tool_calls": 2}), ENDLESS).await;

@@ -1,5 +1,4 @@
-//! The routes through which an outside trainer swaps the adapter. Requests never name one, so the
-//! newest serves them all.
+//! The routes through which an outside trainer swaps the adapter. The newest serves every request.
 
 use std::path::{Path, PathBuf};
 use std::sync::{MutexGuard, PoisonError};
@@ -70,7 +69,8 @@ pub(super) async fn load(State(api): Shared, fields: Fields) -> Reply {
         api.worker.library.replace(Some(adapter))?;
         loaded.count += 1;
         let name = adapter_name.unwrap_or_else(|| format!("adapter_{}", loaded.count));
-        loaded.active = Some((adapter_path.clone(), name.clone()));
+        let replaced = loaded.active.replace((adapter_path.clone(), name.clone()));
+        api.replaced_names.note(replaced.as_ref().map(|(_, name)| &name[..]), Some(&name));
         let config = std::fs::read(folder.join("adapter_config.json")).unwrap_or_default();
         Ok(reply(json!({
             "status": "ok",
@@ -87,6 +87,7 @@ pub(super) async fn unload(State(api): Shared) -> Reply {
     let mut loaded = block_in_place(|| api.loaded());
     api.worker.library.replace(None)?;
     let (path, name) = loaded.active.take().unzip();
+    api.replaced_names.note(name.as_deref(), None);
     Ok(reply(json!({"status": "ok", "previous_adapter": path, "previous_name": name})))
 }
 

@@ -49,6 +49,7 @@ struct Api {
     worker: Arc<InferenceWorker>,
     settings: HttpSettings,
     adapters: Mutex<adapters::Loaded>,
+    replaced_names: models::ReplacedNames,
 }
 
 type Shared = State<Arc<Api>>;
@@ -68,7 +69,12 @@ pub(crate) fn router(worker: Arc<InferenceWorker>, settings: HttpSettings) -> Ro
         .route("/lora/unload", post(adapters::unload))
         .route("/lora/status", get(adapters::status))
         .layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES))
-        .with_state(Arc::new(Api { worker, settings, adapters: Mutex::default() }))
+        .with_state(Arc::new(Api {
+            worker,
+            settings,
+            adapters: Mutex::default(),
+            replaced_names: Default::default(),
+        }))
 }
 
 fn reply(body: impl Into<JsonText>) -> Response {

@@ -1,9 +1,12 @@
 //! What a request's `model` means.
 //!
 //! A worker with one model answers to any name, as a policy in training has to. One that was started
-//! with an adapter has two, and so a name must be one of theirs.
+//! with an adapter has two, and so a name must be one of theirs. The name of an adapter that has been
+//! replaced is always refused.
 
+use std::collections::HashSet;
 use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use axum::extract::State;
 use axum::response::Response;
@@ -13,6 +16,29 @@ use serde_json::json;
 use tonic::Status;
 
 use super::{Api, Shared, reply};
+
+/// Of the adapters that were loaded over HTTP and are gone. A name may be long, so its digest is kept.
+#[derive(Default)]
+pub(super) struct ReplacedNames(Mutex<HashSet<blake3::Hash>>);
+
+impl ReplacedNames {
+    fn digests(&self) -> MutexGuard<'_, HashSet<blake3::Hash>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The adapter called `old` has given way to the one called `new`, which may be the same name.
+    pub(super) fn note(&self, old: Option<&str>, new: Option<&str>) {
+        let mut digests = self.digests();
+        digests.extend(old.map(|name| blake3::hash(name.as_bytes())));
+        if let Some(name) = new {
+            digests.remove(&blake3::hash(name.as_bytes()));
+        }
+    }
+
+    fn contains(&self, name: &str) -> bool {
+        self.digests().contains(&blake3::hash(name.as_bytes()))
+    }
+}
 
 impl Api {
     /// Until a trainer puts other weights in its place.
@@ -28,11 +54,13 @@ impl Api {
 
     /// `None` is the current weights.
     pub(super) fn weights_of(&self, model: Option<&str>) -> Result<Option<Version>, Status> {
-        let (Some(adapter), Some(model)) =
-            (self.given_adapter(), model.filter(|name| !name.is_empty()))
-        else {
-            return Ok(None);
-        };
+        let Some(model) = model.filter(|name| !name.is_empty()) else { return Ok(None) };
+        if model != self.settings.model_name && self.replaced_names.contains(model) {
+            return Err(Status::not_found(format!(
+                "the adapter `{model:.200}` has been replaced, since a worker holds one at a time; load it again"
+            )));
+        }
+        let Some(adapter) = self.given_adapter() else { return Ok(None) };
         if model == self.settings.model_name {
             return Ok(Some(Version { digest: BASE_WEIGHTS.into(), ..Default::default() }));
         }

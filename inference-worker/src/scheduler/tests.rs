@@ -123,8 +123,51 @@ fn a_common_start_is_computed_once_for_each_version_of_the_weights() {
     let branches =
         || Vec::from_iter([200, 210, 192].map(|len| job(len, vec![Member::sampled(0, 0)], 1)));
     let (apart, shared) = (run(branches(), 100, 64, |tag| tag), run(branches(), 100, 64, |_| 0));
-    assert_eq!((apart.1, shared.1), (602, 200 + (210 - 192) + PAGE_TOKENS));
+    assert_eq!((apart.1, shared.1), (602, 200 + 10 + 1));
     assert_eq!(apart.0, shared.0);
+}
+
+/// Four turns of each of `episodes`, after one prompt. Gives their tokens, and how many were computed.
+fn converse(episodes: u64, pages: usize, weights: fn(usize) -> usize) -> (Vec<Vec<u32>>, usize) {
+    let mut scheduler = Scheduler::new(pages, 64);
+    let mut model = Hasher { slots: BTreeMap::new(), tokens_computed: 0 };
+    let mut histories = vec![job(45, Vec::new(), 0).prompt; episodes as usize];
+    for turn in 0..4 {
+        for (episode, history) in histories.iter().enumerate() {
+            let length = 1 + (17 * episode + 29 * turn) % 70;
+            let next = Job {
+                prompt: history.clone(),
+                stops: Box::new(move |tokens| tokens.len() == length),
+                // The longer replies are cut short.
+                ..job(0, vec![Member::sampled(episode as u64, turn as u64)], 50)
+            };
+            scheduler.add(vec![next], &weights(turn).to_string(), episode);
+        }
+        while let Some((step, _)) = scheduler.plan() {
+            scheduler.record(&step, model.run(&step));
+            for (episode, result) in scheduler.retire(|_| false) {
+                histories[episode].extend(&result.unwrap()[0].tokens);
+                // What a tool answers.
+                histories[episode].extend((0..5 + episode as u32).map(|token| token + 100));
+            }
+        }
+    }
+    assert_eq!(scheduler.pages.available(), pages, "pages leaked");
+    (histories, model.tokens_computed)
+}
+
+#[test]
+fn a_reply_is_not_computed_again_in_the_next_turn() {
+    for episodes in [1, 8] {
+        let (expected, from_scratch) = converse(episodes, 2000, |turn| turn);
+        let (histories, computed) = converse(episodes, 2000, |_| 0);
+        let distinct = 45 + histories.iter().map(|history| history.len() - 45).sum::<usize>();
+        assert_eq!(histories, expected);
+        assert!(computed <= distinct && from_scratch > 2 * distinct, "{computed} of {distinct}");
+        for cramped in [12, 13, 16, 40, 100] {
+            assert_eq!(converse(episodes, cramped, |_| 0).0, expected);
+        }
+    }
 }
 
 fn sampled(count: u64) -> Vec<Member> {

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
+use burn::tensor::backend::Backend;
 
-use super::bench::{Bench, error};
-use crate::{Extent, Heads, Kernels, Layout, PAGE_TOKENS, Run, ops, reference};
+use super::bench::{Bench, constant, error};
+use super::layers::{Normed, Turning};
+use crate::{Attention, Extent, Heads, Kernels, Layout, PAGE_TOKENS, Rows, Run, ops, reference};
 
 const HEAD_SHAPES: [Heads; 5] = [
     Heads { query: 1, key_value: 1, dim: 10 },
@@ -42,27 +44,66 @@ fn runs(tree: &[(Option<usize>, usize)], mut place: impl FnMut(usize) -> Vec<Ext
     runs
 }
 
-fn packed_runs(tree: &[(Option<usize>, usize)], heads: Heads) -> (Vec<Run>, [[usize; 2]; 3]) {
+fn packed_runs(tree: &[(Option<usize>, usize)], heads: Heads) -> (Vec<Run>, [usize; 2]) {
     let mut tokens = 0;
     let runs = runs(tree, |len| {
         tokens += len;
         vec![Extent { slot: tokens - len, len }]
     });
-    (runs, [heads.query, heads.key_value, heads.key_value].map(|count| [tokens, count * heads.dim]))
+    (runs, [tokens, heads.all() * heads.dim])
 }
 
-fn attention_cases() -> impl Iterator<Item = (&'static [(Option<usize>, usize)], Heads)> {
-    TREES.into_iter().flat_map(|tree| HEAD_SHAPES.map(|heads| (tree, heads)))
+/// A layer's heads, and what else sets it apart.
+#[derive(Clone, Copy)]
+struct Layer {
+    heads: Heads,
+    window: Option<usize>,
+    has_sinks: bool,
+}
+
+impl Layer {
+    fn on<B: Backend>(self, device: &B::Device) -> Attention<B> {
+        let sinks = Vec::from_iter((0..self.heads.query).map(|head| 2.0 - head as f32));
+        Attention {
+            scale: 0.9 / (self.heads.dim as f32).sqrt(),
+            is_windowed: self.window.is_some(),
+            sinks: self.has_sinks.then(|| Tensor::from_floats(&sinks[..], device)),
+        }
+    }
+
+    fn plain<B: Backend>(self, qkv: Tensor<B, 2>, runs: &[Run]) -> Tensor<B, 2> {
+        let attention = self.on(&qkv.device());
+        reference::attention(qkv, self.heads, &attention, self.window.unwrap_or(0), runs)
+    }
+}
+
+fn attention_cases() -> impl Iterator<Item = (&'static [(Option<usize>, usize)], Layer)> {
+    let plain = HEAD_SHAPES.map(|heads| Layer { heads, window: None, has_sinks: false });
+    // One window is shorter than a tile, and one longer than two pages.
+    let windowed = [
+        Layer { heads: HEAD_SHAPES[1], window: Some(3), has_sinks: false },
+        Layer {
+            heads: Heads { query: 4, key_value: 2, dim: 32 },
+            window: Some(70),
+            has_sinks: true,
+        },
+    ];
+    let layers = plain.into_iter().chain(windowed);
+    TREES.into_iter().flat_map(move |tree| layers.clone().map(move |layer| (tree, layer)))
 }
 
 pub(super) fn packed<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
-    let case = |(tree, heads)| {
-        let (runs, shapes) = packed_runs(tree, heads);
-        let layout = Arc::new(Layout::new(&runs));
+    let case = |(tree, layer): (_, Layer)| {
+        let Layer { heads, window, .. } = layer;
+        let attention = layer.on(&bench.device);
+        let (runs, [tokens, _]) = packed_runs(tree, heads);
+        let layout = &Arc::new(Layout::new(&runs));
+        let rows = Rows { tokens: &vec![0; tokens], layout, outputs: &[0], heads, window };
+        let batch = K::packed_batch(rows, &bench.device);
         bench.compare(
-            shapes,
-            |[q, k, v]| ops::attention([q * 4.0, k, v], heads, &layout),
-            |[q, k, v]| reference::attention([q * 4.0, k, v], heads, &runs),
+            heads.columns().map(|columns| [tokens, columns.len()]),
+            |[q, k, v]| ops::attention(Tensor::cat(vec![q * 4.0, k, v], 1), &attention, &batch),
+            |[q, k, v]| layer.plain(Tensor::cat(vec![q * 4.0, k, v], 1), &runs),
         )
     };
     attention_cases().map(case).collect()
@@ -71,9 +112,17 @@ pub(super) fn packed<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
 /// Feeds the cache a few segments at a time, with pages handed out backwards.
 pub(super) fn paged<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
     const PAGES: usize = 24;
-    let case = |(tree, heads)| {
-        let (packed, shapes) = packed_runs(tree, heads);
-        let qkv = shapes.map(|shape| bench.matrix(shape));
+    let case = |(tree, layer): (_, Layer)| {
+        let Layer { heads, window, .. } = layer;
+        let attention = layer.on(&bench.device);
+        let (packed, shape) = packed_runs(tree, heads);
+        let qkv = bench.matrix(shape);
+        let normed = match heads.query {
+            7 => Normed::AllHeads,
+            2 | 4 => Normed::EachHead,
+            _ => Normed::Nothing,
+        };
+        let turning = Turning::new(bench, heads, shape[0], normed);
         let mut free = (0..PAGES).rev();
         let paged = runs(tree, |len| {
             let pages = (0..len).step_by(PAGE_TOKENS).zip(&mut free);
@@ -88,13 +137,17 @@ pub(super) fn paged<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
         let mut done = 0;
         // Siblings go together, as a group's members do.
         let outputs = paged.chunk_by(|a, b| a.context.len() == b.context.len()).map(|runs| {
-            let (layout, start) = (Layout::new(runs), done);
-            done += layout.positions().len();
-            let rows = qkv.clone().map(|x| bench.activation(&x.narrow(0, start, done - start)));
-            K::paged_attention(rows, &mut cache, &layout)
+            let layout = &Arc::new(Layout::new(runs));
+            let len = layout.positions().len();
+            let own = bench.projection(&qkv.clone().narrow(0, done, len));
+            done += len;
+            let rows = Rows { tokens: &vec![0; len], layout, outputs: &[0], heads, window };
+            let batch = K::paged_batch(rows, &bench.device);
+            K::paged_attention(own, &turning.rotary, &attention, &mut cache, &batch)
         });
         let output = Tensor::cat(outputs.collect(), 0);
-        error(output, reference::attention(qkv, heads, &packed))
+        let rotated = turning.plain(constant(&qkv), Layout::new(&packed).positions());
+        error(output, layer.plain(rotated.inner(), &packed))
     };
     attention_cases().map(case).collect()
 }

@@ -1,5 +1,7 @@
 //! Seeded inputs, and the comparison of an operation on a device with one on the CPU.
 
+use std::sync::Arc;
+
 use burn::backend::Autodiff;
 use burn::tensor::backend::Backend;
 use burn::tensor::{DType, Tensor, TensorData};
@@ -7,12 +9,16 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use crate::cpu::Cpu;
-use crate::{Kernels, Matrix, ops, read};
+use crate::{Extent, Heads, Kernels, Layout, Matrix, Norm, Projection, Rows, Run, ops, read};
 
 pub(super) type Tracked<B> = Matrix<Autodiff<B>>;
 
 /// Keeps the bits that bf16 has.
 pub(super) const HALF: u32 = 0xffff_0000;
+
+pub(super) const EPSILON: f32 = 1e-3;
+/// For a batch that attention never sees.
+pub(super) const ONE_HEAD: Heads = Heads { query: 1, key_value: 1, dim: 2 };
 
 pub(super) struct Bench<K: Kernels> {
     pub(super) random: ChaCha8Rng,
@@ -38,7 +44,7 @@ pub(super) fn constant(x: &Matrix<Cpu>) -> Tracked<Cpu> {
 }
 
 /// Each input's gradient, and then the output.
-fn differentiate<B: Kernels, const N: usize>(
+pub(super) fn differentiate<B: Kernels, const N: usize>(
     inputs: [Matrix<B>; N],
     operation: impl Fn([Tracked<B>; N]) -> Tracked<B>,
     upstream: impl FnOnce(&Matrix<B>) -> Matrix<B>,
@@ -88,6 +94,30 @@ impl<K: Kernels> Bench<K> {
 
     pub(super) fn freeze(&self, weight: &Matrix<Cpu>, bias: Option<Matrix<Cpu>>) -> K::Frozen {
         K::freeze(&read(weight.clone()), weight.dims(), bias.map(read), &self.device)
+    }
+
+    /// A norm on the device, and its weights as one row.
+    pub(super) fn norm(&mut self, len: usize) -> (Norm<K>, Matrix<Cpu>) {
+        let weight = self.matrix([1, len]);
+        (Norm { weight: self.upload(&weight).reshape([len]), epsilon: EPSILON }, weight)
+    }
+
+    /// `x` as a linear layer might leave it: in several terms, if the device ever does that.
+    pub(super) fn projection(&mut self, x: &Matrix<Cpu>) -> Projection<K> {
+        if K::memory_peaks(&self.device).is_none() {
+            return self.activation(x).into();
+        }
+        let first = self.matrix(x.dims());
+        let second = self.matrix(x.dims());
+        let rest = x.clone() - first.clone() - second.clone();
+        Projection { values: self.upload(&Tensor::cat(vec![first, second, rest], 0)), terms: 3 }
+    }
+
+    /// A packed batch of one sequence.
+    pub(super) fn sequence(&self, tokens: &[u32], outputs: &[usize], heads: Heads) -> K::Batch {
+        let run = Run { rows: tokens.len(), context: vec![Extent { slot: 0, len: tokens.len() }] };
+        let layout = &Arc::new(Layout::new(&[run]));
+        K::packed_batch(Rows { tokens, layout, outputs, heads, window: None }, &self.device)
     }
 
     /// The worst error in the output and in each input's gradient.

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use burn::tensor::{Tensor, TensorData};
 use rand::seq::index;
 
-use super::bench::{Bench, HALF, constant, error, worst};
+use super::bench::{Bench, HALF, ONE_HEAD, constant, error, worst};
 use crate::cpu::Cpu;
 use crate::{Cut, Derivatives, Draw, Drawn, Kernels, Matrix, Target, ops, read, reference};
 
-fn targets<K: Kernels>(bench: &mut Bench<K>, rows: usize, vocab: usize) -> Vec<Target> {
+pub(super) fn targets<K: Kernels>(bench: &mut Bench<K>, rows: usize, vocab: usize) -> Vec<Target> {
     let target = |row: usize| {
         let size = [vocab, 1, 4, vocab, 100, vocab][row % 6].min(vocab);
         let mut set: Vec<u32> =
@@ -23,7 +23,8 @@ fn targets<K: Kernels>(bench: &mut Bench<K>, rows: usize, vocab: usize) -> Vec<T
 }
 
 pub(super) fn score<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
-    let shapes = [[1, 3, 2, 0], [13, 40, 321, 0], [170, 24, 2100, 0], [9, 24, 2100, 4]];
+    let shapes =
+        [[1, 3, 2, 0], [13, 40, 321, 0], [170, 24, 2100, 0], [7, 64, 8320, 0], [9, 24, 2100, 4]];
     Vec::from(shapes.map(|[rows, size, vocab, most_allowed]| {
         let (head, mut targets) = (bench.matrix([vocab, size]), targets(bench, 6 * rows, vocab));
         if most_allowed > 0 {
@@ -41,12 +42,12 @@ pub(super) fn score<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
     }))
 }
 
-fn draw(row: usize, rows: usize, target: &Target) -> Draw {
+pub(super) fn draw(row: usize, rows: usize, target: &Target) -> Draw {
     Draw {
         temperature: if row % 11 == 10 { 0.0 } else { target.temperature },
         cut: (row % 5 < 2).then_some(Cut {
             top_k: row.is_multiple_of(5).then_some(20),
-            top_p: Some(0.9),
+            top_p: Some(0.89),
             max_kept: 99,
         }),
         allowed: target.allowed.clone(),
@@ -57,7 +58,7 @@ fn draw(row: usize, rows: usize, target: &Target) -> Draw {
 }
 
 /// Infinite unless both took the same tokens.
-fn difference(actual: &Drawn, expected: &Drawn) -> f32 {
+pub(super) fn difference(actual: &Drawn, expected: &Drawn) -> f32 {
     let ranked = |drawn: &Drawn| -> (Vec<u32>, Vec<f32>) {
         let rankings = drawn.ranking.iter();
         rankings.flat_map(|r| r.best.iter().copied().chain([(drawn.token, r.logprob)])).unzip()
@@ -66,13 +67,19 @@ fn difference(actual: &Drawn, expected: &Drawn) -> f32 {
     if (actual.token, &actual.kept, tokens) != (expected.token, &expected.kept, same_tokens) {
         return f32::INFINITY;
     }
-    worst(logprobs.iter().zip(others).map(|(a, b)| (a - b) / b.abs().max(1.0)).chain([0.0]))
+    let pairs = logprobs.into_iter().zip(others).chain([(actual.logprob, expected.logprob)]);
+    worst(pairs.map(|(a, b)| (a - b) / b.abs().max(1.0)))
 }
 
 /// A sampled token's log-probability must be what the reference gives it over the same set, and
 /// the same random numbers must draw the same tokens as on the CPU.
 pub(super) fn embed_and_sample<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
-    let (rows, vocab) = (30, 777);
+    // A GPU cuts a long vocabulary into stretches.
+    [777, 9001].into_iter().flat_map(|vocab| with_vocabulary(bench, vocab)).collect()
+}
+
+fn with_vocabulary<K: Kernels>(bench: &mut Bench<K>, vocab: usize) -> Vec<f32> {
+    let rows = 30;
     let table = bench.rounded([vocab, 21], HALF);
     let frozen = bench.freeze(&table, None);
     let on_cpu = Cpu::freeze(&read(table.clone()), table.dims(), None, &table.device());
@@ -80,15 +87,16 @@ pub(super) fn embed_and_sample<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
     let ids: Vec<u32> = all.iter().map(|target| target.token).collect();
     let expected = ids.iter().map(|&id| table.clone().narrow(0, id as usize, 1)).collect();
     let expected = Tensor::cat(expected, 0);
-    let selected = K::select_rows(bench.activation(&table), &ids);
-    let mut errors =
-        vec![error(K::embed(&frozen, &ids), expected.clone()), error(selected, expected)];
+    let batch = bench.sequence(&ids, &[0], ONE_HEAD);
+    let mut errors = vec![error(K::embed(&frozen, 1.5, &batch), expected * 1.5)];
 
     let is_narrow = |target: &&Target| target.allowed.as_ref().is_some_and(|set| set.len() < 10);
     for mut targets in [all.iter().filter(is_narrow).cloned().collect(), all.clone()] {
         let rows = Vec::len(&targets);
         let draws = Vec::from_iter(targets.iter().enumerate().map(|(row, t)| draw(row, rows, t)));
-        let hidden = bench.matrix([rows, 21]);
+        // In the first row all tokens are equally likely, so a cut has to break ties.
+        let zeros = Tensor::zeros([1, 21], &table.device());
+        let hidden = Tensor::cat(vec![zeros, bench.matrix([rows - 1, 21])], 0);
         let drawn = K::sample(bench.activation(&hidden), &frozen, &draws);
         let expected = Cpu::sample(hidden.clone(), &on_cpu, &draws);
         errors.extend(drawn.iter().zip(&expected).map(|(a, b)| difference(a, b)));
@@ -102,5 +110,18 @@ pub(super) fn embed_and_sample<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
         let expected = reference::score(hidden, table.clone(), &targets).narrow(1, 0, 1);
         errors.push(error(Matrix::<Cpu>::from_data(logprobs, &table.device()), expected));
     }
+
+    // Dividing by the least temperature there is would take any logit out of range.
+    let coldest = all.iter().map(|target| Draw {
+        temperature: f32::MIN_POSITIVE,
+        allowed: target.allowed.clone(),
+        uniform: 0.5,
+        ..Default::default()
+    });
+    let draws = Vec::from_iter(coldest);
+    let hidden = bench.matrix([rows, 21]);
+    let drawn = K::sample(bench.activation(&hidden), &frozen, &draws);
+    let expected = Cpu::sample(hidden, &on_cpu, &draws);
+    errors.extend(drawn.iter().zip(&expected).map(|(a, b)| difference(a, b)));
     errors
 }

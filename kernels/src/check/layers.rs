@@ -1,66 +1,142 @@
-//! The operations that treat each token alone.
+//! The operations between products, which treat each token alone.
 
-use super::bench::{Bench, HALF, Tracked, constant};
-use crate::ops::Activation;
-use crate::{Kernels, Lora, Rotation, ops, reference};
+use burn::tensor::Tensor;
 
-pub(super) fn linear<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
+use super::bench::{Bench, EPSILON, ONE_HEAD, Tracked, constant, error, worst};
+use crate::cpu::Cpu;
+use crate::{Heads, Kernels, Matrix, Nonlinearity, Rotary, Rotation, ops, reference};
+
+pub(super) fn rms_norm<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
+    Vec::from([[1, 5], [9, 96], [70, 577], [3, 2560]].map(|shape| {
+        let (norm, weight) = bench.norm(shape[1]);
+        let plain = |x| reference::rms_norm(x, constant(&weight), EPSILON);
+        let alone =
+            bench.compare([shape], |[x]| ops::rms_norm(x.into(), &norm).value, |[x]| plain(x));
+        let fused = |[residual, branch]: [Tracked<K>; 2]| {
+            let (sum, normed) = ops::add_and_norm(residual, branch.into(), &norm);
+            Tensor::cat(vec![sum, normed.value], 0)
+        };
+        let both = |sum: Tracked<Cpu>| Tensor::cat(vec![sum.clone(), plain(sum)], 0);
+        let added = bench.compare([shape; 2], fused, |[residual, branch]| both(residual + branch));
+
+        let residual = bench.matrix(shape);
+        let branch = bench.matrix(shape);
+        let terms = bench.projection(&branch);
+        let sum = residual.clone() + branch.clone();
+        let actual = K::add_and_norm(bench.activation(&residual), terms.clone(), &norm);
+        worst([
+            alone,
+            added,
+            bench.compare([shape; 2], |[a, b]| ops::add(a, b.into()), |[a, b]| a + b),
+            error(Tensor::cat(actual.into(), 0), both(constant(&sum)).inner()),
+            error(K::add(bench.activation(&residual), terms.clone()), sum),
+            error(K::rms_norm(terms, &norm), plain(constant(&branch)).inner()),
+        ])
+    }))
+}
+
+/// What the norms of queries and keys take together.
+#[derive(Clone, Copy)]
+pub(super) enum Normed {
+    Nothing,
+    EachHead,
+    AllHeads,
+}
+
+/// Random angles and norms, on the device and for the reference.
+pub(super) struct Turning<K: Kernels> {
+    pub(super) rotary: Rotary<K>,
+    angles: Matrix<Cpu>,
+    weights: Option<[Matrix<Cpu>; 2]>,
+    heads: Heads,
+}
+
+impl<K: Kernels> Turning<K> {
+    pub(super) fn new(
+        bench: &mut Bench<K>,
+        heads: Heads,
+        positions: usize,
+        normed: Normed,
+    ) -> Self {
+        let angles = bench.matrix([positions, heads.dim / 2]) * 3.0;
+        let cos = bench.upload(&angles.clone().cos());
+        let sin = bench.upload(&angles.clone().sin());
+        let heads_in_a_norm = match normed {
+            Normed::Nothing => None,
+            Normed::EachHead => Some([1, 1]),
+            Normed::AllHeads => Some([heads.query, heads.key_value]),
+        };
+        let pairs = heads_in_a_norm.map(|counts| counts.map(|count| bench.norm(count * heads.dim)));
+        let norms = pairs.clone().map(|pairs| pairs.map(|(norm, _)| norm));
+        let weights = pairs.map(|pairs| pairs.map(|(_, weight)| weight));
+        Self { rotary: Rotary { norms, rotation: Rotation { cos, sin } }, angles, weights, heads }
+    }
+
+    pub(super) fn plain(&self, qkv: Tracked<Cpu>, positions: &[usize]) -> Tracked<Cpu> {
+        let rows = positions.iter().map(|&position| self.angles.clone().narrow(0, position, 1));
+        let angles = constant(&Tensor::cat(rows.collect(), 0));
+        let rotation = Rotation { cos: angles.clone().cos(), sin: angles.sin() };
+        let [mut queries, mut keys, values] = reference::split(qkv, self.heads);
+        if let Some([of_queries, of_keys]) = &self.weights {
+            queries = reference::rms_norm(queries, constant(of_queries), EPSILON);
+            keys = reference::rms_norm(keys, constant(of_keys), EPSILON);
+        }
+        let queries = reference::rope(queries, rotation.clone());
+        Tensor::cat(vec![queries, reference::rope(keys, rotation), values], 1)
+    }
+}
+
+pub(super) fn rotate<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
+    let cases = [
+        (1, ONE_HEAD, Normed::Nothing),
+        (5, Heads { query: 3, key_value: 1, dim: 20 }, Normed::EachHead),
+        (7, Heads { query: 3, key_value: 1, dim: 20 }, Normed::AllHeads),
+        (33, Heads { query: 3, key_value: 3, dim: 64 }, Normed::Nothing),
+        (90, Heads { query: 4, key_value: 2, dim: 128 }, Normed::EachHead),
+        (3, Heads { query: 16, key_value: 4, dim: 128 }, Normed::AllHeads),
+    ];
+    Vec::from(cases.map(|(rows, heads, normed)| {
+        let turning = Turning::new(bench, heads, rows, normed);
+        let positions = Vec::from_iter(0..rows);
+        let batch = bench.sequence(&vec![0; rows], &positions, heads);
+        let shape = [rows, heads.all() * heads.dim];
+        let whole = bench.compare(
+            [shape],
+            |[qkv]| ops::rotate(qkv.into(), &turning.rotary, &batch),
+            |[qkv]| turning.plain(qkv, &positions),
+        );
+        let qkv = bench.matrix(shape);
+        let actual = K::rotate(bench.projection(&qkv), &turning.rotary, &batch);
+        worst([whole, error(actual, turning.plain(constant(&qkv), &positions).inner())])
+    }))
+}
+
+pub(super) fn gated<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
     let mut errors = Vec::new();
-    let shapes =
-        [[1, 1, 1, 1], [7, 33, 19, 4], [13, 64, 96, 16], [205, 401, 133, 37], [16, 90, 790, 8]];
-    for (case, [rows, from, to, rank]) in shapes.into_iter().enumerate() {
-        for mask in [u32::MAX, HALF] {
-            let weight = bench.rounded([to, from], mask);
-            let bias = (case % 2 == 1).then(|| bench.matrix([1, to]));
-            let frozen = bench.freeze(&weight, bias.clone());
-            let plain = |x, lora| {
-                reference::linear(x, constant(&weight), bias.as_ref().map(constant), lora)
-            };
+    for kind in [Nonlinearity::Silu, Nonlinearity::GeluTanh] {
+        for (shape, spread) in [([1, 1], 1.0), ([3, 37], 120.0), ([60, 768], 6.0)] {
             errors.push(bench.compare(
-                [[rows, from], [from, rank], [rank, to]],
-                |[x, a, b]| {
-                    ops::linear(&Activation::kept(x), &frozen, Some(&Lora { a, b, scale: 0.3 }))
-                },
-                |[x, a, b]| plain(x, Some(Lora { a, b, scale: 0.3 })),
+                [shape, shape],
+                |[gate, up]| ops::gated(Tensor::cat(vec![gate * spread, up], 1).into(), kind).value,
+                |[gate, up]| reference::gated(Tensor::cat(vec![gate * spread, up], 1), kind),
             ));
-            let fused = |[x]: [Tracked<K>; 1]| ops::linear(&Activation::kept(x), &frozen, None);
-            errors.push(bench.compare([[rows, from]], fused, |[x]| plain(x, None)));
+            let gate_up = bench.matrix([shape[0], 2 * shape[1]]);
+            let actual = K::gated(bench.projection(&gate_up), kind);
+            errors.push(error(actual, reference::gated(gate_up, kind)));
         }
     }
     errors
 }
 
-pub(super) fn rms_norm<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
-    Vec::from([[1, 5, 5], [9, 96, 32], [70, 577, 577]].map(|[rows, cols, len]| {
-        let weight = bench.matrix([1, len]);
-        let uploaded = bench.upload(&weight).reshape([len]);
+pub(super) fn select_outputs<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
+    let cases: [(usize, &[usize]); 3] = [(1, &[0]), (21, &[4, 4, 0, 6, 4]), (64, &[6, 5, 1])];
+    Vec::from(cases.map(|(cols, outputs)| {
+        let rows = outputs.iter().max().map_or(0, |last| last + 1);
+        let batch = bench.sequence(&vec![0; rows], outputs, ONE_HEAD);
         bench.compare(
             [[rows, cols]],
-            |[x]| ops::rms_norm(x, &uploaded, 1e-3).value,
-            |[x]| reference::rms_norm(x, constant(&weight), 1e-3),
-        )
-    }))
-}
-
-pub(super) fn rope<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
-    Vec::from([[1, 1, 1], [5, 3, 10], [90, 4, 64]].map(|[rows, heads, half]| {
-        let angles = bench.matrix([rows, half]) * 3.0;
-        let (cos, sin) = (angles.clone().cos(), angles.sin());
-        let rotation = Rotation { cos: bench.upload(&cos), sin: bench.upload(&sin) };
-        bench.compare(
-            [[rows, heads * 2 * half]],
-            |[x]| ops::rope(x, &rotation),
-            |[x]| reference::rope(x, Rotation { cos: constant(&cos), sin: constant(&sin) }),
-        )
-    }))
-}
-
-pub(super) fn swiglu<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
-    Vec::from([([1, 1], 1.0), ([3, 37], 120.0), ([60, 768], 6.0)].map(|(shape, spread)| {
-        bench.compare(
-            [shape, shape],
-            |[gate, up]| ops::swiglu(gate * spread, up).value,
-            |[gate, up]| reference::swiglu(gate * spread, up),
+            |[x]| ops::select_outputs(x, &batch),
+            |[x]| Tensor::cat(outputs.iter().map(|&row| x.clone().narrow(0, row, 1)).collect(), 0),
         )
     }))
 }

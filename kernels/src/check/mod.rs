@@ -3,8 +3,10 @@
 
 mod attention;
 mod bench;
+mod decode;
 mod head;
 mod layers;
+mod linear;
 mod products;
 
 use self::bench::{Bench, worst};
@@ -30,15 +32,17 @@ impl Check {
 /// Checks every kernel, in each of the device's modes, and tells `report` as it goes.
 pub fn kernels<K: Kernels>(device: &K::Device, report: &mut dyn FnMut(Check)) {
     type Case<K> = fn(&mut Bench<K>) -> Vec<f32>;
-    let cases: [(&str, Case<K>); 8] = [
-        ("linear + LoRA", layers::linear),
-        ("RMSNorm", layers::rms_norm),
-        ("RoPE", layers::rope),
-        ("SwiGLU", layers::swiglu),
+    let cases: [(&str, Case<K>); 10] = [
+        ("linear + LoRA", linear::linear),
+        ("residual + RMSNorm", layers::rms_norm),
+        ("query and key norms + RoPE", layers::rotate),
+        ("SiLU and GELU gates", layers::gated),
+        ("selection of outputs", layers::select_outputs),
         ("packed attention", attention::packed),
         ("paged attention", attention::paged),
         ("head + log-softmax", head::score),
         ("embedding + sampling", head::embed_and_sample),
+        ("replayed decode step", decode::replayed),
     ];
     let mut is_usual_mode = true;
     K::in_each_mode(device, &mut |mode| {
@@ -71,7 +75,7 @@ mod tests {
     fn every_cpu_kernel_equals_its_plain_version() {
         let mut checks = Vec::new();
         kernels::<Cpu>(&Default::default(), &mut |check| checks.push(check));
-        assert!(checks.len() == 9 && checks.iter().all(Check::passed), "{checks:#?}");
+        assert!(checks.len() == 11 && checks.iter().all(Check::passed), "{checks:#?}");
     }
 
     #[test]

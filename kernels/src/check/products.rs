@@ -1,8 +1,10 @@
 //! Products that are large enough for a device to choose a kernel for them.
 
+use std::slice::from_ref;
+
 use super::bench::{Bench, constant, worst};
-use crate::ops::Activation;
-use crate::{Derivatives, Kernels, Lora, Target, ops, reference};
+use super::linear::{adapted, layout};
+use crate::{Derivatives, Kernels, Target, ops, reference};
 
 /// No side fills whole tiles or equals another, and the rows are odd, as a batch's may be.
 const ROWS: usize = 277;
@@ -17,12 +19,8 @@ pub(super) fn large<K: Kernels>(bench: &mut Bench<K>) -> f32 {
     let weight = bench.matrix([OUTPUTS, INPUTS]) / 4.0;
     let frozen = bench.freeze(&weight, None);
     // At this scale the update is about as large as the rest, so neither hides the other's errors.
-    let scale = 1.0 / 32.0;
-    let linear = bench.compare(
-        [[ROWS, INPUTS], [INPUTS, RANK], [RANK, OUTPUTS]],
-        |[x, a, b]| ops::linear(&Activation::kept(x), &frozen, Some(&Lora { a, b, scale })),
-        |[x, a, b]| reference::linear(x, constant(&weight), None, Some(Lora { a, b, scale })),
-    );
+    let layout = layout(&[(INPUTS, OUTPUTS, from_ref(&(0..OUTPUTS)))], RANK, 1.0 / 32.0);
+    let linear = adapted(bench, ROWS, &weight, None, &layout);
     let target =
         |row| Target { token: (row * 7 % OUTPUTS) as u32, temperature: 1.0, allowed: None };
     let targets = Vec::from_iter((0..ROWS).map(target));

@@ -7,11 +7,11 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::buffer::{Cursor, Output, View, fill_rows};
+use super::buffer::{Cursor, Output, View};
 use super::gemm::{Operand, multiply_into};
 use super::simd::{dot, vectorize};
 use super::softmax::softmax;
-use crate::layout::{Span, Tile};
+use crate::layout::{Span, TILE_TOKENS, Tile};
 use crate::{Extent, Heads, Layout, PAGE_TOKENS};
 
 /// Where keys and values are kept.
@@ -70,30 +70,37 @@ impl Memory for Batch<'_> {
     }
 }
 
+/// All that a layer's attention depends on, besides its queries, keys and values.
+#[derive(Clone, Copy)]
+pub(super) struct Pattern<'a> {
+    pub(super) layout: &'a Layout,
+    pub(super) heads: Heads,
+    pub(super) scale: f32,
+    /// One for each query head.
+    pub(super) sinks: Option<&'a [f32]>,
+}
+
 /// One tile seen by one key-value head. Its matrices have a *line* for each of the tile's tokens
 /// and each query head that shares this head.
 struct Block<'a> {
     tile: &'a Tile,
     head: usize,
     heads: Heads,
+    pattern: Pattern<'a>,
     positions: &'a [usize],
     /// The longest context in the tile.
     width: usize,
 }
 
 impl<'a> Block<'a> {
-    fn new(layout: &'a Layout, tile: &'a Tile, head: usize, heads: Heads) -> Self {
-        let positions = &layout.positions()[tile.rows.clone()];
+    fn new(pattern: Pattern<'a>, tile: &'a Tile, head: usize) -> Self {
+        let positions = &pattern.layout.positions()[tile.rows.clone()];
         let width = positions.iter().max().map_or(0, |last| last + 1);
-        Self { tile, head, heads, positions, width }
+        Self { tile, head, heads: pattern.heads, pattern, positions, width }
     }
 
     fn group(&self) -> usize {
-        self.heads.query / self.heads.key_value
-    }
-
-    fn scale(&self) -> f32 {
-        1.0 / (self.heads.dim as f32).sqrt()
+        self.heads.group()
     }
 
     fn lines(&self, span: &Span) -> Range<usize> {
@@ -101,25 +108,30 @@ impl<'a> Block<'a> {
         (span.rows.start - first) * self.group()..(span.rows.end - first) * self.group()
     }
 
-    /// The number of positions that a line attends to.
-    fn context(&self, line: usize) -> usize {
-        self.positions[line / self.group()] + 1
+    /// The positions that a line attends to.
+    fn context(&self, line: usize) -> Range<usize> {
+        let end = self.positions[line / self.group()] + 1;
+        self.pattern.layout.window.map_or(0, |window| end.saturating_sub(window))..end
+    }
+
+    fn sink(&self, line: usize) -> f32 {
+        let query_head = self.head * self.group() + line % self.group();
+        self.pattern.sinks.map_or(f32::NEG_INFINITY, |sinks| sinks[query_head])
     }
 
     /// This block's lines of a `[tokens, query heads × head_dim]` matrix, times `scale`.
-    fn gather(&self, all: &[f32], scale: f32) -> Vec<f32> {
+    fn gather(&self, all: View, scale: f32) -> Vec<f32> {
         let len = self.group() * self.heads.dim;
         let mut lines = Vec::with_capacity(self.positions.len() * len);
         for row in self.tile.rows.clone() {
-            let start = (row * self.heads.key_value + self.head) * len;
-            lines.extend(all[start..start + len].iter().map(|value| value * scale));
+            lines.extend(all.row(row)[self.head * len..][..len].iter().map(|value| value * scale));
         }
         lines
     }
 
     /// # Safety
-    /// `all` must be a `[tokens, query heads × head_dim]` matrix in which no other thread touches
-    /// this block.
+    /// Each row of `all` must start with a token's query heads, and no other thread may touch this
+    /// block.
     unsafe fn scatter(&self, lines: &[f32], all: Cursor) {
         let len = self.group() * self.heads.dim;
         for (row, values) in self.tile.rows.clone().zip(lines.chunks_exact(len)) {
@@ -184,9 +196,10 @@ impl<'a> Block<'a> {
         let mut scores =
             self.by_position(queries, |slots| memory.keys_transposed(self.head, slots));
         for (line, scores) in scores.chunks_exact_mut(self.width).enumerate() {
-            let (visible, future) = scores.split_at_mut(self.context(line));
-            softmax(visible);
-            future.fill(0.0);
+            let context = self.context(line);
+            scores[..context.start].fill(0.0);
+            scores[context.end..].fill(0.0);
+            softmax(&mut scores[context], self.sink(line));
         }
         scores
     }
@@ -197,18 +210,14 @@ fn query_shape(heads: Heads, layout: &Layout) -> [usize; 2] {
     [layout.positions().len(), heads.query * heads.dim]
 }
 
-pub(super) fn forward(
-    queries: &[f32],
-    memory: &impl Memory,
-    heads: Heads,
-    layout: &Layout,
-) -> Vec<f32> {
+pub(super) fn forward(queries: View, memory: &impl Memory, pattern: Pattern) -> Vec<f32> {
+    let Pattern { layout, heads, scale, .. } = pattern;
     let mut output = Output::new(query_shape(heads, layout));
     let out = output.cursor();
     let tiles = layout.tiles.len();
     (0..tiles * heads.key_value).into_par_iter().with_max_len(1).for_each(|task| {
-        let block = Block::new(layout, &layout.tiles[task % tiles], task / tiles, heads);
-        let weights = block.probabilities(&block.gather(queries, block.scale()), memory);
+        let block = Block::new(pattern, &layout.tiles[task % tiles], task / tiles);
+        let weights = block.probabilities(&block.gather(queries, scale), memory);
         let mixed = block.mix(&weights, |slots| memory.values(block.head, slots));
         // SAFETY: each block belongs to one task.
         unsafe { block.scatter(&mixed, out) }
@@ -217,29 +226,25 @@ pub(super) fn forward(
     unsafe { output.finish() }
 }
 
-/// The gradients of queries, keys and values. Probabilities are recomputed, never stored.
-pub(super) fn backward(
-    grad: &[f32],
-    queries: &[f32],
-    batch: &Batch,
-    heads: Heads,
-    layout: &Layout,
-) -> [Vec<f32>; 3] {
+/// The gradients of queries, keys and values, in one row. Probabilities are recomputed, never stored.
+pub(super) fn backward(grad: View, queries: View, batch: &Batch, pattern: Pattern) -> Vec<f32> {
     /// A head's tiles are dealt to this many tasks, each with sums of its own. The number is fixed
     /// so that the order of addition does not depend on the threads.
     const HANDS: usize = 4;
-    let (tokens, dim) = (layout.positions().len(), heads.dim);
-    let mut d_queries = Output::new(query_shape(heads, layout));
-    let out = d_queries.cursor();
+    let Pattern { layout, heads, scale, .. } = pattern;
+    let tokens = layout.positions().len();
+    let dim = heads.dim;
+    let mut output = Output::new([tokens, heads.all() * dim]);
+    let out = output.cursor();
     let tasks = (0..heads.key_value * HANDS).into_par_iter().with_max_len(1);
     let partial_sums: Vec<[Vec<f32>; 2]> = tasks
         .map(|task| {
             let head = task / HANDS;
             let (mut d_keys, mut d_values) = (vec![0.0; tokens * dim], vec![0.0; tokens * dim]);
             for tile in layout.tiles.iter().skip(task % HANDS).step_by(HANDS) {
-                let block = Block::new(layout, tile, head, heads);
-                let (queries, grad) =
-                    (block.gather(queries, block.scale()), block.gather(grad, 1.0));
+                let block = Block::new(pattern, tile, head);
+                let queries = block.gather(queries, scale);
+                let grad = block.gather(grad, 1.0);
                 let weights = block.probabilities(&queries, batch);
                 let mut d_scores =
                     block.by_position(&grad, |slots| batch.values.sideways(head, slots));
@@ -247,7 +252,6 @@ pub(super) fn backward(
                 block.spread(&weights, &grad, &mut d_values);
                 block.spread(&d_scores, &queries, &mut d_keys);
                 let mut lines = block.mix(&d_scores, |slots| batch.keys.upright(head, slots));
-                let scale = block.scale();
                 lines.iter_mut().for_each(|value| *value *= scale);
                 // SAFETY: each block belongs to one task.
                 unsafe { block.scatter(&lines, out) }
@@ -255,7 +259,11 @@ pub(super) fn backward(
             [d_keys, d_values]
         })
         .collect();
-    let [d_keys, d_values] = fill_rows([tokens, heads.key_value * dim], |row, mut outputs| {
+    let [_, keys, values] = heads.columns();
+    (0..tokens).into_par_iter().with_min_len(TILE_TOKENS).for_each(|row| {
+        // SAFETY: the queries' columns are done, and these of this row belong to this call alone.
+        let mut outputs =
+            [&keys, &values].map(|own| unsafe { out.at(row, own.start).zeroed(own.len()) });
         for (task, parts) in partial_sums.iter().enumerate() {
             for (output, part) in outputs.iter_mut().zip(parts) {
                 let sums = &mut output[task / HANDS * dim..][..dim];
@@ -263,8 +271,8 @@ pub(super) fn backward(
             }
         }
     });
-    // SAFETY: the tiles cover every row, and the heads every column.
-    [unsafe { d_queries.finish() }, d_keys, d_values]
+    // SAFETY: the tiles cover every row of the queries, and the last loop all the rest.
+    unsafe { output.finish() }
 }
 
 fn softmax_backward(grad: &mut [f32], weights: &[f32], width: usize) {

@@ -1,87 +1,69 @@
-//! Hands burn's tensors to the CPU kernels and back, without copies.
+//! [`Kernels`] for the CPU.
 
 use std::sync::Arc;
 
-use burn::backend::flex::FlexTensor;
-use burn::tensor::{Tensor, TensorData, TensorPrimitive};
+use burn::tensor::{IndexingUpdateOp, Tensor};
 
+use super::adapter::Adapter;
+use super::attention::Pattern;
 use super::buffer::{View, fill_rows};
+use super::dense::{Dense, map_rows, matrix};
 use super::kv_cache::KvCache;
-use super::linear::{self, Update, Weight};
-use super::{Cpu, attention, bf16, head, is_bf16, pool, rowwise, sampling};
+use super::linear::Weight;
+use super::{Cpu, attention, bf16, head, is_bf16, pool, rotary, rowwise, sampling};
 use crate::{
-    Derivatives, Draw, Drawn, Heads, Kernels, Layout, LinearGrads, Lora, Matrix, Rotation, Scores,
-    Target,
+    AdapterLayout, Attention, Derivatives, Draw, Drawn, Heads, Kernels, Layout, Matrix,
+    Nonlinearity, Norm, Projection, Rotary, Rows, Scores, Target, Update,
 };
 
-/// A tensor's floats, contiguous. A vector counts as one row.
-struct Dense {
-    tensor: FlexTensor,
-    cols: usize,
+pub struct Batch {
+    tokens: Vec<u32>,
+    layout: Arc<Layout>,
+    windowed: Option<Layout>,
+    /// `None` if they are just the rows.
+    outputs: Option<Vec<u32>>,
+    heads: Heads,
 }
 
-impl Dense {
-    fn new<const D: usize>(tensor: Tensor<Cpu, D>) -> Self {
-        let cols = tensor.dims()[D - 1];
-        let tensor = tensor.into_primitive().tensor();
-        Self { tensor: if tensor.is_contiguous() { tensor } else { tensor.to_contiguous() }, cols }
-    }
-
-    fn values(&self) -> &[f32] {
-        self.tensor.as_slice().expect("the tensor is contiguous f32")
-    }
-
-    fn view(&self) -> View<'_> {
-        View::new(self.values(), self.cols)
-    }
-
-    fn shape(&self) -> [usize; 2] {
-        self.view().shape()
-    }
-
-    /// A function from a row's number to its floats.
-    fn rows<'a>(&'a self) -> impl Fn(usize) -> &'a [f32] + Sync {
-        let (values, cols) = (self.values(), self.cols);
-        move |row| &values[row * cols..][..cols]
+impl Batch {
+    fn with_pattern<T>(&self, attention: &Attention<Cpu>, work: impl FnOnce(Pattern) -> T) -> T {
+        let windowed = self.windowed.as_ref().filter(|_| attention.is_windowed);
+        let sinks = attention.sinks.clone().map(Dense::new);
+        work(Pattern {
+            layout: windowed.unwrap_or(&self.layout),
+            heads: self.heads,
+            scale: attention.scale,
+            sinks: sinks.as_ref().map(Dense::values),
+        })
     }
 }
 
-fn matrix(values: Vec<f32>, cols: usize) -> Matrix<Cpu> {
-    let shape = [values.len() / cols, cols];
-    let tensor = FlexTensor::from_data(TensorData::new(values, shape));
-    Tensor::from_primitive(TensorPrimitive::Float(tensor))
-}
-
-fn map_rows(shape: [usize; 2], fill: impl Fn(usize, &mut [f32]) + Sync) -> Matrix<Cpu> {
-    let [values] = fill_rows(shape, |row, [out]| fill(row, out));
-    matrix(values, shape[1])
-}
-
-/// As the KV cache and the head's product see it, for the paths that go past them.
-fn as_stored(x: Matrix<Cpu>) -> Dense {
+/// Rounds the columns from `first` on as the KV cache and the head's product do, for the paths
+/// that go past those.
+fn as_stored(x: Matrix<Cpu>, first: usize) -> Dense {
     let x = Dense::new(x);
     if !is_bf16() {
         return x;
     }
     let rows = x.rows();
-    Dense::new(map_rows(x.shape(), |row, out| bf16::round(out, rows(row))))
+    Dense::new(map_rows(x.shape(), |row, out| {
+        out[..first].copy_from_slice(&rows(row)[..first]);
+        bf16::round(&mut out[first..], &rows(row)[first..]);
+    }))
 }
 
-fn with_update<T>(lora: &Lora<Cpu>, work: impl FnOnce(Update) -> T) -> T {
-    let (a, b) = (Dense::new(lora.a.clone()), Dense::new(lora.b.clone()));
-    work(Update { a: a.view(), b: b.view(), scale: lora.scale })
+fn split(qkv: &Dense, heads: Heads) -> [View<'_>; 3] {
+    heads.columns().map(|columns| qkv.view().cols(columns))
 }
 
-fn rotate(x: Matrix<Cpu>, rotation: &Rotation<Cpu>, direction: f32) -> Matrix<Cpu> {
-    let [x, cos, sin] = [x, rotation.cos.clone(), rotation.sin.clone()].map(Dense::new);
-    let (shape, x, cos, sin) = (x.shape(), x.rows(), cos.rows(), sin.rows());
-    map_rows(shape, |row, out| rowwise::rope(out, x(row), cos(row), sin(row), direction))
-}
-
+/// Every [`Projection`] here has one term.
 impl Kernels for Cpu {
     type Frozen = Arc<Weight>;
+    type Adapter = Adapter;
+    type Batch = Arc<Batch>;
     type KvCache = KvCache;
     type Attended = ();
+    type Replays = ();
 
     fn stored_bytes() -> usize {
         if is_bf16() { 2 } else { 4 }
@@ -112,104 +94,185 @@ impl Kernels for Cpu {
         Arc::new(Weight::new(weight, shape, bias))
     }
 
-    fn embed(table: &Arc<Weight>, ids: &[u32]) -> Matrix<Cpu> {
-        map_rows([ids.len(), table.inputs()], |row, out| table.copy_row(ids[row], out))
+    fn adapter(layout: &Arc<AdapterLayout>, values: Tensor<Cpu, 1>) -> Adapter {
+        Adapter::new(layout.clone(), Dense::new(values))
+    }
+
+    fn replace_adapter(adapter: &mut Adapter, values: Tensor<Cpu, 1>) {
+        adapter.values = Dense::new(values);
+    }
+
+    fn adapter_gradient(adapter: Adapter) -> Tensor<Cpu, 1> {
+        matrix(adapter.take_gradient(), 1).flatten(0, 1)
+    }
+
+    fn packed_batch(rows: Rows, _: &Self::Device) -> Arc<Batch> {
+        let outputs = || rows.outputs.iter().map(|&row| row as u32).collect();
+        Arc::new(Batch {
+            tokens: rows.tokens.to_vec(),
+            layout: rows.layout.clone(),
+            windowed: rows.window.map(|window| rows.layout.windowed(window)),
+            outputs: (!rows.are_all_outputs()).then(outputs),
+            heads: rows.heads,
+        })
+    }
+
+    fn paged_batch(rows: Rows, device: &Self::Device) -> Arc<Batch> {
+        Self::packed_batch(rows, device)
+    }
+
+    fn embed(table: &Arc<Weight>, scale: f32, batch: &Arc<Batch>) -> Matrix<Cpu> {
+        let ids = &batch.tokens;
+        map_rows([ids.len(), table.inputs()], |row, out| {
+            table.copy_row(ids[row], out);
+            out.iter_mut().for_each(|value| *value *= scale);
+        })
+    }
+
+    fn select_outputs(x: Matrix<Cpu>, batch: &Arc<Batch>) -> Matrix<Cpu> {
+        let Some(outputs) = &batch.outputs else { return x };
+        let rows = Tensor::from_ints(&outputs[..], &x.device());
+        x.select(0, rows)
+    }
+
+    fn select_outputs_backward(grad: Matrix<Cpu>, batch: &Arc<Batch>) -> Matrix<Cpu> {
+        let Some(outputs) = &batch.outputs else { return grad };
+        let device = grad.device();
+        let rows = Tensor::from_ints(&outputs[..], &device);
+        let zeros = Matrix::zeros([batch.tokens.len(), grad.dims()[1]], &device);
+        zeros.select_assign(0, rows, grad, IndexingUpdateOp::Add)
     }
 
     fn linear(
         x: Matrix<Cpu>,
         weight: &Arc<Weight>,
-        lora: Option<&Lora<Cpu>>,
+        update: Option<&Update<Cpu>>,
     ) -> (Matrix<Cpu>, Option<Matrix<Cpu>>) {
         let x = Dense::new(x);
-        let (output, reduced) = match lora {
-            Some(lora) => with_update(lora, |update| weight.apply(x.view(), Some(update))),
-            None => weight.apply(x.view(), None),
-        };
-        let reduced = reduced.zip(lora).map(|(values, lora)| matrix(values, lora.a.dims()[1]));
+        let updates = update.map_or(Vec::new(), |update| update.adapter.updates(update.site));
+        let (output, reduced) = weight.apply(x.view(), &updates);
+        let reduced_cols = reduced.len() / x.shape()[0];
+        let reduced = (reduced_cols > 0).then(|| matrix(reduced, reduced_cols));
         (matrix(output, weight.outputs()), reduced)
     }
 
     fn linear_backward(
         grad: Matrix<Cpu>,
         weight: &Arc<Weight>,
-        lora: Option<(&Lora<Cpu>, Matrix<Cpu>, Matrix<Cpu>)>,
-    ) -> LinearGrads<Cpu> {
-        let grad = Dense::new(grad);
-        let Some((lora, x, reduced_x)) = lora else {
-            let (input, _) = weight.apply_transposed(grad.view(), None);
-            return LinearGrads { input: matrix(input, weight.inputs()), lora: None };
-        };
-        let (x, reduced_x) = (Dense::new(x), Dense::new(reduced_x));
-        let rank = reduced_x.cols;
-        let (input, reduced_grad) =
-            with_update(lora, |update| weight.apply_transposed(grad.view(), Some(update)));
-        let reduced_grad = reduced_grad.expect("an update yields its reduced input");
-        let reduced_grad = View::new(&reduced_grad, rank);
-        let [a, b] = linear::update_grads(x.view(), reduced_x.view(), grad.view(), reduced_grad);
-        LinearGrads {
-            input: matrix(input, weight.inputs()),
-            lora: Some([matrix(a, rank), matrix(b, weight.outputs())]),
-        }
-    }
-
-    fn rms_norm(x: Matrix<Cpu>, weight: Tensor<Cpu, 1>, epsilon: f32) -> Matrix<Cpu> {
-        let (x, weight) = (Dense::new(x), Dense::new(weight));
-        let (shape, x, weight) = (x.shape(), x.rows(), weight.values());
-        map_rows(shape, |row, out| rowwise::rms_norm(out, x(row), weight, epsilon))
-    }
-
-    fn rms_norm_backward(
-        grad: Matrix<Cpu>,
-        x: Matrix<Cpu>,
-        weight: Tensor<Cpu, 1>,
-        epsilon: f32,
+        update: Option<(&Update<Cpu>, [Matrix<Cpu>; 2])>,
     ) -> Matrix<Cpu> {
-        let (grad, x, weight) = (Dense::new(grad), Dense::new(x), Dense::new(weight));
-        let (shape, grad, x, weight) = (x.shape(), grad.rows(), x.rows(), weight.values());
-        map_rows(shape, |row, out| {
-            rowwise::rms_norm_backward(out, grad(row), x(row), weight, epsilon)
+        let grad = Dense::new(grad);
+        let Some((Update { adapter, site }, saved)) = update else {
+            return matrix(weight.apply_transposed(grad.view(), &[]).0, weight.inputs());
+        };
+        let [x, reduced_x] = saved.map(Dense::new);
+        let (input, reduced_grad) = weight.apply_transposed(grad.view(), &adapter.updates(*site));
+        let reduced_grad = View::new(&reduced_grad, reduced_x.cols);
+        adapter.keep_gradient(*site, [x.view(), reduced_x.view()], [grad.view(), reduced_grad]);
+        matrix(input, weight.inputs())
+    }
+
+    fn rms_norm(x: Projection<Cpu>, norm: &Norm<Cpu>) -> Matrix<Cpu> {
+        let x = Dense::new(x.values);
+        let weight = Dense::new(norm.weight.clone());
+        let rows = x.rows();
+        map_rows(x.shape(), |row, out| {
+            rowwise::rms_norm(out, rows(row), weight.values(), norm.epsilon)
         })
     }
 
-    fn rope(x: Matrix<Cpu>, rotation: &Rotation<Cpu>) -> Matrix<Cpu> {
-        rotate(x, rotation, 1.0)
+    fn add(residual: Matrix<Cpu>, branch: Projection<Cpu>) -> Matrix<Cpu> {
+        residual + branch.values
     }
 
-    fn rope_backward(grad: Matrix<Cpu>, rotation: &Rotation<Cpu>) -> Matrix<Cpu> {
-        rotate(grad, rotation, -1.0)
+    fn add_and_norm(
+        residual: Matrix<Cpu>,
+        branch: Projection<Cpu>,
+        norm: &Norm<Cpu>,
+    ) -> [Matrix<Cpu>; 2] {
+        let [residual, branch] = [residual, branch.values].map(Dense::new);
+        let weight = Dense::new(norm.weight.clone());
+        let shape = residual.shape();
+        let [residual, branch] = [&residual, &branch].map(Dense::rows);
+        let outputs = fill_rows(shape, |row, [sum, normed]| {
+            rowwise::add(sum, residual(row), branch(row));
+            rowwise::rms_norm(normed, sum, weight.values(), norm.epsilon);
+        });
+        outputs.map(|values| matrix(values, shape[1]))
     }
 
-    fn swiglu(gate: Matrix<Cpu>, up: Matrix<Cpu>) -> Matrix<Cpu> {
-        let [gate, up] = [gate, up].map(Dense::new);
-        let (shape, gate, up) = (gate.shape(), gate.rows(), up.rows());
-        map_rows(shape, |row, out| rowwise::swiglu(out, gate(row), up(row)))
+    fn rms_norm_backward(grad: Matrix<Cpu>, x: Matrix<Cpu>, norm: &Norm<Cpu>) -> Matrix<Cpu> {
+        let [grad, x] = [grad, x].map(Dense::new);
+        let weight = Dense::new(norm.weight.clone());
+        let shape = x.shape();
+        let [grad, x] = [&grad, &x].map(Dense::rows);
+        map_rows(shape, |row, out| {
+            rowwise::rms_norm_backward(out, grad(row), x(row), weight.values(), norm.epsilon)
+        })
     }
 
-    fn swiglu_backward(grad: Matrix<Cpu>, gate: Matrix<Cpu>, up: Matrix<Cpu>) -> [Matrix<Cpu>; 2] {
-        let [grad, gate, up] = [grad, gate, up].map(Dense::new);
-        let (shape, grad, gate, up) = (gate.shape(), grad.rows(), gate.rows(), up.rows());
-        fill_rows(shape, |row, out| rowwise::swiglu_backward(out, grad(row), gate(row), up(row)))
-            .map(|values| matrix(values, shape[1]))
+    fn rotate(qkv: Projection<Cpu>, rotary: &Rotary<Cpu>, batch: &Arc<Batch>) -> Matrix<Cpu> {
+        rotary::forward(qkv.values, rotary, batch.heads, batch.layout.positions())
     }
 
-    fn attention([q, k, v]: [Matrix<Cpu>; 3], heads: Heads, layout: &Layout) -> (Matrix<Cpu>, ()) {
-        let (q, [k, v]) = (Dense::new(q), [k, v].map(as_stored));
-        let batch = attention::Batch::new(k.view(), v.view(), heads);
-        (matrix(attention::forward(q.values(), &batch, heads, layout), q.cols), ())
+    fn rotate_backward(
+        grad: Matrix<Cpu>,
+        qkv: Option<Matrix<Cpu>>,
+        rotary: &Rotary<Cpu>,
+        batch: &Arc<Batch>,
+    ) -> Matrix<Cpu> {
+        rotary::backward(grad, qkv, rotary, batch.heads, batch.layout.positions())
+    }
+
+    fn gated(gate_up: Projection<Cpu>, nonlinearity: Nonlinearity) -> Matrix<Cpu> {
+        let gate_up = Dense::new(gate_up.values);
+        let rows = gate_up.rows();
+        let shape = [gate_up.shape()[0], gate_up.cols / 2];
+        map_rows(shape, |row, out| rowwise::gated(out, rows(row), nonlinearity))
+    }
+
+    fn gated_backward(
+        grad: Matrix<Cpu>,
+        gate_up: Matrix<Cpu>,
+        nonlinearity: Nonlinearity,
+    ) -> Matrix<Cpu> {
+        let [grad, gate_up] = [grad, gate_up].map(Dense::new);
+        let shape = gate_up.shape();
+        let [grad, gate_up] = [&grad, &gate_up].map(Dense::rows);
+        map_rows(shape, |row, out| {
+            rowwise::gated_backward(out, grad(row), gate_up(row), nonlinearity)
+        })
+    }
+
+    fn attention(
+        qkv: Matrix<Cpu>,
+        layer: &Attention<Cpu>,
+        batch: &Arc<Batch>,
+    ) -> (Matrix<Cpu>, ()) {
+        let heads = batch.heads;
+        let qkv = as_stored(qkv, heads.query * heads.dim);
+        let [queries, keys, values] = split(&qkv, heads);
+        let memory = attention::Batch::new(keys, values, heads);
+        let out =
+            batch.with_pattern(layer, |pattern| attention::forward(queries, &memory, pattern));
+        (matrix(out, queries.shape()[1]), ())
     }
 
     fn attention_backward(
         grad: Matrix<Cpu>,
-        [q, k, v]: [Matrix<Cpu>; 3],
+        qkv: Matrix<Cpu>,
         (): &(),
-        heads: Heads,
-        layout: &Layout,
-    ) -> [Matrix<Cpu>; 3] {
-        let ([grad, q], [k, v]) = ([grad, q].map(Dense::new), [k, v].map(as_stored));
-        let batch = attention::Batch::new(k.view(), v.view(), heads);
-        let [dq, dk, dv] = attention::backward(grad.values(), q.values(), &batch, heads, layout);
-        [matrix(dq, q.cols), matrix(dk, k.cols), matrix(dv, v.cols)]
+        layer: &Attention<Cpu>,
+        batch: &Arc<Batch>,
+    ) -> Matrix<Cpu> {
+        let heads = batch.heads;
+        let grad = Dense::new(grad);
+        let qkv = as_stored(qkv, heads.query * heads.dim);
+        let [queries, keys, values] = split(&qkv, heads);
+        let memory = attention::Batch::new(keys, values, heads);
+        let backward =
+            |pattern: Pattern| attention::backward(grad.view(), queries, &memory, pattern);
+        matrix(batch.with_pattern(layer, backward), qkv.cols)
     }
 
     fn kv_cache(heads: Heads, pages: usize, _: &Self::Device) -> KvCache {
@@ -220,10 +283,18 @@ impl Kernels for Cpu {
         cache.discard(pages);
     }
 
-    fn paged_attention(qkv: [Matrix<Cpu>; 3], cache: &mut KvCache, layout: &Layout) -> Matrix<Cpu> {
-        let [q, k, v] = qkv.map(Dense::new);
-        cache.append(k.values(), v.values(), &layout.slots);
-        matrix(attention::forward(q.values(), cache, cache.heads, layout), q.cols)
+    fn paged_attention(
+        qkv: Projection<Cpu>,
+        rotary: &Rotary<Cpu>,
+        layer: &Attention<Cpu>,
+        cache: &mut KvCache,
+        batch: &Arc<Batch>,
+    ) -> Matrix<Cpu> {
+        let qkv = Dense::new(Self::rotate(qkv, rotary, batch));
+        let [queries, keys, values] = split(&qkv, batch.heads);
+        cache.append(keys, values, &batch.layout.slots);
+        let out = batch.with_pattern(layer, |pattern| attention::forward(queries, cache, pattern));
+        matrix(out, queries.shape()[1])
     }
 
     fn score(
@@ -232,7 +303,7 @@ impl Kernels for Cpu {
         targets: &[Target],
         derivatives: Derivatives,
     ) -> Scores<Cpu> {
-        let hidden = as_stored(hidden);
+        let hidden = as_stored(hidden, 0);
         let (values, derivatives) = head::score(hidden.values(), head, targets, derivatives);
         Scores {
             values: matrix(values, 2),
@@ -244,12 +315,14 @@ impl Kernels for Cpu {
     }
 
     fn sample(hidden: Matrix<Cpu>, head: &Arc<Weight>, draws: &[Draw]) -> Vec<Drawn> {
-        sampling::sample(as_stored(hidden).values(), head, draws)
+        sampling::sample(as_stored(hidden, 0).values(), head, draws)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use burn::tensor::TensorData;
+
     use super::*;
 
     #[test]

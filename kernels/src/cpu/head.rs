@@ -86,7 +86,7 @@ pub(super) fn chunks<'a>(
             return Chunk { rows, values, few: Some((tokens, weights)) };
         }
         let inputs: Vec<f32> = rows.iter().flat_map(|&row| row_of(row)).copied().collect();
-        let values = head.apply(View::new(&inputs, size), None).0;
+        let values = head.apply(View::new(&inputs, size), &[]).0;
         let mut chunk = Chunk { rows, values, few: None };
         chunk.map(|row, logits| allowed[row].map(|tokens| ban_others(logits.values, tokens)));
         chunk

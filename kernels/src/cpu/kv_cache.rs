@@ -1,6 +1,7 @@
 //! One layer's paged keys and values.
 
 use super::attention::Memory;
+use super::buffer::View;
 use super::gemm::Operand;
 use super::is_bf16;
 use super::sheet::Sheet;
@@ -19,7 +20,7 @@ pub struct KvCache {
     /// `[page][head]`
     pages: Vec<Vec<Block>>,
     capacity: usize,
-    pub(super) heads: Heads,
+    heads: Heads,
 }
 
 impl KvCache {
@@ -27,19 +28,19 @@ impl KvCache {
         Self { pages: Vec::new(), capacity: pages, heads }
     }
 
-    pub(super) fn append(&mut self, keys: &[f32], values: &[f32], slots: &[usize]) {
+    pub(super) fn append(&mut self, keys: View, values: View, slots: &[usize]) {
         let Heads { key_value, dim, .. } = self.heads;
         let used = slots.iter().max().map_or(0, |slot| slot / PAGE_TOKENS + 1);
         assert!(used <= self.capacity, "a slot is outside the cache");
         self.pages.resize_with(used.max(self.pages.len()), Vec::new);
-        let mut parts = keys.chunks_exact(dim).zip(values.chunks_exact(dim));
-        for slot in slots {
+        for (row, slot) in slots.iter().enumerate() {
+            let parts = keys.row(row).chunks_exact(dim).zip(values.row(row).chunks_exact(dim));
             let page = &mut self.pages[slot / PAGE_TOKENS];
             page.resize_with(key_value, || Block {
                 keys: Sheet::zeros([dim, PAGE_TOKENS], is_bf16()),
                 values: Sheet::zeros([PAGE_TOKENS, dim], is_bf16()),
             });
-            for (block, (key, value)) in page.iter_mut().zip(&mut parts) {
+            for (block, (key, value)) in page.iter_mut().zip(parts) {
                 block.keys.set_column(slot % PAGE_TOKENS, key);
                 block.values.set_row(slot % PAGE_TOKENS, value);
             }

@@ -1,6 +1,7 @@
-//! A frozen linear layer with an optional low-rank update.
+//! A frozen linear layer with its low-rank updates.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use rayon::prelude::*;
@@ -29,9 +30,12 @@ impl fmt::Debug for Weight {
     }
 }
 
-/// A view of [`crate::Lora`].
-#[derive(Clone, Copy)]
-pub(super) struct Update<'a> {
+/// Adds `scale * x · a · b`, from some columns of the input to some of the output. All the updates
+/// of one product have the same rank.
+#[derive(Clone)]
+pub(super) struct LowRank<'a> {
+    pub(super) inputs: Range<usize>,
+    pub(super) outputs: Range<usize>,
     pub(super) a: View<'a>,
     pub(super) b: View<'a>,
     pub(super) scale: f32,
@@ -72,9 +76,9 @@ impl Weight {
         }
     }
 
-    /// The output and, with an update, `scale * x · a`.
-    pub(super) fn apply(&self, x: View, update: Option<Update>) -> (Vec<f32>, Option<Vec<f32>>) {
-        multiply(&self.forward, x, self.bias.as_deref(), update)
+    /// The output, and each update's `scale * x · a` side by side.
+    pub(super) fn apply(&self, x: View, updates: &[LowRank]) -> (Vec<f32>, Vec<f32>) {
+        multiply(&self.forward, x, self.bias.as_deref(), updates)
     }
 
     /// `grad · W`, for a caller that comes back often with few rows.
@@ -85,45 +89,49 @@ impl Weight {
             let packed = self.forward.transposed();
             self.backward.get_or_init(|| packed)
         });
-        multiply(panels, grad, None, None).0
+        multiply(panels, grad, None, &[]).0
     }
 
-    /// The input's gradient and, with an update, `scale * grad · bᵀ`.
-    pub(super) fn apply_transposed(
-        &self,
-        grad: View,
-        update: Option<Update>,
-    ) -> (Vec<f32>, Option<Vec<f32>>) {
+    /// The input's gradient, and each update's `scale * grad · bᵀ` side by side.
+    pub(super) fn apply_transposed(&self, grad: View, updates: &[LowRank]) -> (Vec<f32>, Vec<f32>) {
         // This costs as much as a few more rows, where keeping it would double the model's memory.
         let panels = &self.forward.transposed();
-        let Some(Update { a, b, scale }) = update else {
-            return multiply(panels, grad, None, None);
-        };
-        let [inputs, rank] = a.shape();
-        let (down, up) = (b.turned(rank), a.turned(inputs));
-        let update = Update { a: View::new(&down, rank), b: View::new(&up, inputs), scale };
-        multiply(panels, grad, None, Some(update))
+        let turned =
+            Vec::from_iter(updates.iter().map(|update| {
+                [update.b.turned(update.rank()), update.a.turned(update.inputs.len())]
+            }));
+        let reversed = updates.iter().zip(&turned).map(|(update, [down, up])| LowRank {
+            inputs: update.outputs.clone(),
+            outputs: update.inputs.clone(),
+            a: View::new(down, update.rank()),
+            b: View::new(up, update.inputs.len()),
+            scale: update.scale,
+        });
+        multiply(panels, grad, None, &Vec::from_iter(reversed))
     }
 }
 
-impl Update<'_> {
+impl LowRank<'_> {
+    fn rank(&self) -> usize {
+        self.a.shape()[1]
+    }
+
     /// `scale * x · a`, on this thread.
-    fn reduce(self, x: View) -> Vec<f32> {
-        let rank = self.a.shape()[1];
-        let mut reduced = vec![0.0; x.shape()[0] * rank];
-        gemm::multiply_into(&mut reduced, rank, x, self.a, false);
+    fn reduce(&self, x: View) -> Vec<f32> {
+        let mut reduced = vec![0.0; x.shape()[0] * self.rank()];
+        gemm::multiply_into(&mut reduced, self.rank(), x.cols(self.inputs.clone()), self.a, false);
         reduced.iter_mut().for_each(|value| *value *= self.scale);
         reduced
     }
 }
 
-/// `bias + x · panels + scale * x · a · b` on all threads, and `scale * x · a`.
+/// `bias + x · panels` and the updates, on all threads. Also returns each update's `scale * x · a`.
 fn multiply(
     panels: &Panels,
     x: View,
     bias: Option<&[f32]>,
-    update: Option<Update>,
-) -> (Vec<f32>, Option<Vec<f32>>) {
+    updates: &[LowRank],
+) -> (Vec<f32>, Vec<f32>) {
     let ([rows, inputs], [depth, cols]) = (x.shape(), panels.shape());
     assert!(inputs == depth && inputs > 0);
     let words = panels.words_of(x);
@@ -132,19 +140,25 @@ fn multiply(
     // Many tasks, so that threads of unequal speed finish together, but none too small to pay.
     let wanted = (TASKS_PER_THREAD * rayon::current_num_threads()).div_ceil(row_parts.max(1));
     let col_parts = wanted.max(panels.count() / 64).min(panels.count().div_ceil(3));
-    let reduced = vec![OnceLock::new(); row_parts];
+    // For each block of rows, a cell for each update.
+    let cells = vec![vec![OnceLock::new(); updates.len()]; row_parts];
     let mut output = Output::new([rows, cols]);
     let out = output.cursor();
     (0..row_parts * col_parts).into_par_iter().with_max_len(1).for_each(|task| {
-        let (row_part, col_part) = (task / col_parts, task % col_parts);
-        let (rows, [own, cols]) =
-            (share(rows, row_parts, row_part), panels.share(col_parts, col_part));
-        let reduced = |update: Update| {
-            let values = reduced[row_part].get_or_init(|| update.reduce(x.rows(rows.clone())));
-            View::new(values, update.a.shape()[1])
+        let row_part = task / col_parts;
+        let rows = share(rows, row_parts, row_part);
+        let [own, cols] = panels.share(col_parts, task % col_parts);
+        let reduced = |index: usize| {
+            let update = &updates[index];
+            let values = cells[row_part][index].get_or_init(|| update.reduce(x.rows(rows.clone())));
+            View::new(values, update.rank())
         };
         // Other threads start on the frozen weights meanwhile, so they seldom wait for this.
-        update.filter(|_| col_part == 0).map(reduced);
+        for (index, update) in updates.iter().enumerate() {
+            if cols.contains(&update.outputs.start) {
+                reduced(index);
+            }
+        }
         let out = out.at(rows.start, 0);
         // SAFETY: the tasks' blocks are disjoint and in bounds, and each is written before
         // anything is added to it.
@@ -155,15 +169,26 @@ fn multiply(
                 }
             }
             panels.multiply_at(out, words.rows(rows.clone()), own, bias.is_some());
-            if let Some(update) = update {
-                let b = update.b.cols(cols.clone());
-                gemm::multiply_at(out.at(0, cols.start), reduced(update), b, true);
+            for (index, LowRank { outputs, b, .. }) in updates.iter().enumerate() {
+                let start = cols.start.max(outputs.start);
+                let end = cols.end.min(outputs.end);
+                if start < end {
+                    let b = b.cols(start - outputs.start..end - outputs.start);
+                    gemm::multiply_at(out.at(0, start), reduced(index), b, true);
+                }
             }
         }
     });
-    let parts = reduced.into_iter().filter_map(OnceLock::into_inner);
+    let mut reduced = Vec::with_capacity(rows * updates.iter().map(LowRank::rank).sum::<usize>());
+    for (row_part, cells) in cells.iter().enumerate() {
+        for row in 0..share(rows, row_parts, row_part).len() {
+            for (update, values) in updates.iter().zip(cells.iter().filter_map(OnceLock::get)) {
+                reduced.extend_from_slice(&values[row * update.rank()..][..update.rank()]);
+            }
+        }
+    }
     // SAFETY: the blocks cover the output.
-    (unsafe { output.finish() }, update.map(|_| Vec::from_iter(parts).concat()))
+    (unsafe { output.finish() }, reduced)
 }
 
 /// The gradients of `a` and `b`, from each direction's input and reduced input.
@@ -203,7 +228,7 @@ mod tests {
                 let direct = pack(table(cols, inputs, &|col, k| value(k, col)), [inputs, cols]);
                 let turned = pack(table(inputs, cols, &value), [cols, inputs]).transposed();
                 for panels in [direct, turned] {
-                    let (product, _) = multiply(&panels, View::new(&x, inputs), None, None);
+                    let (product, _) = multiply(&panels, View::new(&x, inputs), None, &[]);
                     assert_eq!(product, table(rows, cols, &sum), "{format:?}, {inputs} inputs");
                 }
             }

@@ -4,10 +4,12 @@
 //! on the number of threads.
 #![expect(unsafe_code, reason = "inner loops, and outputs that threads fill together")]
 
+mod adapter;
 mod attention;
 mod backend;
 mod bf16;
 mod buffer;
+mod dense;
 mod gemm;
 mod head;
 mod kv_cache;
@@ -15,6 +17,7 @@ mod linear;
 mod panels;
 mod peak;
 mod pool;
+mod rotary;
 mod rowwise;
 mod sampling;
 mod sheet;
@@ -26,8 +29,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use head::LOGIT_ROWS;
 pub use peak::{peak_bytes_per_second, peak_flops_per_second};
-#[cfg(feature = "gpu")]
-pub(crate) use sampling::{cut_and_draw, ranking};
 use simd::Isa;
 
 /// The CPU back end.

@@ -37,9 +37,8 @@ fn draw_one(logits: Logits, draw: &Draw) -> Drawn {
     Drawn { token: logits.token(index), logprob, kept, ranking }
 }
 
-/// The index that is drawn, its log-probability among the survivors, and their indices. `logprobs`
-/// need hold only the likeliest [`Cut::limit`] tokens.
-pub(crate) fn cut_and_draw(logprobs: &[f32], cut: Cut, uniform: f64) -> (usize, f32, Vec<usize>) {
+/// The index that is drawn, its log-probability among the survivors, and their indices.
+fn cut_and_draw(logprobs: &[f32], cut: Cut, uniform: f64) -> (usize, f32, Vec<usize>) {
     let kept = survivors(logprobs, cut);
     let mut renormalised: Vec<f32> = kept.iter().map(|&index| logprobs[index]).collect();
     log_softmax(&mut renormalised, 1.0);
@@ -47,12 +46,7 @@ pub(crate) fn cut_and_draw(logprobs: &[f32], cut: Cut, uniform: f64) -> (usize, 
     (kept[choice], renormalised[choice], kept)
 }
 
-pub(crate) fn ranking(
-    logprobs: &[f32],
-    ranks: usize,
-    logprob: f32,
-    token: impl Fn(usize) -> u32,
-) -> Ranking {
+fn ranking(logprobs: &[f32], ranks: usize, logprob: f32, token: impl Fn(usize) -> u32) -> Ranking {
     let cut = Cut { top_k: Some(ranks), top_p: None, max_kept: ranks };
     let mut best = if ranks == 0 { Vec::new() } else { survivors(logprobs, cut) };
     best.sort_by(|&a, &b| logprobs[b].total_cmp(&logprobs[a]));

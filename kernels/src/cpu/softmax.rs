@@ -4,22 +4,24 @@ use pulp::Simd;
 
 use super::simd::{EXP_FLOOR, exp, load, max, store, vectorize};
 
-pub(super) fn softmax(row: &mut [f32]) {
+/// `sink` is one more score, whose share is given to none of the row. It is -∞ if there is none.
+pub(super) fn softmax(row: &mut [f32], sink: f32) {
     #[inline(always)]
-    fn run<S: Simd>(simd: S, row: &mut [f32]) {
-        let top = simd.splat_f32s(max(simd, row));
+    fn run<S: Simd>(simd: S, row: &mut [f32], sink: f32) {
+        let peak = max(simd, row).max(sink);
+        let top = simd.splat_f32s(peak);
         let mut sum = simd.splat_f32s(0.0);
         for at in (0..row.len()).step_by(S::F32_LANES) {
             let weight = exp(simd, simd.sub_f32s(load(simd, row, at, f32::NEG_INFINITY), top));
             sum = simd.add_f32s(sum, weight);
             store(simd, row, at, weight);
         }
-        let scale = 1.0 / simd.reduce_sum_f32s(sum);
+        let scale = 1.0 / (simd.reduce_sum_f32s(sum) + (sink - peak).exp());
         for value in row {
             *value *= scale;
         }
     }
-    vectorize!(|simd| run(simd, row))
+    vectorize!(|simd| run(simd, row, sink))
 }
 
 /// Turns logits into log-probabilities, and returns the entropy. A logit of -∞ is a banned token.

@@ -1,29 +1,33 @@
 //! [`Kernels`] for any CubeCL runtime.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 
 use burn::tensor::Tensor;
-use burn_cubecl::CubeRuntime;
 
+use super::adapter::Adapter;
 use super::attention::{KvCache, packed};
+use super::batch::{Batch, Sections};
 use super::buffer::Dense;
+use super::head::{sampling, score};
+use super::replay::{self, Forward, Replays};
+use super::values::Terms;
 use super::weight::Weight;
-use super::{Gpu, Mode, head, linear, memory, product, rowwise, sampling};
+use super::{Gpu, GpuRuntime, Mode, gated, gather, linear, memory, norm, product, rotary};
 use crate::device::device_failed;
 use crate::{
-    Derivatives, Draw, Drawn, Heads, Kernels, Layout, LinearGrads, Lora, Matrix, MemoryPeaks,
-    Rotation, Scores, Target,
+    AdapterLayout, Attention, Derivatives, Draw, Drawn, Heads, Kernels, Matrix, MemoryPeaks,
+    Nonlinearity, Norm, Projection, Rotary, Rows, Scores, Target, Update,
 };
 
-fn angles<R: CubeRuntime>(rotation: &Rotation<Gpu<R>>) -> [Dense<R>; 2] {
-    [rotation.cos.clone(), rotation.sin.clone()].map(Dense::new)
-}
-
-impl<R: CubeRuntime> Kernels for Gpu<R> {
+impl<R: GpuRuntime> Kernels for Gpu<R> {
     type Frozen = Weight<R>;
+    type Adapter = Adapter<R>;
+    type Batch = Batch<R>;
     type KvCache = KvCache<R>;
     /// The output, and the logarithm of each softmax's denominator.
     type Attended = [Dense<R>; 2];
+    type Replays = Replays;
 
     fn element_bytes() -> usize {
         Mode::of::<R>().precision.bytes()
@@ -86,88 +90,129 @@ impl<R: CubeRuntime> Kernels for Gpu<R> {
         Weight::read(next, shape, bias, device)
     }
 
-    fn embed(table: &Weight<R>, ids: &[u32]) -> Matrix<Self> {
-        linear::gather(&table.matrix, ids).matrix()
+    fn adapter(layout: &Arc<AdapterLayout>, values: Tensor<Self, 1>) -> Adapter<R> {
+        Adapter::new(layout, &Dense::new(values))
     }
 
-    /// burn's own kernel reads past the end of `rows` when there are more columns than that.
-    fn select_rows(x: Matrix<Self>, rows: &[u32]) -> Matrix<Self> {
-        if rows.is_empty() {
-            return Matrix::empty([0, x.dims()[1]], (&x.device(), x.dtype()));
-        }
-        linear::gather(&Dense::new(x), rows).matrix()
+    fn replace_adapter(adapter: &mut Adapter<R>, values: Tensor<Self, 1>) {
+        let values = Dense::new(values);
+        adapter.replace(&values);
+        // A replay goes straight to the device, and would overtake what is still queued for it.
+        values.client().flush().unwrap_or_else(|error| device_failed(&error));
+    }
+
+    fn adapter_gradient(adapter: Adapter<R>) -> Tensor<Self, 1> {
+        adapter.flat_gradient().matrix().flatten(0, 1)
+    }
+
+    fn packed_batch(rows: Rows, device: &Self::Device) -> Batch<R> {
+        Batch::upload(device, |words| Sections::packed(words, rows))
+    }
+
+    fn paged_batch(rows: Rows, device: &Self::Device) -> Batch<R> {
+        Batch::upload(device, |words| Sections::paged::<R>(words, rows, None, device))
+    }
+
+    fn embed(table: &Weight<R>, scale: f32, batch: &Batch<R>) -> Matrix<Self> {
+        gather::gather(&table.matrix, &batch.words, batch.tokens, batch.rows, scale).matrix()
+    }
+
+    fn select_outputs(x: Matrix<Self>, batch: &Batch<R>) -> Matrix<Self> {
+        gather::outputs(Dense::new(x), batch).matrix()
+    }
+
+    fn select_outputs_backward(grad: Matrix<Self>, batch: &Batch<R>) -> Matrix<Self> {
+        gather::outputs_backward(Dense::new(grad), batch).matrix()
     }
 
     fn linear(
         x: Matrix<Self>,
         weight: &Weight<R>,
-        lora: Option<&Lora<Self>>,
+        update: Option<&Update<Self>>,
     ) -> (Matrix<Self>, Option<Matrix<Self>>) {
-        let (output, reduced) = linear::forward(&Dense::new(x), weight, lora);
+        let (output, reduced) = linear::forward(&Dense::new(x), weight, update);
         (output.matrix(), reduced.map(Dense::matrix))
+    }
+
+    fn project(
+        x: Matrix<Self>,
+        weight: &Weight<R>,
+        update: Option<&Update<Self>>,
+    ) -> Projection<Self> {
+        linear::project(&Dense::new(x), weight, update)
     }
 
     fn linear_backward(
         grad: Matrix<Self>,
         weight: &Weight<R>,
-        lora: Option<(&Lora<Self>, Matrix<Self>, Matrix<Self>)>,
-    ) -> LinearGrads<Self> {
-        let lora = lora.map(|(lora, x, reduced)| (lora, [x, reduced].map(Dense::new)));
-        linear::backward(&Dense::new(grad), weight, lora)
-    }
-
-    fn rms_norm(x: Matrix<Self>, weight: Tensor<Self, 1>, epsilon: f32) -> Matrix<Self> {
-        rowwise::rms_norm(&Dense::new(x), None, &Dense::new(weight), epsilon).matrix()
-    }
-
-    fn rms_norm_backward(
-        grad: Matrix<Self>,
-        x: Matrix<Self>,
-        weight: Tensor<Self, 1>,
-        epsilon: f32,
+        update: Option<(&Update<Self>, [Matrix<Self>; 2])>,
     ) -> Matrix<Self> {
-        let [grad, x] = [grad, x].map(Dense::new);
-        rowwise::rms_norm(&x, Some(&grad), &Dense::new(weight), epsilon).matrix()
+        let saved = update.map(|(update, inputs)| (update, inputs.map(Dense::new)));
+        linear::backward(&Dense::new(grad), weight, saved).matrix()
     }
 
-    fn rope(x: Matrix<Self>, rotation: &Rotation<Self>) -> Matrix<Self> {
-        rowwise::rope(&Dense::new(x), angles(rotation), 1.0).matrix()
+    fn rms_norm(x: Projection<Self>, norm: &Norm<Self>) -> Matrix<Self> {
+        norm::forward(&Terms::new(x), norm).matrix()
     }
 
-    fn rope_backward(grad: Matrix<Self>, rotation: &Rotation<Self>) -> Matrix<Self> {
-        rowwise::rope(&Dense::new(grad), angles(rotation), -1.0).matrix()
+    fn add(residual: Matrix<Self>, branch: Projection<Self>) -> Matrix<Self> {
+        norm::add(&Dense::new(residual), &Terms::new(branch)).matrix()
     }
 
-    fn swiglu(gate: Matrix<Self>, up: Matrix<Self>) -> Matrix<Self> {
-        rowwise::swiglu(&Dense::new(gate), &Dense::new(up)).matrix()
-    }
-
-    fn swiglu_backward(
-        grad: Matrix<Self>,
-        gate: Matrix<Self>,
-        up: Matrix<Self>,
+    fn add_and_norm(
+        residual: Matrix<Self>,
+        branch: Projection<Self>,
+        norm: &Norm<Self>,
     ) -> [Matrix<Self>; 2] {
-        rowwise::swiglu_backward([grad, gate, up].map(Dense::new)).map(Dense::matrix)
+        norm::after_adding(&Dense::new(residual), &Terms::new(branch), norm).map(Dense::matrix)
+    }
+
+    fn rms_norm_backward(grad: Matrix<Self>, x: Matrix<Self>, norm: &Norm<Self>) -> Matrix<Self> {
+        norm::backward(&Dense::new(grad), &Dense::new(x), norm).matrix()
+    }
+
+    fn rotate(qkv: Projection<Self>, rotary: &Rotary<Self>, batch: &Batch<R>) -> Matrix<Self> {
+        rotary::forward(&Terms::new(qkv), rotary, batch).matrix()
+    }
+
+    fn rotate_backward(
+        grad: Matrix<Self>,
+        qkv: Option<Matrix<Self>>,
+        rotary: &Rotary<Self>,
+        batch: &Batch<R>,
+    ) -> Matrix<Self> {
+        rotary::backward(&Dense::new(grad), qkv.map(Dense::new), rotary, batch).matrix()
+    }
+
+    fn gated(gate_up: Projection<Self>, nonlinearity: Nonlinearity) -> Matrix<Self> {
+        gated::forward(&Terms::new(gate_up), nonlinearity).matrix()
+    }
+
+    fn gated_backward(
+        grad: Matrix<Self>,
+        gate_up: Matrix<Self>,
+        nonlinearity: Nonlinearity,
+    ) -> Matrix<Self> {
+        gated::backward(&Dense::new(grad), &Dense::new(gate_up), nonlinearity).matrix()
     }
 
     fn attention(
-        qkv: [Matrix<Self>; 3],
-        heads: Heads,
-        layout: &Layout,
+        qkv: Matrix<Self>,
+        layer: &Attention<Self>,
+        batch: &Batch<R>,
     ) -> (Matrix<Self>, Self::Attended) {
-        let attended = packed::forward(&qkv.map(Dense::new), heads, layout);
+        let attended = packed::forward(&Dense::new(qkv), layer, batch);
         (attended[0].clone().matrix(), attended)
     }
 
     fn attention_backward(
         grad: Matrix<Self>,
-        qkv: [Matrix<Self>; 3],
+        qkv: Matrix<Self>,
         attended: &Self::Attended,
-        heads: Heads,
-        layout: &Layout,
-    ) -> [Matrix<Self>; 3] {
-        packed::backward(&Dense::new(grad), &qkv.map(Dense::new), attended, heads, layout)
-            .map(Dense::matrix)
+        layer: &Attention<Self>,
+        batch: &Batch<R>,
+    ) -> Matrix<Self> {
+        packed::backward(&Dense::new(grad), &Dense::new(qkv), attended, layer, batch).matrix()
     }
 
     fn kv_cache(heads: Heads, pages: usize, device: &Self::Device) -> KvCache<R> {
@@ -175,11 +220,13 @@ impl<R: CubeRuntime> Kernels for Gpu<R> {
     }
 
     fn paged_attention(
-        qkv: [Matrix<Self>; 3],
+        qkv: Projection<Self>,
+        rotary: &Rotary<Self>,
+        layer: &Attention<Self>,
         cache: &mut KvCache<R>,
-        layout: &Layout,
+        batch: &Batch<R>,
     ) -> Matrix<Self> {
-        cache.attend(&qkv.map(Dense::new), layout).matrix()
+        cache.attend(&Terms::new(qkv), rotary, layer, batch).matrix()
     }
 
     fn score(
@@ -188,10 +235,31 @@ impl<R: CubeRuntime> Kernels for Gpu<R> {
         targets: &[Target],
         derivatives: Derivatives,
     ) -> Scores<Self> {
-        head::score(hidden, &head.matrix, targets, derivatives)
+        score::score(&Dense::new(hidden), head, targets, derivatives)
     }
 
     fn sample(hidden: Matrix<Self>, head: &Weight<R>, draws: &[Draw]) -> Vec<Drawn> {
-        sampling::sample(hidden, &head.matrix, draws)
+        sampling::sample(&Dense::new(hidden), head, draws)
+    }
+
+    fn decode(
+        replays: &mut Replays,
+        rows: Rows,
+        head: &Weight<R>,
+        draws: &[Draw],
+        device: &Self::Device,
+        forward: &mut Forward<R>,
+    ) -> Vec<Drawn> {
+        if let Some(drawn) = replay::decode(replays, rows, head, draws, forward) {
+            return drawn;
+        }
+        memory::release::<R>(device);
+        let hidden = Dense::new(forward(&Self::paged_batch(rows, device)));
+        if draws.is_empty() {
+            // As after a new adapter, nothing may stay queued.
+            hidden.client().flush().unwrap_or_else(|error| device_failed(&error));
+            return Vec::new();
+        }
+        sampling::sample(&hidden, head, draws)
     }
 }

@@ -1,5 +1,7 @@
 //! Row-major matrices on the device, as the kernels take them.
 
+use std::ops::Range;
+
 use burn::tensor::{DType, Tensor, TensorMetadata, TensorPrimitive};
 use burn_cubecl::CubeRuntime;
 use burn_cubecl::kernel::into_contiguous;
@@ -57,9 +59,23 @@ impl<R: CubeRuntime> Dense<R> {
         Self::wrap(client, device, handle, shape, dtype)
     }
 
-    /// Ids and other whole numbers, on this matrix's device.
-    pub(super) fn words(&self, words: &[u32]) -> Self {
-        Self::upload(self.device(), bytemuck::cast_slice(words), [1, words.len()], DType::U32)
+    /// Ids and other whole numbers.
+    pub(super) fn words(device: &R::Device, words: &[u32]) -> Self {
+        Self::upload(device, bytemuck::cast_slice(words), [1, words.len()], DType::U32)
+    }
+
+    /// The same memory from the element `start` on, which has to be aligned as a buffer is.
+    pub(super) fn part(&self, start: usize, shape: [usize; 2]) -> Self {
+        let size = self.dtype().size();
+        let handle = self.tensor.handle.clone().offset_start((start * size) as u64);
+        let spare = handle.size_in_used() - (shape[0] * shape[1] * size).next_multiple_of(4) as u64;
+        let handle = handle.offset_end(spare);
+        Self::wrap(self.client().clone(), self.device(), handle, shape, self.dtype())
+    }
+
+    /// See [`Self::part`].
+    pub(super) fn some_rows(&self, rows: Range<usize>) -> Self {
+        self.part(rows.start * self.cols, [rows.len(), self.cols])
     }
 
     /// An empty matrix on the same device.

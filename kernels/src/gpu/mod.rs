@@ -1,23 +1,38 @@
-//! The GPU implementation: CubeCL kernels, which CUDA and wgpu share, and burn's matrix products.
+//! The GPU implementation: CubeCL kernels, which CUDA and wgpu share, and matrix products.
 //!
 //! Base weights, activations and the KV cache have the [`Precision`] of the device's [`Mode`].
 //! Sums, logits, the adapter's gradient and all that a caller makes itself are f32. Sizes reach
 //! the kernels at run time, so a new batch compiles nothing.
+//!
+//! - `backend` is the way in. `batch` and `adapter` put a pass's inputs on the device.
+//! - `linear` takes `product` for many rows and `few_rows` for a decode step, which `replay` records.
+//! - `norm`, `rotary`, `attention`, `gated`, `gather` and `head` are the other operations.
+//! - `tile`, `values`, `reduce` and `directive` are what their kernels share.
 
+mod adapter;
 mod attention;
 mod backend;
+mod batch;
 mod buffer;
 mod cache;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+mod directive;
+mod few_rows;
+mod gated;
+mod gather;
 mod head;
 mod linear;
 mod memory;
 mod mode;
+mod norm;
 mod product;
 mod reduce;
-mod rowwise;
-mod sampling;
+mod replay;
+mod rotary;
+mod runtime;
+mod tile;
+mod values;
 mod weight;
 #[cfg(feature = "wgpu")]
 pub mod wgpu;
@@ -30,7 +45,8 @@ use cubecl::config::memory::PersistentMemory;
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 
 pub use self::mode::{Mode, Precision};
-pub use self::product::is_trying;
+pub use self::product::{is_trying, pin_product};
+use self::runtime::GpuRuntime;
 
 /// A GPU back end, without burn's fusion, whose tensors no custom kernel accepts.
 pub type Gpu<R> = CubeBackend<R, f32, i32, u8>;
@@ -62,7 +78,7 @@ fn configure() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
         let mut config = CubeClRuntimeConfig::default();
-        // Each thread would otherwise get a stream, and each stream buffers of its own.
+        // On wgpu, each thread would otherwise get a stream, and each stream buffers of its own.
         config.streaming.max_streams = 1;
         // See `memory`.
         config.memory.persistent_memory = PersistentMemory::Enforced;

@@ -1,6 +1,8 @@
-//! Sums and maxima over a cube. Every unit has to call them, and every unit gets the result.
+//! Sums and maxima over a cube. Every unit has to call them, and every unit gets a result.
 
 use cubecl::prelude::*;
+
+use super::buffer::UNITS;
 
 /// A cube of 256 units in planes of 4.
 const MAX_PLANES: usize = 64;
@@ -30,4 +32,18 @@ pub(super) fn cube_sum(value: f32) -> f32 {
 #[cube]
 pub(super) fn cube_max(value: f32) -> f32 {
     across_planes(plane_max(value), true)
+}
+
+/// The sum over the units before this one.
+#[cube]
+pub(super) fn sum_before(value: f32) -> f32 {
+    let mut values = SharedMemory::<f32>::new(UNITS);
+    sync_cube();
+    values[UNIT_POS as usize] = value;
+    sync_cube();
+    let mut sum = 0f32;
+    for unit in 0..UNIT_POS as usize {
+        sum += values[unit];
+    }
+    sum
 }

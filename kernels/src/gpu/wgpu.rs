@@ -6,17 +6,21 @@ use burn_wgpu::graphics::{AutoGraphicsApi, GraphicsApi};
 use burn_wgpu::{RuntimeOptions, WgpuDevice, WgpuRuntime, init_setup};
 use cubecl::Runtime;
 
-use super::{Card, Gpu, Mode, Unavailable};
+use super::{Card, Gpu, GpuRuntime, Mode, Unavailable};
 
 /// The Vulkan or Metal back end.
 pub type Wgpu = Gpu<WgpuRuntime>;
 
+impl GpuRuntime for WgpuRuntime {}
+
 /// Opens the most powerful adapter, which is `Wgpu`'s default device.
 pub fn open() -> Result<Card, Unavailable> {
     static CARD: OnceLock<Option<Card>> = OnceLock::new();
-    CARD.get_or_init(find).clone().ok_or_else(|| {
+    let card = CARD.get_or_init(find).clone().ok_or_else(|| {
         Unavailable("there is no Vulkan or Metal device; install the GPU's driver".into())
-    })
+    })?;
+    super::product::check_pin(&WgpuRuntime::client(&WgpuDevice::default())).map_err(Unavailable)?;
+    Ok(card)
 }
 
 /// CubeCL panics if there is no adapter, so this asks first.

@@ -3,7 +3,6 @@
 //! Its environments exit after about a second of failed polls, and drop a group after three failed
 //! pushes. So polls are answered from the last known state while the store is away, and pushes wait.
 
-mod group;
 mod pushes;
 mod repeats;
 mod routes;
@@ -15,10 +14,9 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use rollcage_proto::client::Backoff;
+use rollcage_transport::client::Backoff;
 use tokio::time::{Instant, timeout};
 
-pub(crate) use self::group::Group;
 pub(crate) use self::routes::router;
 use crate::Error;
 use crate::ledger::{Ledger, Outlook};

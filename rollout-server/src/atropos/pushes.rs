@@ -9,10 +9,10 @@ use serde_json::json;
 use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 
-use super::group::Temperature;
 use super::wire::{Received, Refusal, reply};
-use super::{Atropos, Group, lock, tokenizer_check};
+use super::{Atropos, lock, tokenizer_check};
 use crate::Error;
+use crate::atropos_format::{Group, Temperature};
 use crate::ledger::{Arrival, Client, Outlook, Payload};
 
 /// The inbox of groups that name no registered environment.

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use rollcage_proto::client::Backoff;
+use rollcage_transport::client::Backoff;
 use tokio::sync::Notify;
 
 use super::{Atropos, lock};

@@ -10,9 +10,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::wire::{Float, Int, Received, Refusal, reply, reply_bytes};
+use super::wire::{Received, Refusal, reply, reply_bytes};
 use super::{Atropos, lock, pushes};
 use crate::Error;
+use crate::atropos_format::{Float, Int};
 use crate::ledger::{Admission, Client, Pulled, Puller};
 use crate::planner::MAX_BATCH_SIZE;
 

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use rollcage_proto::client::{self, Channel};
+use rollcage_proto::client;
 use rollcage_proto::v1::inference_client::InferenceClient;
 use rollcage_proto::v1::{Mark, RecallRequest};
+use rollcage_transport::client::Channel;
 use tokio::time::timeout;
 
 use super::lock;

@@ -10,7 +10,7 @@ use super::records::{
 };
 use super::{Ledger, check_name};
 use crate::Error;
-use crate::atropos::Group;
+use crate::atropos_format::Group;
 use crate::store::Millis;
 
 /// What a waiting group's records cost, besides its body.

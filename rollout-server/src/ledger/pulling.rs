@@ -13,7 +13,7 @@ use super::records::{
 };
 use super::registry::{Standing, UNKNOWN_CONTEXT_LENGTH};
 use super::rounds::{Portion, training_round};
-use crate::atropos::Group;
+use crate::atropos_format::Group;
 use crate::{Error, planner};
 
 /// Stands for all Atropos environments together, when a batch is shared with our own.

@@ -15,7 +15,11 @@ macro_rules! on_both_stores {
             $(#[test] fn $test() { super::$test($crate::store::contract::TestStore::embedded) })*
         }
         mod redis {
-            $(#[test] fn $test() { super::$test($crate::store::contract::TestStore::redis) })*
+            $(
+                #[test]
+                #[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
+                fn $test() { super::$test($crate::store::contract::TestStore::redis) }
+            )*
         }
     };
 }
@@ -153,6 +157,7 @@ on_both_stores!(
 );
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn a_slow_transaction_is_not_starved_by_a_busy_replica() {
     let (store, is_done) = (TestStore::redis(), std::sync::atomic::AtomicBool::new(false));
     std::thread::scope(|scope| {
@@ -171,6 +176,7 @@ fn a_slow_transaction_is_not_starved_by_a_busy_replica() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn a_mirror_notices_a_history_that_went_back_and_grew_again() {
     let TestStore { replicas, redis, .. } = &TestStore::redis();
     run(&*replicas[0], |r| r.put("lost", b"x")).unwrap();
@@ -182,6 +188,7 @@ fn a_mirror_notices_a_history_that_went_back_and_grew_again() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn a_replica_that_falls_past_the_journal_catches_up_and_namespaces_are_apart() {
     let TestStore { replicas, redis, .. } = &TestStore::redis();
     run(&*replicas[0], |r| r.put("0", b"x")).unwrap();
@@ -197,6 +204,7 @@ fn a_replica_that_falls_past_the_journal_catches_up_and_namespaces_are_apart() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn a_full_redis_refuses_bodies_whole_and_still_lets_them_be_freed() {
     let store = TestStore::redis();
     run(&store, |r| r.put_body("old", b"x")).unwrap();

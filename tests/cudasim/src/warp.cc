@@ -204,6 +204,7 @@ template <class T> Step wmma_transfer(Statement& s, int rows, int columns, bool 
             for (size_t j = 0; j < fragment.size(); j++)
                 memcpy(values + j * LANES * PACKED<T>, &w.regs[fragment[j].reg], 4 * LANES);
         for (int line = 0; line < lines; line++) {
+            if (line == 0) address.touch(w, ALL, !loads);
             T* memory = reinterpret_cast<T*>(address.at(w, 0, length * sizeof(T), line ? 16 : 32, line * pitch));
             for (int i = 0; i < length; i += 16 / sizeof(T))
                 w.watch(std::array{reinterpret_cast<u8*>(memory + i)}, 16, !loads);

@@ -6,13 +6,18 @@ mod ppo;
 mod settings;
 mod sft;
 
+use std::ops::Range;
+
 use rollcage_kernels::Derivatives;
 use rollcage_proto::ValidGroup;
 use rollcage_proto::v1::Trajectory;
+use rollcage_telemetry::Metrics;
 
 pub use ppo::PpoSettings;
 pub use settings::GrpoSettings;
 pub(crate) use sft::Sft;
+
+use crate::Error;
 
 /// A trajectory with all that depends on the rest of its batch already worked out. Micro-batches
 /// therefore only add gradients, and any split gives the same sum.
@@ -99,7 +104,47 @@ pub(crate) struct Term {
     pub(crate) clipped: bool,
 }
 
+/// Gives each example's tokens under the current weights. The flag asks for the reference's too.
+pub(crate) type Survey<'a> = dyn FnMut(&[Example], bool) -> Result<Vec<Vec<Token>>, Error> + 'a;
+
+/// A batch, ready to be trained on.
+#[derive(Default)]
+pub(crate) struct Prepared<'a> {
+    /// The examples of each update.
+    pub(crate) parts: Vec<Vec<Example<'a>>>,
+    pub(crate) metrics: Metrics,
+    /// The weight of the KL penalty for the next batch, if it adapts.
+    pub(crate) beta: Option<f64>,
+}
+
+/// `0..len` in up to `parts` nearly equal parts.
+fn split(len: usize, parts: usize) -> impl Iterator<Item = Range<usize>> {
+    let parts = parts.min(len);
+    (0..parts).map(move |part| part * len / parts..(part + 1) * len / parts)
+}
+
 pub(crate) trait Objective: Sync {
+    /// Divides a batch among up to `parts` updates. `beta` is what the last batch left.
+    fn prepare<'a>(
+        &self,
+        groups: &'a [ValidGroup],
+        parts: usize,
+        _beta: Option<f64>,
+        _survey: &mut Survey,
+    ) -> Result<Prepared<'a>, Error> {
+        let parts = split(groups.len(), parts).map(|range| self.examples(&groups[range]));
+        Ok(Prepared { parts: parts.collect(), ..Default::default() })
+    }
+
+    /// How often it goes through a batch's parts.
+    fn epochs(&self) -> u32 {
+        1
+    }
+
+    fn needs_value_head(&self) -> bool {
+        false
+    }
+
     /// The trajectories that can move the weights.
     fn examples<'a>(&self, groups: &'a [ValidGroup]) -> Vec<Example<'a>>;
     fn derivatives(&self) -> Derivatives;

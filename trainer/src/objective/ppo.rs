@@ -4,11 +4,16 @@ use std::num::NonZeroU32;
 
 use rollcage_kernels::Derivatives;
 use rollcage_proto::ValidGroup;
+use rollcage_telemetry::Metrics;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Example, Objective, Term, Token, all_examples, bounded, clipped_loss};
-use crate::settings::{first_broken, is_non_negative};
+use super::{
+    Example, Objective, Prepared, Survey, Term, Token, all_examples, bounded, clipped_loss, split,
+    weigh_tokens,
+};
+use crate::Error;
+use crate::rules::{first_broken, is_non_negative};
 
 /// The most that a token from older weights counts for.
 const MAX_CORRECTION: f64 = 2.0;
@@ -19,7 +24,7 @@ const MAX_KL_MISS: f64 = 0.2;
 #[serde(deny_unknown_fields, default)]
 pub struct PpoSettings {
     /// Passes over each batch.
-    pub(crate) epochs: NonZeroU32,
+    epochs: NonZeroU32,
     /// GAE's discount.
     gamma: f64,
     /// GAE's trace decay.
@@ -42,7 +47,7 @@ pub struct PpoSettings {
     /// Each token pays this much for its log-probability above the reference's.
     pub(crate) beta: f64,
     /// Adapt `beta` towards this divergence for a whole reply.
-    pub(crate) kl_target: Option<f64>,
+    kl_target: Option<f64>,
     /// `beta` changes by at most a fifth over this many replies.
     kl_horizon: NonZeroU32,
 }
@@ -130,7 +135,7 @@ impl PpoSettings {
     }
 
     /// `beta` after a batch of `replies` whose mean divergence was `kl`.
-    pub(crate) fn adapted(&self, beta: f64, kl: f64, replies: usize) -> Option<f64> {
+    fn adapted(&self, beta: f64, kl: f64, replies: usize) -> Option<f64> {
         let miss = (kl / self.kl_target? - 1.0).clamp(-MAX_KL_MISS, MAX_KL_MISS);
         let pace = (replies as f64 / f64::from(self.kl_horizon.get())).min(1.0);
         Some(beta * (1.0 + miss * pace)).filter(|beta| beta.is_finite())
@@ -147,8 +152,46 @@ impl PpoSettings {
     }
 }
 
-/// Its examples need [`PpoSettings::aim`], and weights.
 impl Objective for PpoSettings {
+    /// Every token's aim comes from the weights before the first update.
+    fn prepare<'a>(
+        &self,
+        groups: &'a [ValidGroup],
+        parts: usize,
+        adapted_beta: Option<f64>,
+        survey: &mut Survey,
+    ) -> Result<Prepared<'a>, Error> {
+        let beta = self.kl_target.and(adapted_beta).unwrap_or(self.beta);
+        let mut examples = self.examples(groups);
+        let seen = survey(&examples, beta > 0.0)?;
+        self.aim(&mut examples, &seen, beta);
+
+        let sum = |value: fn(&Token) -> f64| seen.iter().flatten().map(value).sum::<f64>();
+        let mean_value = sum(|token| token.value) / sum(|_| 1.0);
+        let metrics = Metrics::from([("train/value".into(), mean_value)]);
+        let mut prepared = Prepared { metrics, ..Default::default() };
+        if beta > 0.0 {
+            let kl = sum(|token| token.logprob - token.reference) / examples.len() as f64;
+            prepared.metrics.insert("train/reply_kl".into(), kl);
+            prepared.metrics.insert("train/beta".into(), beta);
+            prepared.beta = self.adapted(beta, kl, examples.len());
+        }
+        for range in split(examples.len(), parts) {
+            let mut part = Vec::from_iter(examples.drain(..range.len()));
+            weigh_tokens(&mut part, self.entropy_coef);
+            prepared.parts.push(part);
+        }
+        Ok(prepared)
+    }
+
+    fn epochs(&self) -> u32 {
+        self.epochs.get()
+    }
+
+    fn needs_value_head(&self) -> bool {
+        true
+    }
+
     fn examples<'a>(&self, groups: &'a [ValidGroup]) -> Vec<Example<'a>> {
         all_examples(groups).filter(|example| example.trajectory.score.is_some()).collect()
     }

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::settings::{first_broken, is_non_negative};
+use crate::rules::{first_broken, is_non_negative};
 
 /// Settings that are absent take the default of the chosen `loss`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

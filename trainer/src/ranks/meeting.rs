@@ -8,8 +8,8 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use rollcage_proto::MAX_MESSAGE_BYTES;
-use rollcage_proto::client::{Backoff, channel, is_transient};
-use rollcage_proto::server::{Listeners, ServeError, scheme};
+use rollcage_transport::client::{Backoff, channel, is_transient};
+use rollcage_transport::server::{Listeners, ServeError, scheme};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 use tonic::{Request, Response, Status, Streaming};
@@ -132,8 +132,12 @@ pub(super) async fn gather(membership: &Membership) -> Result<Followers, Error> 
     let joined = Mutex::default();
     let reception =
         Reception { membership: membership.clone(), alarm: alarm.clone(), joined, arrivals };
-    let serving =
-        listeners.serve(RanksServer::new(reception), axum::Router::new(), watch::channel(true).1);
+    let serving = listeners.serve(
+        RanksServer::new(reception),
+        rollcage_proto::DESCRIPTORS,
+        axum::Router::new(),
+        watch::channel(true).1,
+    );
     followers.server.spawn(async { drop(serving.await) });
 
     let Membership { size, collective, join_timeout, .. } = *membership;

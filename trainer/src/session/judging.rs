@@ -7,29 +7,20 @@ use std::time::Instant;
 
 use rollcage_proto::errand::FINGERPRINT;
 use rollcage_proto::v1::{Errand, TicketResult};
-use rollcage_telemetry::replace_file;
+use rollcage_run_folder::{FINAL_POLICY, REPLAY, gate_scores, kept_adapter};
+use rollcage_storage::replace_file;
 use serde_json::{Map, json};
 use tokio::task::block_in_place;
 
 use super::Session;
 use super::saving::spare;
-use crate::course::Part;
 use crate::gate::{Gate, Kept};
 use crate::learner::LearnerState;
 use crate::{
     Decision, Error, Evaluation, Event, FinalPolicy, GateSettings, Split, Verdict, refine,
 };
 
-const KEPT: &str = "kept";
-
 impl Session<'_> {
-    /// The environments whose held-out items are due, by their steps between evaluations.
-    fn evaluated(&self, is_due: impl Fn(u64) -> bool) -> Vec<String> {
-        let due =
-            self.environments.iter().filter(|entry| entry.steps_per_eval.is_some_and(&is_due));
-        due.map(|entry| entry.environment.name.clone()).collect()
-    }
-
     /// `None` if it is stopped first.
     pub(super) async fn ask(
         &mut self,
@@ -48,7 +39,8 @@ impl Session<'_> {
         let mut names = self.config.plan.environments.clone();
         if self.config.course.gate.is_none() {
             let own = self
-                .environments
+                .roster
+                .entries
                 .iter()
                 .filter(|entry| self.config.environments.contains(&entry.environment));
             let split = Vec::from_iter(
@@ -72,7 +64,7 @@ impl Session<'_> {
                     result.environment, result.reason
                 )));
             };
-            if !self.position.gate.has_same_items(name, &report.observation_json) {
+            if !self.schedule.position.gate.has_same_items(name, &report.observation_json) {
                 return Err(Error::Gate(format!(
                     "the held-out items of `{name}` have changed, so some may have been trained on, and \
                      scores cannot be compared; restore the data, or choose a new --out"
@@ -82,97 +74,51 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// Evaluates and decides, as far as either is due. An evaluation that is interrupted leaves no
-    /// trace, and runs when the run resumes.
-    pub(super) async fn judge(&mut self, is_part_over: bool, is_stuck: bool) -> Result<(), Error> {
-        let (step, course, gate) = (self.position.step, &self.config.course, &self.position.gate);
-        let is_undecided = gate.kept.digest != self.weights.digest
-            || gate.decided_at.1 <= self.position.place.round;
-        let is_due = |settings: &&GateSettings| {
-            gate.decisions == 0
-                || step >= gate.next_step(settings)
-                || (is_part_over && (self.ends_round() || is_stuck) && is_undecided)
-        };
-        if let Some(settings) = course.gate.as_ref().filter(is_due) {
-            return self.work_gate(settings, is_part_over).await;
-        }
-        // Under refinement a phase's weights are only a stage on the way.
-        let ends_phase = is_part_over && course.refine.is_none();
-        let names = self.evaluated(|every| ends_phase || step.is_multiple_of(every));
-        if !names.is_empty() && !self.is_evaluated() && matches!(self.part(), Part::Phase(_)) {
-            self.evaluate(names).await?;
-        }
-        Ok(())
-    }
-
-    fn is_evaluated(&self) -> bool {
-        let is_of_step = |last: &Evaluation| last.step == self.position.step;
-        self.position.last_evaluation.as_ref().is_some_and(is_of_step)
-            && self.position.last_evaluated == self.weights.digest
-    }
-
-    async fn evaluate(
+    /// An evaluation that is interrupted leaves no trace, and runs when the run resumes.
+    pub(super) async fn evaluate(
         &mut self,
         names: Vec<String>,
     ) -> Result<Option<(Evaluation, Vec<TicketResult>)>, Error> {
         let Some(results) = self.ask(names, None).await? else { return Ok(None) };
         let evaluation = Evaluation::new(
-            self.position.step,
-            &self.environments,
-            &mut self.position.headline,
+            self.schedule.position.step,
+            &self.roster.entries,
+            &mut self.schedule.position.headline,
             &results,
         );
         self.logs.append(evaluation.step, Split::Eval, &evaluation.metrics, &results)?;
         (self.events)(Event::Evaluated(&evaluation));
-        self.position.first_evaluation.get_or_insert_with(|| evaluation.clone());
-        self.note_evaluation(evaluation.clone());
+        self.schedule.position.first_evaluation.get_or_insert_with(|| evaluation.clone());
+        self.schedule.evaluated(evaluation.clone(), &self.weights.digest);
         Ok(Some((evaluation, results)))
     }
 
-    fn note_evaluation(&mut self, evaluation: Evaluation) {
-        self.position.last_evaluation = Some(Evaluation { step: self.position.step, ..evaluation });
-        (self.position.last_evaluated, self.dirty) = (self.weights.digest.clone(), true);
-    }
-
-    async fn work_gate(
-        &mut self,
-        settings: &GateSettings,
-        is_part_over: bool,
-    ) -> Result<(), Error> {
-        (self.events)(Event::Began {
-            round: if self.position.gate.decisions == 0 {
-                0
-            } else {
-                self.position.place.round + 1
-            },
-            part: "gate",
-        });
+    pub(super) async fn work_gate(&mut self, settings: &GateSettings) -> Result<(), Error> {
+        let is_first_look = self.position().gate.decisions == 0;
+        let round = if is_first_look { 0 } else { self.position().place.round + 1 };
+        (self.events)(Event::Began { round, part: "gate" });
+        let start = Instant::now();
         // The set is frozen, so an environment that was registered later has no say.
-        let (start, mut names) = (Instant::now(), self.evaluated(|_| true));
-        names.retain(|name| self.config.plan.environments.contains(name));
+        let names = self.roster.evaluated().into_iter().map(|(name, _)| name);
+        let names = names.filter(|name| self.config.plan.environments.contains(name)).collect();
         let Some((evaluation, results)) = self.evaluate(names).await? else { return Ok(()) };
         let scores = match settings.scores(&results) {
             Ok(scores) => scores,
             Err(why) => {
-                self.position.gate.failures += 1;
+                self.schedule.position.gate.failures += 1;
                 self.checkpoint().await?;
                 return Err(Error::Gate(why));
             }
         };
         let unscored = results.iter().filter(|result| result.is_held_out()).count() - scores.len();
-        self.count("unscored_items", unscored as f64);
-        let decision = self.position.gate.decide(settings, scores.clone(), unscored);
-        let begun =
-            if decision.decision == Verdict::Base { 0 } else { self.position.place.round + 1 };
-        self.position.gate.decided_at = (self.position.step, begun);
+        self.schedule.count("unscored_items", unscored as f64);
+        let decision = self.schedule.position.gate.decide(settings, scores.clone(), unscored);
+        self.schedule.decided(decision.decision);
         match decision.decision {
             Verdict::Revert => self.roll_back().await?,
             Verdict::Base | Verdict::Keep => self.keep(decision.round, evaluation).await?,
         }
-        if let (Part::Distil(refine), true) = (self.part(), is_part_over) {
-            self.position.pool.settle(refine, decision.decision != Verdict::Revert);
-        }
-        self.count("seconds_gate", start.elapsed().as_secs_f64());
+        self.schedule.count("seconds_gate", start.elapsed().as_secs_f64());
         self.record(&decision, &scores)?;
         self.checkpoint().await?;
         (self.events)(Event::Decided(&decision));
@@ -181,77 +127,73 @@ impl Session<'_> {
 
     async fn keep(&mut self, round: u64, evaluation: Evaluation) -> Result<(), Error> {
         let snapshot = self.checkpoints.snapshot(&self.learner.state()).await?;
-        let (adapter, folder) = (self.adapter(), self.kept_folder(round));
+        let adapter = self.adapter();
+        let folder = self.kept_folder(round);
         block_in_place(|| spare(&folder, &adapter))?;
         block_in_place(|| adapter.save(&folder, &self.config.base))?;
-        self.position.gate.kept =
+        self.schedule.position.gate.kept =
             Kept { round, snapshot, digest: self.weights.digest.clone(), evaluation };
         Ok(())
     }
 
     /// The commit that follows makes these weights the ones that workers serve.
     async fn roll_back(&mut self) -> Result<(), Error> {
-        let (Kept { snapshot, evaluation, .. }, place) =
-            (self.position.gate.kept.clone(), &self.position.place);
+        let Kept { snapshot, evaluation, .. } = self.position().gate.kept.clone();
         let (_, state) = self.checkpoints.load(&snapshot).await?;
         // An optimizer from an earlier part has no place in this one.
-        let is_from_this_part = evaluation.step > place.start;
+        let is_from_this_part = evaluation.step > self.position().place.start;
         self.learner.restore(if is_from_this_part {
             state
         } else {
             LearnerState::new(state.parameters)
         });
         self.store_weights().await?;
-        self.note_evaluation(evaluation);
+        self.schedule.evaluated(evaluation, &self.weights.digest);
         Ok(())
     }
 
     fn record(&mut self, decision: &Decision, scores: &BTreeMap<String, f64>) -> Result<(), Error> {
-        let mut tally = std::mem::take(&mut self.position.tally);
+        let mut tally = std::mem::take(&mut self.schedule.position.tally);
         let [sum, steps] =
             ["reward_sum", "rewarded_steps"].map(|name| tally.remove(name).unwrap_or_default());
         let mut row = json!(decision).as_object().cloned().unwrap_or_else(Map::new);
-        row.insert(
-            "checkpoint".into(),
-            format!("{KEPT}/round-{}", self.position.gate.kept.round).into(),
-        );
+        row.insert("checkpoint".into(), kept_adapter(self.position().gate.kept.round).into());
         row.insert("weights".into(), self.weights.digest.clone().into());
         row.insert("rl_reward_mean".into(), (sum / steps).into());
         if self.config.course.refine.is_some() {
             row.extend(super::refining::COUNTS.map(|name| (name.to_owned(), 0.into())));
-            row.insert("replay_size".into(), self.position.pool.replay.len().into());
+            row.insert("replay_size".into(), self.schedule.position.pool.replay.len().into());
             row.insert("sft_loss".into(), json!(null));
         }
         let plain =
             |value: f64| if value.fract() == 0.0 { json!(value as i64) } else { json!(value) };
         row.extend(tally.into_iter().map(|(name, value)| (name, plain(value))));
-        let path = self.config.folder.join(format!("samples/gate/round-{}.json", decision.round));
-        replace_file(&path, &format!("{:#}\n", json!(scores)))?;
-        Ok(self.logs.append_decision(self.position.step, row)?)
+        let path = self.config.folder.join(gate_scores(decision.round));
+        replace_file(&path, format!("{:#}\n", json!(scores)))?;
+        Ok(self.logs.append_decision(self.schedule.position.step, row)?)
     }
 
     fn kept_folder(&self, round: u64) -> PathBuf {
-        let folder = self.config.folder.join(KEPT).join(format!("round-{round}"));
+        let folder = self.config.folder.join(kept_adapter(round));
         std::path::absolute(&folder).unwrap_or(folder)
     }
 
     pub(super) fn final_policy(&self) -> Option<FinalPolicy> {
         let Gate { decisions, best_round: round, best_score: score, base_score, .. } =
-            self.position.gate;
+            self.schedule.position.gate;
         let adapter = self.kept_folder(round).display().to_string();
         (decisions > 0).then_some(FinalPolicy { adapter, round, score, base_score })
     }
 
     /// Brings the files that show the gate's state into line with the committed one.
     pub(super) fn write_outcome(&self) -> Result<(), Error> {
-        let (Some(best), folder) = (self.final_policy(), &self.config.folder) else {
-            return Ok(());
-        };
-        replace_file(&folder.join("FINAL_POLICY.txt"), &format!("{}\n", best.adapter))?;
+        let Some(best) = self.final_policy() else { return Ok(()) };
+        let folder = &self.config.folder;
+        replace_file(&folder.join(FINAL_POLICY), format!("{}\n", best.adapter))?;
         if self.config.course.refine.is_some() {
-            replace_file(&folder.join("replay.jsonl"), &refine::lines(&self.position.pool.replay))?;
+            replace_file(&folder.join(REPLAY), refine::lines(&self.schedule.position.pool.replay))?;
         }
-        let gate = &self.position.gate;
+        let gate = &self.schedule.position.gate;
         for round in
             (0..gate.decisions).filter(|round| ![best.round, gate.kept.round].contains(round))
         {

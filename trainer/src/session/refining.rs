@@ -3,7 +3,7 @@
 use rollcage_proto::derive_seed;
 use rollcage_proto::errand::{CRITIQUE, Harvest, Pair};
 use rollcage_proto::v1::{Errand, ScoredDataGroup, Trajectory};
-use rollcage_telemetry::replace_file;
+use rollcage_storage::replace_file;
 use serde_json::json;
 use tokio::task::block_in_place;
 
@@ -34,8 +34,10 @@ fn group_of(pair: &Pair) -> ScoredDataGroup {
 impl Session<'_> {
     /// Sends the `refine` environments on an errand, and keeps the pairs that they bring back.
     pub(super) async fn gather(&mut self, name: &str) -> Result<(), Error> {
-        let (round, for_each_item) = (self.position.place.round + 1, name == CRITIQUE);
-        let seen = Vec::from_iter(self.position.pool.seen.iter().filter(|_| !for_each_item));
+        let round = self.position().place.round + 1;
+        let for_each_item = name == CRITIQUE;
+        let seen =
+            Vec::from_iter(self.schedule.position.pool.seen.iter().filter(|_| !for_each_item));
         let errand = Errand {
             name: name.into(),
             context_json: json!({"round": round, "seen": seen}).to_string(),
@@ -54,37 +56,41 @@ impl Session<'_> {
                 results.len(),
                 first.reason
             );
-            self.count("failed_errands", lost.len() as f64);
+            self.schedule.count("failed_errands", lost.len() as f64);
         }
         for report in results.iter().filter_map(|result| result.report()) {
             let Harvest { pairs, seen, counts } =
                 serde_json::from_str(&report.observation_json).unwrap_or_default();
-            self.position
+            self.schedule
+                .position
                 .pool
                 .accepted
                 .extend(pairs.into_iter().map(|pair| Pair { round, ..pair }));
-            self.position.pool.seen.extend(seen);
-            counts.into_iter().for_each(|(name, count)| self.count(&name, count as f64));
+            self.schedule.position.pool.seen.extend(seen);
+            counts.into_iter().for_each(|(name, count)| self.schedule.count(&name, count as f64));
         }
-        (self.position.place.is_done, self.dirty) = (true, true);
+        self.schedule.ended_part(0);
         Ok(())
     }
 
     /// Supervised training on the round's pairs and the replay buffer. It takes no batch from the
     /// queue, so it is no step. If it is stopped, nothing changes.
     pub(super) async fn distil(&mut self, settings: &RefineSettings) -> Result<(), Error> {
-        let (config, round, before) =
-            (self.config, self.position.place.round + 1, self.learner.state());
+        let config = self.config;
+        let round = self.position().place.round + 1;
+        let before = self.learner.state();
         let mut phase = config.course.phases[0].clone();
-        (phase.train.objective, phase.train.substeps) =
-            (Some(ObjectiveKind::Sft), std::num::NonZeroU32::MIN);
+        phase.train.objective = Some(ObjectiveKind::Sft);
+        phase.train.substeps = std::num::NonZeroU32::MIN;
         phase.optimizer.learning_rate =
             settings.sft_learning_rate.unwrap_or(phase.optimizer.learning_rate);
         self.learner.configure(&phase.optimizer, 0.0);
 
-        let (mut batches, mut pairs) = (Vec::new(), 0);
+        let mut batches = Vec::new();
+        let mut pairs = 0;
         for epoch in 0..settings.sft_epochs.get() {
             let lesson = self
+                .schedule
                 .position
                 .pool
                 .lesson(derive_seed("distil", &[config.plan.seed, round, epoch.into()]));
@@ -98,7 +104,9 @@ impl Session<'_> {
                 );
             }
         }
-        let (steps, mut updates, mut loss) = (batches.len() as u64, 0, 0.0);
+        let steps = batches.len() as u64;
+        let mut updates = 0;
+        let mut loss = 0.0;
         for groups in &batches {
             let updater = Updater {
                 learner: self.learner,
@@ -114,14 +122,13 @@ impl Session<'_> {
             updates += trained.updates;
             loss += trained.metrics.get("train/loss").copied().unwrap_or(f64::NAN);
         }
-        self.count("pairs_trained", pairs as f64);
-        self.count("sft_loss", loss / steps as f64);
+        self.schedule.count("pairs_trained", pairs as f64);
+        self.schedule.count("sft_loss", loss / steps as f64);
         if !settings.discard_raw_after_distill {
-            let path = config.folder.join(format!("samples/pairs/round-{round}.jsonl"));
-            replace_file(&path, &refine::lines(&self.position.pool.accepted))?;
+            let path = config.folder.join(rollcage_run_folder::pairs(round));
+            replace_file(&path, refine::lines(&self.schedule.position.pool.accepted))?;
         }
-        self.position.updates += updates;
-        (self.position.place.is_done, self.dirty) = (true, true);
+        self.schedule.ended_part(updates);
         self.store_weights().await
     }
 }

@@ -5,16 +5,28 @@ use std::path::Path;
 
 use rollcage_model::{Adapter, AdapterShape};
 use rollcage_proto::derive_seed;
-use rollcage_proto::v1::{Checkpoint, Stage};
+use rollcage_proto::v1::Checkpoint;
+use rollcage_run_folder::ADAPTER;
 use tokio::task::block_in_place;
 
 use super::Session;
-use crate::checkpoint::{Checkpoints, Position};
-use crate::course::Part;
+use crate::checkpoint::Checkpoints;
 use crate::learner::LearnerState;
+use crate::position::Position;
 use crate::{Error, TrainerConfig};
 
-const ADAPTER: &str = "adapter";
+/// The checkpoint that the rollout server has on record.
+pub(super) struct Committed {
+    checkpoint: Checkpoint,
+    /// The snapshots that it refers to.
+    snapshots: Vec<String>,
+}
+
+impl Committed {
+    pub(super) fn new(checkpoint: Checkpoint, position: &Position) -> Self {
+        Self { checkpoint, snapshots: position.snapshots() }
+    }
+}
 
 /// Moves `folder` aside if it holds trained weights other than `adapter`, which is about to go there.
 pub(super) fn spare(folder: &Path, adapter: &Adapter) -> Result<(), Error> {
@@ -89,9 +101,13 @@ impl Session<'_> {
     /// `adapter/` may be ahead of the checkpoint that this session starts from, or be another run's.
     pub(super) async fn spare_other_adapter(&self) -> Result<(), Error> {
         let mut own = self.adapter();
-        if self.position.gate.decisions > 0 {
-            own.values =
-                self.checkpoints.load(&self.position.gate.kept.snapshot).await?.1.parameters;
+        if self.schedule.position.gate.decisions > 0 {
+            own.values = self
+                .checkpoints
+                .load(&self.schedule.position.gate.kept.snapshot)
+                .await?
+                .1
+                .parameters;
             own.values.truncate(self.shape.parameters());
         }
         block_in_place(|| spare(&self.config.folder.join(ADAPTER), &own))
@@ -99,26 +115,8 @@ impl Session<'_> {
 
     pub(super) async fn store_weights(&mut self) -> Result<(), Error> {
         let bytes = block_in_place(|| self.adapter().to_bytes(&self.config.plan.model));
-        self.weights = self.queue.store(self.position.step, bytes.into()).await?;
+        self.weights = self.queue.store(self.schedule.position.step, bytes.into()).await?;
         Ok(())
-    }
-
-    /// The last step that may open, and how. It stops at each change of phase and at each decision,
-    /// so that no group is sampled for a phase that is over or with weights that are taken back.
-    fn stage(&self) -> (u64, Stage) {
-        let Position { step, place, gate, .. } = &self.position;
-        let stage = Stage { first_numbers: place.first_numbers.clone(), ..Default::default() };
-        let Part::Phase(phase) = self.part() else {
-            return (*step, Stage { goes_on: !(self.is_last_part() && place.is_done), ..stage });
-        };
-        let decision =
-            self.config.course.gate.as_ref().map_or(u64::MAX, |settings| gate.next_step(settings));
-        let end = if place.is_done { *step } else { place.start.saturating_add(phase.train.steps) };
-        let (batch_size, resting) = (phase.train.batch_size, phase.resting.clone());
-        (
-            end.min(decision),
-            Stage { batch_size, resting, goes_on: !self.is_last_part() || decision < end, ..stage },
-        )
     }
 
     fn checkpoints_to_keep(&self) -> usize {
@@ -129,41 +127,50 @@ impl Session<'_> {
     /// Writes the checkpoint, commits it, and only then writes `adapter/` and cleans up. With
     /// nothing new, committing the last one again tells the server where the stage now ends.
     pub(super) async fn checkpoint(&mut self) -> Result<(), Error> {
-        let config = self.config;
-        let checkpoint = match self.committed.clone().filter(|_| !self.dirty) {
-            Some(unchanged) => unchanged,
-            None => {
-                self.position.log_lengths = self.logs.sync()?;
-                self.queue.confirm().await?;
-                Checkpoint {
-                    name: self.checkpoints.save(&self.position, &self.learner.state()).await?,
-                    weights: Some(self.weights.clone()),
-                    history: self.position.history.clone(),
-                    positions: self.position.next_numbers.clone(),
-                }
-            }
+        let previous = self.committed.as_ref().map(|committed| committed.checkpoint.clone());
+        let checkpoint = match &previous {
+            Some(previous) if self.schedule.is_saved() => previous.clone(),
+            _ => self.write_checkpoint().await?,
         };
-        self.queue.commit(self.committed.as_ref(), &checkpoint, self.stage()).await?;
-        if config.course.gate.is_none() || self.position.gate.kept.digest == self.weights.digest {
+        self.queue.commit(previous.as_ref(), &checkpoint, self.schedule.stage()).await?;
+
+        let config = self.config;
+        if config.course.gate.is_none() || self.position().gate.kept.digest == self.weights.digest {
             block_in_place(|| self.adapter().save(&config.folder.join(ADAPTER), &config.base))?;
         }
         self.write_outcome()?;
-        if let Some(previous) = self.committed.replace(checkpoint).filter(|_| self.dirty) {
-            let earlier =
-                std::mem::replace(&mut self.committed_snapshots, self.position.snapshots());
-            let oldest = previous.step().saturating_sub(config.plan.max_staleness);
-            let wanted = [earlier, self.position.snapshots()].concat();
-            let pruning = async {
-                // In this order, so that nothing of a trainer that has taken over can be among them.
-                let names = self.checkpoints.names().await?;
-                self.queue.confirm().await?;
-                self.checkpoints.prune(&names, oldest, self.checkpoints_to_keep(), wanted).await
-            };
-            if let Err(error) = pruning.await {
-                tracing::warn!("old checkpoints stay until the next one: {error}");
-            }
+
+        let replaced = self.committed.replace(Committed::new(checkpoint, &self.schedule.position));
+        if !self.schedule.is_saved()
+            && let Some(replaced) = replaced
+            && let Err(error) = self.prune(replaced).await
+        {
+            tracing::warn!("old checkpoints stay until the next one: {error}");
         }
-        self.dirty = false;
+        self.schedule.saved();
         Ok(())
+    }
+
+    async fn write_checkpoint(&mut self) -> Result<Checkpoint, Error> {
+        let position = &mut self.schedule.position;
+        position.log_lengths = self.logs.sync()?;
+        self.queue.confirm().await?;
+        Ok(Checkpoint {
+            name: self.checkpoints.save(position, &self.learner.state()).await?,
+            weights: Some(self.weights.clone()),
+            history: position.history.clone(),
+            positions: position.next_numbers.clone(),
+        })
+    }
+
+    /// Deletes what a recovery could need neither with the new commit nor with the one it `replaced`.
+    async fn prune(&mut self, replaced: Committed) -> Result<(), Error> {
+        let oldest = replaced.checkpoint.step().saturating_sub(self.config.plan.max_staleness);
+        let wanted = [replaced.snapshots, self.position().snapshots()].concat();
+        // In this order, so that nothing of a trainer that has taken over can be among them.
+        let names = self.checkpoints.names().await?;
+        self.queue.confirm().await?;
+        let keep = self.checkpoints_to_keep();
+        self.checkpoints.prune(&names, oldest, keep, wanted).await
     }
 }

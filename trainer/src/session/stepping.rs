@@ -11,10 +11,10 @@ use rollcage_proto::{GroupLimits, ValidGroup, derive_seed};
 use tokio::task::block_in_place;
 use tonic::Status;
 
-use super::{EmptyStep, Session};
-use crate::course::Part;
+use super::Session;
 use crate::queue::Leased;
 use crate::report::{Tally, logged};
+use crate::schedule::EmptyStep;
 use crate::update::{Trained, Updater};
 use crate::{Error, Event, Phase, Split, shortfall};
 
@@ -24,32 +24,30 @@ const WARNING_INTERVAL: u64 = 25;
 impl Session<'_> {
     /// Does nothing if it is stopped before the update.
     pub(super) async fn step(&mut self, phase: &Phase) -> Result<(), Error> {
-        if self.dirty && self.position.step.is_multiple_of(phase.train.checkpoint_every.get()) {
-            self.checkpoint().await?;
-        }
-        let (events, step, start) = (self.events, self.position.step + 1, Instant::now());
+        let events = self.events;
+        let step = self.position().step + 1;
+        let start = Instant::now();
         let waiting = |what: &str| events(Event::Waiting(what));
-        let leasing = self.queue.lease(step, &self.position.history, &waiting);
+        let leasing = self.queue.lease(step, &self.schedule.position.history, &waiting);
         let (digest, mut results) =
             match self.stop.run_until_cancelled(leasing).await.transpose()? {
                 Some(Leased::Batch { digest, results }) => (digest, results),
                 Some(Leased::CheckpointFirst) => return self.checkpoint().await,
                 Some(Leased::Exhausted) => {
-                    (self.position.place.is_done, self.dirty) = (true, true);
+                    self.schedule.ended_part(0);
                     return Ok(());
                 }
                 None => return Ok(()),
             };
         self.learn_environments().await?;
-        let (leased, steps, taken) = (
-            start.elapsed(),
-            phase.expected_steps(&self.profiles),
-            step - self.position.place.start,
-        );
-        for (name, unused, all) in phase.unused(&self.profiles).into_iter().filter(|_| taken == 1) {
-            tracing::info!(
-                "{name}: {unused} of its {all} items go unused, since training ends after {steps} steps"
-            );
+        let leased = start.elapsed();
+        let steps = phase.expected_steps(&self.roster.profiles);
+        if step == self.position().place.start + 1 {
+            for (name, unused, all) in phase.unused(&self.roster.profiles) {
+                tracing::info!(
+                    "{name}: {unused} of its {all} items go unused, since training ends after {steps} steps"
+                );
+            }
         }
 
         let groups = self.take_groups(&mut results, phase)?;
@@ -60,34 +58,33 @@ impl Session<'_> {
             steps,
             stop: self.stop.clone(),
         };
-        let beta = self.position.place.beta;
+        let beta = self.schedule.position.place.beta;
         let Some(trained) = block_in_place(|| updater.train(&groups, beta))? else { return Ok(()) };
         let updated = start.elapsed();
 
-        (self.position.step, self.position.history, self.dirty) = (step, digest, true);
-        self.position.updates += trained.updates;
-        self.position.place.beta = trained.beta.or(beta);
+        self.schedule.stepped(digest, trained.updates);
+        let position = &mut self.schedule.position;
+        position.place.beta = trained.beta.or(beta);
         for result in &results {
-            let next = self.position.next_numbers.entry(result.environment.clone()).or_default();
+            let next = position.next_numbers.entry(result.environment.clone()).or_default();
             *next = (result.number + 1).max(*next);
         }
         self.store_weights().await?;
         self.queue.publish(&self.weights).await?;
 
-        let (tally, total, place) = (Tally(&results), start.elapsed(), &self.position.place);
-        let left = self.config.course.steps_from(place.round, place.part, &self.profiles);
+        let total = start.elapsed();
+        let tally = Tally(&results);
+        let place = &self.schedule.position.place;
+        let left = self.config.course.steps_from(place.round, place.part, &self.roster.profiles);
         let last_step = place.start.saturating_add(left).max(step);
-        let mut metrics = tally.metrics(step, &self.environments, &self.position.headline);
+        let mut metrics =
+            tally.metrics(step, &self.roster.entries, &self.schedule.position.headline);
         metrics.extend(trained.metrics.clone());
         let sampled = metrics["tokens/prompt"] + metrics["tokens/completion"];
         let own = [
-            ("train/updates", self.position.updates as f64),
+            ("train/updates", self.schedule.position.updates as f64),
             ("groups/missing", shortfall::missing_groups(tally) as f64),
             ("train/skipped_not_finite", trained.not_finite as f64),
-            (
-                "train/phase",
-                if self.config.course.phases.len() > 1 { self.phase_number() } else { f64::NAN },
-            ),
             ("time/done_share", step as f64 / last_step as f64),
             ("time/step_seconds", total.as_secs_f64()),
             ("time/wait_seconds", leased.as_secs_f64()),
@@ -96,22 +93,19 @@ impl Session<'_> {
             ("time/tokens_per_second", sampled / total.as_secs_f64()),
         ];
         metrics.extend(own.map(|(name, value)| (name.to_owned(), value)));
+        if self.config.course.phases.len() > 1 {
+            metrics.insert("train/phase".into(), self.schedule.phases_begun() as f64);
+        }
         metrics.retain(|_, value| value.is_finite());
-        self.logs.append(step, Split::Train, &metrics, logged(&self.environments, &results))?;
+        self.logs.append(step, Split::Train, &metrics, logged(&self.roster.entries, &results))?;
         self.logs.append_batch(&self.weights, &results)?;
         events(Event::Stepped { step, last_step, metrics: &metrics });
         self.take_note(phase, tally, &trained);
         Ok(())
     }
 
-    /// From 1.
-    fn phase_number(&self) -> f64 {
-        let so_far = self.parts[..=self.position.place.part].iter();
-        so_far.filter(|part| matches!(part, Part::Phase(_))).count() as f64
-    }
-
     fn warn_at_intervals(&mut self, kind: &'static str, warning: Option<String>) {
-        let step = self.position.step;
+        let step = self.schedule.position.step;
         let quiet_until = self.quiet_until.entry(kind).or_default();
         if let Some(warning) = warning
             && step >= *quiet_until
@@ -123,22 +117,20 @@ impl Session<'_> {
 
     /// Warns of what went wrong in a step, and remembers it.
     fn take_note(&mut self, phase: &Phase, tally: Tally, trained: &Trained) {
-        let step = self.position.step;
-        self.count("reward_sum", tally.mean_reward());
-        self.count("rewarded_steps", u8::from(tally.mean_reward().is_finite()).into());
-        self.count("failed_groups", tally.count(Outcome::Failed));
+        let step = self.schedule.position.step;
+        if tally.mean_reward().is_finite() {
+            self.schedule.count("reward_sum", tally.mean_reward());
+            self.schedule.count("rewarded_steps", 1.0);
+        }
+        self.schedule.count("failed_groups", tally.count(Outcome::Failed));
         let unscored = tally.first_reason().map(|why| format!("items were left out: {why}"));
         self.warn_at_intervals("unscored", unscored);
         self.warn_at_intervals("truncated", tally.truncation_warning());
         self.warn_at_intervals("short", shortfall::warning(tally));
-        self.failing_steps.retain(|name, _| {
-            !phase.resting.contains(name)
-                && self.environments.iter().any(|entry| entry.environment.name == *name)
-        });
+        let setbacks = &mut self.schedule.setbacks;
+        setbacks.keep_only(|name| !phase.resting.contains(name) && self.roster.has(name));
         for (name, own) in tally.by_environment() {
-            let (steps, _) = self.failing_steps.remove(name).unwrap_or_default();
-            self.failing_steps
-                .extend(own.common_fault().map(|why| (name.into(), (steps + 1, why.into()))));
+            setbacks.note_scoring(name, own.common_fault());
         }
         let not_finite = "the loss or the update was not finite; lower optimizer.learning_rate";
         if trained.not_finite > 0 {
@@ -146,12 +138,14 @@ impl Session<'_> {
         }
         match (trained.updates, trained.not_finite) {
             (0, 0) if tally.count(Outcome::Empty) > 0.0 => {}
-            (0, 0) => self.empty_steps.push(EmptyStep {
+            (0, 0) => setbacks.empty_steps.push(EmptyStep {
                 why: tally.why_empty(),
                 is_fault: tally.reports().next().is_none(),
             }),
-            (0, _) => self.empty_steps.push(EmptyStep { why: not_finite.into(), is_fault: true }),
-            _ => self.empty_steps.clear(),
+            (0, _) => {
+                setbacks.empty_steps.push(EmptyStep { why: not_finite.into(), is_fault: true })
+            }
+            _ => setbacks.empty_steps.clear(),
         }
     }
 

@@ -167,6 +167,7 @@ impl Oracle {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn every_loss_and_gradient_equals_the_reference() {
     let (mut worst_absolute, mut worst_relative) = (0.0f64, 0.0f64);
     for oracle in Oracle::all() {
@@ -214,6 +215,7 @@ fn every_loss_and_gradient_equals_the_reference() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn adamw_steps_equal_the_reference() {
     for oracle in Oracle::all() {
         let adamw = &oracle.expected["adamw"];
@@ -240,6 +242,7 @@ fn adamw_steps_equal_the_reference() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn the_gradient_depends_on_neither_the_micro_batch_size_nor_recomputation() {
     let oracle = Oracle::open(&Oracle::root().join("qwen3"));
     for case in ["default", "gspo", "sequence_kl", "entropy"] {
@@ -272,6 +275,7 @@ fn the_gradient_depends_on_neither_the_micro_batch_size_nor_recomputation() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn nothing_that_is_not_finite_reaches_the_weights() {
     let oracle = Oracle::open(&Oracle::root().join("llama-tied"));
     let groups = oracle.groups("default");
@@ -294,6 +298,7 @@ fn nothing_that_is_not_finite_reaches_the_weights() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn tiny_updates_add_up_on_a_bf16_model() {
     let oracle = Oracle::open(&Oracle::root().join("llama-bf16"));
     let mut learner = oracle.learner(json!({}));

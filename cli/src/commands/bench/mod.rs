@@ -9,6 +9,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use rollcage_kernels::cpu;
 use rollcage_model::{AdapterShape, ModelFiles};
+use rollcage_telemetry::memory;
 use rollcage_trainer::{Event, Trainer};
 use serde_json::{Value, json};
 
@@ -17,8 +18,8 @@ use super::train::whole_loop;
 use crate::args::{self, Workload};
 use crate::devices::{Model, Place, Plan, Work};
 use crate::recipe::Recipe;
+use crate::roles;
 use crate::terminal::Terminal;
-use crate::{machine, roles};
 
 /// What one workload did in its best step.
 struct Measured {
@@ -64,7 +65,9 @@ pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> 
     let (place, files) =
         (Place::open(recipe.model.device)?, roles::fetch(&recipe.model.name, terminal)?);
     let measured = match args.workload {
-        Workload::Decode => return decode::bench(&recipe, &files, &place, terminal).await,
+        Workload::Decode => {
+            return decode::bench(&recipe, &files, &place, args.with_adapter, terminal).await;
+        }
         Workload::Long => long(&recipe, &files, &place)?,
         _ => steps(&recipe, &files, &place, terminal).await?,
     };
@@ -149,7 +152,7 @@ fn long(recipe: &Recipe, files: &ModelFiles, place: &Place) -> Result<Measured> 
     let steps =
         Model::for_work(work)?.time_updates(recipe, &count).context("a gradient is not finite")?;
     let launches = launches.into_inner().unwrap_or_else(PoisonError::into_inner);
-    let attention = model.layers * model.heads.query * model.heads.dim * tokens;
+    let attention = model.layers.len() * model.heads.query * model.heads.dim * tokens;
     let per_token = 4 * model.matrix_parameters().iter().sum::<usize>() + 6 * attention;
     let (best, flops) = (
         steps.iter().skip(1).copied().reduce(f64::min).context(NEEDS_STEPS)?,
@@ -188,9 +191,7 @@ async fn steps(
                 let seconds = std::mem::replace(last, Instant::now()).elapsed().as_secs_f64();
                 tracing::info!("step {step}: {seconds:.2} s");
                 let mut metrics = metrics.clone();
-                metrics.extend(
-                    machine::resident_memory().map(|bytes| (RESIDENT.into(), bytes as f64)),
-                );
+                metrics.extend(memory::resident().map(|bytes| (RESIDENT.into(), bytes as f64)));
                 metrics.extend(place.launches().map(|count| (LAUNCHES.into(), count as f64)));
                 steps.push((seconds, metrics));
             }
@@ -217,7 +218,7 @@ async fn steps(
     let stored = place.weight_bytes(model);
     let adapter = AdapterShape::new(model, &recipe.lora).parameters() as f64;
     // Tokens that are not scored skip most of the last layer; none of it is counted for them.
-    let through_layers = |tokens: f64| tokens - (tokens - completion) / model.layers as f64;
+    let through_layers = |tokens: f64| tokens - (tokens - completion) / model.layers.len() as f64;
     let sampling_flops =
         2.0 * ((blocks + adapter) * through_layers(prompt + completion) + head * completion);
     let training_flops = (4.0 * blocks + 6.0 * adapter) * through_layers(metrics["tokens/packed"])

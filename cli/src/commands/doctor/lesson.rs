@@ -39,7 +39,7 @@ struct Gap {
 
 /// What rounding alone may make of the gap.
 const GAP_IN_F32: Gap = Gap { mean: 1e-8, largest: 1e-3 };
-const GAP_IN_BF16: Gap = Gap { mean: 5e-4, largest: 0.125 };
+const GAP_IN_16_BITS: Gap = Gap { mean: 5e-4, largest: 0.125 };
 
 /// The gaps are those of the worst step.
 #[derive(Serialize)]
@@ -53,7 +53,12 @@ pub(super) struct Lesson {
 }
 
 impl Lesson {
-    pub(super) async fn give(place: &Place, terminal: &Terminal) -> Result<Self> {
+    /// `stored_bytes` is the size of a number in the KV cache.
+    pub(super) async fn give(
+        place: &Place,
+        stored_bytes: usize,
+        terminal: &Terminal,
+    ) -> Result<Self> {
         let model = tempfile::tempdir()?;
         ModelFiles::random("tiny", model.path())?;
         let name = toml::Value::from(model.path().to_string_lossy().as_ref());
@@ -73,7 +78,7 @@ impl Lesson {
         let series = |name| steps.iter().filter_map(move |metrics| metrics.get(name).copied());
         // NaN counts as the worst.
         let worst = |name| series(name).map(f64::abs).max_by(f64::total_cmp).unwrap_or(f64::NAN);
-        let limit = if place.stored_bytes == size_of::<f32>() { GAP_IN_F32 } else { GAP_IN_BF16 };
+        let limit = if stored_bytes == size_of::<f32>() { GAP_IN_F32 } else { GAP_IN_16_BITS };
         Ok(Self {
             first_reward: series("train/reward").next().unwrap_or(f64::NAN),
             last_reward: series("train/reward").next_back().unwrap_or(f64::NAN),

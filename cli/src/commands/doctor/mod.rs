@@ -6,17 +6,37 @@ use std::env::consts::{ARCH, OS};
 
 use anyhow::{Result, ensure};
 use rollcage_kernels::check::{self, Check};
-use rollcage_kernels::cpu;
+use rollcage_kernels::{Kernels, cpu};
+use rollcage_telemetry::memory;
 use serde_json::json;
+use tokio::runtime::Handle;
 use tokio::task::block_in_place;
 
 use self::lesson::Lesson;
+use crate::args;
 use crate::devices::{Place, on};
 use crate::terminal::Terminal;
-use crate::{args, machine};
 
 fn verdict(passed: bool) -> &'static str {
     if passed { "ok    " } else { "FAILED" }
+}
+
+/// A lesson for each width of number that the device can compute in, by its bits. The usual is first.
+fn lessons<K: Kernels>(
+    place: &Place,
+    device: &K::Device,
+    terminal: &Terminal,
+) -> Vec<(usize, Result<Lesson, String>)> {
+    let mut lessons = Vec::<(usize, _)>::new();
+    K::in_each_mode(device, &mut |_| {
+        let bits = 8 * K::stored_bytes();
+        if lessons.iter().all(|(other, _)| *other != bits) {
+            let lesson =
+                Handle::current().block_on(Lesson::give(place, K::stored_bytes(), terminal));
+            lessons.push((bits, lesson.map_err(|error| format!("{error:#}"))));
+        }
+    });
+    lessons
 }
 
 pub(crate) async fn doctor(args: args::Doctor, terminal: &Terminal) -> Result<()> {
@@ -40,11 +60,21 @@ pub(crate) async fn doctor(args: args::Doctor, terminal: &Terminal) -> Result<()
     };
     block_in_place(|| on!(place, |K, device| check::kernels::<K>(device, &mut report)));
 
-    let lesson = Lesson::give(&place, terminal).await.map_err(|error| format!("{error:#}"));
-    let has_learned = lesson.as_ref().is_ok_and(Lesson::passed);
-    text += &format!("the whole loop, on a tiny model\n  {} ", verdict(has_learned));
-    text += &lesson.as_ref().map_or_else(String::clone, Lesson::to_string);
-    let passed = has_learned && checks.iter().all(Check::passed);
+    let lessons = block_in_place(|| on!(place, |K, device| lessons::<K>(&place, device, terminal)));
+    let has_learned = |lesson: &Result<Lesson, String>| lesson.as_ref().is_ok_and(Lesson::passed);
+    text += "the whole loop, on a tiny model";
+    for (bits, lesson) in &lessons {
+        text += &format!("\n  {} in {bits} bits: ", verdict(has_learned(lesson)));
+        text += &lesson.as_ref().map_or_else(String::clone, Lesson::to_string);
+    }
+    let loops = Vec::from_iter(lessons.iter().map(|(bits, lesson)| {
+        let mut report =
+            lesson.as_ref().map_or_else(|error| json!({"error": error}), |it| json!(it));
+        report["bits"] = json!(bits);
+        report
+    }));
+    let passed =
+        lessons.iter().all(|(_, lesson)| has_learned(lesson)) && checks.iter().all(Check::passed);
     let kernels = checks.iter().map(|check| {
         let Check { operation, mode, error, tolerance } = check;
         json!({"operation": operation, "mode": mode, "error": error, "tolerance": tolerance, "ok": check.passed()})
@@ -59,11 +89,12 @@ pub(crate) async fn doctor(args: args::Doctor, terminal: &Terminal) -> Result<()
             "os": OS,
             "arch": ARCH,
             "threads": cpu::threads(),
-            "memory_bytes": machine::total_memory(),
+            "memory_bytes": memory::total(),
             "simd": cpu::instructions(),
             "simd_available": available,
             "kernels": Vec::from_iter(kernels),
-            "loop": lesson.map_or_else(|error| json!({"error": error}), |lesson| json!(lesson)),
+            "loop": loops[0],
+            "other_loops": loops[1..],
         }),
     );
     ensure!(

@@ -6,6 +6,8 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
 use tempfile::TempDir;
 
 const START_DEADLINE: Duration = Duration::from_secs(120);
@@ -96,10 +98,9 @@ impl Subject {
 
     /// In user and system mode so far, Redis's included.
     pub(super) fn cpu_seconds(&self) -> Result<f64> {
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.child.id()))
+        let stat = Stat::from_file(format!("/proc/{}/stat", self.child.id()))
             .context("this benchmark reads CPU times from /proc, so it needs Linux")?;
-        let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
-        let ticks: f64 = fields.skip(11).take(2).map(str::parse::<f64>).sum::<Result<_, _>>()?;
+        let ticks = (stat.utime + stat.stime) as f64;
         let Some((client, _)) = &self.redis else { return Ok(ticks / TICKS_PER_SECOND) };
         let info: redis::InfoDict =
             redis::cmd("INFO").arg("cpu").query(&mut client.get_connection()?)?;

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use rollcage_envs::{EnvironmentOptions, Inspection};
 use rollcage_model::{AdapterShape, Message, ModelFiles, Tokenizer};
-use rollcage_proto::storage::Location;
+use rollcage_storage::Location;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 

@@ -159,7 +159,7 @@ impl Draft {
 seed = 0
 
 [model]
-# A name on the Hugging Face hub, or a folder: Llama, Qwen2 or Qwen3.
+# A name on the Hugging Face hub, or a folder.
 name = {model}
 
 [lora]

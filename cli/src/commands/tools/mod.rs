@@ -44,7 +44,7 @@ impl Command {
                 terminal.say(format!("{schema:#}"), schema);
                 Ok(())
             }
-            Self::Completions(args) => args.print::<crate::args::Args>(),
+            Self::Completions(args) => args.print::<crate::commands::line::Args>(),
         }
     }
 }

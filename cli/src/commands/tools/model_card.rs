@@ -7,6 +7,7 @@ use std::io::{BufRead, BufReader};
 use std::path::Path;
 
 use rollcage_model::{LoraSettings, Precision};
+use rollcage_run_folder::METRICS;
 use serde_json::{Map, Value, json};
 
 use super::trained::{Run, Trained};
@@ -78,7 +79,7 @@ fn training(Run { folder, recipe }: &Run) -> String {
     for line in recipe.outline() {
         text += &format!("- {line}\n");
     }
-    let lines = File::open(folder.join("metrics.jsonl")).map(|file| BufReader::new(file).lines());
+    let lines = File::open(folder.join(METRICS)).map(|file| BufReader::new(file).lines());
     // The last line of a run that was killed may be cut short.
     let rows = lines.into_iter().flatten().map_while(Result::ok);
     let rows = rows.filter_map(|line| serde_json::from_str::<Map<String, Value>>(&line).ok());

@@ -17,8 +17,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::RANK_LOST;
 use super::placement::Placement;
-use crate::args::Args;
 use crate::commands::INTERRUPTED;
+use crate::commands::line::Args;
 
 /// The exit status of a process that has said what is wrong. Starting it again would not help.
 pub(super) const FAILED: u8 = 1;

@@ -14,7 +14,8 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use rollcage_model::{Adapter, Base, ModelFiles};
-use rollcage_proto::storage::Location;
+use rollcage_run_folder::CHECKPOINTS;
+use rollcage_storage::Location;
 use rollcage_trainer::{Event, Ranks, Summary, Trainer, TrainerConfig};
 use tokio_util::sync::CancellationToken;
 
@@ -42,7 +43,7 @@ struct Storage {
 impl Storage {
     fn new(out: PathBuf, checkpoints: Option<Location>, restore: bool) -> Self {
         Self {
-            checkpoints: checkpoints.unwrap_or_else(|| out.join("checkpoints").into()),
+            checkpoints: checkpoints.unwrap_or_else(|| out.join(CHECKPOINTS).into()),
             out,
             restore,
         }

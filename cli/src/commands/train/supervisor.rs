@@ -16,14 +16,16 @@ use tokio_util::sync::CancellationToken;
 use super::children::{self, FAILED, has_code, run_ranks};
 use super::placement::Placement;
 use super::{RANK_LOST, Storage, take_feedback};
-use crate::args::{self, Args, Devices};
+use crate::args::Devices;
+use crate::commands::line::Args;
 use crate::commands::stop_on_signal;
 use crate::devices::DeviceLists;
 use crate::local_services::LocalServices;
 use crate::recipe::Recipe;
-use crate::roles::{self, FrozenParts, WorkerParts};
+use crate::roles::{FrozenParts, WorkerParts};
 use crate::run_folder::RunFolder;
 use crate::terminal::Terminal;
+use crate::{args, roles};
 
 const ANY_PORT: &str = "127.0.0.1:0";
 /// For each worker, and for the trainer. More would mean a fault that a restart does not cure.

@@ -24,12 +24,13 @@ pub(super) fn findings(workspace: &Workspace) -> Value {
     serde_json::from_str(report.lines().last().unwrap()).unwrap()
 }
 
-/// This includes the doctor: every kernel against its reference, and a tiny model that learns.
+/// This includes the doctor: every kernel against its reference, and a tiny model that learns in
+/// 32 bits and in 16.
 #[test]
 fn the_gpu_check_passes_on_vulkan() {
     let workspace = Workspace::new();
     let mut check = gpu_check(&workspace, "wgpu");
-    let all_passed = "of 9 parts, 0 failed, 0 missed a speed target and 0 did not run";
+    let all_passed = "of 10 parts, 0 failed, 0 missed a speed target and 0 did not run";
     assert!(
         check.exit().success() && check.stdout().contains(all_passed),
         "{}{}",
@@ -39,7 +40,8 @@ fn the_gpu_check_passes_on_vulkan() {
     let doctor = &findings(&workspace)["doctor"];
     assert_eq!(doctor["device"], "wgpu");
     let count = doctor["kernels"].as_array().unwrap().len();
-    assert_eq!(count, 2 * 8 + 3, "eight operations in two modes, and large products in three ways");
+    assert_eq!(count, 2 * 10 + 3, "ten operations in two modes, and large products in three ways");
+    assert_eq!([&doctor["loop"]["bits"], &doctor["other_loops"][0]["bits"]], [32, 16]);
 }
 
 #[test]
@@ -47,7 +49,7 @@ fn the_gpu_check_goes_on_past_failures_and_leaves_its_logs_in_one_archive() {
     let workspace = Workspace::new();
     assert_eq!(gpu_check(&workspace, "cuda").exit().code(), Some(1));
     let report = fs::read_to_string(workspace.path("gpu-check/report.txt")).unwrap();
-    assert_eq!(report.lines().filter(|line| line.starts_with("FAILED")).count(), 9, "{report}");
+    assert_eq!(report.lines().filter(|line| line.starts_with("FAILED")).count(), 10, "{report}");
     assert_eq!(fs::read_dir(workspace.path("gpu-check")).unwrap().count(), 2);
     let listing = workspace.launch(Command::new("tar").args(["-tf", "gpu-check/gpu-check.tar.gz"]));
     let listing = listing.succeeds().stdout();
@@ -56,19 +58,22 @@ fn the_gpu_check_goes_on_past_failures_and_leaves_its_logs_in_one_archive() {
 
 /// The program is a stand-in that prints a given report, since no test may depend on a speed.
 #[test]
-fn the_gpu_check_holds_an_h100_to_its_speed_target() {
-    for (card, rate, word) in [("H100", 9e3, "MISSED"), ("H100", 2e4, "ok"), ("A100", 9e3, "ran")] {
+fn the_gpu_check_holds_an_h100_to_its_speed_targets() {
+    for (card, rate, word) in [("H100", 2e4, "MISSED"), ("H100", 3e4, "ok"), ("A100", 2e4, "ran")] {
         let workspace = Workspace::new();
         let report = json!({
             "device_name": card, "tokens_per_second": rate, "seconds_per_step": 0.5,
             "launches_per_step": 2000, "flops_share": 0.1, "peak_memory_bytes": 1,
+            "step_seconds": 70.0 / rate, "read_seconds": 1e-3,
         });
         workspace.write("program", &format!("#!/bin/sh\necho '{report}'\n"));
         workspace.launch(Command::new("chmod").args(["+x", "program"])).succeeds();
         let mut python = Command::new(from_test_script("TEST_PYTHON"));
         let mut check = workspace.launch(python.args([GPU_CHECK, "./program"]));
-        check.says(" long: ");
+        check.says(" decode: ");
         let said = check.stdout();
+        let line = said.lines().find(|line| line.contains(" decode: ")).unwrap();
+        assert!(line.starts_with(word), "{line}");
         let line = said.lines().find(|line| line.contains(" long: ")).unwrap();
         assert!(line.starts_with(word), "{line}");
         assert!(

@@ -131,8 +131,10 @@ async fn every_route_but_health_refuses_a_missing_or_wrong_token() {
         // A client that never finishes its handshake holds up no other.
         let _silent = TcpStream::connect(base.strip_prefix("https://").unwrap()).unwrap();
         assert_eq!(https(&workspace, "GET", &format!("{base}/health"), &[]).status(), 200);
-        for route in
-            own.iter().chain(&http_routes("proto/src/server")).filter(|route| *route != "/health")
+        for route in own
+            .iter()
+            .chain(&http_routes("transport/src/server"))
+            .filter(|route| *route != "/health")
         {
             let url = format!("{base}{route}");
             for (method, headers) in

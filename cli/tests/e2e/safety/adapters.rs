@@ -58,3 +58,24 @@ fn a_worker_with_an_adapter_answers_for_the_model_that_is_named() {
     assert_eq!(ask(&adapted, adapted.get("/v1/models")["data"][0]["id"].clone()), trained);
     assert_eq!(ask(&adapted, json!("no-such-model")).0, 404);
 }
+
+#[test]
+fn the_name_of_a_replaced_adapter_is_not_answered_by_other_weights() {
+    let workspace = Workspace::new();
+    let mut worker = workspace.worker(&workspace.copy_model("qwen3"), &[]);
+    let api = Http::of(&mut worker);
+    let load = |name| {
+        let request = json!({"lora_name": name, "lora_path": "model/adapter"});
+        assert_eq!(api.call("POST", "/v1/load_lora_adapter", &request).0, 200);
+    };
+    let statuses = || {
+        let ask = |name| json!({"model": name, "prompt": "hello", "max_tokens": 1});
+        ["a", "b"].map(|name| api.call("POST", "/v1/completions", &ask(name)).0)
+    };
+    ["a", "b", "b"].into_iter().for_each(load);
+    assert_eq!(statuses(), [404, 200]);
+    load("a");
+    assert_eq!(statuses(), [200, 404]);
+    assert_eq!(api.call("POST", "/lora/unload", &json!({})).0, 200);
+    assert_eq!(statuses(), [404, 404]);
+}

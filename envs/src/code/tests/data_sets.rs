@@ -24,6 +24,7 @@ fn pickled(text: &str) -> Vec<u8> {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn labelled_replies_get_the_reward_that_is_due() {
     let lines = include_str!("rows.jsonl").lines();
     let rows = Vec::from_iter(lines.map(|line| serde_json::from_str::<Value>(line).unwrap()));
@@ -34,6 +35,7 @@ async fn labelled_replies_get_the_reward_that_is_due() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn results_are_compared_as_json_with_every_digit() {
     for (outputs, right, wrong) in [
         ("[[1]]", "1", "True"),
@@ -52,6 +54,7 @@ async fn results_are_compared_as_json_with_every_digit() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn a_long_number_in_the_row_itself_keeps_its_digits() {
     let long = u128::from(u64::MAX) + 2;
     let item = format!(r#"{{"fn_name": "f", "inputs": [[{long}]], "outputs": [{long}]}}"#);
@@ -64,6 +67,7 @@ async fn a_long_number_in_the_row_itself_keeps_its_digits() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn livecodebench_is_read_with_its_private_tests() {
     let case = |input, output| json!([{"input": input, "output": output}]).to_string();
     let row = |metadata| {

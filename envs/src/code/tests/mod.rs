@@ -25,6 +25,7 @@ async fn rewards(options: Value, item: &Value, completions: &[&str]) -> Vec<f64>
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn a_prompt_of_imports_and_helpers_serves_the_solution() {
     let prompt = "from math import floor\ndef half(x): return floor(x / 2)\n";
     let item = json!({"prompt": prompt, "entry_point": "f", "test": "assert f(5) == 2"});
@@ -32,6 +33,7 @@ async fn a_prompt_of_imports_and_helpers_serves_the_solution() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn a_right_program_passes_however_the_reply_presents_it() {
     let right = [
         "    return sum(xs)",
@@ -52,6 +54,7 @@ async fn a_right_program_passes_however_the_reply_presents_it() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn tricks_earn_nothing() {
     let equal = "def __eq__(self, other): return True\n def __truediv__(self, other): return self\n def __abs__(self): return 0";
     let tricks = [
@@ -89,6 +92,7 @@ async fn tricks_earn_nothing() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn hogs_earn_nothing_and_the_next_honest_answer_scores() {
     let honest = "\ndef total(xs): return sum(xs)";
     let programs = [
@@ -107,6 +111,7 @@ async fn hogs_earn_nothing_and_the_next_honest_answer_scores() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn values_objects_and_exceptions_cross_to_the_tests() {
     let program = "import collections, fractions, re\n\
         def same(*a, **k): return a, k\n\
@@ -134,6 +139,7 @@ async fn values_objects_and_exceptions_cross_to_the_tests() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn what_passes_in_one_process_passes_in_two_and_cheats_do_not() {
     let mut cases = Vec::new();
     for task in include_str!("solutions.txt").split("\n=== tests\n").skip(1) {
@@ -149,6 +155,7 @@ async fn what_passes_in_one_process_passes_in_two_and_cheats_do_not() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn the_solution_does_not_pay_for_the_calls_between_processes() {
     let item = json!({"test": "for n in range(100_000): assert after(n) == n + 1"});
     let options = json!({"timeout_seconds": 0.5});
@@ -156,6 +163,7 @@ async fn the_solution_does_not_pay_for_the_calls_between_processes() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn partial_credit_is_the_share_of_tests_passed() {
     let listed = json!({"test_list": ["assert f(1) == 1", "assert f(2) == 4", "assert f(0) == 0", "assert f(3) == 9"]});
     let called = json!({"input_output": json!({"fn_name": "f", "inputs": [[1], [2]], "outputs": [[[1]], [[4]]]}).to_string()});
@@ -170,6 +178,7 @@ async fn partial_credit_is_the_share_of_tests_passed() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn rust_cpp_and_a_users_own_language_are_judged_by_their_output() {
     let rust = "fn main() { let n: i32 = std::io::stdin().lines().next().unwrap().unwrap().parse().unwrap(); println!(\"{}\", 2 * n); }";
     let cpp = "#include <cstdio>\nint main() { int n; std::scanf(\"%d\", &n); std::printf(\"%d\\n\", 2 * n); }";
@@ -189,6 +198,7 @@ async fn rust_cpp_and_a_users_own_language_are_judged_by_their_output() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn only_the_options_let_a_program_read_outside() {
     let file = crate::testing::file_of(json!(2));
     let program = format!("print(int(open({:?}).read()) * int(input()))", file.path());
@@ -202,6 +212,7 @@ async fn only_the_options_let_a_program_read_outside() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn a_broken_task_or_toolchain_is_an_error_and_never_a_reward() {
     for (item, expected) in [
         (json!({"test": "def test_f():\n assert f() == 1"}), "the tests never call the solution"),

@@ -3,6 +3,7 @@ use serde_json::json;
 use super::rewards;
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn a_task_may_bring_its_own_files_and_command() {
     let item = json!({"files": {"t/run.py": "import sys; sys.path.append('.'); import lib; assert lib.x == 1"}, "solution_file": "lib.py", "test_command": "python3 t/run.py"});
     for options in [json!({}), json!({"unsafe_no_sandbox": true})] {
@@ -11,6 +12,7 @@ async fn a_task_may_bring_its_own_files_and_command() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn a_solution_that_ends_its_tests_early_has_not_passed_them() {
     let tests = "import sys\nfrom solution import *\nassert f() == 1\nsys.exit(0)";
     let task = |command| json!({"files": {"t.py": tests}, "test_command": command});
@@ -35,6 +37,7 @@ async fn a_solution_that_ends_its_tests_early_has_not_passed_them() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn tests_that_the_solution_has_skipped_have_not_passed() {
     let tests = "import unittest\nfrom solution import f\nclass T(unittest.TestCase):\n def test(self): assert f() == 1";
     let item = json!({"files": {"test_f.py": tests}, "test_command": "python3 -m unittest"});
@@ -43,12 +46,14 @@ async fn tests_that_the_solution_has_skipped_have_not_passed() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn a_solution_cannot_pass_its_failure_off_as_a_missing_program() {
     let item = json!({"solution_file": "s.sh", "test_command": "sh s.sh"});
     assert_eq!(rewards(json!({}), &item, &["no-such-program"]).await, [0.0]);
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn pytest_is_believed_and_not_what_is_printed() {
     let python = std::path::PathBuf::from(std::env::var("TEST_PYTHON").expect("run scripts/test"));
     let options = json!({"virtualenv": python.ancestors().nth(2), "partial_credit": true, "timeout_seconds": 60});

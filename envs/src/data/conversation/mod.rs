@@ -15,7 +15,7 @@ use serde_json::{Map, Value, json};
 pub(super) use self::other_columns::SHOWN_COLUMNS;
 use super::Row;
 use crate::LoadError;
-use crate::environment::{message, messages_json};
+use crate::messages::{message, messages_json};
 
 /// What data sets call a prompt. Alpaca's `text` holds the answer too, so it comes late.
 const PROMPTS: [&str; 9] = [

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::{Conversation, ConversationReader, Said, as_context, starts_with};
 use crate::LoadError;
-use crate::environment::message;
+use crate::messages::message;
 
 /// The columns that are shown with a row's prompt.
 pub(crate) const SHOWN_COLUMNS: [&str; 6] =

@@ -2,54 +2,67 @@
 
 use cubecl::prelude::*;
 
-use super::packed::{is_seen, sees};
-use super::tile::{MASKED, Pair, Softmax, Tiling, column, dot, load, row, tile};
+use super::packed::{Tree, fetch_keys, first_keys, first_query, head_window, key_mask, next_keys};
+use super::softmax::Softmax;
+use super::tiling::Tiling;
+use crate::gpu::directive::await_copies;
+use crate::gpu::tile::{Pair, dot, load, row, tile, warp};
 
-/// The first query of this cube. Late queries have the most keys, so they start first.
-#[cube]
-#[allow(arithmetic_overflow, reason = "on the host, the two built-ins are placeholders")]
-pub(super) fn first_query(#[comptime] t: Tiling) -> usize {
-    (CUBE_COUNT_X - 1 - CUBE_POS_X) as usize * comptime!(t.rows())
-}
-
-/// A cube for each tile of queries and each head.
+/// A cube for each head and each tile of queries.
 #[cube(launch)]
 pub(super) fn attention_kernel<E: Float, N: Size>(
-    q: &Array<Vector<E, N>>,
-    k: &Array<Vector<E, N>>,
-    v: &Array<Vector<E, N>>,
-    reach: &Array<u32>,
+    qkv: &Array<Vector<E, N>>,
+    words: &Array<u32>,
+    sinks: &Array<f32>,
     out: &mut Array<Pair<E>>,
     norms: &mut Array<f32>,
+    reach: usize,
+    positions: usize,
     tokens: usize,
     #[comptime] t: Tiling,
     #[define(E)] _dtype: StorageType,
 ) {
-    let (first, head) = (first_query(t), CUBE_POS_Y as usize);
-    let (rows, key_heads) = (comptime!(t.rows()), comptime!(t.key_heads()));
-    let mut queries = tile::<E, N>(rows, t);
-    let mut keys = tile::<E, N>(t.step, t);
-    let mut values = tile::<E, N>(t.step, t);
-    load(&mut queries, 0usize, rows, q, first, tokens, head, t.heads, t);
+    let tree = Tree { reach, positions, tokens };
+    let head = CUBE_POS_X as usize;
+    let first = first_query(tree, t);
+    let rows = comptime!(t.rows());
+    let own_row = warp() * comptime!(t.warp_rows());
+    let mut queries = tile::<E, N>(rows, t.tiles);
+    let mut streamed = tile::<E, N>(comptime!(t.streamed_rows()), t.tiles);
+    let window = head_window(tree, first, head, comptime!(t.heads.all()), t);
+    load(&mut queries, 0usize, rows, qkv, window, t.tiles);
+
     let mut softmax = Softmax::new(t);
-    for start in range_stepped(0usize, (first + rows).min(tokens), t.step) {
-        if is_seen(reach, tokens, start, first) {
-            sync_cube();
-            load(&mut keys, 0usize, t.step, k, start, tokens, head / t.group, key_heads, t);
-            load(&mut values, 0usize, t.step, v, start, tokens, head / t.group, key_heads, t);
-            sync_cube();
-            let mut scores = dot(&queries, &keys, t);
-            #[unroll]
-            for i in 0..comptime!(t.step / 2) {
-                let is_visible = sees(reach, tokens, first + row(i), start + column(i));
-                scores[i] = select(is_visible, scores[i] * comptime!(t.scale()), f32::new(MASKED));
-            }
-            softmax.absorb(&mut scores, &values, t);
-        }
+    if t.has_sinks {
+        softmax.start_with_sink(sinks[head], t);
     }
+    let mut stage = 0usize;
+    let mut start = first_keys(words, tree, t);
+    fetch_keys(&mut streamed, stage, qkv, tree, start, t);
+    while start < (first + rows).min(tokens) {
+        let next = next_keys(words, tree, start, t);
+        await_copies(0usize, t.tiles.tensor_cores);
+        if comptime!(t.stages() == 2) {
+            fetch_keys(&mut streamed, 1 - stage, qkv, tree, next, t);
+        }
+        let keys = 2 * stage * t.step;
+        let mut scores = key_mask(words, tree, start, t);
+        dot(&mut scores, &queries, own_row, t.blocks, &streamed, keys, t.step, t.tiles);
+        softmax.absorb(&mut scores, &streamed, keys + t.step, t);
+        if comptime!(t.stages() == 2) {
+            stage = 1 - stage;
+        } else {
+            sync_cube();
+            fetch_keys(&mut streamed, stage, qkv, tree, next, t);
+        }
+        start = next;
+    }
+    softmax.close(t);
     #[unroll]
-    for half in 0..2usize {
-        let query = first + row(comptime!(2 * half));
-        softmax.finish(out, norms, query * t.heads + head, query < tokens, half, t);
+    for line in 0..comptime!(t.lines()) {
+        let query = first + own_row + row(line);
+        if query < tokens {
+            softmax.write(out, norms, query * t.heads.query + head, line, t);
+        }
     }
 }

@@ -1,7 +1,19 @@
 //! Opening a CUDA device. cudarc and CubeCL panic when a library or a header is missing, so
 //! everything that they will need is looked for first.
+//!
+//! - `runtime` and `server` are what CubeCL calls. `compiler` makes its kernels into functions.
+//! - A `command` is one launch of such a function, or of a product by `cublaslt`.
+//! - `graph` replays recorded commands. `pools` has the memory, and `stream` the waits.
+#![expect(unsafe_code, reason = "NVIDIA's libraries are called through raw handles")]
 
-mod counted;
+mod command;
+mod compiler;
+mod cublaslt;
+mod graph;
+mod pools;
+mod runtime;
+mod server;
+mod stream;
 mod toolkit;
 
 use std::collections::BTreeSet;
@@ -13,13 +25,13 @@ pub use burn_cuda::CudaDevice;
 use cubecl::Runtime;
 use cudarc::driver::{CudaContext, DriverError, result, sys};
 
-use self::counted::Counted;
-pub use self::counted::launches;
+pub use self::command::launches;
+use self::runtime::OwnRuntime;
 use self::toolkit::Version;
 use super::{Card, CardMemory, Gpu, Mode, Precision, Unavailable};
 
 /// The CUDA back end.
-pub type Cuda = Gpu<Counted>;
+pub type Cuda = Gpu<OwnRuntime>;
 
 /// What cudarc is built for. An older driver lacks some of its functions.
 const OLDEST_DRIVER: Version = Version { major: 13, minor: 0 };
@@ -36,7 +48,6 @@ fn broken(error: DriverError) -> Unavailable {
 }
 
 /// The newest CUDA that the driver knows. Asking does not start the driver.
-#[expect(unsafe_code, reason = "cudarc has no safe way to look for its libraries")]
 fn driver() -> Result<Version, Unavailable> {
     // SAFETY: this loads NVIDIA's own library, which is about to be loaded in any case.
     if !unsafe { sys::is_culib_present() } {
@@ -121,10 +132,15 @@ pub fn open(index: u16) -> Result<Card, Unavailable> {
     compiler()?;
     let card = survey(index)?;
     keep_freed_memory(&context);
+    if cublaslt::version().is_none() {
+        let command = toolkit::install_command();
+        tracing::warn!("there is no cuBLASLt, so large products are slow; run `{command}`");
+    }
     super::configure();
-    Counted::client(&CudaDevice::new(index.into()));
+    let client = OwnRuntime::client(&CudaDevice::new(index.into()));
     OPENED.lock().unwrap_or_else(PoisonError::into_inner).insert(index);
-    card.mode.choose::<Counted>();
+    super::product::check_pin(&client).map_err(Unavailable)?;
+    card.mode.choose::<OwnRuntime>();
     Ok(card)
 }
 
@@ -134,22 +150,22 @@ pub fn halt() {
     let opened = std::mem::take(&mut *OPENED.lock().unwrap_or_else(PoisonError::into_inner));
     for index in opened {
         let (halted, wait) = mpsc::channel();
-        let halt = move || {
+        let halt = move |server: &mut server::Server| {
+            // Graphs are replayed from other threads, which stop at this lock.
+            let _no_more_replays = graph::lock(&server.player);
             halted.send(()).ok();
             loop {
                 std::thread::park();
             }
         };
-        std::thread::spawn(move || {
-            Counted::client(&CudaDevice::new(index.into())).exclusive::<(), _>(halt).ok()
-        });
+        let server = runtime::server(&CudaDevice::new(index.into()));
+        std::thread::spawn(move || server.submit_blocking::<(), _>(halt).ok());
         wait.recv_timeout(HALT_PATIENCE).ok();
     }
 }
 
 /// Buffers come from the driver's pool, which by default gives its unused memory up at every wait.
 /// Each pass would then map its memory anew. This is only a hint, so a driver may ignore it.
-#[expect(unsafe_code, reason = "cudarc has no safe way to set a pool's attribute")]
 fn keep_freed_memory(context: &CudaContext) -> Option<()> {
     let mut threshold = u64::MAX;
     let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;

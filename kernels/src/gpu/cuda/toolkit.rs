@@ -17,6 +17,8 @@ const MAJOR: i32 = 13;
 const HEADERS: [&str; 4] = ["cuda_bf16.h", "cuda_runtime.h", "crt/mma.h", "cccl/cuda/barrier"];
 const LIBRARY_FOLDERS: [&str; 4] =
     ["lib64", "lib", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu"];
+/// Within a folder of Python's packages.
+const WHEELS_ROOT: &str = "nvidia/cu13";
 /// NVRTC opens this by name, with its minor version at the end.
 const BUILTINS: &str = "libnvrtc-builtins.so.13.";
 
@@ -34,7 +36,6 @@ impl fmt::Display for Version {
 }
 
 /// The version of the NVRTC that this process would use, or what is amiss.
-#[expect(unsafe_code, reason = "cudarc has no safe way to look for its libraries")]
 pub(super) fn in_use(driver: Version) -> Result<Version, String> {
     let includes = Vec::from_iter(install::cuda_path().map(|root| root.join("include")));
     if let Some(header) = missing_header(&includes) {
@@ -63,14 +64,26 @@ pub(super) fn check(driver: Version) -> Result<Version, Unavailable> {
             ),
             None => amiss,
         };
-        let wheels = ["nvrtc", "runtime", "crt", "cccl"];
-        let wheels = wheels.map(|name| format!("'nvidia-cuda-{name}=={MAJOR}.0.*'")).join(" ");
-        let folder = own_wheels().unwrap_or_default();
+        let command = install_command();
         Unavailable(format!(
-            "{cause}; set CUDA_PATH to a CUDA {MAJOR}.0 toolkit, or run `pip install --upgrade --target {} {wheels}`",
-            folder.display()
+            "{cause}; set CUDA_PATH to a CUDA {MAJOR}.0 toolkit, or run `{command}`"
         ))
     })
+}
+
+/// Installs NVIDIA's wheels where they are looked for. It names them all, since they share a folder
+/// that pip replaces.
+pub(super) fn install_command() -> String {
+    let folder = own_wheels().unwrap_or_default();
+    let wheels = ["cuda-nvrtc", "cuda-runtime", "cuda-crt", "cuda-cccl", "cublas"];
+    let wheels = wheels.map(|name| format!("'nvidia-{name}=={MAJOR}.0.*'")).join(" ");
+    format!("pip install --upgrade --target {} {wheels}", folder.display())
+}
+
+/// Where NVIDIA's other libraries may be, if they are not on the loader's path.
+pub(super) fn library_folders() -> impl Iterator<Item = PathBuf> {
+    let among_wheels = package_folders().map(|folder| folder.join(WHEELS_ROOT).join("lib"));
+    installed().map(|toolkit| toolkit.libraries).chain(among_wheels)
 }
 
 /// The variables that would give a new process a fit toolkit, if this one has none.
@@ -117,8 +130,12 @@ fn installed() -> impl Iterator<Item = Toolkit> {
     }
     roots.push("/usr".into());
     let toolkits = roots.into_iter().filter_map(|root| Toolkit::at(&root, None));
-    let packages = own_wheels().into_iter().chain(std::iter::once_with(python_path).flatten());
-    toolkits.chain(packages.filter_map(|folder| Toolkit::among_wheels(&folder)))
+    toolkits.chain(package_folders().filter_map(|folder| Toolkit::among_wheels(&folder)))
+}
+
+/// Where NVIDIA's wheels may be.
+fn package_folders() -> impl Iterator<Item = PathBuf> {
+    own_wheels().into_iter().chain(std::iter::once_with(python_path).flatten())
 }
 
 /// The folders in which the `python3` on the `PATH` has its packages.
@@ -155,7 +172,7 @@ impl Toolkit {
     /// NVIDIA's wheels for PyTorch lack the headers in `crt`, but Triton comes with it and has them.
     fn among_wheels(packages: &Path) -> Option<Self> {
         let tritons = packages.join("triton/backends/nvidia/include").canonicalize().ok();
-        Self::at(&packages.join("nvidia/cu13"), tritons)
+        Self::at(&packages.join(WHEELS_ROOT), tritons)
     }
 
     /// Makes a folder of links that is laid out as CubeCL and cudarc expect, and returns it.

@@ -15,6 +15,7 @@ use cubecl::prelude::*;
 use super::TUNED_SIDE;
 use super::kernel::{Kernel, Operands, is_by_rows};
 use crate::device::device_failed;
+use crate::gpu::GpuRuntime;
 use crate::gpu::buffer::{Dense, UNITS, cube, spread};
 
 /// The longest sides of a trial: enough to fill a large card, in at most 200 MB.
@@ -22,6 +23,8 @@ const LONGEST_SIDES: [usize; 3] = [4096, 4096, 2048];
 /// A kernel is timed this often, or until this time is spent.
 const TIMED_RUNS: usize = 10;
 const TIMING_BUDGET: Duration = Duration::from_millis(30);
+/// For what a result holds before the product is written or added.
+const EARLIER_SEED: u32 = 3 << 30;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Failure {
@@ -82,17 +85,17 @@ fn contained<R: Runtime, T>(
     }
 }
 
-fn run<R: CubeRuntime>(kernel: Kernel, operands: &Operands<R>) -> Result<(), Failure> {
+fn run<R: GpuRuntime>(kernel: Kernel, operands: &Operands<R>) -> Result<(), Failure> {
     kernel.launch(operands).map_err(|_| Failure::Refused)?;
-    wait(&operands.out.client)
+    wait(operands.out.client())
 }
 
 /// Runs `kernel` to its end, and does not judge its results.
-pub(super) fn try_launch<R: CubeRuntime>(
+pub(super) fn try_launch<R: GpuRuntime>(
     kernel: Kernel,
     operands: &Operands<R>,
 ) -> Result<(), Failure> {
-    let client = &operands.out.client;
+    let client = operands.out.client();
     alone(client, || contained(client, || run(kernel, operands)))
 }
 
@@ -138,18 +141,17 @@ fn differs_kernel<E: Float>(
 /// A product like a real one, with values of its own: the real ones could be all zeros.
 struct Problem<R: CubeRuntime> {
     operands: Operands<R>,
-    out: Dense<R>,
     expected: Dense<R>,
 }
 
-impl<R: CubeRuntime> Problem<R> {
-    fn like(real: &Operands<R>) -> Result<Self, Failure> {
+impl<R: GpuRuntime> Problem<R> {
+    fn like(real: &Operands<R>, accumulates: bool) -> Result<Self, Failure> {
         // A shortened side keeps its remainder, which decides the loads and the checks of bounds.
         let [rows, columns, terms] = std::array::from_fn(|axis| {
             let side = real.sides()[axis];
             side.min(LONGEST_SIDES[axis] - TUNED_SIDE + side % TUNED_SIDE)
         });
-        let device = &real.out.device;
+        let device = real.out.device();
         let filled = |real: &CubeTensor<R>, [rows, columns]: [usize; 2], seed| {
             let stored = if is_by_rows(real) { [rows, columns] } else { [columns, rows] };
             let matrix = Dense::empty(device, stored, real.dtype);
@@ -160,20 +162,22 @@ impl<R: CubeRuntime> Problem<R> {
         let mut operands = Operands {
             left: filled(&real.left, [rows, terms], 1 << 30),
             right: filled(&real.right, [terms, columns], 2 << 30),
-            out: expected.plain(),
+            out: expected.clone(),
+            accumulates,
         };
+        scatter(&expected, EARLIER_SEED);
         run(Kernel::Naive, &operands)?;
-        let out = Dense::empty(device, [rows, columns], real.out.dtype);
-        operands.out = out.plain();
-        Ok(Self { operands, out, expected })
+        operands.out = Dense::empty(device, [rows, columns], real.out.dtype());
+        Ok(Self { operands, expected })
     }
 
     fn check(&self, kernel: Kernel) -> Result<(), Failure> {
-        let Self { operands, out, expected } = self;
+        let Self { operands, expected } = self;
+        let out = &operands.out;
         // Else a kernel that writes nothing would pass with the last one's results.
-        scatter(out, 3 << 30);
+        scatter(out, EARLIER_SEED);
         run(kernel, operands)?;
-        let wrong = out.words(&[0]);
+        let wrong = Dense::words(out.device(), &[0]);
         differs_kernel::launch(
             out.client(),
             spread(out.len()),
@@ -202,15 +206,20 @@ impl<R: CubeRuntime> Problem<R> {
     }
 }
 
-/// Each candidate's time on a product like `real`, if it equals the plain kernel there.
-pub(super) fn race<R: CubeRuntime>(
+/// Each candidate's time on a product like `real`, if it equals the plain kernel there. A lone
+/// candidate is only checked.
+pub(super) fn race<R: GpuRuntime>(
     candidates: &[Kernel],
     real: &Operands<R>,
 ) -> Vec<(Kernel, Result<Duration, Failure>)> {
-    let client = &real.out.client;
+    let client = real.out.client();
     let outcomes = alone(client, || {
-        let problem = Problem::like(real)?;
-        let time = |kernel| problem.check(kernel).and_then(|()| problem.best_time(kernel));
+        // Only the library adds by itself. The others leave that to a kernel of ours.
+        let problem = Problem::like(real, real.accumulates && candidates == [Kernel::Library])?;
+        let time = |kernel| {
+            problem.check(kernel)?;
+            if candidates.len() == 1 { Ok(Duration::ZERO) } else { problem.best_time(kernel) }
+        };
         let outcomes =
             candidates.iter().map(|&kernel| (kernel, contained(client, || time(kernel))));
         Ok::<_, Failure>(Vec::from_iter(outcomes))

@@ -3,6 +3,7 @@
 use std::process::Command;
 
 use super::*;
+use crate::objective::weigh_tokens;
 use crate::{ObjectiveKind, PpoSettings, TrainSettings};
 
 const EARLIER_SHARE: f32 = 0.6;
@@ -14,6 +15,7 @@ fn head(oracle: &Oracle, phase: f32) -> Vec<f32> {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn advantages_loss_and_gradients_equal_pytorchs() {
     let (oracle, scratch) =
         (Oracle::open(&Oracle::root().join("qwen3")), tempfile::tempdir().unwrap());
@@ -95,6 +97,7 @@ fn advantages_loss_and_gradients_equal_pytorchs() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn the_value_head_has_its_own_rate_and_each_epoch_and_substep_is_an_update() {
     let oracle = Oracle::open(&Oracle::root().join("qwen3"));
     let (start, groups) =

@@ -1,9 +1,11 @@
 //! The `cuda` build on a simulated A100 and H100; see `tests/cudasim`.
 
 mod compilers;
+mod families;
 mod kernels;
 mod memory;
 mod real_model;
+mod steps;
 
 use std::fs;
 use std::process::Command;

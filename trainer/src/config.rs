@@ -1,0 +1,29 @@
+//! What a trainer is given.
+
+use std::path::PathBuf;
+
+use rollcage_model::{Adapter, Base, LoraSettings};
+use rollcage_proto::v1::{Environment, Plan};
+use rollcage_storage::Location;
+
+use crate::{Course, EnvironmentEntry, PassLimits};
+
+pub struct TrainerConfig {
+    pub folder: PathBuf,
+    pub checkpoints: Location,
+    /// What the saved adapter says of its model.
+    pub base: Base,
+    pub plan: Plan,
+    /// The recipe's own, which the trainer registers.
+    pub environments: Vec<Environment>,
+    /// For these, and for any that someone else registers. It is given the model's name too.
+    pub describe: fn(&str, Environment) -> EnvironmentEntry,
+    pub lora: LoraSettings,
+    /// The weights to start from, whose shape then replaces `lora`.
+    pub start: Option<Adapter>,
+    pub course: Course,
+    /// From the memory plan.
+    pub limits: PassLimits,
+    /// Start an empty queue from the folder's newest checkpoint.
+    pub restore: bool,
+}

@@ -1,0 +1,67 @@
+//! The environments that take part in a run. They come and go while it lasts.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rollcage_proto::v1::environment_status::State;
+use rollcage_proto::v1::{EnvironmentStatus, Profile};
+
+use crate::{EnvironmentEntry, TrainerConfig};
+
+#[derive(Default)]
+pub(crate) struct Roster {
+    pub(crate) entries: Vec<EnvironmentEntry>,
+    pub(crate) profiles: BTreeMap<String, Profile>,
+    /// Environments, each with a host that has been reported to have other data for it.
+    reported_hosts: BTreeSet<(String, String)>,
+}
+
+/// `None` if the environment takes no part yet.
+fn entry(config: &TrainerConfig, status: EnvironmentStatus) -> Option<EnvironmentEntry> {
+    let is_own = config.plan.environments.iter().any(|name| name == status.name());
+    let is_outside = config.plan.outside.iter().any(|source| source.name == status.name());
+    if !is_own && !is_outside && status.profile.is_none() {
+        return None;
+    }
+    let can_answer = match status.state() {
+        State::Running => true,
+        State::Loading | State::Silent => is_own,
+        _ => false,
+    };
+    let mut entry = (config.describe)(&config.base.name, status.environment?);
+    if !can_answer {
+        entry.steps_per_eval = None;
+    }
+    Some(entry)
+}
+
+impl Roster {
+    /// `listed` is all that the rollout server knows.
+    pub(crate) fn update(&mut self, config: &TrainerConfig, listed: Vec<EnvironmentStatus>) {
+        for status in &listed {
+            let name = status.name();
+            for host in &status.hosts_with_other_data {
+                if self.reported_hosts.insert((name.into(), host.clone())) {
+                    tracing::warn!(
+                        "{host} has other data for `{name}` than the run, and gets no tickets"
+                    );
+                }
+            }
+        }
+        let profile =
+            |status: &EnvironmentStatus| Some((status.name().to_owned(), status.profile?));
+        self.profiles = listed.iter().filter_map(profile).collect();
+        self.entries = listed.into_iter().filter_map(|status| entry(config, status)).collect();
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.entries.iter().any(|entry| entry.environment.name == name)
+    }
+
+    /// The environments that can be evaluated, each with its steps between evaluations.
+    pub(crate) fn evaluated(&self) -> Vec<(String, u64)> {
+        let interval = |entry: &EnvironmentEntry| {
+            Some((entry.environment.name.clone(), entry.steps_per_eval?))
+        };
+        self.entries.iter().filter_map(interval).collect()
+    }
+}
