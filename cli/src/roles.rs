@@ -92,7 +92,7 @@ impl Recipe {
 
     pub(crate) fn plan(&self, model: &Model) -> Plan {
         Plan {
-            model: model.fingerprint().into(),
+            model: model.fingerprint().to_string(),
             vocab_size: model.architecture().vocab_size as u32,
             context_length: model.architecture().context_length as u32,
             seed: self.seed,
@@ -110,7 +110,7 @@ impl Recipe {
     }
 }
 
-/// An environment of a type that this build does not know gets the common metrics alone.
+/// An environment of a type that this build does not know has only what its host declares.
 pub(crate) fn describe(model_name: &str, environment: Environment) -> EnvironmentEntry {
     let model_name = model_name.to_owned();
     let options = serde_json::from_str(&environment.options_json).unwrap_or_default();
@@ -119,6 +119,7 @@ pub(crate) fn describe(model_name: &str, environment: Environment) -> Environmen
         environment,
         steps_per_eval: options.as_ref().and_then(EnvironmentOptions::steps_per_eval),
         is_split: options.as_ref().is_some_and(EnvironmentOptions::has_eval_split),
+        gathers_pairs: options.as_ref().is_some_and(EnvironmentOptions::gathers_pairs),
         logged_groups: options.as_ref().map_or(usize::MAX, EnvironmentOptions::logged_groups),
         summarise: Box::new(move |split, results| match (&options, split) {
             (Some(options), Split::Train) => options.training_metrics(results),

@@ -9,7 +9,8 @@ use rollcage_proto::client::Server;
 use rollcage_proto::v1::inference_client::InferenceClient;
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::*;
-use rollcage_proto::{BASE_WEIGHTS, FrozenModel, client, derive_seed, rpc};
+use rollcage_proto::weights::is_digest;
+use rollcage_proto::{BASE_WEIGHTS, FrozenModel, Work, client, derive_seed, rpc};
 use rollcage_transport::client::{Backoff, Channel, is_transient, remedy};
 use serde_json::{Map, Value};
 use tonic::{Code, Response, Status};
@@ -84,7 +85,8 @@ impl Policy {
         let id = ticket.id.clone().unwrap_or_default();
         let purpose = match &ticket.errand {
             Some(errand) => format!("{}/{}", errand.name, errand.context_json),
-            None => if id.is_evaluation() { "eval" } else { "train" }.into(),
+            None if id.work() == Work::Evaluation => "eval".into(),
+            None => "train".into(),
         };
         let label = format!("{purpose}/{}", id.environment);
         Self {
@@ -220,6 +222,13 @@ impl Policy {
         let mut response = answer?;
         if let Some(prefix) = reply_prefix {
             reply::make_whole(&mut response, &prefix, sampling);
+        }
+        // A worker uses just the weights that are named.
+        if let Some(weights) = self.weights.as_ref().filter(|named| is_digest(&named.digest)) {
+            let turn = Turn { weights_step: Some(weights.step), ..Default::default() };
+            for reply in response.completions.iter_mut().flat_map(|it| &mut it.trajectory) {
+                reply.turns = vec![turn];
+            }
         }
         Ok(response)
     }

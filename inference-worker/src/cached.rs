@@ -1,14 +1,42 @@
 //! One sequence's place in the KV cache: first what it shares with others, then pages of its own.
 
+use std::collections::VecDeque;
+
 use rollcage_kernels::{Extent, PAGE_TOKENS};
 
-use crate::pages::{Pages, Piece, Prefix};
+use crate::pages::{Need, Pages, Piece, Prefix};
+use crate::windows::Windows;
 
 /// A match with fewer of a page's tokens than this, but not all, is chance and does not repay the page.
 const LEAST_LAST_PIECE: usize = 8;
 /// Shared pages may be partly used. A prompt holds at most twice the pages that it would fill
 /// alone, and this many more.
 const PARTIAL_PAGES: usize = 8;
+
+/// A claim on the window page of one of a sequence's pages.
+struct Claim {
+    page: usize,
+    /// The tokens of the sequence up to the end of that page.
+    end: usize,
+}
+
+/// The claims that a sequence of these pieces needs for its next token, from the last back.
+fn last_window(pieces: &[Piece], window: usize) -> impl Iterator<Item = Claim> {
+    let len: usize = pieces.iter().map(|piece| piece.len).sum();
+    let claims = pieces.iter().rev().scan(len, |end, piece| {
+        let claim = Claim { page: piece.page, end: *end };
+        *end -= piece.len;
+        Some(claim)
+    });
+    claims.take_while(move |claim| claim.end + window > len + 1)
+}
+
+/// Whether the windowed layers still hold all that they need to go on after these pieces.
+fn can_go_on(pieces: &[Piece], windows: &Windows) -> bool {
+    let most = Windows::most_shared(windows.tokens);
+    let mut claims = last_window(pieces, windows.tokens).enumerate();
+    claims.all(|(index, claim)| index < most && windows.has(claim.page))
+}
 
 #[derive(Default)]
 pub(crate) struct Cached {
@@ -22,6 +50,8 @@ pub(crate) struct Cached {
     published: usize,
     /// Of the first page that has not. It is large, so a sequence that waits has none.
     prefix: Option<Box<Prefix>>,
+    /// In the order of their pages.
+    claims: VecDeque<Claim>,
 }
 
 impl Cached {
@@ -34,13 +64,47 @@ impl Cached {
         pieces.map(|Piece { page, len }| Extent { slot: page * PAGE_TOKENS, len })
     }
 
-    /// The pages that it still needs, to hold this many tokens.
-    pub(crate) fn missing_pages(&self, tokens: usize) -> usize {
-        (tokens - self.shared_len).div_ceil(PAGE_TOKENS) - self.own.len()
+    /// Own pages that hold, or will hold, the first `tokens` tokens.
+    fn own_pages(&self, tokens: usize) -> usize {
+        (tokens - self.shared_len).div_ceil(PAGE_TOKENS)
     }
 
-    pub(crate) fn take_pages(&mut self, pages: &mut Pages, count: usize) {
-        self.own.extend((0..count).filter_map(|_| pages.take()));
+    /// What it lacks to compute its tokens up to `next_len` now, and to hold `tokens` in the end.
+    pub(crate) fn need(&self, next_len: usize, tokens: usize) -> Need {
+        Need {
+            pages: self.own_pages(tokens) - self.own.len(),
+            window_pages: self.own_pages(next_len) - self.own_pages(self.len),
+        }
+    }
+
+    /// Takes a [`Self::need`] that the cache can meet, and counts the tokens as computed.
+    pub(crate) fn grow(&mut self, pages: &mut Pages, next_len: usize, tokens: usize) {
+        let missing = self.need(next_len, tokens).pages;
+        self.own.extend((0..missing).filter_map(|_| pages.take()));
+        if let Some(windows) = &mut pages.windows {
+            for index in self.own_pages(self.len)..self.own_pages(next_len) {
+                let page = self.own[index];
+                windows.claim(page);
+                self.claims
+                    .push_back(Claim { page, end: self.shared_len + (index + 1) * PAGE_TOKENS });
+            }
+        }
+        self.len = next_len;
+    }
+
+    /// Gives up the window pages that no later token sees. The step that is being planned must not
+    /// have any of its tokens yet, since those still see them.
+    pub(crate) fn slide_window(&mut self, pages: &mut Pages) {
+        let Some(windows) = &mut pages.windows else { return };
+        let behind =
+            self.claims.partition_point(|claim| claim.end + windows.tokens <= self.len + 1);
+        self.claims.drain(..behind).for_each(|claim| windows.release(claim.page));
+    }
+
+    fn release_claims(&mut self, pages: &mut Pages) {
+        if let Some(windows) = &mut pages.windows {
+            self.claims.drain(..).for_each(|claim| windows.release(claim.page));
+        }
     }
 
     /// Shares as much of `prompt` as the cache holds, unless it has begun to compute it. The last
@@ -73,13 +137,25 @@ impl Cached {
             found.push(piece);
         }
         let is_chance = |last: &mut Piece| last.len < LEAST_LAST_PIECE.min(pages.len_of(last.page));
-        if let Some(dropped) = found.pop_if(is_chance) {
-            end -= dropped.len;
+        found.pop_if(is_chance);
+        let before = self.shared.len();
+        self.shared.extend(found);
+        if let Some(windows) = &pages.windows {
+            while self.shared.len() > before && !can_go_on(&self.shared, windows) {
+                self.shared.pop();
+            }
         }
 
-        found.iter().for_each(|piece| pages.share(piece.page));
+        let end = self.shared.iter().map(|piece| piece.len).sum();
+        self.shared[before..].iter().for_each(|piece| pages.share(piece.page));
         prefix.extend(&prompt[self.len..end]);
-        self.shared.extend(found);
+        self.release_claims(pages);
+        if let Some(windows) = &mut pages.windows {
+            for claim in last_window(&self.shared, windows.tokens) {
+                windows.claim(claim.page);
+                self.claims.push_front(claim);
+            }
+        }
         self.shared_len = end;
         self.len = end;
     }
@@ -107,6 +183,7 @@ impl Cached {
 
     /// The end first, since it is of no use without the start.
     pub(crate) fn release(&mut self, pages: &mut Pages) {
+        self.release_claims(pages);
         let Self { shared, own, .. } = std::mem::take(self);
         let held = shared.into_iter().map(|piece| piece.page).chain(own);
         held.rev().for_each(|page| pages.release(page));

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use burn::tensor::{Tensor, TensorData};
-use rollcage_kernels::{AdapterLayout, Derivatives, Drawn, Kernels, Layout, read};
-use rollcage_model::{Adapter, Pass, Rotations, Transformer};
+use rollcage_kernels::{AdapterLayout, Derivatives, Drawn, Kernels, Layout, Rows, read};
+use rollcage_model::{Adapter, Kept, Pass, Rotations, Transformer};
 
+use crate::capacity::Capacity;
 use crate::job::Question;
 use crate::scheduler::Step;
 use crate::weights::Weights;
@@ -13,8 +14,8 @@ use crate::weights::Weights;
 pub(crate) trait Decoder: Send {
     /// Answers the step's questions, in order.
     fn run(&mut self, step: &Step, weights: &Weights) -> Vec<Drawn>;
-    /// These pages will be written before they are read again.
-    fn discard(&mut self, pages: &[usize]);
+    /// These pages of such layers will be written before they are read again.
+    fn discard(&mut self, kept: Kept, pages: &[usize]);
 }
 
 /// The adapter that is on the device.
@@ -35,10 +36,11 @@ pub(crate) struct DeviceDecoder<K: Kernels> {
 }
 
 impl<K: Kernels> DeviceDecoder<K> {
-    pub(crate) fn new(model: Arc<Transformer<K>>, pages: usize) -> Self {
+    pub(crate) fn new(model: Arc<Transformer<K>>, capacity: Capacity) -> Self {
         let architecture = model.architecture();
-        let caches = (0..architecture.layers.len())
-            .map(|_| K::kv_cache(architecture.heads, pages, model.device()));
+        let caches = architecture.layers.iter().map(|layer| {
+            K::kv_cache(architecture.heads, capacity.pages_of(layer.kept()), model.device())
+        });
         Self {
             caches: caches.collect(),
             rotations: model.rotations(0),
@@ -116,17 +118,18 @@ impl<K: Kernels> DeviceDecoder<K> {
             _ => (None, &mut self.base_replays),
         };
         let mut forward = |batch: &K::Batch| {
-            let pass = Pass { model, adapter, batch, rotations: &self.rotations };
+            let pass = Pass { model, adapter, batch, rotations: &self.rotations, gradients: None };
             let mut stream = pass.enter::<K>(0, pass.embed());
             for (index, cache) in self.caches.iter_mut().enumerate() {
-                let attend = |qkv, rotary: &_, layer: &_| {
-                    K::paged_attention(qkv, rotary, layer, cache, batch)
+                let attend = |qkv, layer: &_| {
+                    K::paged_attention(qkv, &pass.rotary(index), layer, cache, batch)
                 };
                 stream = pass.layer(index, stream, attend);
             }
             stream.normed.value
         };
-        let rows = model.rows(&step.tokens, layout, &outputs);
+        let window_pages = step.window_pages.as_deref().map(Vec::as_slice);
+        let rows = Rows { window_pages, ..model.rows(&step.tokens, layout, &outputs) };
         if targets.is_empty() {
             return K::decode(replays, rows, model.head(), &draws, device, &mut forward);
         }
@@ -160,7 +163,11 @@ impl<K: Kernels> Decoder for DeviceDecoder<K> {
         K::enter(&device, || self.answer(step, weights.adapter.is_some()))
     }
 
-    fn discard(&mut self, pages: &[usize]) {
-        self.caches.iter_mut().for_each(|cache| K::discard_pages(cache, pages));
+    fn discard(&mut self, kept: Kept, pages: &[usize]) {
+        for (layer, cache) in self.model.architecture().layers.iter().zip(&mut self.caches) {
+            if layer.kept() == kept {
+                K::discard_pages(cache, pages);
+            }
+        }
     }
 }

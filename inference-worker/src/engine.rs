@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use rollcage_model::Kept;
 use rollcage_proto::v1::Trajectory;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tonic::Status;
 
+use crate::capacity::Capacity;
 use crate::decoder::Decoder;
 use crate::job::Job;
 use crate::metrics::{self, COMPUTED_TOKENS, IN_FLIGHT, PAGES_USED, TOKENS};
@@ -35,12 +37,13 @@ pub(crate) struct Engine {
 impl Engine {
     pub(crate) fn start(
         decoder: Box<dyn Decoder>,
-        pages: usize,
+        capacity: Capacity,
         batch_tokens: usize,
     ) -> std::io::Result<Self> {
         let (requests, inbox) = mpsc::channel(MAX_REQUESTS);
+        let pages = capacity.pages;
         metrics::add_worker(pages);
-        let scheduler = Scheduler::new(pages, batch_tokens);
+        let scheduler = Scheduler::new(capacity, batch_tokens);
         std::thread::Builder::new()
             .name("engine".into())
             .spawn(move || work(inbox, scheduler, decoder))?;
@@ -126,7 +129,9 @@ fn work(
         PAGES_USED.shift([], before as f64 - available as f64);
         let Some((step, caller)) = scheduler.plan() else {
             // A trainer in this process needs the most memory just when nothing is sampled.
-            decoder.discard(scheduler.free_pages());
+            for kept in [Kept::All, Kept::Window] {
+                decoder.discard(kept, scheduler.free_pages(kept));
+            }
             let Some((jobs, caller)) = inbox.blocking_recv() else { return };
             scheduler.add(jobs, &caller.weights.clone().digest, caller);
             continue;

@@ -7,6 +7,7 @@
 //! - `weights` fetches adapters and follows the trainer.
 
 mod cached;
+mod capacity;
 mod chat;
 mod decoder;
 mod ending;
@@ -24,7 +25,9 @@ mod serving;
 mod settings;
 mod transcript;
 mod weights;
+mod windows;
 
+pub use capacity::least_cache_layers;
 pub use http::HttpSettings;
 pub use service::{Error, InferenceWorker};
 pub use settings::{WorkerSettings, WorkerSizes};

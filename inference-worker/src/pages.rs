@@ -4,6 +4,11 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
+use rollcage_model::Kept;
+
+use crate::capacity::Capacity;
+use crate::windows::Windows;
+
 /// At most this part of the cache is kept for prompts that may come.
 const IDLE_SHARE: usize = 8;
 
@@ -54,7 +59,16 @@ struct Page {
     idle_since: u64,
 }
 
+/// What a sequence has to get before it can go on.
+#[derive(Clone, Copy)]
+pub(crate) struct Need {
+    pub(crate) pages: usize,
+    pub(crate) window_pages: usize,
+}
+
 pub(crate) struct Pages {
+    /// If windowed layers have pages of their own.
+    pub(crate) windows: Option<Windows>,
     all: Vec<Page>,
     /// The most recently used come last, so that an unneeded part of the cache is never touched.
     free: Vec<usize>,
@@ -67,8 +81,9 @@ pub(crate) struct Pages {
 }
 
 impl Pages {
-    pub(crate) fn new(count: usize) -> Self {
+    pub(crate) fn new(Capacity { pages: count, window }: Capacity) -> Self {
         Self {
+            windows: window.map(|window| Windows::new(count, window)),
             all: vec![Page::default(); count],
             free: (0..count).rev().collect(),
             idle: BTreeMap::new(),
@@ -93,9 +108,22 @@ impl Pages {
         }
     }
 
-    /// Those that hold nothing of use.
-    pub(crate) fn free(&self) -> &[usize] {
-        &self.free
+    /// Those of such a layer that hold nothing of use.
+    pub(crate) fn free(&self, kept: Kept) -> &[usize] {
+        match (kept, &self.windows) {
+            (Kept::Window, Some(windows)) => &windows.free,
+            _ => &self.free,
+        }
+    }
+
+    pub(crate) fn can_meet(&self, need: Need) -> bool {
+        let has_window_pages = |windows: &Windows| windows.available() >= need.window_pages;
+        self.available() >= need.pages && self.windows.as_ref().is_none_or(has_window_pages)
+    }
+
+    /// Whether the windowed layers too still hold what a written page does.
+    pub(crate) fn is_whole(&self, page: usize) -> bool {
+        self.windows.as_ref().is_none_or(|windows| windows.has(page))
     }
 
     pub(crate) fn available(&self) -> usize {
@@ -104,7 +132,10 @@ impl Pages {
 
     /// A page to write.
     pub(crate) fn take(&mut self) -> Option<usize> {
-        let page = self.free.pop().or_else(|| self.forget_oldest())?;
+        if self.free.is_empty() {
+            self.forget_oldest();
+        }
+        let page = self.free.pop()?;
         self.all[page].readers = 1;
         Some(page)
     }
@@ -116,7 +147,9 @@ impl Pages {
             Piece { page, len: pairs.take_while(|(held, wanted)| held == wanted).count() }
         };
         let pieces = self.by_key.get(&prefix.key())?.iter().map(matching);
-        pieces.max_by_key(|piece| piece.len).filter(|piece| piece.len > 0)
+        pieces
+            .max_by_key(|piece| (piece.len, self.is_whole(piece.page)))
+            .filter(|piece| piece.len > 0)
     }
 
     /// The tokens in a published page.
@@ -134,7 +167,8 @@ impl Pages {
 
     /// Lets others share a page that will not be written again, unless another holds all it does.
     pub(crate) fn publish(&mut self, page: usize, prefix: &Prefix, tokens: &[u32]) {
-        if self.find(prefix, tokens).is_some_and(|known| known.len == tokens.len()) {
+        let is_as_good = |known: Piece| known.len == tokens.len() && self.is_whole(known.page);
+        if self.find(prefix, tokens).is_some_and(is_as_good) {
             return;
         }
         let key = prefix.key();
@@ -147,7 +181,7 @@ impl Pages {
         let Page { readers, key, idle_since, .. } = &mut self.all[page];
         *readers -= 1;
         match (readers, key) {
-            (0, None) => self.free.push(page),
+            (0, None) => self.make_free(page),
             (0, Some(_)) => {
                 self.clock += 1;
                 *idle_since = self.clock;
@@ -156,8 +190,14 @@ impl Pages {
             _ => {}
         }
         if self.idle.len() > self.all.len() / IDLE_SHARE {
-            let oldest = self.forget_oldest();
-            self.free.extend(oldest);
+            self.forget_oldest();
+        }
+    }
+
+    fn make_free(&mut self, page: usize) {
+        self.free.push(page);
+        if let Some(windows) = &mut self.windows {
+            windows.detach(page);
         }
     }
 
@@ -167,17 +207,16 @@ impl Pages {
         let old = Vec::from_iter(idle.filter(|&page| self.all[page].key.is_some_and(is_old)));
         for page in old {
             self.forget(page);
-            self.free.push(page);
         }
     }
 
-    fn forget_oldest(&mut self) -> Option<usize> {
-        let page = *self.idle.values().next()?;
-        self.forget(page);
-        Some(page)
+    fn forget_oldest(&mut self) {
+        if let Some(&page) = self.idle.values().next() {
+            self.forget(page);
+        }
     }
 
-    /// Of an idle page.
+    /// Frees an idle page.
     fn forget(&mut self, page: usize) {
         self.idle.remove(&self.all[page].idle_since);
         let key = self.all[page].key.take().expect("an idle page is published");
@@ -186,6 +225,7 @@ impl Pages {
         if siblings.is_empty() {
             self.by_key.remove(&key);
         }
+        self.make_free(page);
     }
 }
 
@@ -195,7 +235,7 @@ mod tests {
 
     #[test]
     fn a_long_run_touches_no_more_pages_than_a_short_one() {
-        let mut pages = Pages::new(1000);
+        let mut pages = Pages::new(Capacity { pages: 1000, window: None });
         let start = |version: usize| Prefix::empty(&version.to_string());
         for version in 0..50 {
             pages.expect(&version.to_string());

@@ -9,14 +9,17 @@
 //! back of the queue each time that a slice's worth has finished.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use rollcage_kernels::{Drawn, PAGE_TOKENS, Run};
+use rollcage_model::Kept;
 use rollcage_proto::v1::{FinishReason, Trajectory};
 
 use crate::cached::Cached;
+use crate::capacity::Capacity;
 use crate::job::{Job, Question};
 use crate::limits::MAX_KEPT_IDS;
-use crate::pages::Pages;
+use crate::pages::{Need, Pages};
 
 /// A group of the usual size is one slice, so that groups finish in the order in which they came.
 const MAX_SLICE: usize = 64;
@@ -30,6 +33,8 @@ const STEPS_PER_TURN: u64 = 16;
 pub(crate) struct Step {
     pub(crate) tokens: Vec<u32>,
     pub(crate) runs: Vec<Run>,
+    /// If windowed layers have pages of their own, the one for each page of the runs.
+    pub(crate) window_pages: Option<Arc<Vec<usize>>>,
     /// Each with the row whose output answers it.
     pub(crate) questions: Vec<(usize, Question)>,
     /// The job and the member that asked each question.
@@ -119,14 +124,14 @@ pub(crate) fn least_pages(job: &Job) -> usize {
 }
 
 impl<T> Scheduler<T> {
-    pub(crate) fn new(pages: usize, batch_tokens: usize) -> Self {
+    pub(crate) fn new(capacity: Capacity, batch_tokens: usize) -> Self {
         let slice_len = (batch_tokens / LEAST_SLICES).clamp(1, MAX_SLICE);
         Self {
             queue: Vec::new(),
-            pages: Pages::new(pages),
+            pages: Pages::new(capacity),
             batch_tokens,
             slice_len,
-            slice_pages: pages / LEAST_SLICES,
+            slice_pages: capacity.pages_of(Kept::Window) / LEAST_SLICES,
             steps: 0,
         }
     }
@@ -160,8 +165,8 @@ impl<T> Scheduler<T> {
         self.pages.available()
     }
 
-    pub(crate) fn free_pages(&self) -> &[usize] {
-        self.pages.free()
+    pub(crate) fn free_pages(&self, kept: Kept) -> &[usize] {
+        self.pages.free(kept)
     }
 
     /// Removes the requests that are over, and those that `cancelled` picks.
@@ -263,6 +268,7 @@ impl<T> Scheduler<T> {
             }
             end = index + 1 + later.len();
         }
+        step.window_pages = self.pages.windows.as_ref().map(|windows| windows.of_page.clone());
         step
     }
 
@@ -270,6 +276,10 @@ impl<T> Scheduler<T> {
     fn plan_slice(&mut self, slice: &Slice, later: &mut &[Slice], step: &mut Step) -> Option<()> {
         let address = slice.address;
         let prompt_len = self.active(address).job.prompt.len();
+        // Only a job's first slice computes its prompt.
+        if slice.members.start == 0 {
+            self.slide_window(address, 0);
+        }
         if self.active(address).cached[0].len < prompt_len {
             self.share_prefix(address);
             let fed = self.feed(slice, 0, later, step)?;
@@ -284,11 +294,17 @@ impl<T> Scheduler<T> {
         for at in slice.members.clone() {
             let member = self.active(address).unfinished[at];
             let first_row = step.tokens.len();
+            self.slide_window(address, member + 1);
             for (row, input) in (first_row..).zip(self.feed(slice, member + 1, later, step)?) {
                 self.ask(address, member, input + 1, row, step);
             }
         }
         Some(())
+    }
+
+    fn slide_window(&mut self, address: Address, sequence: usize) {
+        let active = &mut self.queue[address.request].jobs[address.job];
+        active.cached[sequence].slide_window(&mut self.pages);
     }
 
     fn share_prefix(&mut self, address: Address) {
@@ -329,14 +345,17 @@ impl<T> Scheduler<T> {
         // A prompt's last token asks a question for each member, and each is a row of the last layer.
         let rows = step.tokens.len().max(step.questions.len());
         let room = self.batch_tokens.checked_sub(rows).filter(|&room| room > 0)?;
-        let known = inputs(&self.active(slice.address).job, sequence).len();
-        // Pages for all that is known, so that an evicted sequence waits until it can stay.
-        self.reserve(slice, sequence, known, later)?;
-
         let Active { job, cached, .. } = self.active(slice.address);
+        let known = inputs(job, sequence).len();
         let fed = cached[sequence].len..known.min(cached[sequence].len + room);
+        // Pages for all that is known, so that an evicted sequence waits until it can stay.
+        let need = cached[sequence].need(fed.end, known);
+        self.make_room(slice, sequence, need, later)?;
+
+        let Active { job, cached, .. } =
+            &mut self.queue[slice.address.request].jobs[slice.address.job];
+        cached[sequence].grow(&mut self.pages, fed.end, known);
         if !fed.is_empty() {
-            cached[sequence].len = fed.end;
             let own = cached[sequence].extents().filter(|_| sequence > 0);
             step.runs
                 .push(Run { rows: fed.len(), context: cached[0].extents().chain(own).collect() });
@@ -346,41 +365,35 @@ impl<T> Scheduler<T> {
     }
 
     /// Slices that give up all their pages for it are taken off the end of `later`.
-    fn reserve(
+    fn make_room(
         &mut self,
         slice: &Slice,
         sequence: usize,
-        tokens: usize,
+        need: Need,
         later: &mut &[Slice],
     ) -> Option<()> {
-        let missing = self.active(slice.address).cached[sequence].missing_pages(tokens);
         while let Some((last, others)) = later.split_last()
-            && !self.evict(last, 0, missing)
+            && !self.evict(last, 0, need)
         {
             *later = others;
         }
-        if !self.evict(slice, sequence + 1, missing) {
-            return None;
-        }
-        let active = &mut self.queue[slice.address.request].jobs[slice.address.job];
-        active.cached[sequence].take_pages(&mut self.pages, missing);
-        Some(())
+        self.evict(slice, sequence + 1, need).then_some(())
     }
 
-    /// Evicts the slice's sequences, from its last down to `lowest`, until `wanted` pages are
-    /// available. Returns whether they are.
-    fn evict(&mut self, slice: &Slice, lowest: usize, wanted: usize) -> bool {
+    /// Evicts the slice's sequences, from its last down to `lowest`, until the cache can meet
+    /// `need`. Returns whether it can.
+    fn evict(&mut self, slice: &Slice, lowest: usize, need: Need) -> bool {
         let Active { cached, unfinished, .. } =
             &mut self.queue[slice.address.request].jobs[slice.address.job];
         let members = unfinished[slice.members.clone()].iter().rev().map(|member| member + 1);
         let prompt = (slice.members.start == 0).then_some(0);
         for sequence in members.chain(prompt) {
-            if sequence < lowest || self.pages.available() >= wanted {
+            if sequence < lowest || self.pages.can_meet(need) {
                 break;
             }
             cached[sequence].release(&mut self.pages);
         }
-        self.pages.available() >= wanted
+        self.pages.can_meet(need)
     }
 
     /// `answers` are in the order of the step's questions.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rollcage_kernels::{Kernels, PAGE_TOKENS};
+use rollcage_kernels::Kernels;
 use rollcage_model::{Adapter, Tokenizer, Transformer};
 use rollcage_proto::client::Server;
 use rollcage_proto::v1::inference_server::Inference;
@@ -15,6 +15,7 @@ use tokio::task::block_in_place;
 use tonic::{Request, Response, Status};
 
 use crate::WorkerSizes;
+use crate::capacity::Capacity;
 use crate::decoder::DeviceDecoder;
 use crate::ending::TextOptions;
 use crate::engine::Engine;
@@ -54,12 +55,12 @@ impl InferenceWorker {
         sizes: WorkerSizes,
     ) -> Result<Self, Error> {
         let architecture = model.architecture().clone();
-        let pages = (sizes.kv_cache_mib << 20)
-            / (architecture.kv_numbers_per_token() * K::stored_bytes() * PAGE_TOKENS);
+        let numbers = (sizes.kv_cache_mib << 20) / K::stored_bytes();
+        let capacity = Capacity::new(&architecture, numbers, sizes.batch_tokens);
         let library =
-            Library::new(architecture.clone(), model.fingerprint().to_owned(), adapter, server);
-        let decoder = Box::new(DeviceDecoder::new(model, pages));
-        let engine = Engine::start(decoder, pages, sizes.batch_tokens)?;
+            Library::new(architecture.clone(), model.fingerprint().clone(), adapter, server);
+        let decoder = Box::new(DeviceDecoder::new(model, capacity));
+        let engine = Engine::start(decoder, capacity, sizes.batch_tokens)?;
         Ok(Self {
             reader: Reader { tokenizer: Arc::new(tokenizer), architecture },
             engine,

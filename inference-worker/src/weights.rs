@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use rollcage_model::{Adapter, Architecture};
+use rollcage_model::{Adapter, Architecture, Fingerprint};
 use rollcage_proto::client::Server;
 use rollcage_proto::v1::{Version, WatchWeightsRequest, Worker};
 use rollcage_proto::{BASE_WEIGHTS, rpc, weights};
@@ -29,7 +29,7 @@ pub(crate) struct Weights {
 
 pub(crate) struct Library {
     architecture: Architecture,
-    fingerprint: String,
+    fingerprint: Fingerprint,
     server: Option<Server>,
     /// Empty unless the worker is frozen.
     pool: String,
@@ -45,9 +45,9 @@ pub(crate) struct Library {
 }
 
 impl Weights {
-    fn local(adapter: Option<Adapter>, fingerprint: &str) -> Arc<Self> {
+    fn local(adapter: Option<Adapter>, fingerprint: &Fingerprint) -> Arc<Self> {
         let digest =
-            adapter.as_ref().map(|adapter| weights::digest(&adapter.to_bytes(fingerprint)));
+            adapter.as_ref().map(|adapter| weights::digest(&adapter.publish(fingerprint).manifest));
         Arc::new(Self { digest: digest.unwrap_or_default(), adapter })
     }
 }
@@ -55,7 +55,7 @@ impl Weights {
 impl Library {
     pub(crate) fn new(
         architecture: Architecture,
-        fingerprint: String,
+        fingerprint: Fingerprint,
         adapter: Option<Adapter>,
         server: Option<Server>,
     ) -> Self {
@@ -129,14 +129,23 @@ impl Library {
                 "this worker does not have those weights; start it with --server, and not --frozen",
             )
         })?;
-        let bytes = server.get_weights(version).await?;
-        let parse = || Adapter::from_bytes(&bytes, &self.architecture, &self.fingerprint);
-        let adapter = tokio::task::block_in_place(parse)
-            .map_err(|error| Status::failed_precondition(error.to_string()))?;
+        let adapter = self.download(server, version).await?;
         let weights = Arc::new(Weights { digest: version.digest.clone(), adapter: Some(adapter) });
         recent.truncate(CACHED_VERSIONS - 1);
         recent.push_front(weights.clone());
         Ok(weights)
+    }
+
+    async fn download(&self, server: &Server, version: &Version) -> Result<Adapter, Status> {
+        let unfit = |error: rollcage_model::Error| Status::failed_precondition(error.to_string());
+        let manifest = server.get_weights(version.manifest()).await?;
+        let mut parts = Vec::new();
+        for digest in Adapter::published_parts(&manifest).map_err(unfit)? {
+            parts.push(server.get_weights(version.part(digest)).await?);
+        }
+        let read =
+            || Adapter::from_published(&manifest, &parts, &self.architecture, &self.fingerprint);
+        tokio::task::block_in_place(read).map_err(unfit)
     }
 
     /// Serves each new head, and offers the worker at `url` from the first until `stop`. Returns
@@ -167,7 +176,7 @@ impl Library {
             self.readiness().wait_for(|&ready| ready).await.ok();
             let worker = Worker {
                 url: url.into(),
-                model: self.fingerprint.clone(),
+                model: self.fingerprint.to_string(),
                 pool: self.pool.clone(),
             };
             loop {

@@ -3,12 +3,12 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use burn::tensor::Tensor;
 use burn::tensor::backend::Backend;
+use burn::tensor::{Tensor, TensorData};
 
 use crate::{
     AdapterLayout, Attention, Derivatives, Draw, Drawn, Heads, Layout, Nonlinearity, Norm, Rotary,
-    Scores, Target,
+    Scores, Target, gradients,
 };
 
 /// A two-dimensional tensor; activations have one row per token.
@@ -85,9 +85,21 @@ pub struct Rows<'a> {
     pub heads: Heads,
     /// In a windowed layer, a query sees this many of the latest keys, its own included.
     pub window: Option<usize>,
+    /// If the caches of windowed layers have pages of their own: the one that stands for each of
+    /// the layout's. Only those that a row sees need to be right.
+    pub window_pages: Option<&'a [usize]>,
 }
 
 impl Rows<'_> {
+    /// The layout of the windowed layers, if there are any.
+    pub(crate) fn windowed(&self) -> Option<Layout> {
+        let mut layout = self.layout.windowed(self.window?);
+        if let Some(pages) = self.window_pages {
+            layout.move_to(pages);
+        }
+        Some(layout)
+    }
+
     /// Whether the outputs are just the rows, in their order.
     pub(crate) fn are_all_outputs(&self) -> bool {
         self.outputs.iter().copied().eq(0..self.tokens.len())
@@ -156,24 +168,14 @@ pub trait Kernels: Backend {
     /// Runs `work` where the device's threads are close at hand.
     fn enter<T: Send>(device: &Self::Device, work: impl FnOnce() -> T + Send) -> T;
 
-    /// `weight` is row-major `[outputs, inputs]`.
-    fn freeze(
-        weight: &[f32],
+    /// A weight of the `shape` `[outputs, inputs]`, whose values come row after row. `next` gives
+    /// some more of them, and no more than it is asked for, in the type that they are stored in.
+    fn freeze<Error>(
+        next: impl FnMut(usize) -> Result<TensorData, Error>,
         shape: [usize; 2],
         bias: Option<Vec<f32>>,
         device: &Self::Device,
-    ) -> Self::Frozen;
-
-    /// The same, where `next` gives as many more of the values as it is asked for. A device with
-    /// memory of its own asks for a few at a time.
-    fn freeze_from<Error>(
-        mut next: impl FnMut(usize) -> Result<Vec<f32>, Error>,
-        shape: [usize; 2],
-        bias: Option<Vec<f32>>,
-        device: &Self::Device,
-    ) -> Result<Self::Frozen, Error> {
-        Ok(Self::freeze(&next(shape[0] * shape[1])?, shape, bias, device))
-    }
+    ) -> Result<Self::Frozen, Error>;
 
     /// `values` start with the flat vector that `layout` describes.
     fn adapter(layout: &Arc<AdapterLayout>, values: Tensor<Self, 1>) -> Self::Adapter;
@@ -223,6 +225,45 @@ pub trait Kernels: Backend {
         weight: &Self::Frozen,
         update: Option<(&Update<Self>, [Matrix<Self>; 2])>,
     ) -> Matrix<Self>;
+
+    /// The gradient of a linear layer's weight, `[outputs, inputs]`. This one and the next four are
+    /// f32, and their defaults are plain burn operations.
+    fn weight_gradient(grad: Matrix<Self>, x: Matrix<Self>) -> Matrix<Self> {
+        gradients::of_weight(grad, x)
+    }
+
+    /// `[1, outputs]`
+    fn bias_gradient(grad: Matrix<Self>) -> Matrix<Self> {
+        gradients::of_bias(grad)
+    }
+
+    /// `[1, len]`, for a norm that has taken the rows of `x` in runs of its own length.
+    fn norm_gradient(grad: Matrix<Self>, x: Matrix<Self>, norm: &Norm<Self>) -> Matrix<Self> {
+        gradients::of_norm(grad, x, norm)
+    }
+
+    /// `[vocab, hidden]`, for the table that [`Self::embed`] has read.
+    fn embedding_gradient(
+        grad: Matrix<Self>,
+        scale: f32,
+        tokens: &[u32],
+        vocab: usize,
+    ) -> Matrix<Self> {
+        gradients::of_embedding(grad, scale, tokens, vocab)
+    }
+
+    /// `[vocab, hidden]`. `grad` has the two columns of [`Scores::values`].
+    fn head_gradient(
+        grad: Matrix<Self>,
+        hidden: Matrix<Self>,
+        head: &Self::Frozen,
+        targets: &[Target],
+    ) -> Matrix<Self> {
+        gradients::of_head(grad, hidden, head, targets)
+    }
+
+    /// The head's product alone, in f32.
+    fn logits(hidden: Matrix<Self>, head: &Self::Frozen) -> Matrix<Self>;
 
     fn rms_norm(x: Projection<Self>, norm: &Norm<Self>) -> Matrix<Self>;
 

@@ -107,6 +107,14 @@ impl Layout {
         }
     }
 
+    /// Puts what is in each page into the one that `pages` names for it.
+    pub(crate) fn move_to(&mut self, pages: &[usize]) {
+        let spans = self.tiles.iter_mut().flat_map(|tile| &mut tile.spans);
+        for slot in spans.map(|span| &mut span.extent.slot).chain(&mut self.slots) {
+            *slot = pages[*slot / PAGE_TOKENS] * PAGE_TOKENS + *slot % PAGE_TOKENS;
+        }
+    }
+
     /// `previous` lists the spans of the piece before this one, by index in the last tile.
     fn add_piece(
         &mut self,

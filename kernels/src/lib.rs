@@ -16,6 +16,7 @@ mod device;
 mod draw;
 #[cfg(feature = "gpu")]
 pub mod gpu;
+mod gradients;
 mod layout;
 pub mod ops;
 mod parts;

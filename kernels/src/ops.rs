@@ -26,6 +26,11 @@ impl<B: Fused> Activation<B> {
         let kept = B::untracked(value.clone());
         Self { value, again: Arc::new(move || kept.clone()) }
     }
+
+    /// Gives the value once more, in a backward pass.
+    pub fn again(&self) -> Arc<dyn Fn() -> Matrix<B::Base> + Send + Sync> {
+        self.again.clone()
+    }
 }
 
 fn untracked<B: Fused>(projection: &Projection<B>) -> Projection<B::Base> {
@@ -166,6 +171,18 @@ pub fn score<B: Fused>(
             .enumerate()
             .map(|(column, derivative)| derivative.clone() * grad.clone().narrow(1, column, 1));
         [B::Base::narrowed(terms.reduce(Tensor::add).expect("a derivative was requested"))]
+    })
+}
+
+/// `x` itself. A backward pass shows its gradient to `watcher` on the way.
+pub fn watch<B: Fused>(
+    x: Matrix<B>,
+    watcher: impl Fn(Matrix<B::Base>) + Send + Sync + 'static,
+) -> Matrix<B> {
+    let value = B::untracked(x.clone());
+    B::track([x], value, move |grad| {
+        watcher(grad.clone());
+        [grad]
     })
 }
 

@@ -57,7 +57,7 @@ impl Heads {
     }
 
     /// Where the queries, the keys and the values are in their row.
-    pub(crate) fn columns(self) -> [Range<usize>; 3] {
+    pub fn columns(self) -> [Range<usize>; 3] {
         let keys = self.query * self.dim;
         let values = keys + self.key_value * self.dim;
         [0..keys, keys..values, values..self.all() * self.dim]

@@ -1,5 +1,6 @@
 //! The best that a device does, as a yardstick for a workload.
 
+use std::convert::Infallible;
 use std::time::Instant;
 
 use burn::tensor::{Tensor, TensorData};
@@ -22,7 +23,11 @@ fn seconds<K: Kernels>(device: &K::Device, work: impl Fn() -> Matrix<K> + Sync) 
 /// Of a product of two square matrices of this side.
 pub fn flops_per_second<K: Kernels>(side: usize, device: &K::Device) -> f64 {
     let values = Vec::from_iter((0..side * side).map(|i| (i % 251) as f32 / 256.0 - 0.5));
-    let weight = K::freeze(&values, [side, side], None, device);
+    let mut unread = values.iter().copied();
+    let next = |count| {
+        Ok::<_, Infallible>(TensorData::new(unread.by_ref().take(count).collect(), [count]))
+    };
+    let Ok(weight) = K::freeze(next, [side, side], None, device);
     let x = K::narrowed(Tensor::from_data(TensorData::new(values, [side, side]), device));
     2.0 * (side as f64).powi(3)
         / seconds(device, || <K as Kernels>::linear(x.clone(), &weight, None).0)

@@ -105,25 +105,36 @@ pub(crate) fn attention<B: Backend>(
     Tensor::cat(outputs.collect(), 1)
 }
 
+/// What takes a logit out of its target's distribution when it is added, `[targets, vocab]`.
+pub(crate) fn bans<B: Backend>(targets: &[Target], vocab: usize, device: &B::Device) -> Matrix<B> {
+    let bans = targets.iter().flat_map(|target| {
+        (0..vocab as u32).map(|token| match &target.allowed {
+            Some(allowed) if allowed.binary_search(&token).is_err() => HIDDEN,
+            _ => 0.0,
+        })
+    });
+    Matrix::from_data(TensorData::new(bans.collect(), [targets.len(), vocab]), device)
+}
+
+/// `[targets, 1]`
+pub(crate) fn temperatures<B: Backend>(targets: &[Target], device: &B::Device) -> Matrix<B> {
+    let temperatures = targets.iter().map(|target| target.temperature).collect();
+    Matrix::from_data(TensorData::new(temperatures, [targets.len(), 1]), device)
+}
+
 pub(crate) fn score<B: Backend>(
     hidden: Matrix<B>,
     head: Matrix<B>,
     targets: &[Target],
 ) -> Matrix<B> {
-    let (device, rows, vocab) = (hidden.device(), targets.len(), head.dims()[0]);
-    let mask = targets.iter().flat_map(|target| {
-        (0..vocab as u32).map(|token| match &target.allowed {
-            Some(allowed) if !allowed.contains(&token) => HIDDEN,
-            _ => 0.0,
-        })
-    });
-    let mask = Matrix::<B>::from_data(TensorData::new(mask.collect(), [rows, vocab]), &device);
-    let temperatures = targets.iter().map(|target| target.temperature).collect();
-    let temperatures = Matrix::<B>::from_data(TensorData::new(temperatures, [rows, 1]), &device);
+    let device = hidden.device();
+    let bans = bans(targets, head.dims()[0], &device);
     let tokens = targets.iter().map(|target| target.token as i32).collect();
-    let tokens = Tensor::<B, 2, Int>::from_data(TensorData::new(tokens, [rows, 1]), &device);
+    let tokens = TensorData::new(tokens, [targets.len(), 1]);
+    let tokens = Tensor::<B, 2, Int>::from_data(tokens, &device);
 
-    let logprobs = log_softmax(hidden.matmul(head.transpose()) / temperatures + mask, 1);
+    let logits = hidden.matmul(head.transpose());
+    let logprobs = log_softmax(logits / temperatures(targets, &device) + bans, 1);
     let entropy = -(logprobs.clone().exp() * logprobs.clone()).sum_dim(1);
     Tensor::cat(vec![logprobs.gather(1, tokens), entropy], 1)
 }

@@ -1,14 +1,17 @@
 //! A process of its own, so that its peak memory is this test's.
 #![cfg(target_os = "linux")]
 
-use burn::tensor::Tensor;
+use std::convert::Infallible;
+
+use burn::tensor::{Tensor, TensorData};
 use rollcage_kernels::cpu::Cpu;
 use rollcage_kernels::{Derivatives, Kernels, Target};
 
 #[test]
 fn the_head_never_holds_a_long_sequences_logits() {
     let (rows, vocab, device) = (4096, 150_000, Default::default());
-    let head = Cpu::freeze(&vec![0.5; vocab * 2], [vocab, 2], None, &device);
+    let halves = |count| Ok::<_, Infallible>(TensorData::new(vec![0.5f32; count], [count]));
+    let Ok(head) = Cpu::freeze(halves, [vocab, 2], None, &device);
     let targets = vec![Target { token: 7, temperature: 1.0, allowed: None }; rows];
     let scores =
         Cpu::score(Tensor::ones([rows, 2], &device), &head, &targets, Derivatives::Logprob);

@@ -1,5 +1,4 @@
-//! LoRA adapters. All of an adapter's values sit in one flat vector, so that clipping, the
-//! optimizer and checkpoints each deal with a single tensor.
+//! LoRA adapters. An adapter is a [`Table`] with two matrices for each adapted module.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,7 +8,7 @@ use rand_chacha::ChaCha8Rng;
 use rollcage_kernels::{AdapterLayout, Part};
 
 use crate::architecture::Linear;
-use crate::{Architecture, LoraSettings, Module};
+use crate::{Architecture, LoraSettings, Module, Table};
 
 /// One of the two matrices of an adapted module, and its place in the flat vector.
 #[derive(Clone, Debug, PartialEq)]
@@ -32,6 +31,11 @@ pub struct AdapterShape {
     pub(crate) settings: LoraSettings,
     /// By layer, then module.
     pub(crate) sites: Vec<Site>,
+}
+
+/// Not PEFT's `lora_A` and `lora_B`, of which these are the transposes.
+pub(crate) fn factor_names(layer: usize, module: Module) -> [String; 2] {
+    ["down", "up"].map(|side| format!("model.layers.{layer}.{}.lora_{side}", module.path()))
 }
 
 impl AdapterShape {
@@ -69,6 +73,16 @@ impl AdapterShape {
     /// The length of the flat vector.
     pub fn parameters(&self) -> usize {
         self.sites.last().map_or(0, |site| site.factors[1].range.end)
+    }
+
+    pub fn table(&self) -> Table {
+        let mut table = Table::default();
+        for Site { layer, module, factors } in &self.sites {
+            for (name, factor) in factor_names(*layer, *module).into_iter().zip(factors) {
+                table.push(name, factor.shape.into());
+            }
+        }
+        table
     }
 
     /// As the kernels want it.

@@ -5,6 +5,8 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
+use burn::tensor::{DType, TensorData};
+use bytemuck::pod_collect_to_vec;
 use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
@@ -20,34 +22,39 @@ pub(crate) struct Checkpoint {
     folder: PathBuf,
     /// Each tensor's file, the offset of that file's data, and its place in the data.
     tensors: HashMap<String, (PathBuf, u64, TensorInfo)>,
-    hasher: blake3::Hasher,
+    /// Of each tensor that has been read to its end.
+    digests: BTreeMap<String, blake3::Hash>,
     /// There are no weight files, and each tensor is made up from its name.
     is_random: bool,
 }
 
 /// A tensor that is being read.
-pub(crate) enum OpenTensor {
-    Stored(StoredTensor),
+pub(crate) struct OpenTensor {
+    name: String,
+    source: Source,
+    /// The values that have not been read yet.
+    pub(crate) left: usize,
+    hasher: blake3::Hasher,
+}
+
+enum Source {
+    Stored { path: PathBuf, file: File, dtype: DType },
     Random(RandomValues),
 }
 
-pub(crate) struct StoredTensor {
-    name: String,
-    path: PathBuf,
-    file: File,
-    dtype: Dtype,
-}
-
-impl StoredTensor {
-    /// Those of the next `count` values.
-    fn next_bytes(&mut self, count: usize) -> Result<Vec<u8>, Error> {
-        let mut bytes = vec![0; count * self.dtype.bitsize() / 8];
-        self.file.read_exact(&mut bytes).map_err(|error| Error::file(&self.path, error))?;
-        Ok(bytes)
-    }
-
-    fn values(&self, bytes: &[u8]) -> Result<Vec<f32>, Error> {
-        widen(&self.name, self.dtype, bytes).map_err(|problem| Error::file(&self.path, problem))
+impl OpenTensor {
+    /// Up to `most` more values, in the type that they are stored in.
+    pub(crate) fn next(&mut self, most: usize) -> Result<TensorData, Error> {
+        let count = most.min(self.left);
+        self.left -= count;
+        match &mut self.source {
+            Source::Random(values) => Ok(TensorData::new(values.take(count), [count])),
+            Source::Stored { path, file, dtype } => {
+                let mut bytes = vec![0; count * dtype.size()];
+                file.read_exact(&mut bytes).map_err(|error| Error::file(path, error))?;
+                Ok(tensor_data(&bytes, *dtype))
+            }
+        }
     }
 }
 
@@ -72,7 +79,7 @@ impl Checkpoint {
         {
             tensors.insert(EMBEDDING.into(), table);
         }
-        Ok(Self { folder: folder.to_owned(), tensors, hasher: blake3::Hasher::new(), is_random })
+        Ok(Self { folder: folder.to_owned(), tensors, digests: BTreeMap::new(), is_random })
     }
 
     pub(crate) fn contains(&self, name: &str) -> bool {
@@ -86,43 +93,35 @@ impl Checkpoint {
 
     pub(crate) fn read(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>, Error> {
         let mut tensor = self.tensor(name, shape)?;
-        self.read_next(&mut tensor, shape.iter().product())
-    }
-
-    /// What `read` reads does not count towards the fingerprint.
-    pub(crate) fn unhashed<T>(&mut self, read: impl FnOnce(&mut Self) -> T) -> T {
-        let before = self.hasher.clone();
-        let result = read(self);
-        self.hasher = before;
-        result
+        self.read_next(&mut tensor, usize::MAX).map(floats)
     }
 
     /// Whether two tensors of one shape hold the same values.
-    pub(crate) fn are_equal(&mut self, names: [&str; 2], shape: &[usize]) -> Result<bool, Error> {
+    pub(crate) fn are_equal(&self, names: [&str; 2], shape: &[usize]) -> Result<bool, Error> {
         const PIECE: usize = 1 << 16;
-        let opened = (self.tensor(names[0], shape)?, self.tensor(names[1], shape)?);
-        let (OpenTensor::Stored(mut first), OpenTensor::Stored(mut second)) = opened else {
-            return Ok(false);
-        };
-        let total: usize = shape.iter().product();
-        for start in (0..total).step_by(PIECE) {
-            let count = PIECE.min(total - start);
-            let ours = first.next_bytes(count)?;
-            let theirs = second.next_bytes(count)?;
-            let is_copy = first.dtype == second.dtype && ours == theirs;
-            if !is_copy && first.values(&ours)? != second.values(&theirs)? {
+        let mut first = self.tensor(names[0], shape)?;
+        let mut second = self.tensor(names[1], shape)?;
+        while first.left > 0 {
+            let ours = first.next(PIECE)?;
+            let theirs = second.next(PIECE)?;
+            let is_copy = ours.dtype == theirs.dtype && ours.as_bytes() == theirs.as_bytes();
+            if !is_copy && floats(ours) != floats(theirs) {
                 return Ok(false);
             }
         }
         Ok(true)
     }
 
-    /// Starts on a tensor, for [`Self::read_next`].
-    pub(crate) fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<OpenTensor, Error> {
-        if self.is_random {
-            self.hasher.update(name.as_bytes());
-            return Ok(OpenTensor::Random(RandomValues::new(name, shape)));
-        }
+    pub(crate) fn tensor(&self, name: &str, shape: &[usize]) -> Result<OpenTensor, Error> {
+        let source = match self.is_random {
+            true => Source::Random(RandomValues::new(name, shape)),
+            false => self.stored(name, shape)?,
+        };
+        let left = shape.iter().product();
+        Ok(OpenTensor { name: name.into(), source, left, hasher: blake3::Hasher::new() })
+    }
+
+    fn stored(&self, name: &str, shape: &[usize]) -> Result<Source, Error> {
         let Some((path, start, info)) = self.tensors.get(name) else {
             return Err(Error::file(&self.folder, format!("the weights have no tensor `{name}`")));
         };
@@ -131,49 +130,46 @@ impl Checkpoint {
                 format!("`{name}` has shape {:?}, but config.json implies {shape:?}", info.shape);
             return Err(Error::file(path, problem));
         }
+        let dtype = float_type(name, info.dtype).map_err(|problem| Error::file(path, problem))?;
         let mut file = File::open(path).map_err(|error| Error::file(path, error))?;
         let offset = start + info.data_offsets.0 as u64;
         file.seek(SeekFrom::Start(offset)).map_err(|error| Error::file(path, error))?;
-        let stored =
-            StoredTensor { name: name.into(), path: path.clone(), file, dtype: info.dtype };
-        Ok(OpenTensor::Stored(stored))
+        Ok(Source::Stored { path: path.clone(), file, dtype })
     }
 
-    /// The tensor's next `count` values.
+    /// As [`OpenTensor::next`], and the values count towards [`Self::digests`].
     pub(crate) fn read_next(
         &mut self,
         tensor: &mut OpenTensor,
-        count: usize,
-    ) -> Result<Vec<f32>, Error> {
-        match tensor {
-            OpenTensor::Random(values) => Ok(values.take(count)),
-            OpenTensor::Stored(stored) => {
-                let bytes = stored.next_bytes(count)?;
-                self.hasher.update(&bytes);
-                stored.values(&bytes)
-            }
+        most: usize,
+    ) -> Result<TensorData, Error> {
+        let values = tensor.next(most)?;
+        tensor.hasher.update(values.as_bytes());
+        if tensor.left == 0 {
+            tensor.hasher.update(values.dtype.name().as_bytes());
+            self.digests.insert(tensor.name.clone(), tensor.hasher.finalize());
         }
+        Ok(values)
+    }
+
+    /// Of each tensor that has been read, by name.
+    pub(crate) fn digests(self) -> BTreeMap<String, blake3::Hash> {
+        self.digests
     }
 
     /// A digest of the first values of each weight, which any training changes. It is the same
     /// however the weights are sharded, and after they are widened.
-    pub(crate) fn sample(mut self) -> Result<String, Error> {
+    pub(crate) fn sample(&self) -> Result<String, Error> {
         const VALUES: usize = 4096;
         let mut hasher = blake3::Hasher::new();
         // A tied head may be stored or not.
         let mut shapes = self.shapes();
         shapes.retain(|name, _| name.starts_with("model.") && name.ends_with(".weight"));
         for (name, shape) in shapes {
-            let mut tensor = self.tensor(&name, &shape)?;
-            let values = self.read_next(&mut tensor, VALUES.min(shape.iter().product()))?;
+            let values = floats(self.tensor(&name, &shape)?.next(VALUES)?);
             hasher.update(bytemuck::cast_slice(&values));
         }
         Ok(hasher.finalize().to_hex()[..32].to_owned())
-    }
-
-    /// Identifies all that has been read.
-    pub(crate) fn fingerprint(&self) -> String {
-        self.hasher.finalize().to_hex()[..32].to_owned()
     }
 }
 
@@ -194,14 +190,29 @@ pub(crate) fn read_header(path: &Path) -> Result<(u64, Metadata), Box<dyn std::e
     Ok((8 + length, header))
 }
 
+fn float_type(name: &str, dtype: Dtype) -> Result<DType, String> {
+    match dtype {
+        Dtype::F32 => Ok(DType::F32),
+        Dtype::F16 => Ok(DType::F16),
+        Dtype::BF16 => Ok(DType::BF16),
+        other => Err(format!("`{name}` is {other:?}; only f32, f16 and bf16 are supported")),
+    }
+}
+
+/// `bytes` need not be aligned.
+fn tensor_data(bytes: &[u8], dtype: DType) -> TensorData {
+    let shape = [bytes.len() / dtype.size()];
+    match dtype {
+        DType::F16 => TensorData::new(pod_collect_to_vec::<_, f16>(bytes), shape),
+        DType::BF16 => TensorData::new(pod_collect_to_vec::<_, bf16>(bytes), shape),
+        _ => TensorData::new(pod_collect_to_vec::<_, f32>(bytes), shape),
+    }
+}
+
+fn floats(values: TensorData) -> Vec<f32> {
+    values.convert::<f32>().into_vec().expect("the values were just converted")
+}
+
 pub(crate) fn widen(name: &str, dtype: Dtype, bytes: &[u8]) -> Result<Vec<f32>, String> {
-    let pairs = bytes.as_chunks().0.iter().copied();
-    Ok(match dtype {
-        Dtype::F32 => bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
-        Dtype::F16 => pairs.map(|pair| f16::from_le_bytes(pair).to_f32()).collect(),
-        Dtype::BF16 => pairs.map(|pair| bf16::from_le_bytes(pair).to_f32()).collect(),
-        other => {
-            return Err(format!("`{name}` is {other:?}; only f32, f16 and bf16 are supported"));
-        }
-    })
+    Ok(floats(tensor_data(bytes, float_type(name, dtype)?)))
 }

@@ -109,9 +109,9 @@ impl ModelFiles {
         let claims_tied_head = architecture.tied_head;
         let mut files = Self { folder: folder.to_owned(), architecture, claims_tied_head };
         // Weights that are absent or damaged are reported to whoever needs them.
-        if claims_tied_head && let Ok(mut checkpoint) = Checkpoint::open(&files) {
+        if claims_tied_head && let Ok(checkpoint) = Checkpoint::open(&files) {
             files.architecture.tied_head =
-                !inventory::has_own_head(&mut checkpoint, &files.architecture)?;
+                !inventory::has_own_head(&checkpoint, &files.architecture)?;
         }
         Ok(files)
     }

@@ -9,10 +9,7 @@ pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
 pub(crate) const HEAD: &str = "lm_head.weight";
 
 /// transformers does not tie a head that is stored with values of its own, whatever the config says.
-pub(crate) fn has_own_head(
-    checkpoint: &mut Checkpoint,
-    model: &Architecture,
-) -> Result<bool, Error> {
+pub(crate) fn has_own_head(checkpoint: &Checkpoint, model: &Architecture) -> Result<bool, Error> {
     let table = [model.vocab_size, model.hidden_size];
     Ok(checkpoint.contains(HEAD) && !checkpoint.are_equal([EMBEDDING, HEAD], &table)?)
 }
@@ -33,56 +30,18 @@ pub(crate) fn unused(checkpoint: &Checkpoint, model: &Architecture) -> Vec<Strin
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeMap;
     use std::fs;
-    use std::path::Path;
     use std::sync::Arc;
 
     use rollcage_kernels::cpu::Cpu;
     use rollcage_kernels::{Extent, Kernels, Layout, Run};
-    use safetensors::SafeTensors;
-    use safetensors::tensor::TensorView;
     use serde_json::{Value, json};
     use tempfile::TempDir;
 
     use super::*;
     use crate::files::{CONFIG, WEIGHTS, WEIGHTS_INDEX, read_json};
-    use crate::{Adapter, ModelFiles, Precision, Transformer};
-
-    type Tensors = BTreeMap<String, (Vec<usize>, Vec<u8>)>;
-
-    fn original(name: &str) -> ModelFiles {
-        let models = std::env::var_os("TEST_MODELS").expect("run the tests with scripts/test");
-        ModelFiles::open(&Path::new(&models).join(name)).unwrap()
-    }
-
-    /// A copy of a test model whose weights are f32.
-    fn edited(name: &str, edit: impl FnOnce(&mut Value, &mut Tensors)) -> (TempDir, ModelFiles) {
-        let from = original(name).folder;
-        let bytes = fs::read(from.join(WEIGHTS)).unwrap();
-        let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter();
-        let mut tensors =
-            tensors.map(|(name, t)| (name, (t.shape().into(), t.data().into()))).collect();
-        let mut config = read_json(&from.join(CONFIG)).unwrap();
-        edit(&mut config, &mut tensors);
-
-        let folder = TempDir::new().unwrap();
-        let views = tensors.iter().map(|(name, (shape, data))| {
-            (name, TensorView::new(safetensors::Dtype::F32, shape.clone(), data).unwrap())
-        });
-        safetensors::serialize_to_file(views, None, &folder.path().join(WEIGHTS)).unwrap();
-        fs::write(folder.path().join(CONFIG), config.to_string()).unwrap();
-        let files = ModelFiles::open(folder.path()).unwrap();
-        (folder, files)
-    }
-
-    fn load(files: &ModelFiles) -> Transformer<Cpu> {
-        Transformer::load(files, &Default::default()).unwrap()
-    }
-
-    fn fingerprint(files: &ModelFiles) -> String {
-        load(files).fingerprint().into()
-    }
+    use crate::testing::{edited, fingerprint, load, original};
+    use crate::{Adapter, ModelFiles, Precision};
 
     fn unused_in(files: &ModelFiles) -> Vec<String> {
         unused(&Checkpoint::open(files).unwrap(), &files.architecture)
@@ -117,7 +76,9 @@ mod tests {
         let rows = model.rows(&last, layout, &[0]);
         let row = Cpu::embed(model.head(), 1.0, &Cpu::packed_batch(rows, model.device()));
         assert_eq!(row.into_data().to_vec::<f32>().unwrap().last(), Some(&7.0));
-        assert_eq!(model.fingerprint(), fingerprint(&tied));
+        assert_ne!(fingerprint(&files), fingerprint(&tied));
+        let stored = load(&tied).fingerprint().clone();
+        assert_eq!(model.fingerprint().in_format(1).unwrap(), stored.in_format(1).unwrap());
 
         let merged = TempDir::new().unwrap();
         let adapter = Adapter::load(&tied.folder.join("adapter"), &tied.architecture).unwrap();
@@ -141,7 +102,11 @@ mod tests {
         let unused = unused_in(&files);
         assert_eq!(unused.len(), 3 * files.architecture.layers.len() + 1);
         assert_eq!(unused[0], "model.layers.0.mlp.down_proj.bias");
-        assert_eq!(fingerprint(&files), fingerprint(&original("llama-biased")));
+        let (_folder, without) = edited("llama-biased", |config, tensors| {
+            config["mlp_bias"] = false.into();
+            tensors.retain(|name, _| !unused.contains(name));
+        });
+        assert_eq!(fingerprint(&files), fingerprint(&without));
     }
 
     #[test]

@@ -2,7 +2,8 @@
 //!
 //! A `family` turns a `config.json` into an [`Architecture`], which says what each layer does. A
 //! [`Transformer`] is its weights on a device. The sampler and the trainer both run those by a
-//! [`Pass`], so they cannot disagree on the maths.
+//! [`Pass`], so they cannot disagree on the maths. What is trained is a [`Table`], which is stored and
+//! sent as a [`manifest`] with parts.
 
 mod adapter;
 mod architecture;
@@ -12,32 +13,42 @@ mod device;
 mod error;
 mod family;
 mod files;
+mod fingerprint;
+mod gradients;
 mod hub;
 mod inventory;
 mod loader;
+pub mod manifest;
 mod merge;
 mod pass;
 mod peft;
 mod peft_config;
+mod published;
 mod random;
 mod rope;
 mod settings;
+mod table;
 mod template;
+#[cfg(test)]
+mod testing;
 mod tokenizer;
 mod tokenizer_files;
 mod transformer;
 
 pub use adapter::{Adapter, AdapterShape};
-pub use architecture::{Architecture, Module};
+pub use architecture::{Architecture, Kept, Module};
 pub use device::Device;
 pub use error::Error;
 pub use files::ModelFiles;
+pub use fingerprint::Fingerprint;
+pub use gradients::WeightGradients;
 pub use hub::split_revision;
 pub use merge::Precision;
 pub use pass::{Pass, Stream};
 pub use peft::Base;
 pub use rollcage_hub::DownloadProgress;
 pub use settings::{LoraSettings, ModelSettings};
+pub use table::{Entry, Table};
 pub use template::Message;
 pub use tokenizer::Tokenizer;
 pub use transformer::{Rotations, Transformer};

@@ -1,7 +1,4 @@
 //! Reads a model's weights onto a device.
-//!
-//! Checkpoints store a fingerprint of all that is read here, in this order. In it, any stored bias
-//! comes straight after its own weight.
 
 use burn::tensor::{Tensor, TensorData};
 use rollcage_kernels::{Kernels, Norm};
@@ -10,96 +7,37 @@ use crate::architecture::{Layer, Linear, QueryKeyNorms};
 use crate::checkpoint::Checkpoint;
 use crate::{Architecture, Error};
 
+/// A linear layer as the files have it.
+#[derive(Clone)]
+pub(crate) struct Stored {
+    /// Its tensors add `.weight` and `.bias` to this.
+    pub(crate) name: String,
+    pub(crate) shape: [usize; 2],
+    /// A bias that the files lack is zero, and one that the architecture lacks is left out.
+    pub(crate) is_biased: bool,
+}
+
+/// One matrix on the device, with the outputs of several stored layers that have the same inputs.
+pub(crate) struct Joined<K: Kernels> {
+    pub(crate) parts: Vec<Stored>,
+    pub(crate) frozen: K::Frozen,
+}
+
+pub(crate) struct NamedNorm<K: Kernels> {
+    /// Of its tensor.
+    pub(crate) name: String,
+    pub(crate) norm: Norm<K>,
+}
+
 /// The weights of one layer.
 pub(crate) struct LayerWeights<K: Kernels> {
     /// In the order of [`Linear::ALL`].
-    pub(crate) linears: Vec<K::Frozen>,
-    pub(crate) before_mixer: Option<Norm<K>>,
-    pub(crate) before_feed: Option<Norm<K>>,
-    pub(crate) query_key_norms: Option<[Norm<K>; 2]>,
-    pub(crate) after_mixer: Option<Norm<K>>,
-    pub(crate) after_feed: Option<Norm<K>>,
-}
-
-/// A linear layer as the files have it.
-struct Stored {
-    name: String,
-    shape: [usize; 2],
-    /// A bias that the files lack is zero, and one that the architecture lacks is left out.
-    is_biased: bool,
-}
-
-impl Stored {
-    fn bias(&self, checkpoint: &mut Checkpoint) -> Result<Option<Vec<f32>>, Error> {
-        let name = format!("{}.bias", self.name);
-        checkpoint.contains(&name).then(|| checkpoint.read(&name, &self.shape[..1])).transpose()
-    }
-}
-
-/// One matrix with the outputs of all the `parts`, which have the same inputs.
-fn joined<K: Kernels>(
-    checkpoint: &mut Checkpoint,
-    parts: &[Stored],
-    device: &K::Device,
-) -> Result<K::Frozen, Error> {
-    let mut biases = Vec::new();
-    for part in parts {
-        let stored = match part.is_biased {
-            true => checkpoint.unhashed(|checkpoint| part.bias(checkpoint))?,
-            false => None,
-        };
-        biases.push(stored);
-    }
-    let bias = biases.iter().any(Option::is_some).then(|| {
-        let or_zeros =
-            |(bias, part): (Option<_>, &Stored)| bias.unwrap_or(vec![0.0; part.shape[0]]);
-        biases.into_iter().zip(parts).flat_map(or_zeros).collect()
-    });
-
-    let mut unread = parts.iter();
-    // The part that is being read, its tensor, and how many values are left of that.
-    let mut current = None;
-    let next = |count: usize| {
-        let mut values = Vec::new();
-        while values.len() < count {
-            let (part, mut tensor, left) = match current.take() {
-                Some(current) => current,
-                None => {
-                    let part: &Stored =
-                        unread.next().expect("a device asks for no more than there is");
-                    let tensor =
-                        checkpoint.tensor(&format!("{}.weight", part.name), &part.shape)?;
-                    (part, tensor, part.shape[0] * part.shape[1])
-                }
-            };
-            let wanted = left.min(count - values.len());
-            let read = checkpoint.read_next(&mut tensor, wanted)?;
-            if values.is_empty() {
-                values = read;
-            } else {
-                values.extend(read);
-            }
-            if wanted < left {
-                current = Some((part, tensor, left - wanted));
-            } else {
-                part.bias(checkpoint)?;
-            }
-        }
-        Ok(values)
-    };
-    let outputs = parts.iter().map(|part| part.shape[0]).sum();
-    K::freeze_from(next, [outputs, parts[0].shape[1]], bias, device)
-}
-
-/// The embedding or the head.
-pub(crate) fn table<K: Kernels>(
-    checkpoint: &mut Checkpoint,
-    name: &str,
-    model: &Architecture,
-    device: &K::Device,
-) -> Result<K::Frozen, Error> {
-    let shape = [model.vocab_size, model.hidden_size];
-    joined::<K>(checkpoint, &[Stored { name: name.into(), shape, is_biased: false }], device)
+    pub(crate) linears: Vec<Joined<K>>,
+    pub(crate) before_mixer: Option<NamedNorm<K>>,
+    pub(crate) before_feed: Option<NamedNorm<K>>,
+    pub(crate) query_key_norms: Option<[NamedNorm<K>; 2]>,
+    pub(crate) after_mixer: Option<NamedNorm<K>>,
+    pub(crate) after_feed: Option<NamedNorm<K>>,
 }
 
 pub(crate) struct Loader<'a, K: Kernels> {
@@ -109,11 +47,49 @@ pub(crate) struct Loader<'a, K: Kernels> {
 }
 
 impl<K: Kernels> Loader<'_, K> {
-    pub(crate) fn norm(&mut self, name: &str, len: usize) -> Result<Norm<K>, Error> {
-        let mut values = self.checkpoint.read(&format!("{name}.weight"), &[len])?;
+    /// `None` if no part has one.
+    fn bias(&mut self, parts: &[Stored]) -> Result<Option<Vec<f32>>, Error> {
+        let mut joined = Vec::new();
+        let mut is_biased = false;
+        for part in parts {
+            let name = format!("{}.bias", part.name);
+            if part.is_biased && self.checkpoint.contains(&name) {
+                joined.extend(self.checkpoint.read(&name, &part.shape[..1])?);
+                is_biased = true;
+            } else {
+                joined.resize(joined.len() + part.shape[0], 0.0);
+            }
+        }
+        Ok(is_biased.then_some(joined))
+    }
+
+    fn joined(&mut self, parts: Vec<Stored>) -> Result<Joined<K>, Error> {
+        let bias = self.bias(&parts)?;
+        let open =
+            |part: &Stored| self.checkpoint.tensor(&format!("{}.weight", part.name), &part.shape);
+        let mut tensors = parts.iter().map(open).collect::<Result<Vec<_>, _>>()?;
+        let next = |most: usize| {
+            let unfinished = tensors.iter_mut().find(|tensor| tensor.left > 0);
+            let tensor = unfinished.expect("a device asks for no more than there is");
+            self.checkpoint.read_next(tensor, most)
+        };
+        let outputs = parts.iter().map(|part| part.shape[0]).sum();
+        let frozen = K::freeze(next, [outputs, parts[0].shape[1]], bias, self.device)?;
+        Ok(Joined { parts, frozen })
+    }
+
+    /// The embedding or the head.
+    pub(crate) fn table(&mut self, name: &str) -> Result<K::Frozen, Error> {
+        let shape = [self.architecture.vocab_size, self.architecture.hidden_size];
+        Ok(self.joined(vec![Stored { name: name.into(), shape, is_biased: false }])?.frozen)
+    }
+
+    pub(crate) fn norm(&mut self, name: &str, len: usize) -> Result<NamedNorm<K>, Error> {
+        let name = format!("{name}.weight");
+        let mut values = self.checkpoint.read(&name, &[len])?;
         values.iter_mut().for_each(|value| *value += self.architecture.norm_offset);
         let weight = Tensor::from_data(TensorData::new(values, [len]), self.device);
-        Ok(Norm { weight, epsilon: self.architecture.norm_epsilon })
+        Ok(NamedNorm { name, norm: Norm { weight, epsilon: self.architecture.norm_epsilon } })
     }
 
     pub(crate) fn layer(&mut self, index: usize) -> Result<LayerWeights<K>, Error> {
@@ -125,26 +101,24 @@ impl<K: Kernels> Loader<'_, K> {
                 shape: module.shape(architecture),
                 is_biased: architecture.biased.contains(module),
             });
-            joined::<K>(&mut self.checkpoint, &Vec::from_iter(parts), self.device)
+            self.joined(parts.collect())
         });
         let linears = linears.collect::<Result<_, _>>()?;
 
         let Layer { mixer, feed } = &architecture.layers[index];
         let mut norm =
             |part: Option<&str>, len| part.map(|part| self.norm(&name(part), len)).transpose();
-        let hidden = architecture.hidden_size;
-        let before_mixer = norm(mixer.norms.before, hidden)?;
-        let before_feed = norm(feed.norms.before, hidden)?;
         let mut query_key_norms = None;
         if let Some(kind) = mixer.query_key_norms {
             let [query_name, key_name] = QueryKeyNorms::NAMES.map(Some);
             let [queries, keys] = kind.lengths(architecture.heads);
             query_key_norms = norm(query_name, queries)?.zip(norm(key_name, keys)?).map(Into::into);
         }
+        let hidden = architecture.hidden_size;
         Ok(LayerWeights {
             linears,
-            before_mixer,
-            before_feed,
+            before_mixer: norm(mixer.norms.before, hidden)?,
+            before_feed: norm(feed.norms.before, hidden)?,
             query_key_norms,
             after_mixer: norm(mixer.norms.after, hidden)?,
             after_feed: norm(feed.norms.after, hidden)?,

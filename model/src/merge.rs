@@ -155,26 +155,19 @@ impl Adapter {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::checkpoint::Checkpoint;
+    use crate::testing::{fingerprint, original};
 
     #[test]
     #[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
-    fn small_shards_hold_the_same_tensors_as_one_file() {
-        let models = std::env::var_os("TEST_MODELS").expect("run the tests with scripts/test");
-        let base = ModelFiles::open(&Path::new(&models).join("llama-biased")).unwrap();
+    fn small_shards_hold_the_same_model_as_one_file() {
+        let base = original("llama-biased");
         let adapter = Adapter::load(&base.folder.join("adapter"), &base.architecture).unwrap();
         let [whole, split] = [SHARD_BYTES, 50_000].map(|shard_bytes| {
-            let name = format!("rollcage-merge-{}-{shard_bytes}", std::process::id());
-            let folder = std::env::temp_dir().join(name);
-            fs::create_dir(&folder).unwrap();
-            adapter.merge_in_shards(&base, &folder, Precision::F32, shard_bytes).unwrap();
-            let mut checkpoint = Checkpoint::open(&ModelFiles::open(&folder).unwrap()).unwrap();
-            for (name, shape) in checkpoint.shapes() {
-                checkpoint.read(&name, &shape).unwrap();
-            }
-            let shards = files::shards(&folder).unwrap().len();
-            fs::remove_dir_all(folder).unwrap();
-            (checkpoint.fingerprint(), shards)
+            let folder = tempfile::tempdir().unwrap();
+            let folder = folder.path();
+            adapter.merge_in_shards(&base, folder, Precision::F32, shard_bytes).unwrap();
+            base.copy_tokenizer(folder).unwrap();
+            (fingerprint(&ModelFiles::open(folder).unwrap()), files::shards(folder).unwrap().len())
         });
         assert!(whole.0 == split.0 && whole.1 == 1 && split.1 > 3, "{whole:?} {split:?}");
     }

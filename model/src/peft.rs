@@ -1,4 +1,4 @@
-//! Adapters in PEFT's tensor format: as a folder for users, and as one file between roles.
+//! Adapters as PEFT's folders.
 
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
@@ -7,7 +7,6 @@ use std::path::Path;
 
 use rollcage_storage::replace_file;
 use safetensors::{Dtype, SafeTensors, View};
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::checkpoint::{read_header, widen};
@@ -15,9 +14,6 @@ use crate::peft_config::{CONFIG, PeftConfig};
 use crate::{Adapter, AdapterShape, Architecture, Error, LoraSettings, Module, split_revision};
 
 const TENSORS: &str = "adapter_model.safetensors";
-/// One key holds the whole header: several would be written in no fixed order, changing the digest.
-const HEADER_KEY: &str = "rollcage";
-const FORMAT: u32 = 1;
 /// In a folder's tensors, holds [`Base::fingerprint`].
 const BASE_KEY: &str = "rollcage_base";
 
@@ -27,14 +23,6 @@ pub struct Base {
     pub name: String,
     /// From [`crate::ModelFiles::base_fingerprint`].
     pub fingerprint: Option<String>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Header {
-    format: u32,
-    /// The fingerprint of the base model.
-    base: String,
-    lora: LoraSettings,
 }
 
 fn tensor_names(layer: usize, module: Module) -> [String; 2] {
@@ -81,33 +69,6 @@ impl View for Transposed<'_> {
 }
 
 impl Adapter {
-    /// The form in which weights travel. `base` is the model's fingerprint.
-    pub fn to_bytes(&self, base: &str) -> Vec<u8> {
-        let header =
-            Header { format: FORMAT, base: base.to_owned(), lora: self.shape.settings.clone() };
-        self.serialize(HEADER_KEY, &json!(header).to_string())
-    }
-
-    pub fn from_bytes(bytes: &[u8], model: &Architecture, base: &str) -> Result<Self, Error> {
-        let parse = || {
-            let (_, metadata) =
-                SafeTensors::read_metadata(bytes).map_err(|error| error.to_string())?;
-            let header = metadata.metadata().as_ref().and_then(|all| all.get(HEADER_KEY));
-            let header: Header = serde_json::from_str(header.ok_or("it has no header")?)
-                .map_err(|error| error.to_string())?;
-            if header.format > FORMAT {
-                return Err("a newer Rollcage wrote it; upgrade this one".into());
-            }
-            if header.base != base {
-                return Err(
-                    "it was trained on other base weights; give every role the same model".into()
-                );
-            }
-            Self::deserialize(bytes, model, &header.lora)
-        };
-        parse().map_err(Error::Adapter)
-    }
-
     /// Each file is replaced atomically, so a reader never sees half an adapter.
     pub fn save(&self, folder: &Path, base: &Base) -> Result<(), Error> {
         let settings = &self.shape.settings;
@@ -193,7 +154,7 @@ impl Adapter {
         Ok(adapter)
     }
 
-    fn serialize(&self, key: &str, value: &str) -> Vec<u8> {
+    pub(crate) fn serialize(&self, key: &str, value: &str) -> Vec<u8> {
         let names = self.shape.sites.iter().flat_map(|site| tensor_names(site.layer, site.module));
         let factors = self.shape.sites.iter().flat_map(|site| &site.factors);
         let views = factors.map(|factor| Transposed {
@@ -206,7 +167,7 @@ impl Adapter {
     }
 
     /// The adapted modules are taken from the tensors' names.
-    fn deserialize(
+    pub(crate) fn deserialize(
         bytes: &[u8],
         model: &Architecture,
         settings: &LoraSettings,

@@ -4,6 +4,7 @@ use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 
+use half::bf16;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
@@ -23,8 +24,8 @@ const SHAPES: [(&str, &str, [usize; 7]); 5] = [
     ("Qwen3-4B", "qwen3", [36, 2560, 9728, 32, 8, 128, 151_936]),
 ];
 
-/// A tensor's values, without end. They keep the variance of a layer's input, and are exact in
-/// bf16, as most checkpoints' are.
+/// A tensor's values, without end. They keep the variance of a layer's input, and are bf16, as
+/// most checkpoints' are.
 pub(crate) struct RandomValues {
     random: SmallRng,
     /// Of their range. `None` for a norm's weights, which are all 1.
@@ -41,11 +42,11 @@ impl RandomValues {
         }
     }
 
-    pub(crate) fn take(&mut self, count: usize) -> Vec<f32> {
-        let Some(width) = self.width else { return vec![1.0; count] };
+    pub(crate) fn take(&mut self, count: usize) -> Vec<bf16> {
+        let Some(width) = self.width else { return vec![bf16::ONE; count] };
         let draw = |_| {
             let value = (self.random.random::<f32>() - 0.5) * width;
-            f32::from_bits(value.to_bits() & 0xffff_0000)
+            bf16::from_bits((value.to_bits() >> 16) as u16)
         };
         (0..count).map(draw).collect()
     }

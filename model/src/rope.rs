@@ -6,6 +6,7 @@ use burn::tensor::backend::Backend;
 use burn::tensor::{Tensor, TensorData};
 use rollcage_kernels::Rotation;
 use serde::Deserialize;
+use serde_json::{Value, json};
 
 #[derive(Default, Deserialize)]
 pub(crate) struct RopeConfig {
@@ -29,6 +30,8 @@ pub(crate) struct Rope {
     /// Radians per position, for each pair of a head's dimensions.
     frequencies: Vec<f32>,
     amplitude: f32,
+    /// All that those two are computed from. Their own last bits may differ between machines.
+    settings: Value,
 }
 
 impl RopeConfig {
@@ -72,23 +75,33 @@ impl RopeConfig {
         let original = self.original_max_position_embeddings.unwrap_or(stated_length) as f64;
         let ramp = |value: f64, from: f64, to: f64| ((value - from) / (to - from)).clamp(0.0, 1.0);
         let mut amplitude = 1.0;
+        let mut settings = json!({"theta": theta});
         // The share of each frequency that is slowed by `factor`.
         let slowed: Box<dyn Fn(usize, f64) -> f64> = match self.kind() {
             // Dynamic scaling starts only past the stated length, which is never exceeded.
             "default" | "dynamic" => Box::new(|_, _| 0.0),
-            "linear" => Box::new(|_, _| 1.0),
+            "linear" => {
+                settings["linear"] = json!(factor);
+                Box::new(|_, _| 1.0)
+            }
             "llama3" => {
                 let low = self.low_freq_factor.unwrap_or(1.0);
                 let high = self.high_freq_factor.unwrap_or(4.0);
+                settings["llama3"] = json!([factor, original, low, high]);
                 Box::new(move |_, frequency| 1.0 - ramp(original * frequency / TAU, low, high))
             }
             "yarn" if self.mscale.is_none() => {
                 amplitude = self.attention_factor.unwrap_or(1.0 + 0.1 * factor.max(1.0).ln());
                 let pair_turning =
                     |turns: f64| dim as f64 * (original / (turns * TAU)).ln() / (2.0 * theta.ln());
-                let mut first = pair_turning(self.beta_fast.unwrap_or(32.0));
-                let mut last = pair_turning(self.beta_slow.unwrap_or(1.0));
-                if self.truncate.unwrap_or(true) {
+                let fast = self.beta_fast.unwrap_or(32.0);
+                let slow = self.beta_slow.unwrap_or(1.0);
+                let truncates = self.truncate.unwrap_or(true);
+                settings["yarn"] =
+                    json!([factor, original, fast, slow, truncates, self.attention_factor]);
+                let mut first = pair_turning(fast);
+                let mut last = pair_turning(slow);
+                if truncates {
                     (first, last) = (first.floor(), last.ceil());
                 }
                 let (first, last) = (first.max(0.0), last.min(dim as f64 - 1.0));
@@ -106,14 +119,19 @@ impl RopeConfig {
             let slowed = slowed(pair, plain);
             (plain * (1.0 - slowed + slowed / factor)) as f32
         };
-        Ok(Rope { frequencies: (0..dim / 2).map(frequency).collect(), amplitude: amplitude as f32 })
+        let frequencies = (0..dim / 2).map(frequency).collect();
+        Ok(Rope { frequencies, amplitude: amplitude as f32, settings })
     }
 }
 
 impl Rope {
     /// Leaves heads as they are.
     pub(crate) fn none(dim: usize) -> Self {
-        Self { frequencies: vec![0.0; dim / 2], amplitude: 1.0 }
+        Self { frequencies: vec![0.0; dim / 2], amplitude: 1.0, settings: Value::Null }
+    }
+
+    pub(crate) fn settings(&self) -> &Value {
+        &self.settings
     }
 
     /// The table for this many positions.

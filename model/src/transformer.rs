@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use rollcage_kernels::{Kernels, Layout, Norm, Rotation, Rows};
+use rollcage_kernels::{Kernels, Layout, Rotation, Rows};
 
-use crate::checkpoint::Checkpoint;
-use crate::loader::{LayerWeights, Loader, table};
-use crate::{Architecture, Error, ModelFiles};
+use crate::loader::{LayerWeights, Loader, NamedNorm};
+use crate::tokenizer_files::TokenizerFiles;
+use crate::{Architecture, Error, Fingerprint, ModelFiles};
 
 /// The table of angles starts with this many positions, and doubles as sequences grow.
 const FIRST_POSITIONS: usize = 2048;
@@ -29,10 +29,10 @@ impl<K: Kernels> Rotations<K> {
 pub struct Transformer<K: Kernels> {
     architecture: Architecture,
     device: K::Device,
-    fingerprint: String,
+    fingerprint: Fingerprint,
     pub(crate) embedding: K::Frozen,
     pub(crate) layers: Vec<LayerWeights<K>>,
-    pub(crate) norm: Norm<K>,
+    pub(crate) norm: NamedNorm<K>,
     head: K::Frozen,
     rotations: Mutex<Rotations<K>>,
 }
@@ -40,18 +40,13 @@ pub struct Transformer<K: Kernels> {
 impl<K: Kernels> Transformer<K> {
     pub fn load(files: &ModelFiles, device: &K::Device) -> Result<Self, Error> {
         let architecture = &files.architecture;
-        let mut checkpoint = files.weights()?;
-        let embedding = table::<K>(&mut checkpoint, "model.embed_tokens", architecture, device)?;
-        let read_head = |from: &mut Checkpoint| table::<K>(from, "lm_head", architecture, device);
-        let head = if architecture.tied_head {
-            embedding.clone()
-        } else if files.claims_tied_head {
-            // Stored runs know such a model by a fingerprint that leaves out its head.
-            checkpoint.unhashed(read_head)?
-        } else {
-            read_head(&mut checkpoint)?
+        let mut loader = Loader::<K> { checkpoint: files.weights()?, architecture, device };
+        let vocabulary = TokenizerFiles::read(&files.folder)?.tokenizer.get_vocab(true);
+        let embedding = loader.table("model.embed_tokens")?;
+        let head = match architecture.tied_head {
+            true => embedding.clone(),
+            false => loader.table("lm_head")?,
         };
-        let mut loader = Loader::<K> { checkpoint, architecture, device };
         Ok(Self {
             head,
             embedding,
@@ -59,7 +54,7 @@ impl<K: Kernels> Transformer<K> {
                 .map(|index| loader.layer(index))
                 .collect::<Result<_, _>>()?,
             norm: loader.norm("model.norm", architecture.hidden_size)?,
-            fingerprint: loader.checkpoint.fingerprint(),
+            fingerprint: Fingerprint::new(files, &loader.checkpoint.digests(), vocabulary),
             rotations: Mutex::new(Rotations::new(architecture, FIRST_POSITIONS, device)),
             architecture: architecture.clone(),
             device: device.clone(),
@@ -74,8 +69,7 @@ impl<K: Kernels> Transformer<K> {
         &self.device
     }
 
-    /// A digest of the weights, by which roles tell that they hold the same model.
-    pub fn fingerprint(&self) -> &str {
+    pub fn fingerprint(&self) -> &Fingerprint {
         &self.fingerprint
     }
 
@@ -91,7 +85,7 @@ impl<K: Kernels> Transformer<K> {
         outputs: &'a [usize],
     ) -> Rows<'a> {
         let Architecture { heads, window, .. } = self.architecture;
-        Rows { tokens, layout, outputs, heads, window }
+        Rows { tokens, layout, outputs, heads, window, window_pages: None }
     }
 
     /// Tables of angles for at least this many positions.

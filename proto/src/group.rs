@@ -2,7 +2,10 @@
 
 use std::ops::Deref;
 
-use crate::v1::{FinishReason, ScoredDataGroup, Trajectory};
+use crate::v1::{FinishReason, ScoredDataGroup, Trajectory, Turn};
+
+/// The most times that an episode may branch.
+const MAX_FORKS: usize = 1024;
 
 /// What the model can take.
 #[derive(Clone, Copy, Debug)]
@@ -34,6 +37,18 @@ fn require(holds: bool, field: &str, problem: &str) -> Result<(), InvalidGroup> 
     if holds { Ok(()) } else { Err(InvalidGroup { field: field.into(), problem: problem.into() }) }
 }
 
+fn check_turns(turns: &[Turn], tokens: usize) -> Result<(), InvalidGroup> {
+    let begins_at_zero = turns.first().is_none_or(|first| first.start == 0);
+    let are_in_order = turns.is_sorted_by_key(|turn| turn.start);
+    let are_inside = turns.last().is_none_or(|last| last.start as usize <= tokens);
+    let problem = "must start at 0, and go on in order within `tokens`";
+    require(begins_at_zero && are_in_order && are_inside, "turns", problem)?;
+    let look_back = turns.iter().all(|turn| turn.branches_at.is_none_or(|at| at <= turn.start));
+    require(look_back, "turns", "must not branch at a token that comes after their `start`")?;
+    let forks = turns.iter().filter_map(Turn::fork).count();
+    require(forks <= MAX_FORKS, "turns", &format!("may branch at most {MAX_FORKS} times"))
+}
+
 impl GroupLimits {
     fn check_ids(self, ids: &[u32], field: &str) -> Result<(), InvalidGroup> {
         match ids.iter().max() {
@@ -58,10 +73,17 @@ impl GroupLimits {
     ) -> Result<(), InvalidGroup> {
         let Trajectory { tokens, logprobs, mask, kept, score, advantages, .. } = trajectory;
         self.check_ids(tokens, "tokens")?;
-        let fits = group.prompt.len() + tokens.len() <= self.context_length as usize;
-        require(fits, "tokens", "and the prompt exceed the model's context")?;
-        let predictable = !group.prompt.is_empty() || !trajectory.is_trained(0);
-        require(predictable, "mask", "must leave out the first token, since the prompt is empty")?;
+        check_turns(&trajectory.turns, tokens.len())?;
+        for branch in trajectory.branches() {
+            let fits = group.prompt.len() + branch.depth() <= self.context_length as usize;
+            require(fits, "tokens", "and the prompt exceed the model's context")?;
+            let has_context = !group.prompt.is_empty() || !branch.before.is_empty();
+            require(
+                has_context || !trajectory.is_trained(branch.own.start),
+                "mask",
+                "must leave out the first token, since the prompt is empty",
+            )?;
+        }
         for (field, values) in [("logprobs", logprobs), ("advantages", advantages)] {
             require(values.iter().all(|value| value.is_finite()), field, "must be finite")?;
         }
@@ -112,6 +134,14 @@ impl ValidGroup {
             return false;
         }
         are_equal(self.trajectories.iter().filter_map(Trajectory::reward))
+    }
+
+    /// The steps of the weights that sampled its turns. `unstated` stands in where one does not say.
+    pub fn weights_steps(&self, unstated: Option<u64>) -> impl Iterator<Item = u64> {
+        self.trajectories.iter().flat_map(move |episode| {
+            let of_turns = episode.turns.iter().map(move |turn| turn.weights_step.or(unstated));
+            of_turns.chain(episode.turns.is_empty().then_some(unstated)).flatten()
+        })
     }
 
     pub fn into_inner(self) -> ScoredDataGroup {
@@ -170,10 +200,24 @@ mod tests {
         ScoredDataGroup { prompt: vec![1, 2], trajectories, temperature: 1.0, ..Default::default() }
     }
 
+    fn turn(start: u32, branches_at: Option<u32>) -> Turn {
+        Turn { start, branches_at, weights_step: None }
+    }
+
+    #[test]
+    fn each_branch_has_to_fit_the_context_and_not_the_whole_tree() {
+        let tree = |branches_at| {
+            let turns = vec![turn(0, None), turn(3, Some(branches_at))];
+            let trajectories = vec![Trajectory { tokens: vec![3; 5], turns, ..Default::default() }];
+            ValidGroup::new(ScoredDataGroup { trajectories, ..group(&[]) }, LIMITS)
+        };
+        assert!(tree(1).is_ok() && tree(2).is_err());
+    }
+
     #[test]
     fn each_fault_is_refused_with_its_field() {
         type Damage = fn(&mut ScoredDataGroup);
-        let faults: [(&str, Damage); 14] = [
+        let faults: [(&str, Damage); 18] = [
             ("trajectories[0].mask", |g| g.prompt.clear()),
             ("prompt", |g| g.prompt[0] = 10),
             ("temperature", |g| g.temperature = 0.0),
@@ -189,6 +233,16 @@ mod tests {
             ("trajectories[1].advantages", |g| g.trajectories[1].advantages = vec![0.0]),
             ("trajectories[1].advantages", |g| g.trajectories[1].advantages = vec![f32::NAN; 2]),
             ("trajectories[1].mask", |g| g.trajectories[1].mask = vec![true]),
+            ("trajectories[1].turns", |g| g.trajectories[1].turns = vec![turn(1, None)]),
+            ("trajectories[1].turns", |g| g.trajectories[1].turns = vec![turn(0, Some(1))]),
+            ("trajectories[1].turns", |g| {
+                g.trajectories[1].turns = vec![turn(0, None), turn(3, None)]
+            }),
+            ("trajectories[0].mask", |g| {
+                g.prompt.clear();
+                g.trajectories[0].mask = vec![false, true];
+                g.trajectories[0].turns = vec![turn(0, None), turn(1, Some(0))];
+            }),
             ("trajectories[1].score", |g| g.trajectories[1].score = Some(f32::INFINITY)),
         ];
         for (field, damage) in faults {

@@ -1,7 +1,7 @@
 //! The protocol between Rollcage's roles.
 //!
 //! - [`v1`] is generated from the `.proto` files, which document each message.
-//! - [`ValidGroup`] is a group that passed the checks at the server's door.
+//! - [`ValidGroup`] is a group that passed the checks at the server's door. A [`Branch`] is part of an episode.
 //! - [`Coverage`] says whether an evaluation scored enough of its items to have a score.
 //! - [`conversation`] reads chat messages, as data sets and clients write them; [`thinking`] has the think tags.
 //! - [`errand`] is what the trainer and an environment say to each other outside batches.
@@ -10,6 +10,7 @@
 pub mod client;
 pub mod conversation;
 mod coverage;
+mod episode;
 pub mod errand;
 mod group;
 pub mod thinking;
@@ -21,6 +22,7 @@ pub mod v1 {
 }
 
 pub use coverage::{Coverage, floor_of};
+pub use episode::Branch;
 pub use group::{GroupLimits, InvalidGroup, ValidGroup};
 
 /// The `.proto` files, compiled, for gRPC reflection.
@@ -120,8 +122,30 @@ impl v1::EnvironmentStatus {
     }
 }
 
+/// What a round's tickets are for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Work {
+    Training,
+    Evaluation,
+    Errand,
+}
+
+impl v1::Round {
+    pub fn training(step: u64) -> Self {
+        Self { step, ..Default::default() }
+    }
+
+    pub fn work(&self) -> Work {
+        match (&self.evaluated_digest, &self.errand_digest) {
+            (_, Some(_)) => Work::Errand,
+            (Some(_), None) => Work::Evaluation,
+            (None, None) => Work::Training,
+        }
+    }
+}
+
 impl v1::TicketId {
-    pub fn is_evaluation(&self) -> bool {
-        self.round.as_ref().is_some_and(|round| round.evaluated_digest.is_some())
+    pub fn work(&self) -> Work {
+        self.round.as_ref().map_or(Work::Training, v1::Round::work)
     }
 }

@@ -52,7 +52,7 @@ impl RolloutServer {
         let queue =
             Queue::new(Arc::new(EmbeddedStore::open(&folder.join("queue.redb"))?), settings);
         let id = queue.apply_blocking(|ledger| {
-            ledger.check_format().and_then(|()| ledger.start_listening())?;
+            ledger.migrate().and_then(|()| ledger.start_listening())?;
             ledger.claim_weight_store(&new_id())
         })?;
         // Other servers may have been given the same place.
@@ -81,7 +81,7 @@ impl RolloutServer {
         let id = storage.get_or_put("id", new_id().into()).await.map_err(for_weights)?;
         let id = String::from_utf8_lossy(&id);
         let claimed = queue.apply_blocking(|ledger| {
-            ledger.check_format().and_then(|()| ledger.claim_weight_store(&id))
+            ledger.migrate().and_then(|()| ledger.claim_weight_store(&id))
         })?;
         if claimed != id {
             return Err(Error::Unworkable(format!(

@@ -177,7 +177,7 @@ impl Rollout for Service {
         Ok(Response::new(heads.take_until(self.stop.clone().cancelled_owned()).boxed()))
     }
 
-    async fn get_weights(&self, request: Request<Version>) -> Reply<Replies<WeightsChunk>> {
+    async fn get_weights(&self, request: Request<WeightsFile>) -> Reply<Replies<WeightsChunk>> {
         let bytes = self.weights.get(request.get_ref()).await?;
         let chunks =
             weights::chunks(bytes).inspect(|chunk| WEIGHTS_SENT.add([], chunk.data.len() as f64));
@@ -210,15 +210,12 @@ impl Rollout for Service {
 
     async fn put_weights(&self, request: Request<Streaming<WeightsChunk>>) -> Reply<Done> {
         let mut chunks = request.into_inner();
-        let Some(WeightsChunk { token, version: Some(version), .. }) = chunks.message().await?
-        else {
-            return Err(Status::invalid_argument(
-                "an upload starts with its `token` and `version`",
-            ));
+        let Some(WeightsChunk { token, file: Some(file), .. }) = chunks.message().await? else {
+            return Err(Status::invalid_argument("an upload starts with its `token` and `file`"));
         };
         self.apply(move |ledger| ledger.confirm(&token)).await?;
-        let bytes = weights::receive(&mut chunks, &version).await?;
-        Ok(done(self.weights.put(&version, bytes).await?))
+        let bytes = weights::receive(&mut chunks, &file).await?;
+        Ok(done(self.weights.put(&file, bytes).await?))
     }
 
     async fn publish(&self, request: Request<PublishRequest>) -> Reply<Done> {
@@ -238,6 +235,12 @@ impl Rollout for Service {
             self.check_stored(&request.token, Some(named)).await?;
         }
         self.progress(move |ledger, explain| ledger.evaluate(&request, explain)).await
+    }
+
+    async fn send_on_errand(&self, request: Request<ErrandRequest>) -> Reply<Progress> {
+        let request = request.into_inner();
+        self.check_stored(&request.token, request.weights.as_ref()).await?;
+        self.progress(move |ledger, explain| ledger.send_on_errand(&request, explain)).await
     }
 
     async fn read_round(&self, request: Request<Round>) -> Reply<Replies<TicketResult>> {

@@ -1,41 +1,52 @@
-//! Published adapters, in a folder or in S3. A file is written whole and never changed.
+//! Published weights, in a folder or in S3. A file is written whole and never changed.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use bytes::Bytes;
-use rollcage_proto::v1::Version;
+use rollcage_proto::v1::{Version, WeightsFile};
 use rollcage_proto::weights::{digest, is_digest};
 use rollcage_storage::{Failure, Storage, StorageError};
 use tokio::sync::OnceCell;
 
 use crate::Error;
 
-/// Versions kept in memory, besides those that are being sent.
+/// Versions kept in memory, besides the files that are being sent.
 const CACHED_VERSIONS: usize = 2;
+
+/// The files of one version that have been asked for.
+struct Cached {
+    /// Its step, and its manifest's digest.
+    version: (u64, String),
+    /// By name. All workers that ask for a file share one read and one copy.
+    files: HashMap<String, Arc<OnceCell<Bytes>>>,
+}
 
 pub(crate) struct WeightStore {
     storage: Storage,
-    /// By name, the newest first. All workers that ask for a version share one read and one copy.
-    recent: Mutex<VecDeque<(String, Arc<OnceCell<Bytes>>)>>,
+    /// The newest first.
+    recent: Mutex<VecDeque<Cached>>,
 }
 
-fn name_of(version: &Version) -> Result<String, Error> {
-    match is_digest(&version.digest) {
-        true => Ok(format!("{:010}-{}.safetensors", version.step, version.digest)),
-        false => Err(Error::Invalid("`digest` must be 64 hexadecimal digits".into())),
+fn name_of(file: &WeightsFile) -> Result<String, Error> {
+    if !is_digest(file.manifest_digest()) || !is_digest(file.digest()) {
+        return Err(Error::Invalid("`digest` must be 64 hexadecimal digits".into()));
     }
+    let stem = format!("{:010}-{}", file.step(), file.manifest_digest());
+    Ok(match &file.part_digest[..] {
+        "" => format!("{stem}.safetensors"),
+        part => format!("{stem}.part-{part}.safetensors"),
+    })
 }
 
 fn is_before(name: &str, step: u64) -> bool {
     name.split('-').next().and_then(|text| text.parse().ok()).is_some_and(|made: u64| made < step)
 }
 
-fn failure(version: &Version, error: StorageError) -> Error {
+fn failure(step: u64, error: StorageError) -> Error {
     match error.kind {
         Failure::NotFound => Error::NotFound(format!(
-            "the rollout server does not hold these weights of step {}",
-            version.step
+            "the rollout server does not hold these weights of step {step}"
         )),
         _ => Error::storage(error),
     }
@@ -46,32 +57,33 @@ impl WeightStore {
         Self { storage, recent: Mutex::default() }
     }
 
-    fn cached(&self, name: &str) -> Arc<OnceCell<Bytes>> {
+    fn cached(&self, file: &WeightsFile, name: &str) -> Arc<OnceCell<Bytes>> {
         let mut recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, known)) = recent.iter().find(|(known, _)| known == name) {
-            return known.clone();
+        let version = (file.step(), file.manifest_digest().to_owned());
+        let known = recent.iter().position(|cached| cached.version == version);
+        if known.is_none() {
+            recent.truncate(CACHED_VERSIONS - 1);
+            recent.push_front(Cached { version, files: HashMap::new() });
         }
-        recent.truncate(CACHED_VERSIONS - 1);
-        recent.push_front((name.into(), Arc::default()));
-        recent[0].1.clone()
+        recent[known.unwrap_or(0)].files.entry(name.into()).or_default().clone()
     }
 
-    pub(crate) async fn put(&self, version: &Version, bytes: Bytes) -> Result<(), Error> {
-        let name = name_of(version)?;
+    pub(crate) async fn put(&self, file: &WeightsFile, bytes: Bytes) -> Result<(), Error> {
+        let name = name_of(file)?;
         self.storage.put(&name, bytes.clone()).await.map_err(Error::storage)?;
         // If it is set, then to the same bytes.
-        self.cached(&name).set(bytes).ok();
+        self.cached(file, &name).set(bytes).ok();
         Ok(())
     }
 
-    pub(crate) async fn get(&self, version: &Version) -> Result<Bytes, Error> {
-        let name = name_of(version)?;
-        let cell = self.cached(&name);
+    pub(crate) async fn get(&self, file: &WeightsFile) -> Result<Bytes, Error> {
+        let name = name_of(file)?;
+        let cell = self.cached(file, &name);
         // A damaged file is sent for the worker to refuse, but not kept: it may be mended.
         let read = || async {
             match self.storage.get(&name).await {
-                Ok(bytes) if digest(&bytes) == version.digest => Ok(bytes),
-                unfit => Err(unfit.map_err(|error| failure(version, error))),
+                Ok(bytes) if digest(&bytes) == file.digest() => Ok(bytes),
+                unfit => Err(unfit.map_err(|error| failure(file.step(), error))),
             }
         };
         cell.get_or_try_init(read).await.cloned().or_else(|unfit| unfit)
@@ -79,7 +91,8 @@ impl WeightStore {
 
     /// Fails unless the version is stored.
     pub(crate) async fn check(&self, version: &Version) -> Result<(), Error> {
-        self.storage.check(&name_of(version)?).await.map_err(|error| failure(version, error))
+        let name = name_of(&version.manifest())?;
+        self.storage.check(&name).await.map_err(|error| failure(version.step, error))
     }
 
     pub(crate) async fn delete_before(&self, step: u64) -> Result<(), StorageError> {

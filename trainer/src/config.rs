@@ -3,8 +3,10 @@
 use std::path::PathBuf;
 
 use rollcage_model::{Adapter, Base, LoraSettings};
-use rollcage_proto::v1::{Environment, Plan};
+use rollcage_proto::v1::{Environment, Plan, ScoredDataGroup};
+use rollcage_proto::{GroupLimits, ValidGroup};
 use rollcage_storage::Location;
+use tonic::Status;
 
 use crate::{Course, EnvironmentEntry, PassLimits};
 
@@ -26,4 +28,12 @@ pub struct TrainerConfig {
     pub limits: PassLimits,
     /// Start an empty queue from the folder's newest checkpoint.
     pub restore: bool,
+}
+
+impl TrainerConfig {
+    pub(crate) fn checked(&self, group: ScoredDataGroup) -> Result<ValidGroup, Status> {
+        let Plan { vocab_size, context_length, .. } = self.plan;
+        ValidGroup::new(group, GroupLimits { vocab_size, context_length })
+            .map_err(|error| Status::data_loss(format!("a queued group is damaged: {error}")))
+    }
 }

@@ -1,6 +1,7 @@
 //! What a run goes through: rounds of phases, with a gate and refinement if the recipe has them.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 
 use rollcage_proto::errand::{CRITIQUE, CURATE};
 use rollcage_proto::v1::Profile;
@@ -59,6 +60,23 @@ impl Course {
             .chain(self.phases.iter().map(Part::Phase))
             .chain(self.refine.iter().map(Part::Distil))
             .collect()
+    }
+
+    /// How the part with this index trains. Distilling is supervised, and otherwise like the first phase.
+    pub(crate) fn phase_of(&self, part: usize) -> Phase {
+        let mut phase = self.phases[0].clone();
+        match self.parts()[part] {
+            Part::Phase(own) => phase = own.clone(),
+            Part::Distil(settings) => {
+                phase.train.objective = Some(ObjectiveKind::Sft);
+                phase.train.substeps = NonZeroU32::MIN;
+                phase.ppo.value_rate_multiple = 0.0;
+                let rate = &mut phase.optimizer.learning_rate;
+                *rate = settings.sft_learning_rate.unwrap_or(*rate);
+            }
+            Part::Errand(_) => unreachable!("an errand trains nothing"),
+        }
+        phase
     }
 
     pub(crate) fn has_value_head(&self) -> bool {

@@ -1,21 +1,24 @@
-//! The adapter and its optimizer, on the device. Nothing past this file is generic over the back end.
+//! What is trained, and its optimizer, on the device. Nothing past this file is generic over the
+//! back end.
 
+mod optimizer;
 mod pass;
+mod value_head;
 
-use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use burn::optim::{AdamW, AdamWConfig, AdamWState, AdaptiveMomentumState, SimpleOptimizer};
-use burn::tensor::{DType, Tensor, TensorData};
+use burn::tensor::{Tensor, TensorData};
 use rollcage_kernels::{AdapterLayout, Derivatives, Kernels, Matrix, MemoryPeaks, ops, read};
-use rollcage_model::{AdapterShape, Transformer};
+use rollcage_model::{AdapterShape, Table, Transformer};
 
+use self::optimizer::{Optimized, Rates};
 use self::pass::TrainingPass;
-use crate::OptimizerSettings;
+use self::value_head::ValueHead;
 use crate::packing::MicroBatch;
+use crate::ranks::Peers;
+use crate::{Error, OptimizerSettings};
 
-/// All that an update changes, as flat vectors of one length. A value head's weights and then its
-/// bias come after the adapter's values.
+/// All that an update changes, as flat vectors of the learner's [`Table`].
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct LearnerState {
     pub(crate) parameters: Vec<f32>,
@@ -33,7 +36,9 @@ impl LearnerState {
 pub(crate) type Outputs = [f32; 3];
 pub(crate) type Slopes<'a> = dyn FnMut(&[Outputs]) -> Vec<Outputs> + Send + 'a;
 
-pub(crate) trait Learner: Send {
+pub(crate) trait Learner: Send + Sync {
+    /// The adapter's tensors, and after them any others that are trained.
+    fn table(&self) -> &Table;
     /// Changes the optimizer's settings, and not its state.
     fn configure(&mut self, settings: &OptimizerSettings, value_rate_multiple: f64);
     /// `None` is the base model.
@@ -51,10 +56,10 @@ pub(crate) trait Learner: Send {
     );
     /// Forgets the pending gradient, and returns it.
     fn take_gradient(&mut self) -> Option<Vec<f32>>;
-    /// Replaces the pending gradient.
-    fn set_gradient(&mut self, gradient: Vec<f32>);
-    /// Leaves the optimizer's state as it is.
-    fn set_parameters(&mut self, parameters: Vec<f32>);
+    /// A collective: every rank's pending gradient becomes the sum of them all.
+    fn sum_gradients(&mut self, peers: &mut Peers) -> Result<(), Error>;
+    /// A collective: every rank takes the lead's state and reference.
+    fn copy_lead(&mut self, peers: &mut Peers) -> Result<(), Error>;
     /// Clips and applies the pending gradient, and returns its norm before clipping. Changes
     /// nothing, and returns `None`, if the gradient or the new weights are not finite.
     fn update(&mut self, rate: f64) -> Option<f64>;
@@ -68,12 +73,11 @@ pub(crate) trait Learner: Send {
 pub(crate) struct DeviceLearner<K: Kernels> {
     model: Arc<Transformer<K>>,
     layout: Arc<AdapterLayout>,
-    optimizer: AdamW,
-    max_grad_norm: f64,
+    table: Table,
+    settings: OptimizerSettings,
     value_rate_multiple: f64,
+    trained: Optimized<K>,
     reference: Option<Tensor<K, 1>>,
-    parameters: Tensor<K, 1>,
-    momentum: AdaptiveMomentumState<K, 1>,
     gradient: Option<Tensor<K, 1>>,
 }
 
@@ -82,24 +86,12 @@ fn vector<K: Kernels>(values: Vec<f32>, device: &K::Device) -> Tensor<K, 1> {
     Tensor::from_data(TensorData::new(values, [len]), device)
 }
 
-/// A linear map of the last hidden state.
-struct ValueHead<K: Kernels> {
-    /// `[1, hidden_size]`
-    weights: Matrix<K>,
-    /// `[1, 1]`
-    bias: Matrix<K>,
-}
-
 fn outputs<K: Kernels>(
     scores: Matrix<K>,
     hidden: &Matrix<K>,
     head: Option<&ValueHead<K>>,
 ) -> Vec<Outputs> {
-    let values = head.map(|head| {
-        read(
-            (hidden.clone().cast(DType::F32) * head.weights.clone()).sum_dim(1) + head.bias.clone(),
-        )
-    });
+    let values = head.map(|head| head.values(hidden.clone()));
     let values = values.into_iter().flatten().chain(std::iter::repeat(0.0));
     read(scores)
         .as_chunks()
@@ -110,42 +102,36 @@ fn outputs<K: Kernels>(
         .collect()
 }
 
-fn adamw(settings: &OptimizerSettings) -> AdamW {
-    AdamWConfig::new()
-        .with_beta_1(settings.betas[0] as f32)
-        .with_beta_2(settings.betas[1] as f32)
-        .with_epsilon(settings.epsilon as f32)
-        .with_weight_decay(settings.weight_decay as f32)
-        .build()
-}
-
 impl<K: Kernels> DeviceLearner<K> {
-    /// Holds no values until [`Learner::restore`].
-    pub(crate) fn new(model: Arc<Transformer<K>>, shape: AdapterShape) -> Self {
-        let (settings, parameters) =
-            (OptimizerSettings::default(), Tensor::zeros([1], model.device()));
+    /// All its values are zero at first.
+    pub(crate) fn new(
+        model: Arc<Transformer<K>>,
+        shape: &AdapterShape,
+        has_value_head: bool,
+    ) -> Self {
+        let mut table = shape.table();
+        if has_value_head {
+            value_head::add_to(&mut table, model.architecture().hidden_size);
+        }
+        let zeros = Tensor::zeros([table.values()], model.device());
         Self {
             layout: shape.layout(model.architecture()),
             model,
-            optimizer: adamw(&settings),
-            max_grad_norm: settings.max_grad_norm,
+            table,
+            settings: OptimizerSettings::default(),
             value_rate_multiple: 1.0,
+            trained: Optimized {
+                parameters: zeros.clone(),
+                moments: [zeros.clone(), zeros],
+                updates: 0,
+            },
             reference: None,
-            momentum: AdaptiveMomentumState::new(0, parameters.clone(), parameters.clone()),
-            parameters,
             gradient: None,
         }
     }
 
-    /// Where the value head is in the flat vector, if there is one.
-    fn head_range(&self) -> Option<Range<usize>> {
-        Some(self.layout.parameters()..self.parameters.dims()[0]).filter(|range| !range.is_empty())
-    }
-
     fn value_head(&self) -> Option<ValueHead<K>> {
-        let Range { start, end } = self.head_range()?;
-        let part = |range: Range<usize>| self.parameters.clone().slice([range]).unsqueeze();
-        Some(ValueHead { weights: part(start..end - 1), bias: part(end - 1..end) })
+        ValueHead::of(&self.table, &self.trained.parameters)
     }
 
     /// With no `parameters`, through the base model.
@@ -173,8 +159,9 @@ impl<K: Kernels> DeviceLearner<K> {
     ) -> Tensor<K, 1> {
         let device = self.model.device();
         let head = self.value_head();
-        let mut head_gradient = Vec::new();
-        let gradient = self.pass(batch, Some(&self.parameters)).gradient(recompute, |hidden| {
+        let mut head_gradient = None;
+        let pass = self.pass(batch, Some(&self.trained.parameters));
+        let gradient = pass.gradient(recompute, |hidden| {
             let states = hidden.clone().inner();
             let scores = ops::score(hidden.clone(), self.model.head(), &batch.targets, derivatives);
             let slopes = slopes(&outputs(scores.clone().inner(), &states, head.as_ref()));
@@ -182,23 +169,24 @@ impl<K: Kernels> DeviceLearner<K> {
             let loss = ops::seed(scores, vector::<K>(by_score, device).reshape([slopes.len(), 2]));
             let Some(head) = head else { return loss };
             let by_value = vector::<K>(slopes.iter().map(|slopes| slopes[2]).collect(), device);
-            let column: Matrix<K> = by_value.clone().unsqueeze_dim(1);
-            head_gradient = vec![
-                (states.cast(DType::F32) * column.clone()).sum_dim(0).flatten(0, 1),
-                by_value.sum(),
-            ];
-            loss + ops::seed(hidden, K::narrowed(column * head.weights))
+            let (by_hidden, own) = head.backward(states, by_value);
+            head_gradient = Some(own);
+            loss + ops::seed(hidden, by_hidden)
         });
-        if head_gradient.is_empty() {
-            return gradient;
+        match head_gradient {
+            Some(of_head) => Tensor::cat(vec![gradient, of_head], 0),
+            None => gradient,
         }
-        Tensor::cat([vec![gradient], head_gradient].concat(), 0)
     }
 }
 
 impl<K: Kernels> Learner for DeviceLearner<K> {
+    fn table(&self) -> &Table {
+        &self.table
+    }
+
     fn configure(&mut self, settings: &OptimizerSettings, value_rate_multiple: f64) {
-        (self.optimizer, self.max_grad_norm) = (adamw(settings), settings.max_grad_norm);
+        self.settings = settings.clone();
         self.value_rate_multiple = value_rate_multiple;
     }
 
@@ -207,7 +195,7 @@ impl<K: Kernels> Learner for DeviceLearner<K> {
     }
 
     fn outputs(&self, batch: &MicroBatch) -> Vec<Outputs> {
-        self.forward(batch, Some(&self.parameters))
+        self.forward(batch, Some(&self.trained.parameters))
     }
 
     fn reference_outputs(&self, batch: &MicroBatch) -> Vec<Outputs> {
@@ -237,53 +225,55 @@ impl<K: Kernels> Learner for DeviceLearner<K> {
         self.gradient.take().map(read)
     }
 
-    fn set_gradient(&mut self, gradient: Vec<f32>) {
-        self.gradient = Some(vector(gradient, self.model.device()));
+    fn sum_gradients(&mut self, peers: &mut Peers) -> Result<(), Error> {
+        let own = self.gradient.take().expect("every rank has run a pass");
+        self.gradient = Some(peers.sum(own)?);
+        Ok(())
     }
 
-    fn set_parameters(&mut self, parameters: Vec<f32>) {
-        self.parameters = vector(parameters, self.model.device());
+    fn copy_lead(&mut self, peers: &mut Peers) -> Result<(), Error> {
+        let Optimized { parameters, moments: [first, second], updates } = &mut self.trained;
+        let mut facts = [*updates as f64, f64::from(u8::from(self.reference.is_some()))];
+        peers.combine(&mut facts, |lead, _| lead)?;
+        let [leads_updates, has_reference] = facts;
+        *updates = leads_updates as u64;
+        let reference = self.reference.take().unwrap_or_else(|| parameters.clone());
+        self.reference = (has_reference > 0.0).then_some(reference);
+        for tensor in [parameters, first, second].into_iter().chain(&mut self.reference) {
+            *tensor = peers.broadcast(tensor.clone())?;
+        }
+        Ok(())
     }
 
     fn update(&mut self, rate: f64) -> Option<f64> {
         let gradient = self.gradient.take()?;
         K::release_idle_memory(self.model.device());
-        let length = Some(K::norm(gradient.clone())).filter(|length| length.is_finite())?;
-        let clipped = gradient * (self.max_grad_norm / (length + 1e-6)).min(1.0);
-        let state = AdamWState::new(self.momentum.clone());
-        let (mut parameters, state) =
-            self.optimizer.step(rate, self.parameters.clone(), clipped, Some(state));
-        if let Some(head) = self.head_range() {
-            // An AdamW step is linear in its rate.
-            let [old, new] =
-                [&self.parameters, &parameters].map(|flat| flat.clone().slice([head.clone()]));
-            parameters = parameters
-                .slice_assign([head], (new - old.clone()) * self.value_rate_multiple + old);
-        }
-        K::norm(parameters.clone()).is_finite().then_some(())?;
-        (self.parameters, self.momentum) = (parameters, state?.momentum);
-        Some(length)
+        let of_head = value_head::entries(&self.table).into_iter().flatten();
+        let exceptions = of_head.map(|entry| (entry.range.clone(), self.value_rate_multiple));
+        let rates = Rates { usual: rate, exceptions: exceptions.collect() };
+        self.trained.update(gradient, &self.settings, rates)
     }
 
     fn updates(&self) -> u64 {
-        self.momentum.time as u64
+        self.trained.updates
     }
 
     fn parameters(&self) -> Vec<f32> {
-        read(self.parameters.clone())
+        read(self.trained.parameters.clone())
     }
 
     fn state(&self) -> LearnerState {
-        let moments =
-            [&self.momentum.moment_1, &self.momentum.moment_2].map(|moment| read(moment.clone()));
+        let moments = self.trained.moments.clone().map(read);
         LearnerState { parameters: self.parameters(), moments, updates: self.updates() }
     }
 
     fn restore(&mut self, state: LearnerState) {
         let device = self.model.device();
-        let [first, second] = state.moments.map(|moment| vector(moment, device));
-        self.parameters = vector(state.parameters, device);
-        self.momentum = AdaptiveMomentumState::new(state.updates as usize, first, second);
+        self.trained = Optimized {
+            parameters: vector(state.parameters, device),
+            moments: state.moments.map(|moment| vector(moment, device)),
+            updates: state.updates,
+        };
         self.gradient = None;
     }
 

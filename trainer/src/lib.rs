@@ -1,12 +1,13 @@
 //! The trainer: leases batches, takes steps on a LoRA adapter, and publishes the result.
 //!
 //! - `objective` maps log-probabilities to their gradients; `packing` shares prefixes. Both are pure.
-//! - `learner` holds the adapter and the optimizer on the device; `update` makes a step of the three.
+//! - `learner` holds the parameters and the optimizer on the device; `update` makes a step of the three.
 //! - `schedule` says what comes next on a `course`, `gate` what is kept, and `refine` what is
 //!   distilled. All are pure, and keep their state in a `position`.
-//! - `checkpoint` stores all that later steps depend on; `report` and `evaluation` turn results into
-//!   metrics, `headline` says whose have bare names, and `shortfall` what a batch lacks.
-//! - `memory` says what a pass holds. `ranks` spreads the passes of a step over several processes.
+//! - `checkpoint` stores all that later steps depend on; `report`, `measures` and `evaluation` turn
+//!   results into metrics, `headline` says whose have bare names, and `shortfall` what a batch lacks.
+//! - `memory` says what a pass holds.
+//! - `rank` is one of the trainer's processes, `dealing` gives each its groups, and `ranks` ties them.
 //! - `attachment` takes the trainer's place on the rollout server, and `queue` speaks to it.
 //! - `session` does what the schedule says, with the environments on its `roster`. `trainer` starts
 //!   and restarts it.
@@ -15,6 +16,7 @@ mod attachment;
 mod checkpoint;
 mod config;
 mod course;
+mod dealing;
 mod error;
 mod evaluation;
 mod event;
@@ -22,11 +24,13 @@ mod gate;
 mod headline;
 mod learner;
 mod logs;
+mod measures;
 mod memory;
 mod objective;
 mod packing;
 mod position;
 mod queue;
+mod rank;
 mod ranks;
 mod refine;
 mod report;

@@ -2,8 +2,8 @@
 
 use rollcage_model::Architecture;
 
+use crate::TrainSettings;
 use crate::settings::Recompute;
-use crate::{Course, TrainSettings};
 
 /// What a memory plan allows the trainer's passes, in tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,14 +23,6 @@ impl PassLimits {
         Self {
             micro_batch: self.micro_batch.min(other.micro_batch),
             longest: self.longest.min(other.longest),
-        }
-    }
-}
-
-impl Course {
-    pub(crate) fn keep_within(&mut self, limits: PassLimits) {
-        for phase in &mut self.phases {
-            phase.train.limits = limits;
         }
     }
 }

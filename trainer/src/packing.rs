@@ -1,8 +1,8 @@
-//! Deals examples to ranks, and packs them into micro-batches in which a shared prefix appears once.
+//! Packs examples into micro-batches in which a shared prefix appears once.
 //!
 //! Prefixes are found from the ids alone: sorted sequences are a depth-first walk of their trie.
 
-use std::cmp::Reverse;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rollcage_kernels::{Extent, Layout, Run, Target};
@@ -13,8 +13,6 @@ use crate::objective::Example;
 pub(crate) struct MicroBatch {
     pub(crate) tokens: Vec<u32>,
     pub(crate) layout: Arc<Layout>,
-    /// What `layout` is made from.
-    pub(crate) runs: Vec<Run>,
     /// Indices of the examples, in the order of their targets.
     pub(crate) examples: Vec<usize>,
     pub(crate) targets: Vec<Target>,
@@ -23,150 +21,177 @@ pub(crate) struct MicroBatch {
 }
 
 impl MicroBatch {
+    /// For a rank that has fewer micro-batches than another. Its one token belongs to no example.
+    pub(crate) fn empty() -> Self {
+        let run = Run { rows: 1, context: vec![Extent { slot: 0, len: 1 }] };
+        Self {
+            tokens: vec![0],
+            layout: Arc::new(Layout::new(&[run])),
+            examples: Vec::new(),
+            targets: vec![Target { token: 0, temperature: 1.0, allowed: None }],
+            target_rows: vec![0],
+        }
+    }
+
     /// Those of its largest tensors. Replies that begin alike share tokens, but not targets.
     pub(crate) fn rows(&self) -> usize {
         self.tokens.len().max(self.targets.len())
     }
 }
 
+/// The way from the start of a prompt to the last trained token of one of an episode's branches.
 struct Sequence {
-    example: usize,
-    prompt_len: usize,
-    targets: usize,
-    /// All that precedes the last trained token.
+    /// All that precedes that token.
     inputs: Vec<u32>,
+    /// Which of the example's `positions` lie on the branch.
+    targets: Range<usize>,
+    /// Where the branch's own tokens begin: in `inputs`, and in the episode.
+    own_start: usize,
+    first_position: usize,
 }
 
 impl Sequence {
-    fn prompt(&self) -> &[u32] {
-        &self.inputs[..self.prompt_len]
-    }
-
     fn shared_with(&self, previous: Option<&Self>) -> usize {
         previous.map_or(0, |previous| {
             self.inputs.iter().zip(&previous.inputs).take_while(|(a, b)| a == b).count()
         })
     }
-
-    fn cost_after(&self, previous: Option<&Self>) -> usize {
-        self.inputs.len() - self.shared_with(previous)
-    }
 }
 
-/// Each rank's examples, by index. Groups go whole, the longest first, each to the rank with the
-/// fewest tokens so far. A rank may get none.
-pub(crate) fn deal(examples: &[Example], ranks: usize) -> Vec<Vec<usize>> {
-    let indices = Vec::from_iter(0..examples.len());
-    let tokens = |group: &[usize]| {
-        let replies = group.iter().filter_map(|&index| examples[index].positions.last());
-        examples[group[0]].group.prompt.len() + replies.sum::<usize>()
-    };
-    let groups = indices.chunk_by(|&a, &b| std::ptr::eq(examples[a].group, examples[b].group));
-    let mut groups = Vec::from_iter(groups.map(|group| (tokens(group), group)));
-    groups.sort_by_key(|&(tokens, _)| Reverse(tokens));
-
-    let mut shares = vec![(0, Vec::new()); ranks];
-    for (tokens, group) in groups {
-        let (load, share) =
-            shares.iter_mut().min_by_key(|(load, _)| *load).expect("there is a rank");
-        *load += tokens;
-        share.extend(group);
-    }
-    shares.iter_mut().for_each(|(_, share)| share.sort_unstable());
-    shares.into_iter().map(|(_, share)| share).collect()
+/// An example's sequences. They stay in one micro-batch, since its loss may join all its tokens.
+struct Tree<'a> {
+    index: usize,
+    example: &'a Example<'a>,
+    /// Sorted, and never empty.
+    sequences: Vec<Sequence>,
 }
 
-/// Packs the examples whose indices are `share`.
-///
-/// Groups stay whole where their tokens, and their targets, fit the budget. A larger one spans
-/// several micro-batches, repeating its prompt. These exceed the budget rather than cut a sequence
-/// or, as far as memory allows, be more than half prompt.
-pub(crate) fn pack(
-    examples: &[Example],
-    share: &[usize],
-    settings: &TrainSettings,
-) -> Vec<MicroBatch> {
-    let sequence = |&index: &usize| {
-        let example = &examples[index];
-        let (prompt, last) =
-            (&example.group.prompt, example.positions[example.positions.len() - 1]);
-        let inputs = [prompt, &example.trajectory.tokens[..last]].concat();
-        Sequence {
-            example: index,
-            prompt_len: prompt.len(),
-            targets: example.positions.len(),
-            inputs,
+impl<'a> Tree<'a> {
+    fn new(index: usize, example: &'a Example<'a>) -> Self {
+        let Example { group, trajectory, positions, .. } = example;
+        let index_of = |position: usize| positions.partition_point(|&trained| trained < position);
+        let mut sequences = Vec::new();
+        for branch in trajectory.branches() {
+            let targets = index_of(branch.own.start)..index_of(branch.own.end);
+            let Some(&last) = positions[targets.clone()].last() else { continue };
+            let mut inputs = group.prompt.clone();
+            inputs.extend(branch.before.into_iter().flat_map(|range| &trajectory.tokens[range]));
+            let own_start = inputs.len();
+            inputs.extend(&trajectory.tokens[branch.own.start..last]);
+            sequences.push(Sequence {
+                inputs,
+                targets,
+                own_start,
+                first_position: branch.own.start,
+            });
         }
-    };
-    let mut sequences: Vec<Sequence> = share.iter().map(sequence).collect();
-    sequences.sort_by(|a, b| (a.prompt(), &a.inputs).cmp(&(b.prompt(), &b.inputs)));
+        sequences.sort_by(|a, b| a.inputs.cmp(&b.inputs));
+        Self { index, example, sequences }
+    }
+
+    fn prompt(&self) -> &[u32] {
+        &self.example.group.prompt
+    }
+
+    fn targets(&self) -> usize {
+        self.example.positions.len()
+    }
+
+    /// The tokens that it adds to a micro-batch.
+    fn cost_after(&self, previous: Option<&Self>) -> usize {
+        let mut previous = previous.and_then(|tree| tree.sequences.last());
+        let cost = |sequence| Sequence::shared_with(sequence, previous.replace(sequence));
+        let shared: usize = self.sequences.iter().map(cost).sum();
+        self.sequences.iter().map(|sequence| sequence.inputs.len()).sum::<usize>() - shared
+    }
+}
+
+/// Groups stay whole where their tokens, and their targets, fit the budget. A larger one spans
+/// several micro-batches, repeating its prompt. These exceed the budget rather than cut an episode
+/// or, as far as memory allows, be more than half prompt.
+pub(crate) fn pack(examples: &[Example], settings: &TrainSettings) -> Vec<MicroBatch> {
+    let trees = examples.iter().enumerate().map(|(index, example)| Tree::new(index, example));
+    let mut trees = Vec::from_iter(trees);
+    trees.sort_by(|a, b| {
+        a.prompt().cmp(b.prompt()).then_with(|| a.sequences[0].inputs.cmp(&b.sequences[0].inputs))
+    });
 
     let budget = settings.budget();
     let mut batches = Vec::new();
-    let mut current = Vec::<&Sequence>::new();
+    let mut current = Vec::<&Tree>::new();
     // What `current` has so far.
     let mut tokens = 0;
     let mut targets = 0;
-    for group in sequences.chunk_by(|a, b| a.prompt() == b.prompt()) {
+    for group in trees.chunk_by(|a, b| a.prompt() == b.prompt()) {
         let rest: usize = group.windows(2).map(|pair| pair[1].cost_after(Some(&pair[0]))).sum();
-        let group_targets: usize = group.iter().map(|sequence| sequence.targets).sum();
-        let room = budget.max(2 * group[0].prompt_len).min(settings.longest_pass());
-        for (index, sequence) in group.iter().enumerate() {
-            let cost = sequence.cost_after(current.last().copied());
+        let group_targets: usize = group.iter().map(Tree::targets).sum();
+        let room = budget.max(2 * group[0].prompt().len()).min(settings.longest_pass());
+        for (index, tree) in group.iter().enumerate() {
+            let cost = tree.cost_after(current.last().copied());
             let fits = if index == 0 {
                 tokens + cost + rest <= budget && targets + group_targets <= budget
             } else {
                 let tokens_fit = cost == 0 || tokens + cost <= room;
-                tokens_fit && targets + sequence.targets <= room.max(tokens)
+                tokens_fit && targets + tree.targets() <= room.max(tokens)
             };
             if !fits && !current.is_empty() {
-                batches.push(build(&std::mem::take(&mut current), examples));
+                batches.push(build(&std::mem::take(&mut current)));
                 tokens = 0;
                 targets = 0;
             }
-            tokens += sequence.cost_after(current.last().copied());
-            targets += sequence.targets;
-            current.push(sequence);
+            tokens += tree.cost_after(current.last().copied());
+            targets += tree.targets();
+            current.push(tree);
         }
     }
-    batches.extend((!current.is_empty()).then(|| build(&current, examples)));
+    if !current.is_empty() {
+        batches.push(build(&current));
+    }
     batches
 }
 
-fn build(sequences: &[&Sequence], examples: &[Example]) -> MicroBatch {
-    let (mut tokens, mut runs, mut targets, mut target_rows) = (vec![], vec![], vec![], vec![]);
-    // The row of each token of the sequence in hand.
-    let (mut path, mut previous) = (Vec::<usize>::new(), None);
-    for &sequence in sequences {
-        let shared = sequence.shared_with(previous.replace(sequence));
-        let own = &sequence.inputs[shared..];
-        path.truncate(shared);
-        path.extend(tokens.len()..tokens.len() + own.len());
-        tokens.extend(own);
-        if !own.is_empty() {
-            let stretches = path.chunk_by(|a, b| a + 1 == *b);
-            let context = stretches.map(|rows| Extent { slot: rows[0], len: rows.len() }).collect();
-            runs.push(Run { rows: own.len(), context });
-        }
+fn targets_of<'a>(example: &'a Example) -> impl Iterator<Item = Target> + 'a {
+    let Example { group, trajectory, positions, .. } = example;
+    let allowed = (!group.allowed.is_empty()).then(|| Arc::from(&group.allowed[..]));
+    positions.iter().map(move |&position| Target {
+        token: trajectory.tokens[position],
+        temperature: group.temperature,
+        allowed: trajectory.kept_at(position).map(Arc::from).or(allowed.clone()),
+    })
+}
 
-        let Example { group, trajectory, positions, .. } = &examples[sequence.example];
-        let allowed = (!group.allowed.is_empty()).then(|| Arc::from(&group.allowed[..]));
-        for &position in positions {
-            target_rows.push(path[sequence.prompt_len + position - 1]);
-            targets.push(Target {
-                token: trajectory.tokens[position],
-                temperature: group.temperature,
-                allowed: trajectory.kept_at(position).map(Arc::from).or(allowed.clone()),
-            });
+fn build(trees: &[&Tree]) -> MicroBatch {
+    let mut tokens = Vec::new();
+    let mut runs = Vec::new();
+    let mut target_rows = Vec::new();
+    // The row of each token of the sequence in hand.
+    let mut path = Vec::<usize>::new();
+    let mut previous = None;
+    for tree in trees {
+        let mut rows = vec![0; tree.targets()];
+        for sequence in &tree.sequences {
+            let shared = sequence.shared_with(previous.replace(sequence));
+            let own = &sequence.inputs[shared..];
+            path.truncate(shared);
+            path.extend(tokens.len()..tokens.len() + own.len());
+            tokens.extend(own);
+            if !own.is_empty() {
+                let stretches = path.chunk_by(|a, b| a + 1 == *b);
+                let context = stretches.map(|rows| Extent { slot: rows[0], len: rows.len() });
+                runs.push(Run { rows: own.len(), context: context.collect() });
+            }
+            for target in sequence.targets.clone() {
+                let into_branch = tree.example.positions[target] - sequence.first_position;
+                rows[target] = path[sequence.own_start + into_branch - 1];
+            }
         }
+        target_rows.extend(rows);
     }
-    let examples = sequences.iter().map(|sequence| sequence.example).collect();
     MicroBatch {
         tokens,
         layout: Arc::new(Layout::new(&runs)),
-        runs,
-        examples,
-        targets,
+        examples: trees.iter().map(|tree| tree.index).collect(),
+        targets: trees.iter().flat_map(|tree| targets_of(tree.example)).collect(),
         target_rows,
     }
 }
@@ -177,7 +202,7 @@ mod tests {
     use rollcage_proto::{GroupLimits, ValidGroup};
 
     use super::*;
-    use crate::objective::Objective;
+    use crate::objective::{Alone, Objective};
     use crate::{GrpoSettings, PassLimits};
 
     /// Four replies of `reply_len` tokens, which differ from their first.
@@ -202,9 +227,9 @@ mod tests {
     }
 
     fn rows(groups: &[ValidGroup], limits: PassLimits) -> Vec<usize> {
-        let examples = GrpoSettings::default().examples(groups);
+        let examples = GrpoSettings::default().examples(groups, &mut Alone).unwrap();
         let settings = TrainSettings { limits, ..Default::default() };
-        pack(&examples, &deal(&examples, 1)[0], &settings).iter().map(MicroBatch::rows).collect()
+        pack(&examples, &settings).iter().map(MicroBatch::rows).collect()
     }
 
     #[test]
@@ -226,26 +251,6 @@ mod tests {
         ];
         assert_eq!(sizes(&groups, 1000), [30 + 2 * (10 + 4 * 5)]);
         assert_eq!(sizes(&groups, 80), [60, 60]);
-    }
-
-    #[test]
-    fn groups_are_dealt_whole_and_by_their_tokens() {
-        // 10, 60, 20 and 30 tokens.
-        let groups =
-            [(6, 2), (20, 11), (16, 2), (10, 6)].map(|(len, reply)| group(vec![9; len], reply));
-        let examples = GrpoSettings::default().examples(&groups);
-        let dealt = |ranks| {
-            let of_share = |share: Vec<usize>| {
-                let whole = |four: &[usize]| {
-                    Some(four[0] / 4).filter(|n| four.iter().copied().eq(4 * n..4 * n + 4))
-                };
-                Vec::from_iter(share.chunks(4).map(|four| whole(four).unwrap()))
-            };
-            Vec::from_iter(deal(&examples, ranks).into_iter().map(of_share))
-        };
-        assert_eq!(dealt(1), [[0, 1, 2, 3]]);
-        assert_eq!(dealt(2), [&[1][..], &[0, 2, 3]]);
-        assert_eq!(dealt(5), [&[1][..], &[3], &[2], &[0], &[]]);
     }
 
     #[test]

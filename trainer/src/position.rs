@@ -51,6 +51,15 @@ pub(crate) struct Place {
 }
 
 impl Position {
+    /// The weights with the digest `old` have the digest `new` from now on.
+    pub(crate) fn rename_weights(&mut self, old: &str, new: &str) {
+        for digest in [&mut self.last_evaluated, &mut self.gate.kept.digest] {
+            if digest == old {
+                *digest = new.into();
+            }
+        }
+    }
+
     pub(crate) fn snapshots(&self) -> Vec<String> {
         self.place.reference.iter().chain([&self.gate.kept.snapshot]).cloned().collect()
     }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
+use rollcage_model::manifest::Files;
 use rollcage_proto::client::Server;
 use rollcage_proto::rpc;
 use rollcage_proto::v1::progress::State;
@@ -47,8 +47,7 @@ pub async fn evaluate(
 ) -> Result<Evaluation, Error> {
     let registrations = Vec::from_iter(environments.iter().map(|entry| entry.environment.clone()));
     let queue = Queue::attach(server, plan, &registrations).await?;
-    let results =
-        queue.evaluate(&Version::default(), plan.environments.clone(), None, &|_| ()).await?;
+    let results = queue.evaluate(&Version::default(), plan.environments.clone(), &|_| ()).await?;
     let mut headline = Headline::default();
     headline.settle(plan, environments);
     let evaluation = Evaluation::new(0, environments, &mut headline, &results);
@@ -120,7 +119,7 @@ impl Queue {
         let request = LeaseRequest { token: self.token.clone(), step, history: history.into() };
         match wait(|| rpc!(self.server, lease, request.clone()), waiting).await? {
             State::Ready(digest) => {
-                let results = self.read(Round { step, evaluated_digest: None }).await?;
+                let results = self.read(Round::training(step)).await?;
                 results.iter().for_each(|result| link_to_step(result, step));
                 Ok(Leased::Batch { digest, results })
             }
@@ -133,28 +132,46 @@ impl Queue {
         &self,
         weights: &Version,
         environments: Vec<String>,
-        errand: Option<Errand>,
         waiting: &(dyn Fn(&str) + Sync),
     ) -> Result<Vec<TicketResult>, Status> {
         let request = EvaluateRequest {
             token: self.token.clone(),
             weights: Some(weights.clone()),
             environments,
-            errand,
         };
-        let State::Ready(digest) =
-            wait(|| rpc!(self.server, evaluate, request.clone()), waiting).await?
-        else {
-            return Err(too_new());
+        let digest = ready(|| rpc!(self.server, evaluate, request.clone()), waiting).await?;
+        let round =
+            Round { step: weights.step, evaluated_digest: Some(digest), errand_digest: None };
+        self.read_as_trainer(round).await
+    }
+
+    pub(crate) async fn send_on_errand(
+        &self,
+        weights: &Version,
+        environments: Vec<String>,
+        errand: Errand,
+        waiting: &(dyn Fn(&str) + Sync),
+    ) -> Result<Vec<TicketResult>, Status> {
+        let request = ErrandRequest {
+            token: self.token.clone(),
+            weights: Some(weights.clone()),
+            environments,
+            errand: Some(errand),
         };
-        let results =
-            self.read(Round { step: weights.step, evaluated_digest: Some(digest) }).await?;
-        // The caller is about to write them down.
+        let digest = ready(|| rpc!(self.server, send_on_errand, request.clone()), waiting).await?;
+        let round =
+            Round { step: weights.step, evaluated_digest: None, errand_digest: Some(digest) };
+        self.read_as_trainer(round).await
+    }
+
+    /// For results that are about to be written down, which a trainer that was replaced must not do.
+    async fn read_as_trainer(&self, round: Round) -> Result<Vec<TicketResult>, Status> {
+        let results = self.read(round).await?;
         self.confirm().await.map(|_| results)
     }
 
-    pub(crate) async fn store(&self, step: u64, weights: Bytes) -> Result<Version, Status> {
-        self.server.put_weights(&self.token, step, weights).await
+    pub(crate) async fn store(&self, step: u64, weights: Files) -> Result<Version, Status> {
+        self.server.put_weights(&self.token, step, weights.manifest, weights.parts).await
     }
 
     pub(crate) async fn publish(&self, weights: &Version) -> Result<(), Status> {
@@ -205,6 +222,17 @@ fn link_to_step(result: &TicketResult, step: u64) {
 
 fn too_new() -> Status {
     Status::unimplemented("the rollout server is newer than this trainer; upgrade it")
+}
+
+/// Asks until a round can be read, and returns the digest that names it.
+async fn ready<F>(ask: impl Fn() -> F, waiting: &(dyn Fn(&str) + Sync)) -> Result<String, Status>
+where
+    F: Future<Output = Result<Progress, Status>>,
+{
+    match wait(ask, waiting).await? {
+        State::Ready(digest) => Ok(digest),
+        _ => Err(too_new()),
+    }
 }
 
 /// Asks until the answer is something other than to wait.

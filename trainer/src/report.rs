@@ -5,6 +5,7 @@ use rollcage_proto::v1::{Environment, Report, TicketResult};
 use rollcage_telemetry::Metrics;
 
 use crate::headline::Headline;
+use crate::measures;
 
 /// With a larger share of a step's replies unscored, the rest say nothing true of the reward.
 const MOST_UNSCORED: f64 = 0.1;
@@ -24,6 +25,8 @@ pub struct EnvironmentEntry {
     pub steps_per_eval: Option<u64>,
     /// Whether its held-out items are drawn from its training data.
     pub is_split: bool,
+    /// Whether it gathers pairs to distil when it is sent on those errands.
+    pub gathers_pairs: bool,
     /// How many of its groups in a batch have their samples logged, counting from the last.
     pub logged_groups: usize,
     /// The environment's own metrics, from its results in one round.
@@ -129,7 +132,8 @@ impl<'a> Tally<'a> {
     pub(crate) fn own_metrics(self, split: Split, environments: &[EnvironmentEntry]) -> Metrics {
         let entry =
             environments.iter().find(|entry| entry.environment.name == self.0[0].environment);
-        let mut metrics = entry.map(|entry| (entry.summarise)(split, self.0)).unwrap_or_default();
+        let mut metrics = measures::aggregate(split, self.reports());
+        metrics.extend(entry.map(|entry| (entry.summarise)(split, self.0)).unwrap_or_default());
         metrics.extend(self.teacher_metrics(split));
         metrics
     }

@@ -28,9 +28,9 @@ fn entry(config: &TrainerConfig, status: EnvironmentStatus) -> Option<Environmen
         _ => false,
     };
     let mut entry = (config.describe)(&config.base.name, status.environment?);
-    if !can_answer {
-        entry.steps_per_eval = None;
-    }
+    let with_items = status.profile.filter(|profile| profile.evaluation_items > 0);
+    let declared = with_items.map(|profile| profile.steps_per_eval).filter(|&steps| steps > 0);
+    entry.steps_per_eval = entry.steps_per_eval.or(declared).filter(|_| can_answer);
     Some(entry)
 }
 

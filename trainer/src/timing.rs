@@ -28,13 +28,12 @@ impl Trainer {
         let batch = MicroBatch {
             tokens: (0..len).map(token).collect(),
             layout: Arc::new(Layout::new(&runs)),
-            runs,
             examples: Vec::new(),
             targets: (0..len).map(target).collect(),
             target_rows: (0..len).collect(),
         };
         let shape = AdapterShape::new(model.architecture(), lora);
-        let mut learner = DeviceLearner::new(model, shape.clone());
+        let mut learner = DeviceLearner::new(model, &shape, false);
         learner.restore(LearnerState::new(Adapter::untrained(shape, 0).values));
         let step = |_| {
             let (start, slopes) = (Instant::now(), [-1.0 / len as f32, 0.0, 0.0]);

@@ -9,11 +9,12 @@ use tokio_util::sync::CancellationToken;
 use tonic::Code;
 
 use crate::attachment::await_vacancy;
-use crate::checkpoint::Checkpoints;
-use crate::learner::DeviceLearner;
+use crate::checkpoint::{Checkpoints, Trainee};
+use crate::learner::{DeviceLearner, Learner};
 use crate::queue::Queue;
-use crate::ranks::{Followers, Loaded, Ranks, Role};
-use crate::session::{Session, Trainee};
+use crate::rank::Rank;
+use crate::ranks::{Loaded, Ranks};
+use crate::session::Session;
 use crate::{Error, Event, Summary, TrainerConfig};
 
 /// Recoveries in one run of the program. More would mean a fault that recovery does not cure.
@@ -22,83 +23,82 @@ const MAX_RECOVERIES: u32 = 20;
 pub struct Trainer {
     config: TrainerConfig,
     trainee: Trainee,
+    learner: Box<dyn Learner>,
 }
 
 impl Trainer {
     pub fn new<K: Kernels>(model: Arc<Transformer<K>>, config: TrainerConfig) -> Self {
         let start = config.start.as_ref().map(|adapter| adapter.shape.clone());
         let shape = start.unwrap_or_else(|| AdapterShape::new(model.architecture(), &config.lora));
-        let value_head =
-            if config.course.has_value_head() { model.architecture().hidden_size + 1 } else { 0 };
-        let learner = Box::new(DeviceLearner::new(model, shape.clone()));
-        Self { config, trainee: Trainee { shape, value_head, learner } }
+        let base = model.fingerprint().clone();
+        let learner = Box::new(DeviceLearner::new(model, &shape, config.course.has_value_head()));
+        Self { config, trainee: Trainee { base, shape, table: learner.table().clone() }, learner }
     }
 
     /// Trains to the last step, or until `stop`, and leaves a committed checkpoint either way.
     /// It blocks while it computes, so it needs a task of its own on a multi-threaded runtime.
     ///
-    /// Any rank but the lead only helps it, and says no more than whether it was interrupted.
+    /// Any rank but the lead says no more than whether it was interrupted.
     pub async fn run(
-        mut self,
-        ranks: Ranks,
+        self,
+        Ranks(peers): Ranks,
         server: &Server,
         stop: &CancellationToken,
         events: &(dyn Fn(Event) + Sync),
     ) -> Result<Summary, Error> {
-        let model = format!("{} {:?}", self.config.plan.model, self.trainee.shape);
-        let loaded = Loaded::new(model, self.config.limits);
-        let mut followers = match ranks.0 {
-            Role::Lead(followers) => followers,
-            Role::Follower(follower) => {
-                let interrupted =
-                    follower.follow(self.trainee.learner.as_mut(), loaded, stop).await?;
+        let Self { config, trainee, learner } = self;
+        let terms = format!("{} {:?} {:?}", trainee.base, trainee.shape, config.course);
+        let loaded = Loaded { terms, limits: Some(config.limits.into()) };
+        let alarm = peers.alarm();
+        let mut rank = Rank::new(learner, peers, config.limits);
+        rank.peers.share_stop(stop.clone());
+        let work = async {
+            if rank.peers.is_follower() {
+                rank.peers.report_loading(loaded).await?;
+                let interrupted = rank.follow(&config, stop).await?;
                 return Ok(Summary { interrupted, ..Default::default() });
             }
-        };
-        let alarm = followers.alarm();
-        let leading = async {
-            let loading = followers.await_loading(&loaded, stop.clone());
+            let loading = rank.peers.await_loading(&loaded);
             if let Some(limits) = stop.run_until_cancelled(loading).await.transpose()? {
-                self.config.course.keep_within(limits);
+                rank.limits = limits;
             }
-            self.lead(&mut followers, server, stop, events).await
+            lead(&config, &trainee, &mut rank, server, stop, events).await
         };
         // A batch may be half trained when a rank is lost, so nothing is saved then.
-        let outcome = alarm.unless_raised(leading).await.flatten();
-        followers.dismiss(outcome.as_ref().map(|summary| summary.interrupted)).await;
+        let outcome = alarm.unless_raised(work).await.flatten();
+        rank.peers.part(outcome.as_ref().map(|summary| summary.interrupted)).await;
         outcome
     }
+}
 
-    async fn lead(
-        &mut self,
-        followers: &mut Followers,
-        server: &Server,
-        stop: &CancellationToken,
-        events: &(dyn Fn(Event) + Sync),
-    ) -> Result<Summary, Error> {
-        let mut earlier: Option<(Queue, String)> = None;
-        let mut recoveries = 0;
-        loop {
-            let (last_queue, setback) = earlier.unzip();
-            let attaching = attach(&self.config, &self.trainee.shape, server, last_queue);
-            let Some(queue) = stop.run_until_cancelled(attaching).await.transpose()? else {
-                return Ok(Summary { interrupted: true, ..Default::default() });
-            };
-            // Said only now, since a trainer that has been replaced does not go back.
-            if let Some(setback) = setback {
-                tracing::warn!("{setback}; going back to the committed checkpoint");
-            }
-            match Session::run(&self.config, &mut self.trainee, followers, &queue, stop, events)
-                .await
+async fn lead(
+    config: &TrainerConfig,
+    trainee: &Trainee,
+    rank: &mut Rank,
+    server: &Server,
+    stop: &CancellationToken,
+    events: &(dyn Fn(Event) + Sync),
+) -> Result<Summary, Error> {
+    let mut earlier: Option<(Queue, String)> = None;
+    let mut recoveries = 0;
+    loop {
+        let (last_queue, setback) = earlier.unzip();
+        let attaching = attach(config, trainee, server, last_queue);
+        let Some(queue) = stop.run_until_cancelled(attaching).await.transpose()? else {
+            return Ok(Summary { interrupted: true, ..Default::default() });
+        };
+        // Said only now, since a trainer that has been replaced does not go back.
+        if let Some(setback) = setback {
+            tracing::warn!("{setback}; going back to the committed checkpoint");
+        }
+        match Session::run(config, trainee, rank, &queue, stop, events).await {
+            Err(Error::Server(status))
+                if status.code() == Code::Aborted && recoveries < MAX_RECOVERIES =>
             {
-                Err(Error::Server(status))
-                    if status.code() == Code::Aborted && recoveries < MAX_RECOVERIES =>
-                {
-                    earlier = Some((queue, status.message().to_owned()));
-                    recoveries += 1;
-                }
-                outcome => return outcome,
+                earlier = Some((queue, status.message().to_owned()));
+                recoveries += 1;
             }
+            outcome => return outcome,
         }
     }
 }
@@ -106,7 +106,7 @@ impl Trainer {
 /// A trainer that has been attached `earlier` attaches again only to a store that has lost the whole run.
 async fn attach(
     config: &TrainerConfig,
-    shape: &AdapterShape,
+    trainee: &Trainee,
     server: &Server,
     earlier: Option<Queue>,
 ) -> Result<Queue, Error> {
@@ -118,9 +118,7 @@ async fn attach(
     }
     // The last trainer may only be paused, and one that cannot go on in its place must not displace it.
     if let Some(committed) = await_vacancy(server, &config.plan).await? {
-        let checkpoints =
-            Checkpoints::at(&config.checkpoints, &config.plan.model, shape.settings())?;
-        checkpoints.load(&committed.name).await?;
+        Checkpoints::at(&config.checkpoints, trainee)?.load(&committed.name).await?;
     }
     Ok(Queue::attach(server, &config.plan, &config.environments).await?)
 }

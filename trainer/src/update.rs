@@ -1,22 +1,21 @@
-//! One batch's updates: objective, packing and learner together.
+//! One batch's updates, as every rank makes them: objective, packing and learner together.
 
 mod measured;
 mod passes;
 #[cfg(test)]
 mod tests;
 
-use rollcage_proto::ValidGroup;
 use rollcage_telemetry::Metrics;
 use tokio_util::sync::CancellationToken;
 
 use self::measured::{Measured, divergence};
-use self::passes::{accumulate, apply, survey};
+use self::passes::Passes;
 use crate::learner::Learner;
-use crate::objective::{Example, Objective, Prepared, Sft};
-use crate::ranks::Followers;
+use crate::objective::{Example, Prepared, Share, Survey, all_examples};
+use crate::ranks::Peers;
 use crate::{Error, Phase};
 
-/// What came of a batch.
+/// What came of a batch, over all ranks.
 #[derive(Default)]
 pub(crate) struct Trained {
     pub(crate) updates: u64,
@@ -29,7 +28,7 @@ pub(crate) struct Trained {
 
 pub(crate) struct Updater<'a> {
     pub(crate) learner: &'a mut dyn Learner,
-    pub(crate) followers: &'a mut Followers,
+    pub(crate) peers: &'a mut Peers,
     pub(crate) phase: &'a Phase,
     /// The phase's length, for its schedule of rates.
     pub(crate) steps: u64,
@@ -38,66 +37,57 @@ pub(crate) struct Updater<'a> {
 }
 
 impl Updater<'_> {
-    /// `None` if it was stopped, with nothing changed. `beta` is the last batch's.
+    /// `None` if any rank was stopped, with nothing changed. `beta` is the last batch's.
     pub(crate) fn train(
         mut self,
-        groups: &[ValidGroup],
+        share: &Share,
         beta: Option<f64>,
     ) -> Result<Option<Trained>, Error> {
         let phase = self.phase;
         let objective = phase.objective();
+        self.learner.configure(&phase.optimizer, phase.ppo.value_rate_multiple);
         let substeps = phase.train.substeps.get() as usize;
-        let mut look = |examples: &[Example], has_reference| {
-            survey(self.learner, self.followers, examples, &phase.train, has_reference)
-        };
         let Prepared { parts, metrics, beta } =
-            objective.prepare(groups, substeps, beta, &mut look)?;
+            objective.prepare(share, substeps, beta, &mut self.passes())?;
 
         let mut trained = Trained { metrics, beta, ..Default::default() };
         let mut all = Measured::default();
         for examples in (0..objective.epochs()).flat_map(|_| &parts) {
-            let Some(measured) = self.update(objective, examples, &mut trained)? else {
-                return Ok(None);
-            };
+            let Some(measured) = self.update(examples, &mut trained)? else { return Ok(None) };
             all.absorb(measured);
         }
-        if objective.needs_value_head() {
-            trained.metrics.insert("train/value_loss".into(), all.mean(|_, term| term.value_loss));
-        }
-        trained.metrics.extend(all.metrics());
+        trained.metrics.extend(all.metrics(objective, self.peers)?);
         if let Some(peaks) = self.learner.memory_peaks() {
             trained.metrics.insert("memory/peak_bytes".into(), peaks.held as f64);
             trained.metrics.insert("memory/peak_in_use_bytes".into(), peaks.in_use as f64);
         }
         if phase.train.compute_post_kl {
-            let mut sampled = Sft.examples(groups);
-            sampled.retain(|example| !example.trajectory.logprobs.is_empty());
-            let seen =
-                survey(self.learner, self.followers, &sampled, &phase.train, false)?.concat();
-            trained.metrics.extend(divergence(
-                "kl_pre_post",
-                seen.iter().map(|token| token.sampler - token.logprob),
-            ));
+            let was_sampled = |example: &Example| !example.trajectory.logprobs.is_empty();
+            let sampled = Vec::from_iter(all_examples(&share.groups).filter(was_sampled));
+            let seen = self.passes().survey(&sampled, false)?.concat();
+            let log_ratios = seen.iter().map(|token| token.sampler - token.logprob);
+            trained.metrics.extend(divergence("kl_pre_post", log_ratios, self.peers)?);
         }
         Ok(Some(trained))
     }
 
+    fn passes(&mut self) -> Passes<'_> {
+        Passes { learner: self.learner, peers: self.peers, settings: &self.phase.train }
+    }
+
     fn update(
         &mut self,
-        objective: &dyn Objective,
         examples: &[Example],
         trained: &mut Trained,
     ) -> Result<Option<Measured>, Error> {
         let Phase { train, optimizer, .. } = self.phase;
+        let objective = self.phase.objective();
         let in_a_step = u64::from(train.substeps.get()) * u64::from(objective.epochs());
-        let total = self.steps.saturating_mul(in_a_step);
-        let rate = optimizer.rate(self.learner.updates(), total);
-        let Some(measured) =
-            accumulate(self.learner, self.followers, objective, examples, train, &self.stop)?
-        else {
+        let rate = optimizer.rate(self.learner.updates(), self.steps.saturating_mul(in_a_step));
+        let stop = std::mem::take(&mut self.stop);
+        let Some(measured) = self.passes().accumulate(objective, examples, &stop)? else {
             return Ok(None);
         };
-        self.stop = CancellationToken::new();
         trained.metrics.insert("train/learning_rate".into(), rate);
         match apply(self.learner, &measured, rate) {
             Some(norm) => {
@@ -109,4 +99,13 @@ impl Updater<'_> {
         }
         Ok(Some(measured))
     }
+}
+
+/// Applies the pending gradient and returns its norm, unless there is none or anything is not finite.
+fn apply(learner: &mut dyn Learner, measured: &Measured, rate: f64) -> Option<f64> {
+    if measured.loss().is_finite() {
+        return learner.update(rate);
+    }
+    learner.take_gradient();
+    None
 }

@@ -1,6 +1,6 @@
 //! What work of given sizes takes of a device's memory.
 
-use rollcage_inference_worker::WorkerSizes;
+use rollcage_inference_worker::{WorkerSizes, least_cache_layers};
 use rollcage_kernels::REPLAYED_ROWS;
 use rollcage_model::{AdapterShape, Architecture, Device};
 use rollcage_trainer::{PassCost, PassLimits};
@@ -81,7 +81,7 @@ impl Costs<'_> {
     /// The largest cache whose buffers the device allows. Each layer has two.
     pub(super) fn most_cache_mib(&self) -> usize {
         let buffers =
-            self.work.workers.iter().map(|files| 2 * files.architecture.layers.len()).min();
+            self.work.workers.iter().map(|files| 2 * least_cache_layers(&files.architecture)).min();
         let buffer_mib = (self.place.max_buffer_bytes >> 20) as usize;
         buffer_mib.saturating_mul(buffers.unwrap_or(1))
     }

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use rollcage_inference_worker::{InferenceWorker, WorkerSizes};
 use rollcage_kernels::Kernels;
-use rollcage_model::{Adapter, Architecture, ModelFiles, Tokenizer, Transformer};
+use rollcage_model::{Adapter, Architecture, Fingerprint, ModelFiles, Tokenizer, Transformer};
 use rollcage_proto::client::Server;
 use rollcage_trainer::{PassLimits, Trainer, TrainerConfig};
 use tokio::task::block_in_place;
@@ -40,7 +40,7 @@ pub(crate) struct Model {
 
 /// Where code stops being generic over the back end.
 trait Loaded: Send + Sync {
-    fn identity(&self) -> (&Architecture, &str);
+    fn identity(&self) -> (&Architecture, &Fingerprint);
     fn worker(
         self: Arc<Self>,
         tokenizer: Tokenizer,
@@ -53,7 +53,7 @@ trait Loaded: Send + Sync {
 }
 
 impl<K: Kernels> Loaded for Transformer<K> {
-    fn identity(&self) -> (&Architecture, &str) {
+    fn identity(&self) -> (&Architecture, &Fingerprint) {
         (self.architecture(), self.fingerprint())
     }
 
@@ -114,7 +114,7 @@ impl Model {
         self.loaded.identity().0
     }
 
-    pub(crate) fn fingerprint(&self) -> &str {
+    pub(crate) fn fingerprint(&self) -> &Fingerprint {
         self.loaded.identity().1
     }
 

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::sync::OnceLock;
 
 use anyhow::{Result, bail, ensure};
-use rollcage_inference_worker::WorkerSizes;
+use rollcage_inference_worker::{WorkerSizes, least_cache_layers};
 use rollcage_model::{Device, LoraSettings};
 use rollcage_trainer::PassLimits;
 
@@ -129,7 +129,7 @@ impl Plan {
         }
         for model in costs.work.workers.iter().map(|files| &files.architecture) {
             let WorkerSizes { kv_cache_mib, batch_tokens } = self.sizes.worker;
-            let cache = ((kv_cache_mib as u64) << 20) / (2 * model.layers.len() as u64);
+            let cache = ((kv_cache_mib as u64) << 20) / (2 * least_cache_layers(model) as u64);
             check("KV cache", cache, "lower worker.kv_cache_mib")?;
             let widest = batch_tokens * 2 * model.intermediate_size * element_bytes;
             check("sampling", widest as u64, "lower worker.batch_tokens")?;

@@ -18,6 +18,7 @@ mod gate;
 mod golf;
 mod harness;
 mod operations;
+mod outside_host;
 mod phases;
 mod proofs;
 mod ranks;

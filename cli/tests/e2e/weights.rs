@@ -3,7 +3,8 @@
 use std::fs;
 
 use rollcage_kernels::cpu::Cpu;
-use rollcage_model::{Adapter, ModelFiles, Transformer};
+use rollcage_model::manifest::Files;
+use rollcage_model::{Adapter, Fingerprint, ModelFiles, Transformer};
 use rollcage_proto::client::Server;
 use rollcage_proto::rpc;
 use rollcage_proto::v1::*;
@@ -13,13 +14,17 @@ use crate::harness::*;
 
 const PROMPT: [u32; 3] = [1, 50, 60];
 
+fn fingerprint(files: &ModelFiles) -> Fingerprint {
+    Transformer::<Cpu>::load(files, &Default::default()).unwrap().fingerprint().clone()
+}
+
 /// Serves one run, whose weights are the tiny model's adapter at several strengths.
 struct Publisher {
     server: Server,
     address: String,
     token: String,
     adapter: Adapter,
-    base: String,
+    base: Fingerprint,
     _process: Process,
 }
 
@@ -29,10 +34,9 @@ impl Publisher {
         let (address, folder) =
             (process.grpc_address(), std::path::PathBuf::from(tiny_model("qwen3")));
         let files = ModelFiles::open(&folder).unwrap();
-        let base =
-            Transformer::<Cpu>::load(&files, &Default::default()).unwrap().fingerprint().to_owned();
+        let base = fingerprint(&files);
         let server = Server::new(&address).unwrap();
-        let plan = Plan { model: base.clone(), batch_size: 2, ..Default::default() };
+        let plan = Plan { model: base.to_string(), batch_size: 2, ..Default::default() };
         let token = rpc!(server, attach, plan).await.unwrap().token;
         let adapter = Adapter::load(&folder.join("adapter"), &files.architecture).unwrap();
         Self { server, address, token, adapter, base, _process: process }
@@ -45,8 +49,8 @@ impl Publisher {
         }
     }
 
-    async fn store(&self, bytes: Vec<u8>) -> Version {
-        self.server.put_weights(&self.token, 7, bytes.into()).await.unwrap()
+    async fn store(&self, files: Files) -> Version {
+        self.server.put_weights(&self.token, 7, files.manifest, files.parts).await.unwrap()
     }
 
     /// A commit of the same step makes its weights the head.
@@ -69,7 +73,7 @@ impl Publisher {
     }
 
     async fn publish(&self, strength: f32) -> Version {
-        let version = self.store(self.scaled(strength).to_bytes(&self.base)).await;
+        let version = self.store(self.scaled(strength).publish(&self.base)).await;
         self.make_head(&version).await.unwrap();
         version
     }
@@ -155,13 +159,15 @@ async fn weights_that_do_not_load_are_refused_and_the_old_ones_keep_serving() {
     let unknown = Version { digest: "0".repeat(64), ..good.clone() };
     assert_eq!(publisher.make_head(&unknown).await.unwrap_err().code(), Code::NotFound);
 
-    let torn = publisher.store(publisher.scaled(2.0).to_bytes(&publisher.base)).await;
-    let stored =
-        workspace.path(&format!("queue/weights/{:010}-{}.safetensors", torn.step, torn.digest));
+    let files = publisher.scaled(2.0).publish(&publisher.base);
+    let torn = publisher.store(files.clone()).await;
+    let part = format!("{:010}-{}.part-{}.safetensors", torn.step, torn.digest, files.parts[0].0);
+    let stored = workspace.path("queue/weights").join(part);
     let whole = fs::read(&stored).unwrap();
     fs::write(&stored, &whole[..whole.len() / 2]).unwrap();
-    let foreign = publisher.store(publisher.scaled(3.0).to_bytes("another model")).await;
-    let poisoned = publisher.store(publisher.scaled(f32::NAN).to_bytes(&publisher.base)).await;
+    let other = fingerprint(&ModelFiles::open(tiny_model("qwen2").as_ref()).unwrap());
+    let foreign = publisher.store(publisher.scaled(3.0).publish(&other)).await;
+    let poisoned = publisher.store(publisher.scaled(f32::NAN).publish(&publisher.base)).await;
     for (version, expected) in
         [(&foreign, "other base weights"), (&poisoned, "not finite"), (&torn, "digest")]
     {

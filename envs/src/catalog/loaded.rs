@@ -42,6 +42,7 @@ impl Environment for Loaded {
             // Each token's advantage takes less room than all else about it.
             max_group_bytes: own.max_group_bytes * if is_taught { 2 } else { 1 },
             drop_flat_groups: own.drop_flat_groups && !is_taught,
+            steps_per_eval: self.options.steps_per_eval().unwrap_or(0),
             ..own
         }
     }

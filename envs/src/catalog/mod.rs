@@ -221,6 +221,11 @@ impl EnvironmentOptions {
         self.resolved.contains_key("eval_split")
     }
 
+    /// Whether it gathers pairs to distil when it is sent on those errands.
+    pub fn gathers_pairs(&self) -> bool {
+        self.kind == "refine"
+    }
+
     /// Whether it puts questions to a person.
     pub fn asks_for_feedback(&self) -> bool {
         self.resolved.get("feedback").is_some_and(|feedback| feedback == "human")

@@ -13,7 +13,6 @@ use crate::error::RolloutError;
 use crate::messages::message;
 use crate::metrics::mean;
 use crate::policy::Policy;
-use crate::tasks::append;
 
 const INSTRUCTIONS: &str = "Write the shortest system prompt that makes another model do the task. Put it between <prompt> and </prompt>.";
 const LOGGED_GENERATIONS: usize = 2;
@@ -158,8 +157,7 @@ impl<'a> Game<'a> {
                 answer => answer?,
             };
             let next = response.completions.pop().unwrap_or_default();
-            append(
-                &mut trajectory,
+            trajectory.append(
                 response.prompt.get(known..).unwrap_or_default(),
                 next.trajectory.unwrap_or_default(),
             );

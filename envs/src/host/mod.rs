@@ -11,6 +11,7 @@ use std::time::Instant;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture};
+use rollcage_proto::Work;
 use rollcage_proto::client::Server;
 use rollcage_proto::rpc;
 use rollcage_proto::v1::push_request::Outcome;
@@ -209,7 +210,7 @@ fn span_of(ticket: &Ticket) -> tracing::Span {
         environment = id.environment,
         number = id.number as i64,
         step = id.round.as_ref().map(|round| round.step as i64),
-        is_evaluation = id.is_evaluation(),
+        is_evaluation = id.work() == Work::Evaluation,
         weights_step = ticket.weights.as_ref().map(|weights| weights.step as i64),
         otel.status_code = tracing::field::Empty,
     )
@@ -227,7 +228,9 @@ async fn roll_out(
     let result = match &ticket.errand {
         Some(errand) => (environment.errand(errand, id.number, policy).await)
             .map(|seen| alone(Report { observation_json: seen.to_string(), ..Default::default() })),
-        None if id.is_evaluation() => environment.evaluate(id.number, policy).await.map(alone),
+        None if id.work() == Work::Evaluation => {
+            environment.evaluate(id.number, policy).await.map(alone)
+        }
         None => environment.train(id.number, policy).await,
     };
     let push = |outcome| {
@@ -254,7 +257,7 @@ async fn roll_out(
         .await;
     }
     match answer {
-        Ok(PushResponse { accepted: true }) if !id.is_evaluation() => {
+        Ok(PushResponse { accepted: true }) if id.work() == Work::Training => {
             tracing::debug!("stored {}/{}", id.environment, id.number);
         }
         Ok(_) => {}

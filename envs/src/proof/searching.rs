@@ -25,7 +25,6 @@ use crate::error::RolloutError;
 use crate::metrics::{Metrics, Seen, mean, named};
 use crate::options::{OptionsError, Reader, section};
 use crate::policy::Policy;
-use crate::tasks::append;
 
 section! {
     struct Own {
@@ -227,7 +226,7 @@ struct Searching {
 /// The text before the piece is its query, and carries no loss.
 fn sample(Rewarded { before, sampled, reward, .. }: Rewarded) -> Trajectory {
     let mut trajectory = Trajectory { score: Some(reward), ..Default::default() };
-    append(&mut trajectory, &before, sampled);
+    trajectory.append(&before, sampled);
     trajectory
 }
 

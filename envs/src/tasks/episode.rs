@@ -2,7 +2,7 @@
 
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::{
-    Chat, ChatMessage, Completion, FinishReason, NextTurn, Sampling, TokenSet, Trajectory,
+    Chat, ChatMessage, Completion, FinishReason, NextTurn, Sampling, Trajectory,
 };
 use serde_json::Value;
 use tonic::Code;
@@ -78,27 +78,10 @@ impl Episode {
                     "the worker changed an earlier turn's tokens".into(),
                 ));
             };
-            append(&mut self.trajectory, given, sampled);
+            self.trajectory.append(given, sampled);
             (self.chat, self.reply) = (chat, text);
             self.tool_calls += 1;
         }
         Ok(())
     }
-}
-
-/// Adds a later turn, with the tokens that led up to it.
-pub(crate) fn append(so_far: &mut Trajectory, given: &[u32], sampled: Trajectory) {
-    let Trajectory { tokens, logprobs, mask, kept, finish_reason, .. } = so_far;
-    mask.resize(tokens.len(), true);
-    tokens.extend(given);
-    mask.resize(tokens.len(), false);
-    logprobs.resize(tokens.len(), 0.0);
-    if !sampled.kept.is_empty() {
-        kept.resize(tokens.len(), TokenSet::default());
-    }
-    tokens.extend(sampled.tokens);
-    mask.resize(tokens.len(), true);
-    logprobs.extend(sampled.logprobs);
-    kept.extend(sampled.kept);
-    *finish_reason = sampled.finish_reason;
 }

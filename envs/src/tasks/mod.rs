@@ -13,7 +13,7 @@ mod tests;
 use std::sync::Arc;
 
 pub(crate) use builtin::questions;
-pub(crate) use episode::{Tool, append};
+pub(crate) use episode::Tool;
 use futures::future::try_join_all;
 pub(crate) use reward::{Attempt, Grade, ReadReward, Reward, RewardOptions};
 use rollcage_proto::FrozenModel;
@@ -123,7 +123,7 @@ impl Scorer for Offline {
         }
         let reply = format!("{}{completion}", self.prefix);
         let attempt = Attempt { row: item, messages: &messages, reply: &reply, policy: None };
-        Ok(match self.sum.grade(&attempt).await {
+        Ok(match self.sum.grade(&[attempt]).await.remove(0) {
             Ok(grade) => json!(grade),
             Err(why) => json!({"reward": null, "error": why}),
         })
@@ -162,17 +162,16 @@ impl Tasks {
             self.context.reply_limit(&sampling).saturating_add(response.prompt.len() as u32);
         let later =
             Sampling { max_total_tokens: whole.min(sampling.max_total_tokens), ..sampling.clone() };
-        let firsts = std::mem::take(&mut response.completions).into_iter().enumerate();
-        let finished = try_join_all(firsts.map(|(member, first)| {
-            self.finish(
-                item,
-                Episode::new(&opening, first),
-                &response.prompt,
-                &later,
-                policy.fork(member),
-            )
-        }))
-        .await?;
+        let firsts = std::mem::take(&mut response.completions).into_iter();
+        let mut episodes = Vec::from_iter(firsts.map(|first| Episode::new(&opening, first)));
+        if let Some(tool) = self.sum.own().tool() {
+            let going_on = episodes.iter_mut().enumerate().map(|(member, episode)| {
+                episode.go_on(tool, &response.prompt, &later, policy.fork(member))
+            });
+            try_join_all(going_on).await?;
+        }
+        let grades = self.grade(item, &episodes, &policy).await;
+        let finished = Vec::from_iter(episodes.into_iter().zip(grades));
 
         let faults = Vec::from_iter(finished.iter().filter_map(|(_, grade)| grade.as_ref().err()));
         match faults.first() {
@@ -212,32 +211,30 @@ impl Tasks {
         })
     }
 
-    async fn finish(
+    /// The reward sees all the episodes together, but for those whose tool has failed.
+    async fn grade(
         &self,
         item: &Item,
-        mut episode: Episode,
-        prompt: &[u32],
-        sampling: &Sampling,
-        policy: Policy,
-    ) -> Result<(Episode, Result<Grade, String>), RolloutError> {
-        let tool = self.sum.own().tool();
-        if let Some(tool) = tool {
-            episode.go_on(tool, prompt, sampling, policy.clone()).await?;
-        }
-        let (messages, policy) = (&episode.chat.messages, Some(policy));
-        let grade = match episode.fault.take() {
-            Some(why) => Err(why),
-            None => {
-                self.sum
-                    .grade(&Attempt { row: &item.row, messages, reply: &episode.reply, policy })
-                    .await
+        episodes: &[Episode],
+        policy: &Policy,
+    ) -> Vec<Result<Grade, String>> {
+        let sound = episodes.iter().enumerate().filter(|(_, episode)| episode.fault.is_none());
+        let attempts = Vec::from_iter(sound.map(|(member, episode)| Attempt {
+            row: &item.row,
+            messages: &episode.chat.messages,
+            reply: &episode.reply,
+            policy: Some(policy.fork(member)),
+        }));
+        let mut grades = self.sum.grade(&attempts).await.into_iter();
+        let has_tool = self.sum.own().tool().is_some();
+        let of_episode = |episode: &Episode| {
+            if let Some(why) = &episode.fault {
+                return Err(why.clone());
             }
+            let grade = grades.next().expect("each attempt has a grade")?;
+            Ok(if has_tool { grade.with("tool_calls", episode.tool_calls) } else { grade })
         };
-        let calls = episode.tool_calls;
-        Ok((
-            episode,
-            grade.map(|grade| if tool.is_some() { grade.with("tool_calls", calls) } else { grade }),
-        ))
+        episodes.iter().map(of_episode).collect()
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use futures::future::try_join_all;
+use futures::future::join_all;
 use rollcage_proto::FrozenModel;
 use rollcage_proto::v1::{ChatMessage, Errand};
 use serde::{Deserialize, Serialize};
@@ -67,6 +67,11 @@ pub(crate) trait Reward: Send + Sync {
     }
     /// An error leaves the reply unscored. It is for faults that are not the policy's.
     async fn grade(&self, attempt: &Attempt<'_>) -> Result<Grade, String>;
+    /// A grade for each of a group's attempts, which all have one row. A reward that compares them
+    /// does so here.
+    async fn grade_group(&self, attempts: &[Attempt<'_>]) -> Vec<Result<Grade, String>> {
+        join_all(attempts.iter().map(|attempt| self.grade(attempt))).await
+    }
 }
 
 pub(crate) struct Attempt<'a> {
@@ -194,10 +199,19 @@ impl Sum {
         self.0.iter().try_for_each(|part| part.reward.check(row))
     }
 
-    /// If any part has no score, neither has the sum.
-    pub(super) async fn grade(&self, attempt: &Attempt<'_>) -> Result<Grade, String> {
-        let grades = try_join_all(self.0.iter().map(|part| part.reward.grade(attempt)));
-        let grades = grades.instrument(tracing::info_span!("score")).await?;
+    /// A grade for each of a group's attempts. If any part gives one no score, neither does the sum.
+    pub(super) async fn grade(&self, attempts: &[Attempt<'_>]) -> Vec<Result<Grade, String>> {
+        let of_parts = join_all(self.0.iter().map(|part| part.reward.grade_group(attempts)));
+        let of_parts = of_parts.instrument(tracing::info_span!("score")).await;
+        let of_attempt = |index: usize| {
+            let grades = of_parts.iter().map(|grades| grades[index].clone());
+            self.add_up(grades.collect::<Result<_, _>>()?)
+        };
+        (0..attempts.len()).map(of_attempt).collect()
+    }
+
+    /// `grades` has each part's grade of one attempt.
+    fn add_up(&self, grades: Vec<Grade>) -> Result<Grade, String> {
         let mut sum = Grade { reward: 0.0, metrics: grades[0].metrics.clone() };
         for (index, (Part { name, weight, .. }, grade)) in self.0.iter().zip(&grades).enumerate() {
             sum.reward += weight * grade.reward;
@@ -212,5 +226,52 @@ impl Sum {
             true => Ok(sum),
             false => Err(format!("the reward {:e} is too large to train on", sum.reward)),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// Pays for each reply of the group that is shorter.
+    struct Longer;
+
+    #[tonic::async_trait]
+    impl Reward for Longer {
+        async fn grade(&self, _: &Attempt<'_>) -> Result<Grade, String> {
+            Err("it needs the others".into())
+        }
+
+        async fn grade_group(&self, attempts: &[Attempt<'_>]) -> Vec<Result<Grade, String>> {
+            let grade = |own: &Attempt| {
+                let shorter = attempts.iter().filter(|other| other.reply.len() < own.reply.len());
+                Ok(Grade::new(shorter.count() as f64))
+            };
+            attempts.iter().map(grade).collect()
+        }
+    }
+
+    struct Number;
+
+    #[tonic::async_trait]
+    impl Reward for Number {
+        async fn grade(&self, attempt: &Attempt<'_>) -> Result<Grade, String> {
+            attempt.reply.parse::<f64>().map(Grade::new).map_err(|_| "no number".into())
+        }
+    }
+
+    #[tokio::test]
+    async fn a_reward_that_compares_replies_adds_to_one_that_takes_each_alone() {
+        let sum = Sum(vec![
+            Part { name: "longer".into(), weight: 1.0, reward: Box::new(Longer) },
+            Part { name: "number".into(), weight: 0.5, reward: Box::new(Number) },
+        ]);
+        let row = &Row::alone("test", json!({})).unwrap();
+        let attempts =
+            ["100", "2", "no"].map(|reply| Attempt { row, messages: &[], reply, policy: None });
+        let rewards = sum.grade(&attempts).await.into_iter().map(|grade| Ok(grade?.reward));
+        assert_eq!(Vec::from_iter(rewards), [Ok(52.0), Ok(1.0), Err("no number".to_owned())]);
     }
 }

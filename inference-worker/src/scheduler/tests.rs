@@ -7,27 +7,46 @@ use rollcage_kernels::Draw;
 use super::*;
 use crate::job::Member;
 
+mod windows;
+
+/// The tokens that the model's windowed layer sees.
+const WINDOW: usize = 40;
+
 /// A model whose answer is a hash of the context as the cache holds it, so any mix-up shows.
+#[derive(Default)]
 struct Hasher {
     slots: BTreeMap<usize, u32>,
+    /// The cache of its windowed layer, which holds the hashes.
+    window_slots: BTreeMap<usize, u32>,
     tokens_computed: usize,
 }
 
 impl Hasher {
     fn run(&mut self, step: &Step) -> Vec<Drawn> {
-        let (mut states, mut tokens) = (Vec::new(), step.tokens.iter());
+        let in_window = |slot: usize| match &step.window_pages {
+            Some(pages) => pages[slot / PAGE_TOKENS] * PAGE_TOKENS + slot % PAGE_TOKENS,
+            None => slot,
+        };
+        let mut tokens = step.tokens.iter();
+        // For each row, the slots in its window.
+        let mut windows = Vec::new();
         for run in &step.runs {
-            let slots: Vec<usize> =
-                run.context.iter().flat_map(|e| e.slot..e.slot + e.len).collect();
-            self.slots.extend(
-                slots[slots.len() - run.rows..].iter().copied().zip(tokens.by_ref().copied()),
-            );
-            let running = slots.iter().scan(1u32, |state, slot| {
-                *state = (*state * 31 + self.slots[slot]) % 10_007;
-                Some(*state)
-            });
-            states.extend(running.skip(slots.len() - run.rows));
+            let slots = Vec::from_iter(run.context.iter().flat_map(|e| e.slot..e.slot + e.len));
+            let first = slots.len() - run.rows;
+            self.slots.extend(slots[first..].iter().copied().zip(tokens.by_ref().copied()));
+            let mut state = 1;
+            for (position, &slot) in slots.iter().enumerate() {
+                state = (state * 31 + self.slots[&slot]) % 10_007;
+                if position >= first {
+                    self.window_slots.insert(in_window(slot), state);
+                    windows.push(slots[(position + 1).saturating_sub(WINDOW)..=position].to_vec());
+                }
+            }
         }
+        // As on a device, a layer writes for all rows before it reads for any.
+        let hash =
+            |state, slot: &usize| (state * 31 + self.window_slots[&in_window(*slot)]) % 10_007;
+        let states = Vec::from_iter(windows.iter().map(|slots| slots.iter().fold(1, hash)));
         self.tokens_computed += step.tokens.len();
         let answer = |(row, question): &(usize, Question)| {
             let token = match question {
@@ -38,6 +57,21 @@ impl Hasher {
         };
         step.questions.iter().map(answer).collect()
     }
+}
+
+impl From<usize> for Capacity {
+    fn from(pages: usize) -> Self {
+        Self { pages, window: None }
+    }
+}
+
+/// Of a scheduler that has finished all its requests.
+fn assert_kept_to(capacity: Capacity, scheduler: &Scheduler<usize>, model: &Hasher) {
+    let window_pages = capacity.pages_of(Kept::Window);
+    let all = Need { pages: capacity.pages, window_pages };
+    assert!(scheduler.pages.can_meet(all), "pages leaked");
+    assert!(model.slots.keys().all(|&slot| slot < capacity.pages * PAGE_TOKENS));
+    assert!(model.window_slots.keys().all(|&slot| slot < window_pages * PAGE_TOKENS));
 }
 
 fn job(prompt_len: usize, members: Vec<Member>, max_new_tokens: usize) -> Job {
@@ -67,16 +101,16 @@ fn random_jobs(seed: u64) -> Vec<Job> {
 /// Each job's trajectories, and the tokens that were computed.
 fn run(
     jobs: Vec<Job>,
-    pages: usize,
+    capacity: impl Into<Capacity>,
     batch_tokens: usize,
     weights: fn(usize) -> usize,
 ) -> (BTreeMap<usize, Vec<Trajectory>>, usize) {
-    let mut scheduler = Scheduler::new(pages, batch_tokens);
+    let capacity = capacity.into();
+    let mut scheduler = Scheduler::new(capacity, batch_tokens);
     jobs.into_iter()
         .enumerate()
         .for_each(|(tag, job)| scheduler.add(vec![job], &weights(tag).to_string(), tag));
-    let (mut model, mut results) =
-        (Hasher { slots: BTreeMap::new(), tokens_computed: 0 }, BTreeMap::new());
+    let (mut model, mut results) = (Hasher::default(), BTreeMap::new());
     loop {
         results.extend(
             scheduler.retire(|_| false).into_iter().map(|(tag, result)| (tag, result.unwrap())),
@@ -88,8 +122,7 @@ fn run(
         let answers = model.run(&step);
         scheduler.record(&step, answers);
     }
-    assert_eq!(scheduler.pages.available(), pages, "pages leaked");
-    assert!(model.slots.keys().all(|&slot| slot < pages * PAGE_TOKENS));
+    assert_kept_to(capacity, &scheduler, &model);
     (results, model.tokens_computed)
 }
 
@@ -128,9 +161,14 @@ fn a_common_start_is_computed_once_for_each_version_of_the_weights() {
 }
 
 /// Four turns of each of `episodes`, after one prompt. Gives their tokens, and how many were computed.
-fn converse(episodes: u64, pages: usize, weights: fn(usize) -> usize) -> (Vec<Vec<u32>>, usize) {
-    let mut scheduler = Scheduler::new(pages, 64);
-    let mut model = Hasher { slots: BTreeMap::new(), tokens_computed: 0 };
+fn converse(
+    episodes: u64,
+    capacity: impl Into<Capacity>,
+    weights: fn(usize) -> usize,
+) -> (Vec<Vec<u32>>, usize) {
+    let capacity = capacity.into();
+    let mut scheduler = Scheduler::new(capacity, 64);
+    let mut model = Hasher::default();
     let mut histories = vec![job(45, Vec::new(), 0).prompt; episodes as usize];
     for turn in 0..4 {
         for (episode, history) in histories.iter().enumerate() {
@@ -152,7 +190,7 @@ fn converse(episodes: u64, pages: usize, weights: fn(usize) -> usize) -> (Vec<Ve
             }
         }
     }
-    assert_eq!(scheduler.pages.available(), pages, "pages leaked");
+    assert_kept_to(capacity, &scheduler, &model);
     (histories, model.tokens_computed)
 }
 
@@ -178,7 +216,7 @@ fn sampled(count: u64) -> Vec<Member> {
 fn a_request_of_several_prompts_gets_what_each_would_alone() {
     for seed in 0..5 {
         let (apart, _) = run(random_jobs(seed), 1000, 1000, |_| 0);
-        let mut scheduler = Scheduler::new(9, 8);
+        let mut scheduler = Scheduler::new(9.into(), 8);
         scheduler.add(random_jobs(seed), "", 0);
         let together = run_until_one_ends(&mut scheduler, usize::MAX).unwrap().1;
         assert_eq!(together, Vec::from_iter(apart.into_values().flatten()));
@@ -190,7 +228,7 @@ fn run_until_one_ends(
     scheduler: &mut Scheduler<usize>,
     steps: usize,
 ) -> Option<(usize, Vec<Trajectory>)> {
-    let mut model = Hasher { slots: BTreeMap::new(), tokens_computed: 0 };
+    let mut model = Hasher::default();
     for _ in 0..steps {
         if let Some((tag, result)) = scheduler.retire(|_| false).pop() {
             return Some((tag, result.unwrap()));
@@ -214,7 +252,7 @@ fn a_small_request_is_not_kept_waiting_by_large_ones() {
         ("pages", vec![one_prompt()], 20, "", 8),
         ("a crowd", Vec::from_iter((0..8).map(|_| one_prompt())), 1000, "", 150),
     ] {
-        let mut scheduler = Scheduler::new(pages, 128);
+        let mut scheduler = Scheduler::new(pages.into(), 128);
         for jobs in large {
             scheduler.add(jobs, "", 0);
         }
@@ -226,7 +264,7 @@ fn a_small_request_is_not_kept_waiting_by_large_ones() {
 
 #[test]
 fn a_bad_answer_fails_its_own_request_and_a_cancelled_one_frees_its_pages() {
-    let mut scheduler = Scheduler::new(10, 100);
+    let mut scheduler = Scheduler::new(10.into(), 100);
     for tag in 0..4 {
         scheduler.add(vec![job(5, sampled(1), 9)], "", tag);
     }

@@ -98,7 +98,14 @@ pub(super) fn packed<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
         let attention = layer.on(&bench.device);
         let (runs, [tokens, _]) = packed_runs(tree, heads);
         let layout = &Arc::new(Layout::new(&runs));
-        let rows = Rows { tokens: &vec![0; tokens], layout, outputs: &[0], heads, window };
+        let rows = Rows {
+            tokens: &vec![0; tokens],
+            layout,
+            outputs: &[0],
+            heads,
+            window,
+            window_pages: None,
+        };
         let batch = K::packed_batch(rows, &bench.device);
         bench.compare(
             heads.columns().map(|columns| [tokens, columns.len()]),
@@ -109,7 +116,8 @@ pub(super) fn packed<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
     attention_cases().map(case).collect()
 }
 
-/// Feeds the cache a few segments at a time, with pages handed out backwards.
+/// Feeds the cache a few segments at a time, with pages handed out backwards. A windowed layer has
+/// other pages in their place.
 pub(super) fn paged<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
     const PAGES: usize = 24;
     let case = |(tree, layer): (_, Layer)| {
@@ -134,6 +142,8 @@ pub(super) fn paged<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
                 .collect()
         });
         let mut cache = K::kv_cache(heads, PAGES, &bench.device);
+        let others = Vec::from_iter((0..PAGES).map(|page| page * 7 % PAGES));
+        let window_pages = Some(&others[..]);
         let mut done = 0;
         // Siblings go together, as a group's members do.
         let outputs = paged.chunk_by(|a, b| a.context.len() == b.context.len()).map(|runs| {
@@ -141,7 +151,8 @@ pub(super) fn paged<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
             let len = layout.positions().len();
             let own = bench.projection(&qkv.clone().narrow(0, done, len));
             done += len;
-            let rows = Rows { tokens: &vec![0; len], layout, outputs: &[0], heads, window };
+            let rows =
+                Rows { tokens: &vec![0; len], layout, outputs: &[0], heads, window, window_pages };
             let batch = K::paged_batch(rows, &bench.device);
             K::paged_attention(own, &turning.rotary, &attention, &mut cache, &batch)
         });

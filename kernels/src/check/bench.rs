@@ -1,5 +1,6 @@
 //! Seeded inputs, and the comparison of an operation on a device with one on the CPU.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use burn::backend::Autodiff;
@@ -41,6 +42,25 @@ pub(super) fn error<B: Backend>(actual: Matrix<B>, expected: Matrix<Cpu>) -> f32
 
 pub(super) fn constant(x: &Matrix<Cpu>) -> Tracked<Cpu> {
     Tensor::from_inner(x.clone())
+}
+
+/// The values go in two pieces, and in bf16 where that holds them exactly.
+pub(super) fn freeze<K: Kernels>(
+    weight: &Matrix<Cpu>,
+    bias: Option<Matrix<Cpu>>,
+    device: &K::Device,
+) -> K::Frozen {
+    let values = read(weight.clone());
+    let is_narrow = values.iter().all(|value| value.to_bits() & !HALF == 0);
+    let dtype = if is_narrow { DType::BF16 } else { DType::F32 };
+    let mut unread = &values[..];
+    let next = |most: usize| {
+        let len = most.min(values.len().div_ceil(2));
+        let piece = unread.split_off(..len).expect("no more is asked for than there is");
+        Ok::<_, Infallible>(TensorData::from(piece).convert_dtype(dtype))
+    };
+    let Ok(frozen) = K::freeze(next, weight.dims(), bias.map(read), device);
+    frozen
 }
 
 /// Each input's gradient, and then the output.
@@ -93,7 +113,7 @@ impl<K: Kernels> Bench<K> {
     }
 
     pub(super) fn freeze(&self, weight: &Matrix<Cpu>, bias: Option<Matrix<Cpu>>) -> K::Frozen {
-        K::freeze(&read(weight.clone()), weight.dims(), bias.map(read), &self.device)
+        freeze::<K>(weight, bias, &self.device)
     }
 
     /// A norm on the device, and its weights as one row.
@@ -117,7 +137,10 @@ impl<K: Kernels> Bench<K> {
     pub(super) fn sequence(&self, tokens: &[u32], outputs: &[usize], heads: Heads) -> K::Batch {
         let run = Run { rows: tokens.len(), context: vec![Extent { slot: 0, len: tokens.len() }] };
         let layout = &Arc::new(Layout::new(&[run]));
-        K::packed_batch(Rows { tokens, layout, outputs, heads, window: None }, &self.device)
+        K::packed_batch(
+            Rows { tokens, layout, outputs, heads, window: None, window_pages: None },
+            &self.device,
+        )
     }
 
     /// The worst error in the output and in each input's gradient.

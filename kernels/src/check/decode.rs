@@ -83,7 +83,14 @@ pub(super) fn replayed<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
         let runs = (0..replies).map(|reply| Run { rows: 1, context: vec![own_page(reply)] });
         let layout = &Arc::new(Layout::new(&Vec::from_iter(runs)));
         let outputs = &Vec::from_iter(0..replies);
-        let rows = Rows { tokens: &tokens, layout, outputs, heads: HEADS, window: Some(4) };
+        let rows = Rows {
+            tokens: &tokens,
+            layout,
+            outputs,
+            heads: HEADS,
+            window: Some(4),
+            window_pages: None,
+        };
 
         // A recording that still reads a buffer which it gave back now finds NaN there, or nothing.
         K::release_idle_memory(&device);

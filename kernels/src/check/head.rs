@@ -5,9 +5,9 @@ use std::sync::Arc;
 use burn::tensor::{Tensor, TensorData};
 use rand::seq::index;
 
-use super::bench::{Bench, HALF, ONE_HEAD, constant, error, worst};
+use super::bench::{Bench, HALF, ONE_HEAD, constant, error, freeze, worst};
 use crate::cpu::Cpu;
-use crate::{Cut, Derivatives, Draw, Drawn, Kernels, Matrix, Target, ops, read, reference};
+use crate::{Cut, Derivatives, Draw, Drawn, Kernels, Matrix, Target, ops, reference};
 
 pub(super) fn targets<K: Kernels>(bench: &mut Bench<K>, rows: usize, vocab: usize) -> Vec<Target> {
     let target = |row: usize| {
@@ -82,7 +82,7 @@ fn with_vocabulary<K: Kernels>(bench: &mut Bench<K>, vocab: usize) -> Vec<f32> {
     let rows = 30;
     let table = bench.rounded([vocab, 21], HALF);
     let frozen = bench.freeze(&table, None);
-    let on_cpu = Cpu::freeze(&read(table.clone()), table.dims(), None, &table.device());
+    let on_cpu = freeze::<Cpu>(&table, None, &table.device());
     let all = targets(bench, rows, vocab);
     let ids: Vec<u32> = all.iter().map(|target| target.token).collect();
     let expected = ids.iter().map(|&id| table.clone().narrow(0, id as usize, 1)).collect();

@@ -4,6 +4,7 @@
 mod attention;
 mod bench;
 mod decode;
+mod gradients;
 mod head;
 mod layers;
 mod linear;
@@ -32,7 +33,7 @@ impl Check {
 /// Checks every kernel, in each of the device's modes, and tells `report` as it goes.
 pub fn kernels<K: Kernels>(device: &K::Device, report: &mut dyn FnMut(Check)) {
     type Case<K> = fn(&mut Bench<K>) -> Vec<f32>;
-    let cases: [(&str, Case<K>); 10] = [
+    let cases: [(&str, Case<K>); 11] = [
         ("linear + LoRA", linear::linear),
         ("residual + RMSNorm", layers::rms_norm),
         ("query and key norms + RoPE", layers::rotate),
@@ -42,6 +43,7 @@ pub fn kernels<K: Kernels>(device: &K::Device, report: &mut dyn FnMut(Check)) {
         ("paged attention", attention::paged),
         ("head + log-softmax", head::score),
         ("embedding + sampling", head::embed_and_sample),
+        ("gradients of weights", gradients::of_weights),
         ("replayed decode step", decode::replayed),
     ];
     let mut is_usual_mode = true;
@@ -75,7 +77,7 @@ mod tests {
     fn every_cpu_kernel_equals_its_plain_version() {
         let mut checks = Vec::new();
         kernels::<Cpu>(&Default::default(), &mut |check| checks.push(check));
-        assert!(checks.len() == 11 && checks.iter().all(Check::passed), "{checks:#?}");
+        assert!(checks.len() == 12 && checks.iter().all(Check::passed), "{checks:#?}");
     }
 
     #[test]

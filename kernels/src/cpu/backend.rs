@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use burn::tensor::{IndexingUpdateOp, Tensor};
+use burn::tensor::{IndexingUpdateOp, Tensor, TensorData};
 
 use super::adapter::Adapter;
 use super::attention::Pattern;
@@ -26,11 +26,14 @@ pub struct Batch {
 }
 
 impl Batch {
+    fn layout_of(&self, attention: &Attention<Cpu>) -> &Layout {
+        self.windowed.as_ref().filter(|_| attention.is_windowed).unwrap_or(&self.layout)
+    }
+
     fn with_pattern<T>(&self, attention: &Attention<Cpu>, work: impl FnOnce(Pattern) -> T) -> T {
-        let windowed = self.windowed.as_ref().filter(|_| attention.is_windowed);
         let sinks = attention.sinks.clone().map(Dense::new);
         work(Pattern {
-            layout: windowed.unwrap_or(&self.layout),
+            layout: self.layout_of(attention),
             heads: self.heads,
             scale: attention.scale,
             sinks: sinks.as_ref().map(Dense::values),
@@ -85,13 +88,20 @@ impl Kernels for Cpu {
         pool::enter(work)
     }
 
-    fn freeze(
-        weight: &[f32],
+    fn freeze<Error>(
+        mut next: impl FnMut(usize) -> Result<TensorData, Error>,
         shape: [usize; 2],
         bias: Option<Vec<f32>>,
         _: &Self::Device,
-    ) -> Arc<Weight> {
-        Arc::new(Weight::new(weight, shape, bias))
+    ) -> Result<Arc<Weight>, Error> {
+        const BLOCK_VALUES: usize = 1 << 16;
+        let len = shape[0] * shape[1];
+        let mut values = Vec::with_capacity(len);
+        while values.len() < len {
+            let block = next(BLOCK_VALUES.min(len - values.len()))?.convert::<f32>();
+            values.extend_from_slice(block.as_slice().expect("it was just converted"));
+        }
+        Ok(Arc::new(Weight::new(&values, shape, bias)))
     }
 
     fn adapter(layout: &Arc<AdapterLayout>, values: Tensor<Cpu, 1>) -> Adapter {
@@ -111,7 +121,7 @@ impl Kernels for Cpu {
         Arc::new(Batch {
             tokens: rows.tokens.to_vec(),
             layout: rows.layout.clone(),
-            windowed: rows.window.map(|window| rows.layout.windowed(window)),
+            windowed: rows.windowed(),
             outputs: (!rows.are_all_outputs()).then(outputs),
             heads: rows.heads,
         })
@@ -170,6 +180,10 @@ impl Kernels for Cpu {
         let reduced_grad = View::new(&reduced_grad, reduced_x.cols);
         adapter.keep_gradient(*site, [x.view(), reduced_x.view()], [grad.view(), reduced_grad]);
         matrix(input, weight.inputs())
+    }
+
+    fn logits(hidden: Matrix<Cpu>, head: &Arc<Weight>) -> Matrix<Cpu> {
+        matrix(head.apply(as_stored(hidden, 0).view(), &[]).0, head.outputs())
     }
 
     fn rms_norm(x: Projection<Cpu>, norm: &Norm<Cpu>) -> Matrix<Cpu> {
@@ -292,7 +306,7 @@ impl Kernels for Cpu {
     ) -> Matrix<Cpu> {
         let qkv = Dense::new(Self::rotate(qkv, rotary, batch));
         let [queries, keys, values] = split(&qkv, batch.heads);
-        cache.append(keys, values, &batch.layout.slots);
+        cache.append(keys, values, &batch.layout_of(layer).slots);
         let out = batch.with_pattern(layer, |pattern| attention::forward(queries, cache, pattern));
         matrix(out, queries.shape()[1])
     }
@@ -321,8 +335,6 @@ impl Kernels for Cpu {
 
 #[cfg(test)]
 mod tests {
-    use burn::tensor::TensorData;
-
     use super::*;
 
     #[test]

@@ -1,9 +1,8 @@
 //! [`Kernels`] for any CubeCL runtime.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor, TensorData};
 
 use super::adapter::Adapter;
 use super::attention::{KvCache, packed};
@@ -69,20 +68,8 @@ impl<R: GpuRuntime> Kernels for Gpu<R> {
         Mode::each(&R::client(device), |mode| work(mode.to_string()));
     }
 
-    fn freeze(
-        weight: &[f32],
-        shape: [usize; 2],
-        bias: Option<Vec<f32>>,
-        device: &Self::Device,
-    ) -> Weight<R> {
-        let mut values = weight.iter().copied();
-        let next = |count| Ok::<_, Infallible>(values.by_ref().take(count).collect());
-        let Ok(weight) = Weight::read(next, shape, bias, device);
-        weight
-    }
-
-    fn freeze_from<Error>(
-        next: impl FnMut(usize) -> Result<Vec<f32>, Error>,
+    fn freeze<Error>(
+        next: impl FnMut(usize) -> Result<TensorData, Error>,
         shape: [usize; 2],
         bias: Option<Vec<f32>>,
         device: &Self::Device,
@@ -149,6 +136,14 @@ impl<R: GpuRuntime> Kernels for Gpu<R> {
     ) -> Matrix<Self> {
         let saved = update.map(|(update, inputs)| (update, inputs.map(Dense::new)));
         linear::backward(&Dense::new(grad), weight, saved).matrix()
+    }
+
+    fn weight_gradient(grad: Matrix<Self>, x: Matrix<Self>) -> Matrix<Self> {
+        product::product(Dense::new(grad).transposed(), Dense::new(x).plain(), DType::F32).matrix()
+    }
+
+    fn logits(hidden: Matrix<Self>, head: &Weight<R>) -> Matrix<Self> {
+        product::product(Dense::new(hidden).plain(), head.matrix.transposed(), DType::F32).matrix()
     }
 
     fn rms_norm(x: Projection<Self>, norm: &Norm<Self>) -> Matrix<Self> {

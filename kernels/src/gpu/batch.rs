@@ -108,7 +108,7 @@ impl Sections {
     pub(super) fn packed(words: &mut Words, rows: Rows) -> Self {
         Self::write(words, rows, rows.tokens.len(), |words| {
             let full = write_reach(words, rows.layout);
-            let windowed = rows.window.map(|window| rows.layout.windowed(window));
+            let windowed = rows.windowed();
             let windowed = windowed.map_or(full, |layout| write_reach(words, &layout));
             Attention::Packed { reach: [full, windowed] }
         })
@@ -124,7 +124,7 @@ impl Sections {
     ) -> Self {
         let client = R::client(device);
         Self::write(words, rows, padded.unwrap_or(rows.tokens.len()), |words| {
-            let windowed = rows.window.map(|window| rows.layout.windowed(window));
+            let windowed = rows.windowed();
             // All that has a fixed length comes before the pieces, whose number varies.
             let mut reserve = |layout| Deal::reserve(words, layout, padded, rows.heads, &client);
             let full = reserve(&**rows.layout);

@@ -83,7 +83,20 @@ impl QueryKeyNorms {
     }
 }
 
+/// What a layer has to keep of a sequence, to go on with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kept {
+    /// The keys and values of every token.
+    All,
+    /// Those of the tokens in the model's [window](Architecture::window).
+    Window,
+}
+
 impl Layer {
+    pub fn kept(&self) -> Kept {
+        if self.mixer.is_windowed { Kept::Window } else { Kept::All }
+    }
+
     pub(crate) fn norm_names(&self) -> impl Iterator<Item = &'static str> {
         let around = [self.mixer.norms, self.feed.norms].map(|norms| [norms.before, norms.after]);
         let inside = self.mixer.query_key_norms.map(|_| QueryKeyNorms::NAMES);
@@ -95,6 +108,10 @@ impl Architecture {
     /// The keys' and values' elements of one token, over all layers.
     pub fn kv_numbers_per_token(&self) -> usize {
         self.layers.len() * 2 * self.heads.key_value * self.heads.dim
+    }
+
+    pub fn layers_that_keep(&self, kept: Kept) -> usize {
+        self.layers.iter().filter(|layer| layer.kept() == kept).count()
     }
 
     /// The cosines and sines of one position, over all tables of angles.

@@ -11,7 +11,9 @@ impl Ledger<'_> {
     /// The run that `plan` would go on with, or `None` if it would begin one.
     fn run_for(&self, plan: &Plan) -> Result<Option<RunRecord>, Error> {
         let holds = match self.run()? {
-            Some(run) if run.puller.is_none() && self.plan()? == *plan => return Ok(Some(run)),
+            Some(run) if run.puller.is_none() && self.is_plan_of(&run, plan)? => {
+                return Ok(Some(run));
+            }
             None if !self.has(key::BACKLOG)? => return Ok(None),
             Some(RunRecord { puller: None, .. }) => {
                 "a run with another model, seed, batch or environments"
@@ -21,6 +23,11 @@ impl Ledger<'_> {
         Err(Error::Unworkable(format!(
             "this rollout server holds {holds}; start a server on an empty --data folder, or another --namespace, for this one"
         )))
+    }
+
+    fn is_plan_of(&self, run: &RunRecord, plan: &Plan) -> Result<bool, Error> {
+        let model = run.model.as_ref().unwrap_or(&plan.model).clone();
+        Ok(Plan { model, ..self.plan()? } == *plan)
     }
 
     /// `None` if no trainer is alive.
@@ -50,7 +57,8 @@ impl Ledger<'_> {
         self.release_holds()?;
         // They are asked again, with their whole time to be answered in.
         self.delete_all(key::QUESTIONS)?;
-        self.save(RunRecord { token: token.to_owned(), ..run })?;
+        self.put(key::PLAN, plan)?;
+        self.save(RunRecord { token: token.to_owned(), model: Some(plan.model.clone()), ..run })?;
         self.confirm(token)
     }
 
@@ -71,10 +79,8 @@ impl Ledger<'_> {
         }
         self.replace_plan(Some(plan))?;
         let Plan { vocab_size, context_length, batch_size, max_staleness, .. } = *plan;
-        let (id, model) = (key::hashed("", token)[..16].to_owned(), plan.model.clone());
         Ok(RunRecord {
-            id,
-            model,
+            id: key::hashed("", token)[..16].to_owned(),
             vocab_size,
             context_length,
             batch_size,

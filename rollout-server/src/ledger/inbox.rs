@@ -68,12 +68,14 @@ impl Ledger<'_> {
         let group = ValidGroup::new(request.group.clone().unwrap_or_default(), limits)
             .map_err(|error| Error::Invalid(error.to_string()))?;
         let sequences = group.trajectories.len() as u32;
-        let payload = match run {
-            None => return Err(Error::NotYet("no trainer has attached yet".into())),
-            Some(RunRecord { puller: None, .. }) => Payload::own(group, Vec::new()),
+        let run = run.ok_or_else(|| Error::NotYet("no trainer has attached yet".into()))?;
+        run.check_branches(&group)?;
+        let weights_step = group.weights_steps(request.weights_step).min();
+        let payload = match run.puller {
+            None => Payload::own(group, Vec::new()),
             Some(_) => Payload::Atropos(Group::from_own(&group).to_json()),
         };
-        let (source, weights_step) = (request.source.clone(), request.weights_step);
+        let source = request.source.clone();
         self.accept_once(&[Arrival { source, sequences, payload, weights_step }], &request.key)
     }
 

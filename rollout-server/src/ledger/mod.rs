@@ -5,15 +5,19 @@
 //! - `offers` brings in the recipe's environments; `loading` hears what hosts have made of any.
 //! - `attendance` says who is the trainer; `unanswered`, which push repeats another.
 //! - `rounds` opens steps and shares them out as lanes, which `tickets` or an `inbox` fill.
-//! - `training` serves our trainer; `pulling`, an Atropos trainer; `clients`, Atropos environments.
-//! - `feedback` carries questions from rollouts to a person.
+//! - `admission` checks what a host pushes.
+//! - `training` and `pinned` serve our trainer; `pulling`, an Atropos trainer; `clients`, Atropos environments.
+//! - `feedback` carries questions from rollouts to a person. `format` opens older stores.
 
+mod admission;
 mod attendance;
 mod clients;
 mod feedback;
+mod format;
 mod inbox;
 mod loading;
 mod offers;
+mod pinned;
 mod presence;
 mod pulling;
 mod records;
@@ -35,7 +39,7 @@ pub(crate) use self::clients::{Admission, Outlook};
 pub(crate) use self::inbox::{Arrival, Payload};
 pub(crate) use self::pulling::Pulled;
 pub(crate) use self::records::{Client, Puller};
-use self::records::{FORMAT, RunRecord, key};
+use self::records::{RunRecord, key};
 pub(crate) use self::status::{Bulletin, Census};
 pub(crate) use self::unanswered::Push;
 use crate::store::{Records, Store};
@@ -79,16 +83,6 @@ impl RunRecord {
 }
 
 impl Ledger<'_> {
-    /// Marks a new store with this format, and refuses one from a later release.
-    pub(crate) fn check_format(&mut self) -> Result<(), Error> {
-        match self.get::<u32>(key::FORMAT)? {
-            Some(format) if format > FORMAT => Err(Error::Unworkable(format!(
-                "the queue has format {format}, but this Rollcage reads up to {FORMAT}; upgrade it"
-            ))),
-            _ => self.put(key::FORMAT, &FORMAT),
-        }
-    }
-
     /// The name of this store's place for weights. The first to ask sets it to `id`.
     pub(crate) fn claim_weight_store(&mut self, id: &str) -> Result<String, Error> {
         match self.get(key::WEIGHT_STORE)? {

@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::Ledger;
-use super::records::{Clock, HostRecord, Presence, RunRecord, WorkerRecord, key};
+use super::records::{Clock, HostRecord, Presence, WorkerRecord, key};
 use crate::Error;
 use crate::store::Millis;
 
@@ -55,9 +55,13 @@ impl Ledger<'_> {
         self.has(&key::of(key::SEEN, name))
     }
 
+    /// The fingerprint that the policy's workers must have, if the run has one.
+    fn model(&self) -> Result<Option<String>, Error> {
+        Ok(self.run()?.filter(|run| run.puller.is_none()).and_then(|run| run.model))
+    }
+
     pub(crate) fn join(&mut self, worker: &Worker) -> Result<(), Error> {
-        let is_other = |run: RunRecord| run.puller.is_none() && run.model != worker.model;
-        if worker.pool.is_empty() && self.run()?.is_some_and(is_other) {
+        if worker.pool.is_empty() && self.model()?.is_some_and(|model| model != worker.model) {
             let problem = "this worker's model is not the one being trained; give it the recipe's model.name, or --frozen";
             return Err(Error::Unworkable(problem.into()));
         }
@@ -69,7 +73,7 @@ impl Ledger<'_> {
     }
 
     pub(crate) fn workers(&self) -> Result<Vec<String>, Error> {
-        let model = self.run()?.filter(|run| run.puller.is_none()).map(|run| run.model);
+        let model = self.model()?;
         let workers = self.all::<WorkerRecord>(key::WORKERS)?.into_iter().map(|record| record.who);
         let usable = workers
             .filter(|w| w.pool.is_empty() && model.as_ref().is_none_or(|model| *model == w.model));

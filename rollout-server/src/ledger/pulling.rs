@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use rollcage_proto::v1::environment_status::State;
-use rollcage_proto::v1::{Plan, Profile, TicketId, TicketResult};
+use rollcage_proto::v1::{Plan, Profile, Round, TicketId, TicketResult};
 
 use super::Ledger;
 use super::inbox::{Arrival, Payload};
@@ -12,7 +12,7 @@ use super::records::{
     Backlog, Client, Lane, Puller, RunRecord, SourceRecord, TicketRecord, Waiting, key,
 };
 use super::registry::{Standing, UNKNOWN_CONTEXT_LENGTH};
-use super::rounds::{Portion, training_round};
+use super::rounds::Portion;
 use crate::atropos_format::Group;
 use crate::{Error, planner};
 
@@ -260,7 +260,7 @@ impl Ledger<'_> {
         if !standings.iter().any(Standing::gives_groups) {
             return Ok(());
         }
-        let round = training_round(0);
+        let round = Round::training(0);
         for portion in self.divisions(run, standings, &self.live_clients()?)?.iter().flatten() {
             let (name, profile) = (&portion.name, portion.claim.profile);
             if portion.outside {
@@ -287,7 +287,7 @@ impl Ledger<'_> {
     ) -> Result<(), Error> {
         self.records.delete(&key::ticket(id))?;
         let (outcome, round, source) =
-            (result.outcome(), training_round(0), id.environment.clone());
+            (result.outcome(), Round::training(0), id.environment.clone());
         let Lane { profile, .. } = self.require(&key::lane(&round, &source))?;
         match result.scored.and_then(|scored| scored.group).map(|group| Group::from_own(&group)) {
             Some(group) if group.sequences() == profile.group_size => {

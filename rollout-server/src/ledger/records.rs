@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::store::Millis;
 
-pub(super) const FORMAT: u32 = 1;
-
 /// Numbers are padded, so that keys sort as the numbers do.
 pub(super) mod key {
+    use rollcage_proto::Work;
+
     use super::{Round, TicketId};
 
     pub(crate) const FORMAT: &str = "format";
@@ -69,8 +69,13 @@ pub(super) mod key {
         format!("{prefix}{number:020}")
     }
 
+    /// What tells a round from the others of its step.
+    pub(crate) fn digest_of(round: &Round) -> &str {
+        round.errand_digest.as_deref().or(round.evaluated_digest.as_deref()).unwrap_or("train")
+    }
+
     fn round_name(round: &Round) -> String {
-        format!("{:020}/{}", round.step, round.evaluated_digest.as_deref().unwrap_or("train"))
+        format!("{:020}/{}", round.step, digest_of(round))
     }
 
     fn ticket_name(id: &TicketId) -> String {
@@ -132,7 +137,7 @@ pub(super) mod key {
 
     /// Sorts in the order in which tickets are taken.
     pub(crate) fn open(id: &TicketId) -> String {
-        format!("{OPEN}{}/{}", u8::from(!id.is_evaluation()), ticket_name(id))
+        format!("{OPEN}{}/{}", u8::from(id.work() == Work::Training), ticket_name(id))
     }
 
     pub(crate) fn environment_of_open(key: &str) -> &str {
@@ -159,7 +164,8 @@ pub(super) struct RunRecord {
     pub(super) token: String,
     /// Present when the trainer pulls its batches over the Atropos routes.
     pub(super) puller: Option<Puller>,
-    pub(super) model: String,
+    /// Its fingerprint, if that is known.
+    pub(super) model: Option<String>,
     pub(super) vocab_size: u32,
     pub(super) context_length: u32,
     pub(super) batch_size: u32,
@@ -263,7 +269,7 @@ pub(crate) struct Client {
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct RoundRecord {
     pub(super) round: Round,
-    /// The weights under test, in an evaluation.
+    /// The weights of an evaluation or an errand.
     pub(super) pinned: Option<Version>,
     /// The groups that its lanes still want.
     pub(super) unsettled: u64,

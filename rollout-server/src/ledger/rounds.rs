@@ -1,8 +1,8 @@
 //! Opening steps as credit allows, sharing them out as lanes, and closing them.
 
-use rollcage_proto::MAX_QUOTA_MULTIPLE;
 use rollcage_proto::v1::environment_status::State;
 use rollcage_proto::v1::{Profile, Round, Stage};
+use rollcage_proto::{MAX_QUOTA_MULTIPLE, Work};
 
 use super::Ledger;
 use super::records::{Cursor, Lane, RoundRecord, RunRecord, TicketRecord, key};
@@ -37,10 +37,6 @@ impl Portion {
     fn max_bytes(&self) -> u64 {
         self.claim.profile.max_group_bytes * u64::from(self.groups)
     }
-}
-
-pub(super) fn training_round(step: u64) -> Round {
-    Round { step, evaluated_digest: None }
 }
 
 impl Lane {
@@ -168,7 +164,7 @@ impl Ledger<'_> {
             Err(obstacle) => return Ok(Some(obstacle)),
         };
         run.last_opened_step += 1;
-        let round = training_round(run.last_opened_step);
+        let round = Round::training(run.last_opened_step);
         self.put(&key::round(&round), &RoundRecord { round: round.clone(), ..Default::default() })?;
         self.deal(run, &round, &portions).map(|()| None)
     }
@@ -255,7 +251,7 @@ impl Ledger<'_> {
                 if let Some(why) = self.why_abandoned(&lane, &standings)? {
                     self.abandon(&lane, &format!("`{}` {why}", lane.name))?;
                     match freed.last_mut() {
-                        _ if lane.round.evaluated_digest.is_some() => {}
+                        _ if lane.round.work() != Work::Training => {}
                         Some((round, sequences)) if *round == lane.round => {
                             *sequences += lane.missing
                         }
@@ -280,7 +276,7 @@ impl Ledger<'_> {
             return Ok(Some("was unregistered"));
         };
         let shape = |profile: Profile| (profile.group_size, profile.max_group_bytes);
-        let is_ticketed = !lane.outside && lane.round.evaluated_digest.is_none();
+        let is_ticketed = !lane.outside && lane.round.work() == Work::Training;
         Ok(match standing.state {
             State::Paused => Some("was paused"),
             State::Failed => Some("could not be loaded again"),
@@ -297,7 +293,7 @@ impl Ledger<'_> {
 
     pub(super) fn cancel_evaluations(&mut self, name: &str, why: &str) -> Result<(), Error> {
         for lane in self.wanting_lanes(&key::wanted_from(name), usize::MAX)? {
-            if lane.round.evaluated_digest.is_some() && !self.has(&key::errand(&lane.round))? {
+            if lane.round.work() == Work::Evaluation {
                 self.abandon(&lane, &format!("`{name}` {why}"))?;
             }
         }

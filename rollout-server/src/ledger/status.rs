@@ -1,5 +1,6 @@
 //! How the run stands, and what it is waiting for, in words.
 
+use rollcage_proto::Work;
 use rollcage_proto::v1::{Counts, Stage, StatusResponse, Version};
 
 use super::Ledger;
@@ -102,7 +103,11 @@ impl Ledger<'_> {
         {
             awaited_environments(&stuck)
         } else {
-            let kind = if record.pinned.is_some() { "the evaluation at step" } else { "step" };
+            let kind = match record.round.work() {
+                Work::Training => "step",
+                Work::Evaluation => "the evaluation at step",
+                Work::Errand => "an errand at step",
+            };
             let things = if has_tickets { "rollouts" } else { "outside groups" };
             format!("{} {things} of {kind} {}", record.unsettled, record.round.step)
         })

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use prost::Message;
 use rollcage_proto::v1::push_request::Outcome as Pushed;
 use rollcage_proto::v1::ticket_result::Outcome;
-use rollcage_proto::v1::{PushRequest, Round, Scored, TakeRequest, Ticket, TicketId, TicketResult};
-use rollcage_proto::{ValidGroup, weights};
+use rollcage_proto::v1::{PushRequest, Round, TakeRequest, Ticket, TicketId, TicketResult};
+use rollcage_proto::{Work, weights};
 
 use super::Ledger;
 use super::records::{Body, Cursor, HoldRecord, Lane, RoundRecord, RunRecord, TicketRecord, key};
@@ -15,7 +15,6 @@ use crate::Error;
 /// Errors and lapses after which a ticket fails.
 const MAX_FAILURES: u32 = 3;
 const MAX_TAKE: usize = 1024;
-const MAX_REPORT_BYTES: usize = 4 << 20;
 const MAX_REASON_CHARS: usize = 2000;
 
 pub(super) fn round_of(id: &TicketId) -> Round {
@@ -90,12 +89,13 @@ impl Ledger<'_> {
                 HoldRecord { id: id.clone(), number: ticket.holds, renewed: now, taken: now };
             self.put(&key::hold(&id), &hold)?;
             let round = round_of(&id);
-            let (weights, errand) = match id.is_evaluation() {
-                true => (
-                    self.require::<RoundRecord>(&key::round(&round))?.pinned,
-                    self.get(&key::errand(&round))?,
-                ),
-                false => (head.clone(), None),
+            let weights = match round.work() {
+                Work::Training => head.clone(),
+                _ => self.require::<RoundRecord>(&key::round(&round))?.pinned,
+            };
+            let errand = match round.work() {
+                Work::Errand => self.get(&key::errand(&round))?,
+                _ => None,
             };
             Ok(Ticket { id: Some(id), weights, hold: ticket.holds, errand })
         };
@@ -176,55 +176,6 @@ impl Ledger<'_> {
         Ok(hold.filter(|hold| hold.id == *id && hold.number == ticket.hold))
     }
 
-    /// Checks a result at the door.
-    fn admit(
-        &self,
-        id: &TicketId,
-        ticket: &Ticket,
-        scored: &Scored,
-    ) -> Result<TicketResult, Error> {
-        let invalid = |problem: String| Err(Error::Invalid(problem));
-        let Some(report) = scored.report.clone().filter(|r| r.encoded_len() <= MAX_REPORT_BYTES)
-        else {
-            return invalid("`report` is missing or over 4 MiB".into());
-        };
-        if !report.rewards().all(f64::is_finite) {
-            return invalid("`report.scores` must be finite".into());
-        }
-        let sampled_at = ticket.weights.as_ref().map_or(0, |weights| weights.step);
-        let result = |outcome: Outcome, group| TicketResult {
-            outcome: outcome.into(),
-            weights_step: sampled_at,
-            scored: Some(Scored { group, report: Some(report) }),
-            ..Default::default()
-        };
-        if id.is_evaluation() {
-            return Ok(result(Outcome::Filled, None));
-        }
-        let (run, round): (RunRecord, _) = (self.require(key::RUN)?, round_of(id));
-        let age = round.step.checked_sub(sampled_at.saturating_add(1));
-        if run.puller.is_none() && age.is_none_or(|age| age > run.max_staleness) {
-            let step = round.step;
-            return invalid(format!(
-                "`ticket.weights` of step {sampled_at} cannot serve step {step}"
-            ));
-        }
-        let Lane { profile, .. } = self.require(&key::lane(&round, &id.environment))?;
-        let Some(group) = scored.group.clone() else { return Ok(result(Outcome::Empty, None)) };
-        if group.encoded_len() as u64 > profile.max_group_bytes
-            || group.trajectories.len() > profile.group_size.max(profile.max_trajectories) as usize
-        {
-            return invalid("`group` is larger than its environment's profile allows".into());
-        }
-        match ValidGroup::new(group, run.limits()) {
-            Err(error) => invalid(error.to_string()),
-            Ok(group) if profile.drop_flat_groups && group.is_flat() => {
-                Ok(result(Outcome::Flat, None))
-            }
-            Ok(group) => Ok(result(Outcome::Filled, Some(group.into_inner()))),
-        }
-    }
-
     fn fail_once(&mut self, mut record: TicketRecord, reason: &str) -> Result<(), Error> {
         record.failures += 1;
         match record.failures {
@@ -265,7 +216,7 @@ impl Ledger<'_> {
         record.settled = Some(Body { key, digest });
         self.put(&key::ticket(&id), &record)?;
 
-        if !id.is_evaluation() {
+        if id.work() == Work::Training {
             self.count_outcome(outcome)?;
             if outcome == Outcome::Filled {
                 self.update(&key::round(&round), |record: &mut RoundRecord| record.groups += 1)?;

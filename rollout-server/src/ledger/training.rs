@@ -1,22 +1,18 @@
-//! What the trainer does: lease, publish, evaluate and commit.
+//! What the trainer does: lease, publish and commit.
 
 use prost::Message;
 use rollcage_proto::v1::progress::State;
 use rollcage_proto::v1::{
-    CommitRequest, Done, EvaluateRequest, LeaseRequest, PublishRequest, Round, TicketResult,
-    Version,
+    CommitRequest, Done, LeaseRequest, PublishRequest, Round, TicketResult, Version,
 };
 
 use super::records::{Body, Cursor, RoundRecord, RunRecord, TicketRecord, key};
-use super::registry::Standing;
-use super::rounds::{Obstacle, awaited_environments, training_round};
+use super::rounds::Obstacle;
 use super::{Ledger, check_name};
 use crate::Error;
 use crate::planner;
 
-const MAX_EVALUATION_ITEMS: u64 = 1_000_000;
-
-fn required<'a, T>(field: &'a Option<T>, name: &str) -> Result<&'a T, Error> {
+pub(super) fn required<'a, T>(field: &'a Option<T>, name: &str) -> Result<&'a T, Error> {
     field.as_ref().ok_or_else(|| Error::Invalid(format!("`{name}` is missing")))
 }
 
@@ -47,7 +43,7 @@ impl Ledger<'_> {
         match &run.committed {
             Some(committed) if committed.step() == step => Ok(Some(committed.history.clone())),
             _ => Ok(self
-                .get::<RoundRecord>(&key::round(&training_round(step)))?
+                .get::<RoundRecord>(&key::round(&Round::training(step)))?
                 .and_then(|round| round.digest)),
         }
     }
@@ -59,7 +55,7 @@ impl Ledger<'_> {
         if self.history_at(&run, previous)?.as_ref() != Some(&request.history) {
             return Err(Error::Diverged);
         }
-        let round = training_round(request.step);
+        let round = Round::training(request.step);
         let Some(mut record) = self.get::<RoundRecord>(&key::round(&round))? else {
             let obstacle = self.open_next_step(&mut run)?;
             self.put(key::RUN, &run)?;
@@ -98,7 +94,7 @@ impl Ledger<'_> {
         Ok(State::Ready(digest))
     }
 
-    fn waiting(
+    pub(super) fn waiting(
         &self,
         run: &RunRecord,
         record: &RoundRecord,
@@ -122,78 +118,6 @@ impl Ledger<'_> {
         self.history_at(&run, weights.step)?.ok_or(Error::Diverged)?;
         run.make_head(weights);
         self.save(run)
-    }
-
-    pub(crate) fn evaluate(
-        &mut self,
-        request: &EvaluateRequest,
-        explain: bool,
-    ) -> Result<State, Error> {
-        let (run, weights) = (self.run_of(&request.token)?, required(&request.weights, "weights")?);
-        let digest = match &request.errand {
-            Some(errand) => {
-                key::hashed("", &serde_json::json!([weights.digest, errand]).to_string())
-            }
-            None => weights.digest.clone(),
-        };
-        let round = Round { step: weights.step, evaluated_digest: Some(digest.clone()) };
-        if !self.has(&key::round(&round))? {
-            let mut standings = self.standings(None)?;
-            standings.retain(|standing| {
-                !standing.outside && request.environments.contains(&standing.name)
-            });
-            for Standing { name, problem, .. } in &standings {
-                // Once it has worked, a later failure does not end the run.
-                if let Some(problem) = problem
-                    && !self.has(&key::of(key::CURSORS, name))?
-                {
-                    return Err(Error::Unworkable(problem.clone()));
-                }
-            }
-            standings.retain(|standing| standing.problem.is_none());
-            if let Some(loading) = standings.iter().find(|standing| standing.profile.is_none()) {
-                return Ok(State::Waiting(awaited_environments([loading])));
-            }
-            let pinned = Some(weights.clone());
-            self.put(
-                &key::round(&round),
-                &RoundRecord { round: round.clone(), pinned, ..Default::default() },
-            )?;
-            if let Some(errand) = &request.errand {
-                self.put(&key::errand(&round), errand)?;
-            }
-            for Standing { name, profile, .. } in standings {
-                let profile = profile.unwrap_or_default();
-                let items = match &request.errand {
-                    None => profile.evaluation_items,
-                    Some(errand) if errand.for_each_item => profile.training_items,
-                    Some(_) => 1,
-                };
-                self.open_evaluation(&run, &round, &name, items)?;
-            }
-        }
-        match self.require::<RoundRecord>(&key::round(&round))? {
-            RoundRecord { unsettled: 0, .. } => Ok(State::Ready(digest)),
-            record => self.waiting(&run, &record, explain),
-        }
-    }
-
-    fn open_evaluation(
-        &mut self,
-        run: &RunRecord,
-        round: &Round,
-        name: &str,
-        items: u64,
-    ) -> Result<(), Error> {
-        if items > MAX_EVALUATION_ITEMS {
-            let problem =
-                format!("`{name}` has over {MAX_EVALUATION_ITEMS} held-out items; use fewer");
-            return Err(Error::Unworkable(problem));
-        }
-        self.change_lane(round, name, |lane| {
-            (lane.profile.group_size, lane.missing) = (1, items as u32)
-        })?;
-        (0..items).try_for_each(|item| self.issue(run, round, name, item))
     }
 
     /// Keys for [`Self::read_result`], by environment and number.

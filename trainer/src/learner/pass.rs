@@ -31,16 +31,13 @@ impl<'a, K: Kernels> TrainingPass<'a, K> {
 
     fn pass(&self) -> Pass<'_, K> {
         let Self { model, adapter, batch, rotations } = self;
-        Pass { model, adapter: adapter.as_ref(), batch, rotations }
+        Pass { model, adapter: adapter.as_ref(), batch, rotations, gradients: None }
     }
 
     fn run<B: Fused<Base = K>>(&self, layers: Range<usize>, input: Matrix<B>) -> Stream<B> {
         let pass = self.pass();
-        let attend = |qkv, rotary: &_, layer: &_| {
-            ops::attention(ops::rotate(qkv, rotary, pass.batch), layer, pass.batch)
-        };
         let stream = pass.enter(layers.start, input);
-        layers.fold(stream, |stream, index| pass.layer(index, stream, attend))
+        layers.fold(stream, |stream, index| pass.packed_layer(index, stream))
     }
 
     /// Of the targets, as the head reads them.

@@ -6,7 +6,10 @@ use rollcage_proto::v1::Trajectory;
 
 use super::advantage::advantages;
 use super::settings::{Advantage, Aggregation, Anchor, Correction, Loss};
-use super::{Example, GrpoSettings, Objective, Term, Token, bounded, clipped_loss, k3};
+use super::{
+    Example, GrpoSettings, Objective, Term, Token, Totals, bounded, clipped_loss, k3, total,
+};
+use crate::Error;
 
 impl GrpoSettings {
     fn reward(&self, group: &ValidGroup, trajectory: &Trajectory) -> Option<f64> {
@@ -55,12 +58,16 @@ impl GrpoSettings {
 }
 
 impl Objective for GrpoSettings {
-    fn examples<'a>(&self, groups: &'a [ValidGroup]) -> Vec<Example<'a>> {
+    fn examples<'a>(
+        &self,
+        groups: &'a [ValidGroup],
+        totals: &mut dyn Totals,
+    ) -> Result<Vec<Example<'a>>, Error> {
         let rewards_of =
             |group: &ValidGroup| group.trajectories.iter().map(|t| self.reward(group, t)).collect();
         let rewards = Vec::from_iter(groups.iter().map(rewards_of));
-        let [scaled, centred] =
-            [self.advantage, Advantage::Mean].map(|kind| advantages(kind, &rewards));
+        let scaled = advantages(self.advantage, &rewards, totals)?;
+        let centred = advantages(Advantage::Mean, &rewards, totals)?;
         let mut examples = Vec::new();
         for (group, (scaled, centred)) in groups.iter().zip(scaled.into_iter().zip(centred)) {
             let is_added = |t: &Trajectory| !t.advantages.is_empty() && !t.advantages_are_whole;
@@ -76,8 +83,8 @@ impl Objective for GrpoSettings {
                 examples.push(example);
             }
         }
-        let sequences = examples.len();
         let tokens: usize = examples.iter().map(|example| example.positions.len()).sum();
+        let [sequences, tokens] = total(totals, [examples.len() as f64, tokens as f64])?;
         let regularised = self.beta != 0.0 || self.entropy_coef != 0.0;
         examples.retain(|example| {
             let has_advantage =
@@ -85,16 +92,16 @@ impl Objective for GrpoSettings {
             !example.positions.is_empty() && (regularised || has_advantage)
         });
         for example in &mut examples {
-            let own = example.positions.len();
+            let own = example.positions.len() as f64;
             let divisor = match self.aggregation() {
                 Aggregation::Token => tokens,
                 Aggregation::Sequence => sequences * own,
-                Aggregation::Constant => sequences * own.max(example.group.max_new_tokens as usize),
+                Aggregation::Constant => sequences * own.max(example.group.max_new_tokens.into()),
             };
-            example.weight = 1.0 / divisor as f64;
-            example.entropy_weight = self.entropy_coef / tokens as f64;
+            example.weight = 1.0 / divisor;
+            example.entropy_weight = self.entropy_coef / tokens;
         }
-        examples
+        Ok(examples)
     }
 
     fn derivatives(&self) -> Derivatives {
@@ -147,6 +154,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::objective::Alone;
 
     fn group(lengths_and_scores: &[(usize, f32)]) -> [ValidGroup; 1] {
         let trajectory = |&(len, score): &(usize, f32)| Trajectory {
@@ -176,7 +184,13 @@ mod tests {
         large.trajectories[1].set_reward(Some(1e8 + 1.0));
         let limits = GroupLimits { vocab_size: 2, context_length: 99 };
         let advantages = |groups: &[ValidGroup]| {
-            Vec::from_iter(settings(json!({})).examples(groups).into_iter().map(|e| e.advantage))
+            Vec::from_iter(
+                settings(json!({}))
+                    .examples(groups, &mut Alone)
+                    .unwrap()
+                    .into_iter()
+                    .map(|e| e.advantage),
+            )
         };
         assert_eq!(
             advantages(&[ValidGroup::new(large, limits).unwrap()]),
@@ -189,7 +203,7 @@ mod tests {
         let groups = group(&[(1, 0.0), (1, 1.0)]);
         for loss in ["clip", "gspo", "cispo", "importance_sampling"] {
             let grpo = settings(json!({"loss": loss, "anchor": "sampler", "beta": 0.1}));
-            for example in grpo.examples(&groups) {
+            for example in grpo.examples(&groups, &mut Alone).unwrap() {
                 let token = Token {
                     logprob: -1.0,
                     entropy: 1.0,
@@ -215,7 +229,8 @@ mod tests {
         let grpo = settings(json!({"loss": "importance_sampling"}));
         let token = Token { logprob: 4f64.ln(), reference: 4f64.ln(), ..Default::default() };
         let terms = grpo
-            .examples(&groups)
+            .examples(&groups, &mut Alone)
+            .unwrap()
             .into_iter()
             .flat_map(|example| grpo.terms(&example, &[token; 2]));
         // The ratio of 4 is not clipped, and four tokens share the loss.
@@ -238,8 +253,12 @@ mod tests {
     #[test]
     fn trajectories_with_no_advantage_are_skipped_but_stay_in_the_divisor() {
         let groups = group(&[(2, 0.0), (5, 1.0), (3, 2.0)]);
-        let weights: Vec<_> =
-            GrpoSettings::default().examples(&groups).iter().map(|e| e.weight).collect();
+        let weights: Vec<_> = GrpoSettings::default()
+            .examples(&groups, &mut Alone)
+            .unwrap()
+            .iter()
+            .map(|e| e.weight)
+            .collect();
         assert_eq!(weights, [0.1, 0.1]);
     }
 }

@@ -1,12 +1,14 @@
-//! Objectives: pure functions from log-probabilities, entropies and values to their gradients.
+//! Objectives: functions from log-probabilities, entropies and values to their gradients.
+//!
+//! An objective sees whole groups, but only those of its rank's [`Share`]. It learns what it needs of
+//! the rest of the batch, such as its divisors, as [`Totals`] before any gradient is taken.
 
 mod advantage;
 mod grpo;
 mod ppo;
 mod settings;
 mod sft;
-
-use std::ops::Range;
+mod share;
 
 use rollcage_kernels::Derivatives;
 use rollcage_proto::ValidGroup;
@@ -16,10 +18,11 @@ use rollcage_telemetry::Metrics;
 pub use ppo::PpoSettings;
 pub use settings::GrpoSettings;
 pub(crate) use sft::Sft;
+pub(crate) use share::{Alone, Share, Totals, split, total};
 
 use crate::Error;
 
-/// A trajectory with all that depends on the rest of its batch already worked out. Micro-batches
+/// An episode with all that depends on the rest of its batch already worked out. Micro-batches
 /// therefore only add gradients, and any split gives the same sum.
 pub(crate) struct Example<'a> {
     pub(crate) group: &'a ValidGroup,
@@ -50,10 +53,15 @@ impl<'a> Example<'a> {
             aims: Vec::new(),
         }
     }
+
+    /// The most tokens that go through the model for it, its prompt's included.
+    pub(crate) fn len(&self) -> usize {
+        self.group.prompt.len() + self.positions.last().copied().unwrap_or_default()
+    }
 }
 
-/// Every trajectory with a token to train on.
-fn all_examples(groups: &[ValidGroup]) -> impl Iterator<Item = Example<'_>> {
+/// Every episode with a token to train on.
+pub(crate) fn all_examples(groups: &[ValidGroup]) -> impl Iterator<Item = Example<'_>> {
     let examples = groups
         .iter()
         .flat_map(|group| group.trajectories.iter().map(move |t| Example::new(group, t)));
@@ -61,11 +69,18 @@ fn all_examples(groups: &[ValidGroup]) -> impl Iterator<Item = Example<'_>> {
 }
 
 /// Makes all tokens weigh the same, and 1 together.
-pub(crate) fn weigh_tokens(examples: &mut [Example], entropy_coef: f64) {
-    let tokens = examples.iter().map(|example| example.positions.len()).sum::<usize>() as f64;
+pub(crate) fn weigh_tokens(
+    examples: &mut [Example],
+    entropy_coef: f64,
+    totals: &mut dyn Totals,
+) -> Result<(), Error> {
+    let own: usize = examples.iter().map(|example| example.positions.len()).sum();
+    let [tokens] = total(totals, [own as f64])?;
     for example in examples {
-        (example.weight, example.entropy_weight) = (1.0 / tokens, entropy_coef / tokens);
+        example.weight = 1.0 / tokens;
+        example.entropy_weight = entropy_coef / tokens;
     }
+    Ok(())
 }
 
 /// PPO's loss at `ratio`, its derivative by the ratio's logarithm, and whether it is clipped.
@@ -104,10 +119,17 @@ pub(crate) struct Term {
     pub(crate) clipped: bool,
 }
 
-/// Gives each example's tokens under the current weights. The flag asks for the reference's too.
-pub(crate) type Survey<'a> = dyn FnMut(&[Example], bool) -> Result<Vec<Vec<Token>>, Error> + 'a;
+/// Lets an objective see all of a group's outputs before it sets any of their terms.
+pub(crate) trait Survey: Totals {
+    /// Each example's tokens under the current weights, with no gradient. All ranks call it together.
+    fn survey(
+        &mut self,
+        examples: &[Example],
+        has_reference: bool,
+    ) -> Result<Vec<Vec<Token>>, Error>;
+}
 
-/// A batch, ready to be trained on.
+/// A share of a batch, ready to be trained on.
 #[derive(Default)]
 pub(crate) struct Prepared<'a> {
     /// The examples of each update.
@@ -117,23 +139,18 @@ pub(crate) struct Prepared<'a> {
     pub(crate) beta: Option<f64>,
 }
 
-/// `0..len` in up to `parts` nearly equal parts.
-fn split(len: usize, parts: usize) -> impl Iterator<Item = Range<usize>> {
-    let parts = parts.min(len);
-    (0..parts).map(move |part| part * len / parts..(part + 1) * len / parts)
-}
-
 pub(crate) trait Objective: Sync {
     /// Divides a batch among up to `parts` updates. `beta` is what the last batch left.
     fn prepare<'a>(
         &self,
-        groups: &'a [ValidGroup],
+        share: &'a Share,
         parts: usize,
         _beta: Option<f64>,
-        _survey: &mut Survey,
+        batch: &mut dyn Survey,
     ) -> Result<Prepared<'a>, Error> {
-        let parts = split(groups.len(), parts).map(|range| self.examples(&groups[range]));
-        Ok(Prepared { parts: parts.collect(), ..Default::default() })
+        let parts = split(share.batch_groups, parts);
+        let parts = parts.map(|places| self.examples(share.within(places), batch));
+        Ok(Prepared { parts: parts.collect::<Result<_, _>>()?, ..Default::default() })
     }
 
     /// How often it goes through a batch's parts.
@@ -145,8 +162,12 @@ pub(crate) trait Objective: Sync {
         false
     }
 
-    /// The trajectories that can move the weights.
-    fn examples<'a>(&self, groups: &'a [ValidGroup]) -> Vec<Example<'a>>;
+    /// The episodes that can move the weights.
+    fn examples<'a>(
+        &self,
+        groups: &'a [ValidGroup],
+        totals: &mut dyn Totals,
+    ) -> Result<Vec<Example<'a>>, Error>;
     fn derivatives(&self) -> Derivatives;
     fn needs_reference(&self) -> bool;
     /// One term for each of the example's tokens.

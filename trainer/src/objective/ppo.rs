@@ -8,9 +8,10 @@ use rollcage_telemetry::Metrics;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::share::Spread;
 use super::{
-    Example, Objective, Prepared, Survey, Term, Token, all_examples, bounded, clipped_loss, split,
-    weigh_tokens,
+    Example, Objective, Prepared, Share, Survey, Term, Token, Totals, all_examples, bounded,
+    clipped_loss, split, total, weigh_tokens,
 };
 use crate::Error;
 use crate::rules::{first_broken, is_non_negative};
@@ -106,7 +107,13 @@ impl PpoSettings {
     }
 
     /// Gives each token its advantage and its value's target. `seen` has each example's tokens.
-    pub(crate) fn aim(&self, examples: &mut [Example], seen: &[Vec<Token>], beta: f64) {
+    pub(crate) fn aim(
+        &self,
+        examples: &mut [Example],
+        seen: &[Vec<Token>],
+        beta: f64,
+        totals: &mut dyn Totals,
+    ) -> Result<(), Error> {
         for (example, tokens) in examples.iter_mut().zip(seen) {
             let mut reward = example.trajectory.reward().unwrap_or_default();
             let (mut advantage, mut next_value) = (0.0, 0.0);
@@ -124,14 +131,13 @@ impl PpoSettings {
             example.aims.reverse();
         }
         let all = Vec::from_iter(examples.iter().flat_map(|e| &e.aims).map(|aim| aim.advantage));
-        if self.whiten && all.len() > 1 {
-            let mean = all.iter().sum::<f64>() / all.len() as f64;
-            let variance =
-                all.iter().map(|a| (a - mean).powi(2)).sum::<f64>() / (all.len() - 1) as f64;
+        let Spread { count, mean, variance } = Spread::of(&all, totals)?;
+        if self.whiten && count > 1.0 {
             for aim in examples.iter_mut().flat_map(|example| &mut example.aims) {
                 aim.advantage = (aim.advantage - mean) / (variance + 1e-8).sqrt();
             }
         }
+        Ok(())
     }
 
     /// `beta` after a batch of `replies` whose mean divergence was `kl`.
@@ -152,33 +158,59 @@ impl PpoSettings {
     }
 }
 
+fn scored(groups: &[ValidGroup]) -> impl Iterator<Item = Example<'_>> {
+    all_examples(groups).filter(|example| example.trajectory.score.is_some())
+}
+
+/// The number that each of the share's examples has among the whole batch's, and how many those are.
+fn number_examples(share: &Share, totals: &mut dyn Totals) -> Result<(Vec<usize>, usize), Error> {
+    let mut counts = vec![0.0; share.batch_groups];
+    for (group, &place) in share.groups.chunks(1).zip(&share.places) {
+        counts[place] = scored(group).count() as f64;
+    }
+    totals.add_up(&mut counts)?;
+    let mut numbers = Vec::new();
+    let mut next = 0;
+    for (place, count) in counts.into_iter().enumerate() {
+        let start = next;
+        next += count as usize;
+        if share.places.binary_search(&place).is_ok() {
+            numbers.extend(start..next);
+        }
+    }
+    Ok((numbers, next))
+}
+
 impl Objective for PpoSettings {
     /// Every token's aim comes from the weights before the first update.
     fn prepare<'a>(
         &self,
-        groups: &'a [ValidGroup],
+        share: &'a Share,
         parts: usize,
         adapted_beta: Option<f64>,
-        survey: &mut Survey,
+        batch: &mut dyn Survey,
     ) -> Result<Prepared<'a>, Error> {
         let beta = self.kl_target.and(adapted_beta).unwrap_or(self.beta);
-        let mut examples = self.examples(groups);
-        let seen = survey(&examples, beta > 0.0)?;
-        self.aim(&mut examples, &seen, beta);
+        let mut examples = self.examples(&share.groups, batch)?;
+        let seen = batch.survey(&examples, beta > 0.0)?;
+        self.aim(&mut examples, &seen, beta, batch)?;
 
         let sum = |value: fn(&Token) -> f64| seen.iter().flatten().map(value).sum::<f64>();
-        let mean_value = sum(|token| token.value) / sum(|_| 1.0);
-        let metrics = Metrics::from([("train/value".into(), mean_value)]);
+        let own = [sum(|token| token.value), sum(|_| 1.0), sum(|it| it.logprob - it.reference)];
+        let [values, tokens, divergence] = total(batch, own)?;
+        let (numbers, replies) = number_examples(share, batch)?;
+        let metrics = Metrics::from([("train/value".into(), values / tokens)]);
         let mut prepared = Prepared { metrics, ..Default::default() };
         if beta > 0.0 {
-            let kl = sum(|token| token.logprob - token.reference) / examples.len() as f64;
+            let kl = divergence / replies as f64;
             prepared.metrics.insert("train/reply_kl".into(), kl);
             prepared.metrics.insert("train/beta".into(), beta);
-            prepared.beta = self.adapted(beta, kl, examples.len());
+            prepared.beta = self.adapted(beta, kl, replies);
         }
-        for range in split(examples.len(), parts) {
-            let mut part = Vec::from_iter(examples.drain(..range.len()));
-            weigh_tokens(&mut part, self.entropy_coef);
+        for range in split(replies, parts) {
+            let own = numbers.iter().filter(|number| range.contains(number)).count();
+            let mut part = Vec::from_iter(examples.drain(..own));
+            weigh_tokens(&mut part, self.entropy_coef, batch)?;
             prepared.parts.push(part);
         }
         Ok(prepared)
@@ -192,8 +224,12 @@ impl Objective for PpoSettings {
         true
     }
 
-    fn examples<'a>(&self, groups: &'a [ValidGroup]) -> Vec<Example<'a>> {
-        all_examples(groups).filter(|example| example.trajectory.score.is_some()).collect()
+    fn examples<'a>(
+        &self,
+        groups: &'a [ValidGroup],
+        _: &mut dyn Totals,
+    ) -> Result<Vec<Example<'a>>, Error> {
+        Ok(scored(groups).collect())
     }
 
     fn derivatives(&self) -> Derivatives {
@@ -232,6 +268,7 @@ mod tests {
     use rollcage_proto::v1::{ScoredDataGroup, Trajectory};
 
     use super::*;
+    use crate::objective::Alone;
 
     #[test]
     fn advantages_walk_back_over_the_trained_tokens_alone() {
@@ -250,12 +287,14 @@ mod tests {
         let groups =
             [ValidGroup::new(group, GroupLimits { vocab_size: 2, context_length: 9 }).unwrap()];
         let ppo = PpoSettings { lambda: 0.5, whiten: false, ..Default::default() };
-        let mut examples = ppo.examples(&groups);
+        let mut examples = ppo.examples(&groups, &mut Alone).unwrap();
         ppo.aim(
             &mut examples,
             &[[0.5, 0.2, 0.4].map(|value| Token { value, ..Default::default() }).into()],
             0.0,
-        );
+            &mut Alone,
+        )
+        .unwrap();
         let aims = examples[0]
             .aims
             .iter()

@@ -3,15 +3,20 @@
 use rollcage_kernels::Derivatives;
 use rollcage_proto::ValidGroup;
 
-use super::{Example, Objective, Term, Token, all_examples, weigh_tokens};
+use super::{Example, Objective, Term, Token, Totals, all_examples, weigh_tokens};
+use crate::Error;
 
 pub(crate) struct Sft;
 
 impl Objective for Sft {
-    fn examples<'a>(&self, groups: &'a [ValidGroup]) -> Vec<Example<'a>> {
+    fn examples<'a>(
+        &self,
+        groups: &'a [ValidGroup],
+        totals: &mut dyn Totals,
+    ) -> Result<Vec<Example<'a>>, Error> {
         let mut examples = Vec::from_iter(all_examples(groups));
-        weigh_tokens(&mut examples, 0.0);
-        examples
+        weigh_tokens(&mut examples, 0.0, totals)?;
+        Ok(examples)
     }
 
     fn derivatives(&self) -> Derivatives {

@@ -11,7 +11,7 @@ use crate::Error;
 pub(crate) struct Alarm {
     failure: Arc<OnceLock<Failure>>,
     raised: CancellationToken,
-    /// A follower has asked for an orderly stop.
+    /// Another rank has asked for an orderly stop.
     pub(super) stop_asked: CancellationToken,
 }
 

@@ -18,7 +18,7 @@ const STACK_BYTES: usize = 8 << 20;
 pub(super) trait Communicator {
     /// Replaces `values` with the lead's.
     fn broadcast(&mut self, values: &mut [f32]) -> Result<(), String>;
-    /// Replaces the lead's `values` with the sum of everyone's.
+    /// Replaces `values` with the sum of everyone's.
     fn sum(&mut self, values: &mut [f32]) -> Result<(), String>;
     /// Called only if all ranks are alive and call it too.
     fn finish(&mut self) {}

@@ -12,7 +12,6 @@ use tonic::Streaming;
 use super::alarm::Alarm;
 use super::wire::{Body, Floats, Note};
 use crate::Error;
-use crate::learner::Outputs;
 
 const HEARTBEAT: Duration = Duration::from_millis(500);
 /// Notes that may wait at either end. A full queue holds the sender up.
@@ -24,7 +23,7 @@ pub(crate) struct Link {
     peer: u32,
     pub(super) outbox: mpsc::Sender<Body>,
     inbox: mpsc::Receiver<Body>,
-    pub(super) alarm: Alarm,
+    alarm: Alarm,
     /// For the threads that compute, which are not the runtime's.
     pub(super) runtime: Handle,
 }
@@ -127,11 +126,6 @@ impl Link {
             values.extend(piece.values);
         }
         Ok(values)
-    }
-
-    pub(super) async fn receive_outputs(&mut self, targets: usize) -> Result<Vec<Outputs>, Error> {
-        let values = self.receive_floats(targets * Outputs::default().len()).await?;
-        Ok(values.as_chunks().0.into())
     }
 
     /// Sends `last` whatever has gone wrong, and waits for the other end to hang up.

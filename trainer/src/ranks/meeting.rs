@@ -11,17 +11,17 @@ use rollcage_proto::MAX_MESSAGE_BYTES;
 use rollcage_transport::client::{Backoff, channel, is_transient};
 use rollcage_transport::server::{Listeners, ServeError, scheme};
 use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout, timeout_at};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::alarm::Alarm;
-use super::follower::Follower;
 use super::library::Library;
 use super::link::{Link, outgoing};
 use super::wire::ranks_client::RanksClient;
 use super::wire::ranks_server::{Ranks, RanksServer};
 use super::wire::{Body, Hello, Note};
-use super::{Collective, Followers, Membership, mpi, nccl};
+use super::{Collective, Membership, Peers, mpi, nccl};
 use crate::Error;
 
 /// As for PyTorch.
@@ -117,7 +117,7 @@ impl Ranks for Reception {
 }
 
 /// The lead's side.
-pub(super) async fn gather(membership: &Membership) -> Result<Followers, Error> {
+pub(super) async fn gather(membership: &Membership) -> Result<Peers, Error> {
     let address = SocketAddr::new(membership.interface().await, membership.port());
     let listeners = Listeners::bind(address, (Ipv4Addr::LOCALHOST, 0).into()).await;
     let listeners = listeners.map_err(|error| match error {
@@ -126,8 +126,8 @@ pub(super) async fn gather(membership: &Membership) -> Result<Followers, Error> 
         )),
         error => Error::Ranks(error.to_string()),
     })?;
-    let mut followers = Followers::default();
-    let ((arrivals, mut arrived), alarm) = (mpsc::channel(1), followers.alarm());
+    let mut peers = Peers::default();
+    let ((arrivals, mut arrived), alarm) = (mpsc::channel(1), peers.alarm());
     let (mpi, (host, port)) = membership.locate(listeners.grpc_address.port(), &alarm).await?;
     let joined = Mutex::default();
     let reception =
@@ -138,37 +138,37 @@ pub(super) async fn gather(membership: &Membership) -> Result<Followers, Error> 
         axum::Router::new(),
         watch::channel(true).1,
     );
-    followers.server.spawn(async { drop(serving.await) });
+    peers.tasks.spawn(async { drop(serving.await) });
 
     let Membership { size, collective, join_timeout, .. } = *membership;
     tracing::info!("rank 0 of {size} waits for the others at {host}:{port}");
     let meeting = async {
         let deadline = Instant::now() + join_timeout;
-        while followers.ranks() < size as usize {
+        while peers.followers() + 1 < size as usize {
             let Ok(Some(link)) = alarm.unless_raised(timeout_at(deadline, arrived.recv())).await?
             else {
-                return Err(absence(membership, &followers.links));
+                return Err(absence(membership, &peers.links));
             };
-            followers.links.push(link);
+            peers.links.push(link);
         }
         // The order of a sum decides its rounding.
-        followers.links.sort_by_key(Link::peer);
+        peers.links.sort_by_key(Link::peer);
         let id = match collective {
             Collective::Nccl(_) => nccl::unique_id().map_err(Error::Ranks)?,
             _ => Vec::new(),
         };
-        followers.tell_all(Body::Welcome(id.clone())).await?;
+        peers.tell_all(Body::Welcome(id.clone())).await?;
         membership.start_nccl(id, &alarm).await
     };
     match meeting.await {
-        Ok(nccl) => followers.library = nccl.or(mpi),
+        Ok(nccl) => peers.library = nccl.or(mpi),
         Err(error) => {
-            followers.dismiss(Err(&error)).await;
+            peers.part(Err(&error)).await;
             return Err(error);
         }
     }
     tracing::info!("{size} ranks have joined, and sum their gradients over {collective}");
-    Ok(followers)
+    Ok(peers)
 }
 
 fn absence(membership: &Membership, links: &[Link]) -> Error {
@@ -184,14 +184,14 @@ fn absence(membership: &Membership, links: &[Link]) -> Error {
 }
 
 /// A follower's side.
-pub(super) async fn attend(membership: &Membership) -> Result<Follower, Error> {
+pub(super) async fn attend(membership: &Membership) -> Result<Peers, Error> {
     let alarm = Alarm::default();
     let (mpi, (host, port)) = membership.locate(membership.port(), &alarm).await?;
     let host = if host.parse::<Ipv6Addr>().is_ok() { format!("[{host}]") } else { host };
     let mut link = connect(membership, &format!("{}://{host}:{port}", scheme()), &alarm).await?;
     let welcome = link.receive(|body| if let Body::Welcome(id) = body { Some(id) } else { None });
     let library = membership.start_nccl(welcome.await?, &alarm).await?.or(mpi);
-    Ok(Follower { link, library })
+    Ok(Peers { is_follower: true, links: vec![link], library, tasks: JoinSet::new(), alarm })
 }
 
 async fn connect(membership: &Membership, url: &str, alarm: &Alarm) -> Result<Link, Error> {

@@ -1,16 +1,15 @@
 //! A trainer that is several processes, each with the model on a device of its own.
 //!
-//! The lead rank is a whole trainer: it alone has the queue, the objective, the optimizer and the
-//! run's folder. The others lend it their devices. It sends each its micro-batches, turns their
-//! outputs into slopes, and sums their gradients, so they hold nothing that could drift or be lost.
+//! All ranks run one program on their share of each batch, and each has the parameters and the
+//! optimizer. The lead rank also has the queue and the run's folder, and deals the shares.
 //!
-//! - `meeting` connects each `follower` to the `lead`, by a `link` whose break raises the `alarm`.
-//! - `library` moves weights and gradients, through `nccl` or `mpi`. Without one, the links do.
+//! - `meeting` connects each follower to the lead, by a `link` whose break raises the `alarm`.
+//! - `peers` carries the lead's orders, and `collectives` what all ranks compute together.
+//! - `library` moves their tensors, through `nccl` or `mpi`. Without one, the links do.
 //! - `nccl_advice` says what to do when NCCL fails.
 
 mod alarm;
-mod follower;
-mod lead;
+mod collectives;
 mod library;
 mod link;
 mod meeting;
@@ -18,16 +17,17 @@ mod mpi;
 mod nccl;
 #[cfg(any(test, feature = "cuda"))]
 mod nccl_advice;
+mod peers;
 mod wire;
 
 use std::fmt;
 use std::time::Duration;
 
-pub(crate) use self::lead::Followers;
-pub(crate) use self::wire::Loaded;
+pub(crate) use self::peers::{Next, Peers};
+pub(crate) use self::wire::{Loaded, Order};
 use crate::Error;
 
-/// What sums the gradients and broadcasts the weights.
+/// What sums and broadcasts the ranks' tensors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Collective {
@@ -64,17 +64,12 @@ pub struct Membership {
     pub timeout: Duration,
 }
 
-pub(crate) enum Role {
-    Lead(Followers),
-    Follower(follower::Follower),
-}
-
 /// This process's ties to the other ranks.
-pub struct Ranks(pub(crate) Role);
+pub struct Ranks(pub(crate) Peers);
 
 impl Ranks {
     pub fn alone() -> Self {
-        Self(Role::Lead(Followers::default()))
+        Self(Peers::default())
     }
 
     /// Waits until every rank has joined.
@@ -86,8 +81,8 @@ impl Ranks {
             nccl::check().map_err(Error::Ranks)?;
         }
         Ok(Self(match membership.rank {
-            0 => Role::Lead(meeting::gather(membership).await?),
-            _ => Role::Follower(meeting::attend(membership).await?),
+            0 => meeting::gather(membership).await?,
+            _ => meeting::attend(membership).await?,
         }))
     }
 }

@@ -16,7 +16,7 @@ pub(super) fn open(membership: &Membership, mut port: u16) -> Opened<(String, u1
     use mpi::collective::SystemOperation;
     use mpi::environment::Universe;
     use mpi::topology::SimpleCommunicator;
-    use mpi::traits::{Communicator as _, Root};
+    use mpi::traits::{Communicator as _, CommunicatorCollectives, Root};
 
     /// Dropping the universe waits for all ranks, so after a failure it is leaked.
     struct Mpi(ManuallyDrop<Option<Universe>>);
@@ -29,13 +29,8 @@ pub(super) fn open(membership: &Membership, mut port: u16) -> Opened<(String, u1
         }
 
         fn sum(&mut self, values: &mut [f32]) -> Result<(), String> {
-            let world = SimpleCommunicator::world();
-            let (lead, sum) = (world.process_at_rank(0), SystemOperation::sum());
-            if world.rank() == 0 {
-                lead.reduce_into_root(&values.to_vec(), values, sum);
-            } else {
-                lead.reduce_into(values, sum);
-            }
+            let own = values.to_vec();
+            SimpleCommunicator::world().all_reduce_into(&own, values, SystemOperation::sum());
             Ok(())
         }
 

@@ -130,7 +130,7 @@ mod present {
         }
 
         fn sum(&mut self, values: &mut [f32]) -> Result<(), String> {
-            self.in_place(values, |comm, buffer| comm.reduce_in_place(buffer, &ReduceOp::Sum, 0))
+            self.in_place(values, |comm, buffer| comm.all_reduce_in_place(buffer, &ReduceOp::Sum))
         }
     }
 }

@@ -22,14 +22,14 @@ use crate::{
 
 impl Session<'_> {
     /// `None` if it is stopped first.
-    pub(super) async fn ask(
+    pub(super) async fn send_on_errand(
         &mut self,
         environments: Vec<String>,
-        errand: Option<Errand>,
+        errand: Errand,
     ) -> Result<Option<Vec<TicketResult>>, Error> {
         let events = self.events;
         let waiting = |what: &str| events(Event::Waiting(what));
-        let asking = self.queue.evaluate(&self.weights, environments, errand, &waiting);
+        let asking = self.queue.send_on_errand(&self.weights, environments, errand, &waiting);
         Ok(self.stop.run_until_cancelled(asking).await.transpose()?)
     }
 
@@ -54,7 +54,7 @@ impl Session<'_> {
         // The server would otherwise answer with what an earlier session was told.
         let context_json = rand::random::<u64>().to_string();
         let errand = Errand { name: FINGERPRINT.into(), context_json, for_each_item: false };
-        let Some(results) = self.ask(names, Some(errand)).await? else {
+        let Some(results) = self.send_on_errand(names, errand).await? else {
             return Ok(());
         };
         for result in &results {
@@ -79,7 +79,12 @@ impl Session<'_> {
         &mut self,
         names: Vec<String>,
     ) -> Result<Option<(Evaluation, Vec<TicketResult>)>, Error> {
-        let Some(results) = self.ask(names, None).await? else { return Ok(None) };
+        let events = self.events;
+        let waiting = |what: &str| events(Event::Waiting(what));
+        let asking = self.queue.evaluate(&self.weights, names, &waiting);
+        let Some(results) = self.stop.run_until_cancelled(asking).await.transpose()? else {
+            return Ok(None);
+        };
         let evaluation = Evaluation::new(
             self.schedule.position.step,
             &self.roster.entries,
@@ -126,7 +131,7 @@ impl Session<'_> {
     }
 
     async fn keep(&mut self, round: u64, evaluation: Evaluation) -> Result<(), Error> {
-        let snapshot = self.checkpoints.snapshot(&self.learner.state()).await?;
+        let snapshot = self.checkpoints.snapshot(&self.rank.learner().state()).await?;
         let adapter = self.adapter();
         let folder = self.kept_folder(round);
         block_in_place(|| spare(&folder, &adapter))?;
@@ -142,12 +147,14 @@ impl Session<'_> {
         let (_, state) = self.checkpoints.load(&snapshot).await?;
         // An optimizer from an earlier part has no place in this one.
         let is_from_this_part = evaluation.step > self.position().place.start;
-        self.learner.restore(if is_from_this_part {
+        self.rank.restore(if is_from_this_part {
             state
         } else {
             LearnerState::new(state.parameters)
         });
         self.store_weights().await?;
+        // A snapshot from an earlier format is published under a new digest.
+        self.schedule.position.gate.kept.digest.clone_from(&self.weights.digest);
         self.schedule.evaluated(evaluation, &self.weights.digest);
         Ok(())
     }

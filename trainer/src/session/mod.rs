@@ -11,40 +11,30 @@ mod stepping;
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use rollcage_model::AdapterShape;
 use rollcage_proto::v1::Version;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use self::saving::Committed;
-use crate::checkpoint::Checkpoints;
+use crate::checkpoint::{Checkpoints, Trainee};
 use crate::course::Part;
-use crate::learner::{Learner, LearnerState};
+use crate::learner::LearnerState;
 use crate::logs::Logs;
 use crate::position::Position;
 use crate::queue::Queue;
-use crate::ranks::Followers;
+use crate::rank::Rank;
 use crate::roster::Roster;
 use crate::schedule::{Action, Facts, Schedule};
 use crate::{Error, Event, Summary, TrainerConfig};
 
-/// What is trained. It stays on the device from session to session.
-pub(crate) struct Trainee {
-    pub(crate) shape: AdapterShape,
-    /// The value head's number of parameters.
-    pub(crate) value_head: usize,
-    pub(crate) learner: Box<dyn Learner>,
-}
-
 pub(crate) struct Session<'a> {
     config: &'a TrainerConfig,
-    shape: &'a AdapterShape,
-    learner: &'a mut dyn Learner,
-    followers: &'a mut Followers,
+    trainee: &'a Trainee,
+    rank: &'a mut Rank,
     stop: &'a CancellationToken,
     events: &'a (dyn Fn(Event) + Sync),
     queue: &'a Queue,
-    checkpoints: Checkpoints,
+    checkpoints: Checkpoints<'a>,
     logs: Logs,
     schedule: Schedule<'a>,
     roster: Roster,
@@ -58,34 +48,30 @@ pub(crate) struct Session<'a> {
 impl<'a> Session<'a> {
     pub(crate) async fn run(
         config: &'a TrainerConfig,
-        trainee: &'a mut Trainee,
-        followers: &'a mut Followers,
+        trainee: &'a Trainee,
+        rank: &'a mut Rank,
         queue: &'a Queue,
         stop: &'a CancellationToken,
         events: &'a (dyn Fn(Event) + Sync),
     ) -> Result<Summary, Error> {
-        let Trainee { shape, value_head, learner } = trainee;
         let Some(committed) = stop.run_until_cancelled(queue.confirm()).await.transpose()? else {
             return Ok(Summary { interrupted: true, ..Default::default() });
         };
-        let checkpoints =
-            Checkpoints::at(&config.checkpoints, &config.plan.model, shape.settings())?;
+        let checkpoints = Checkpoints::at(&config.checkpoints, trainee)?;
         let (position, state) =
-            saving::starting_point(config, shape, *value_head, &checkpoints, committed.as_ref())
-                .await?;
-        learner.restore(state);
+            saving::starting_point(config, trainee, &checkpoints, committed.as_ref()).await?;
+        rank.restore(state);
         let has_gate = config.course.gate.is_some();
         let committed = committed.map(|checkpoint| Committed::new(checkpoint, &position));
         let session = Session {
             logs: Logs::open(&config.folder, position.step, &position.log_lengths, has_gate)?,
             schedule: Schedule::new(&config.course, position, committed.is_some()),
-            learner: learner.as_mut(),
             roster: Roster::default(),
             weights: Version::default(),
             quiet_until: BTreeMap::new(),
             config,
-            shape,
-            followers,
+            trainee,
+            rank,
             stop,
             events,
             queue,
@@ -137,13 +123,13 @@ impl<'a> Session<'a> {
 
     /// Goes on to the next part, with a fresh optimizer.
     async fn advance(&mut self) -> Result<(), Error> {
-        let state = LearnerState::new(self.learner.parameters());
+        let state = LearnerState::new(self.rank.learner().parameters());
         self.queue.confirm().await?;
         let reference = match self.schedule.next_part() {
             Part::Phase(_) => Some(self.checkpoints.snapshot(&state).await?),
             _ => None,
         };
-        self.learner.restore(state);
+        self.rank.restore(state);
         self.schedule.advanced(reference);
         self.take_up_part().await?;
         self.announce_part();
@@ -152,14 +138,12 @@ impl<'a> Session<'a> {
 
     /// Sets the learner up for the current part, and tells the server of it.
     async fn take_up_part(&mut self) -> Result<(), Error> {
-        if let Part::Phase(phase) = self.schedule.part() {
-            self.learner.configure(&phase.optimizer, phase.ppo.value_rate_multiple);
+        if let Part::Phase(_) = self.schedule.part() {
             let reference = match &self.schedule.position.place.reference {
                 Some(name) => Some(self.checkpoints.load(name).await?.1.parameters),
                 None => None,
             };
-            self.followers.set_reference(reference.as_deref()).await?;
-            self.learner.set_reference(reference);
+            self.rank.set_reference(reference);
         }
         self.checkpoint().await
     }

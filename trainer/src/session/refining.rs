@@ -2,14 +2,14 @@
 
 use rollcage_proto::derive_seed;
 use rollcage_proto::errand::{CRITIQUE, Harvest, Pair};
-use rollcage_proto::v1::{Errand, ScoredDataGroup, Trajectory};
+use rollcage_proto::v1::{Environment, Errand, ScoredDataGroup, Trajectory};
 use rollcage_storage::replace_file;
 use serde_json::json;
 use tokio::task::block_in_place;
 
 use super::Session;
-use crate::update::Updater;
-use crate::{Error, ObjectiveKind, RefineSettings, refine};
+use crate::rank::Lesson;
+use crate::{Error, RefineSettings, refine};
 
 /// What every record of a round has, even when nothing was counted.
 pub(super) const COUNTS: [&str; 6] = [
@@ -32,7 +32,7 @@ fn group_of(pair: &Pair) -> ScoredDataGroup {
 }
 
 impl Session<'_> {
-    /// Sends the `refine` environments on an errand, and keeps the pairs that they bring back.
+    /// Sends the environments that gather pairs on an errand, and keeps what they bring back.
     pub(super) async fn gather(&mut self, name: &str) -> Result<(), Error> {
         let round = self.position().place.round + 1;
         let for_each_item = name == CRITIQUE;
@@ -43,10 +43,12 @@ impl Session<'_> {
             context_json: json!({"round": round, "seen": seen}).to_string(),
             for_each_item,
         };
-        let refiners =
-            self.config.environments.iter().filter(|environment| environment.kind == "refine");
-        let names = refiners.map(|environment| environment.name.clone()).collect();
-        let Some(results) = self.ask(names, Some(errand)).await? else { return Ok(()) };
+        let config = self.config;
+        let describe = |own: &Environment| (config.describe)(&config.base.name, own.clone());
+        let gatherers =
+            config.environments.iter().map(describe).filter(|entry| entry.gathers_pairs);
+        let names = gatherers.map(|entry| entry.environment.name).collect();
+        let Some(results) = self.send_on_errand(names, errand).await? else { return Ok(()) };
 
         let lost = Vec::from_iter(results.iter().filter(|result| result.report().is_none()));
         if let Some(first) = lost.first() {
@@ -78,13 +80,7 @@ impl Session<'_> {
     pub(super) async fn distil(&mut self, settings: &RefineSettings) -> Result<(), Error> {
         let config = self.config;
         let round = self.position().place.round + 1;
-        let before = self.learner.state();
-        let mut phase = config.course.phases[0].clone();
-        phase.train.objective = Some(ObjectiveKind::Sft);
-        phase.train.substeps = std::num::NonZeroU32::MIN;
-        phase.optimizer.learning_rate =
-            settings.sft_learning_rate.unwrap_or(phase.optimizer.learning_rate);
-        self.learner.configure(&phase.optimizer, 0.0);
+        let before = self.rank.learner().state();
 
         let mut batches = Vec::new();
         let mut pairs = 0;
@@ -99,7 +95,7 @@ impl Session<'_> {
                 batches.push(
                     batch
                         .iter()
-                        .map(|pair| self.checked(group_of(pair)))
+                        .map(|pair| config.checked(group_of(pair)))
                         .collect::<Result<Vec<_>, _>>()?,
                 );
             }
@@ -107,16 +103,11 @@ impl Session<'_> {
         let steps = batches.len() as u64;
         let mut updates = 0;
         let mut loss = 0.0;
-        for groups in &batches {
-            let updater = Updater {
-                learner: self.learner,
-                followers: self.followers,
-                phase: &phase,
-                steps,
-                stop: self.stop.clone(),
-            };
-            let Some(trained) = block_in_place(|| updater.train(groups, None))? else {
-                self.learner.restore(before);
+        let lesson = Lesson { part: self.position().place.part, steps, beta: None };
+        for groups in batches {
+            let training = || self.rank.lead(&config.course, &lesson, groups, self.stop);
+            let Some(trained) = block_in_place(training)? else {
+                self.rank.restore(before);
                 return Ok(());
             };
             updates += trained.updates;

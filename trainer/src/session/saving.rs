@@ -3,14 +3,14 @@
 use std::fs;
 use std::path::Path;
 
-use rollcage_model::{Adapter, AdapterShape};
+use rollcage_model::Adapter;
 use rollcage_proto::derive_seed;
 use rollcage_proto::v1::Checkpoint;
 use rollcage_run_folder::ADAPTER;
 use tokio::task::block_in_place;
 
 use super::Session;
-use crate::checkpoint::Checkpoints;
+use crate::checkpoint::{Checkpoints, Trainee};
 use crate::learner::LearnerState;
 use crate::position::Position;
 use crate::{Error, TrainerConfig};
@@ -47,9 +47,8 @@ pub(super) fn spare(folder: &Path, adapter: &Adapter) -> Result<(), Error> {
 /// The committed checkpoint, or a new run's start. Any checkpoint that is newer is ignored.
 pub(super) async fn starting_point(
     config: &TrainerConfig,
-    shape: &AdapterShape,
-    value_head: usize,
-    checkpoints: &Checkpoints,
+    trainee: &Trainee,
+    checkpoints: &Checkpoints<'_>,
     committed: Option<&Checkpoint>,
 ) -> Result<(Position, LearnerState), Error> {
     let place = checkpoints.location();
@@ -70,9 +69,7 @@ pub(super) async fn starting_point(
     };
     if let Some(name) = name {
         let (position, state) = checkpoints.load(&name).await?;
-        if state.parameters.len() != shape.parameters() + value_head
-            || position.place.part >= config.course.parts().len()
-        {
+        if position.place.part >= config.course.parts().len() {
             return Err(Error::Checkpoint(format!(
                 "the run in {place} had other phases or another objective; restore those, or choose a new --out"
             )));
@@ -80,10 +77,10 @@ pub(super) async fn starting_point(
         return Ok((position, state));
     }
     let untrained =
-        || Adapter::untrained(shape.clone(), derive_seed("adapter", &[config.plan.seed]));
+        || Adapter::untrained(trainee.shape.clone(), derive_seed("adapter", &[config.plan.seed]));
     let mut parameters = config.start.clone().unwrap_or_else(untrained).values;
-    // A head that starts at zero leaves the first advantages to the rewards.
-    parameters.resize(parameters.len() + value_head, 0.0);
+    // A value head that starts at zero leaves the first advantages to the rewards.
+    parameters.resize(trainee.table.values(), 0.0);
     let (mut position, state) = (Position::default(), LearnerState::new(parameters));
     if config.start.is_some() {
         position.place.reference = Some(checkpoints.snapshot(&state).await?);
@@ -93,29 +90,23 @@ pub(super) async fn starting_point(
 
 impl Session<'_> {
     pub(super) fn adapter(&self) -> Adapter {
-        let mut values = self.learner.parameters();
-        values.truncate(self.shape.parameters());
-        Adapter { shape: self.shape.clone(), values }
+        self.trainee.adapter(self.rank.learner().parameters())
     }
 
     /// `adapter/` may be ahead of the checkpoint that this session starts from, or be another run's.
     pub(super) async fn spare_other_adapter(&self) -> Result<(), Error> {
         let mut own = self.adapter();
-        if self.schedule.position.gate.decisions > 0 {
-            own.values = self
-                .checkpoints
-                .load(&self.schedule.position.gate.kept.snapshot)
-                .await?
-                .1
-                .parameters;
-            own.values.truncate(self.shape.parameters());
+        let gate = &self.position().gate;
+        if gate.decisions > 0 {
+            let (_, kept) = self.checkpoints.load(&gate.kept.snapshot).await?;
+            own = self.trainee.adapter(kept.parameters);
         }
         block_in_place(|| spare(&self.config.folder.join(ADAPTER), &own))
     }
 
     pub(super) async fn store_weights(&mut self) -> Result<(), Error> {
-        let bytes = block_in_place(|| self.adapter().to_bytes(&self.config.plan.model));
-        self.weights = self.queue.store(self.schedule.position.step, bytes.into()).await?;
+        let files = block_in_place(|| self.adapter().publish(&self.trainee.base));
+        self.weights = self.queue.store(self.schedule.position.step, files).await?;
         Ok(())
     }
 
@@ -156,7 +147,7 @@ impl Session<'_> {
         position.log_lengths = self.logs.sync()?;
         self.queue.confirm().await?;
         Ok(Checkpoint {
-            name: self.checkpoints.save(position, &self.learner.state()).await?,
+            name: self.checkpoints.save(position, &self.rank.learner().state()).await?,
             weights: Some(self.weights.clone()),
             history: position.history.clone(),
             positions: position.next_numbers.clone(),

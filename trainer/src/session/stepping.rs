@@ -7,15 +7,17 @@ use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 use rollcage_proto::v1::ticket_result::Outcome;
 use rollcage_proto::v1::{ScoredDataGroup, TicketResult};
-use rollcage_proto::{GroupLimits, ValidGroup, derive_seed};
+use rollcage_proto::{ValidGroup, derive_seed};
 use tokio::task::block_in_place;
 use tonic::Status;
 
 use super::Session;
+use crate::position::Place;
 use crate::queue::Leased;
+use crate::rank::Lesson;
 use crate::report::{Tally, logged};
 use crate::schedule::EmptyStep;
-use crate::update::{Trained, Updater};
+use crate::update::Trained;
 use crate::{Error, Event, Phase, Split, shortfall};
 
 /// Steps between repeats of one kind of warning.
@@ -51,15 +53,10 @@ impl Session<'_> {
         }
 
         let groups = self.take_groups(&mut results, phase)?;
-        let updater = Updater {
-            learner: self.learner,
-            followers: self.followers,
-            phase,
-            steps,
-            stop: self.stop.clone(),
-        };
-        let beta = self.schedule.position.place.beta;
-        let Some(trained) = block_in_place(|| updater.train(&groups, beta))? else { return Ok(()) };
+        let Place { part, beta, .. } = self.position().place;
+        let lesson = Lesson { part, steps, beta };
+        let training = || self.rank.lead(&self.config.course, &lesson, groups, self.stop);
+        let Some(trained) = block_in_place(training)? else { return Ok(()) };
         let updated = start.elapsed();
 
         self.schedule.stepped(digest, trained.updates);
@@ -149,15 +146,6 @@ impl Session<'_> {
         }
     }
 
-    pub(super) fn checked(&self, group: ScoredDataGroup) -> Result<ValidGroup, Status> {
-        let plan = &self.config.plan;
-        ValidGroup::new(
-            group,
-            GroupLimits { vocab_size: plan.vocab_size, context_length: plan.context_length },
-        )
-        .map_err(|error| Status::data_loss(format!("a queued group is damaged: {error}")))
-    }
-
     fn take_groups(
         &self,
         results: &mut [TicketResult],
@@ -172,7 +160,7 @@ impl Session<'_> {
                     derive_seed(&label, &[self.config.plan.seed, result.number]),
                 );
             }
-            Some(self.checked(group))
+            Some(self.config.checked(group))
         };
         results.iter_mut().filter_map(group_of).collect()
     }

@@ -1,12 +1,12 @@
-//! Examples on their way through the model, a micro-batch at a time on each rank.
+//! A rank's examples on their way through the model, a micro-batch at a time.
 
 use tokio_util::sync::CancellationToken;
 
 use super::measured::Measured;
 use crate::learner::{Learner, Outputs};
-use crate::objective::{Example, Objective, Token};
-use crate::packing::{MicroBatch, deal, pack};
-use crate::ranks::Followers;
+use crate::objective::{Example, Objective, Survey, Token, Totals, total};
+use crate::packing::{MicroBatch, pack};
+use crate::ranks::Peers;
 use crate::{Error, TrainSettings};
 
 /// Each of a micro-batch's examples, by index, with its tokens.
@@ -35,103 +35,113 @@ fn tokens_of(
     batch.examples.iter().map(of_example).collect()
 }
 
-/// A sequence is never cut, so one that the memory plan has no room for stops the run.
-fn check_lengths(examples: &[Example], settings: &TrainSettings) -> Result<(), Error> {
-    let length = |example: &Example| {
-        example.group.prompt.len() + example.positions.last().copied().unwrap_or_default()
-    };
-    let tokens = examples.iter().map(length).max().unwrap_or_default();
-    let room = settings.longest_pass();
-    if tokens > room { Err(Error::TooLong { tokens, room }) } else { Ok(()) }
+impl Totals for Peers {
+    fn add_up(&mut self, numbers: &mut [f64]) -> Result<(), Error> {
+        self.combine(numbers, |sum, more| sum + more)
+    }
 }
 
-/// Each example's tokens under the current weights, with no gradient.
-pub(super) fn survey(
-    learner: &mut dyn Learner,
-    followers: &mut Followers,
-    examples: &[Example],
-    settings: &TrainSettings,
-    has_reference: bool,
-) -> Result<Vec<Vec<Token>>, Error> {
-    check_lengths(examples, settings)?;
-    let shares = deal(examples, followers.ranks());
-    let of_ranks = followers.on_every_rank(learner, |number, mut rank| {
-        let mut seen = Vec::new();
-        for batch in pack(examples, &shares[number], settings) {
-            let reference = has_reference.then(|| rank.reference_outputs(&batch)).transpose()?;
-            seen.extend(tokens_of(&batch, examples, &rank.outputs(&batch)?, reference.as_deref()));
+pub(super) struct Passes<'a> {
+    pub(super) learner: &'a mut dyn Learner,
+    pub(super) peers: &'a mut Peers,
+    pub(super) settings: &'a TrainSettings,
+}
+
+impl Totals for Passes<'_> {
+    fn add_up(&mut self, numbers: &mut [f64]) -> Result<(), Error> {
+        self.peers.add_up(numbers)
+    }
+}
+
+impl Survey for Passes<'_> {
+    fn survey(
+        &mut self,
+        examples: &[Example],
+        has_reference: bool,
+    ) -> Result<Vec<Vec<Token>>, Error> {
+        let mut seen = vec![Vec::new(); examples.len()];
+        for batch in self.micro_batches(examples)? {
+            self.peers.check()?;
+            let reference = has_reference.then(|| self.learner.reference_outputs(&batch));
+            let outputs = self.learner.outputs(&batch);
+            for (index, tokens) in tokens_of(&batch, examples, &outputs, reference.as_deref()) {
+                seen[index] = tokens;
+            }
         }
         Ok(seen)
-    })?;
-    let mut seen = vec![Vec::new(); examples.len()];
-    of_ranks.into_iter().flatten().for_each(|(index, tokens)| seen[index] = tokens);
-    Ok(seen)
+    }
 }
 
-/// Leaves the gradient of `examples` pending in `learner`. `None` if `stop` came first.
-pub(super) fn accumulate(
-    learner: &mut dyn Learner,
-    followers: &mut Followers,
-    objective: &dyn Objective,
-    examples: &[Example],
-    settings: &TrainSettings,
-    stop: &CancellationToken,
-) -> Result<Option<Measured>, Error> {
-    check_lengths(examples, settings)?;
-    let has_reference = objective.needs_reference();
-    let shares = deal(examples, followers.ranks());
-    let of_ranks = followers.on_every_rank(learner, |number, mut rank| {
-        let (batches, mut seen) = (pack(examples, &shares[number], settings), Vec::new());
-        for batch in &batches {
-            if stop.is_cancelled() {
-                return Ok(None);
-            }
-            let reference = has_reference.then(|| rank.reference_outputs(batch)).transpose()?;
-            let recompute = settings.recomputes(batch.rows());
-            rank.accumulate(batch, objective.derivatives(), recompute, &mut |outputs| {
-                let mut slopes = Vec::with_capacity(outputs.len());
-                for (index, tokens) in tokens_of(batch, examples, outputs, reference.as_deref()) {
-                    let terms = objective.terms(&examples[index], &tokens);
-                    slopes.extend(terms.iter().map(|term| {
-                        [term.by_logprob, term.by_entropy, term.by_value].map(|slope| slope as f32)
-                    }));
-                    seen.push((index, Vec::from_iter(tokens.into_iter().zip(terms))));
-                }
-                slopes
-            })?;
+impl Passes<'_> {
+    /// As many on every rank: one that has too little work fills up with empty ones.
+    fn micro_batches(&mut self, examples: &[Example]) -> Result<Vec<MicroBatch>, Error> {
+        let mut batches = pack(examples, self.settings);
+        let longest = examples.iter().map(Example::len).max().unwrap_or_default();
+        let mut most = [batches.len() as f64, longest as f64];
+        self.peers.combine(&mut most, f64::max)?;
+        let [count, tokens] = most.map(|number| number as usize);
+        // An episode is never cut, so one that the memory plan has no room for stops the run.
+        let room = self.settings.longest_pass();
+        if tokens > room {
+            return Err(Error::TooLong { tokens, room });
         }
-        Ok(Some((seen, Vec::from_iter(batches.iter().map(|batch| batch.tokens.len())))))
-    })?;
-    if !examples.is_empty() {
-        followers.sum_gradients(learner)?;
+        batches.resize_with(count, MicroBatch::empty);
+        Ok(batches)
     }
-    let Some(of_ranks) = of_ranks.into_iter().collect::<Option<Vec<_>>>() else {
-        learner.take_gradient();
-        return Ok(None);
-    };
 
-    let mut measured = Measured {
-        examples: vec![Vec::new(); examples.len()],
-        has_reference,
-        is_comparable: examples
-            .iter()
-            .map(|example| !example.trajectory.logprobs.is_empty())
-            .collect(),
-        ..Default::default()
-    };
-    for (seen, sizes) in of_ranks {
-        seen.into_iter().for_each(|(index, tokens)| measured.examples[index] = tokens);
-        measured.packed_tokens.push(sizes.iter().sum());
-        measured.micro_batches += sizes.len();
-    }
-    Ok(Some(measured))
-}
+    /// Leaves the gradient of all the ranks' examples pending. `None` if a rank's `stop` came first.
+    pub(super) fn accumulate(
+        &mut self,
+        objective: &dyn Objective,
+        examples: &[Example],
+        stop: &CancellationToken,
+    ) -> Result<Option<Measured>, Error> {
+        let batches = self.micro_batches(examples)?;
+        let mut measured = Measured::new(examples, &batches);
+        let mut is_stopped = false;
+        for batch in &batches {
+            self.peers.check()?;
+            is_stopped = stop.is_cancelled();
+            if is_stopped {
+                break;
+            }
+            self.pass(objective, examples, batch, &mut measured);
+        }
 
-/// Applies the pending gradient and returns its norm, unless there is none or anything is not finite.
-pub(super) fn apply(learner: &mut dyn Learner, measured: &Measured, rate: f64) -> Option<f64> {
-    if measured.loss().is_finite() {
-        return learner.update(rate);
+        let own_loss = measured.tokens().map(|(_, term)| term.loss).sum();
+        let [loss, stopped_ranks] = total(self.peers, [own_loss, u8::from(is_stopped).into()])?;
+        if stopped_ranks > 0.0 {
+            self.learner.take_gradient();
+            return Ok(None);
+        }
+        if !batches.is_empty() {
+            self.learner.sum_gradients(self.peers)?;
+            measured.losses.push(loss);
+        }
+        Ok(Some(measured))
     }
-    learner.take_gradient();
-    None
+
+    fn pass(
+        &mut self,
+        objective: &dyn Objective,
+        examples: &[Example],
+        batch: &MicroBatch,
+        measured: &mut Measured,
+    ) {
+        let reference = objective.needs_reference().then(|| self.learner.reference_outputs(batch));
+        let recompute = self.settings.recomputes(batch.rows());
+        self.learner.accumulate(batch, objective.derivatives(), recompute, &mut |outputs| {
+            let mut slopes = Vec::with_capacity(outputs.len());
+            for (index, tokens) in tokens_of(batch, examples, outputs, reference.as_deref()) {
+                let terms = objective.terms(&examples[index], &tokens);
+                slopes.extend(terms.iter().map(|term| {
+                    [term.by_logprob, term.by_entropy, term.by_value].map(|slope| slope as f32)
+                }));
+                measured.examples[index] = tokens.into_iter().zip(terms).collect();
+            }
+            // The token of an empty micro-batch has no part in the loss.
+            slopes.resize(outputs.len(), Outputs::default());
+            slopes
+        });
+    }
 }

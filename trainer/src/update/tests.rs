@@ -8,8 +8,8 @@ use std::sync::Arc;
 use rollcage_kernels::Derivatives;
 use rollcage_kernels::cpu::Cpu;
 use rollcage_model::{Adapter, ModelFiles, Transformer};
-use rollcage_proto::GroupLimits;
 use rollcage_proto::v1::{FinishReason, ScoredDataGroup, TokenSet, Trajectory};
+use rollcage_proto::{GroupLimits, ValidGroup};
 use safetensors::SafeTensors;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -17,8 +17,10 @@ use serde_json::{Value, json};
 use super::*;
 use crate::GrpoSettings;
 use crate::learner::{DeviceLearner, LearnerState};
+use crate::objective::{Alone, Objective, Sft};
 use crate::packing::pack;
 
+mod branches;
 mod ppo;
 
 const ABSOLUTE: f64 = 2e-4;
@@ -66,16 +68,9 @@ fn gradient(
     groups: &[ValidGroup],
     settings: Value,
 ) -> Measured {
-    accumulate(
-        learner,
-        &mut Followers::default(),
-        objective,
-        &objective.examples(groups),
-        &parse(&settings),
-        &CancellationToken::new(),
-    )
-    .unwrap()
-    .unwrap()
+    let mut passes = Passes { learner, peers: &mut Peers::default(), settings: &parse(&settings) };
+    let examples = objective.examples(groups, &mut Alone).unwrap();
+    passes.accumulate(objective, &examples, &CancellationToken::new()).unwrap().unwrap()
 }
 
 impl Oracle {
@@ -104,7 +99,7 @@ impl Oracle {
     }
 
     fn learner(&self, optimizer: Value) -> DeviceLearner<Cpu> {
-        let mut learner = DeviceLearner::new(self.model.clone(), self.adapter.shape.clone());
+        let mut learner = DeviceLearner::new(self.model.clone(), &self.adapter.shape, false);
         learner.configure(&parse(&optimizer), 10.0);
         learner.restore(LearnerState::new(self.adapter.values.clone()));
         learner
@@ -117,8 +112,6 @@ impl Oracle {
             let sets = parse::<Vec<Option<Vec<u32>>>>(&completion["allowed"]).into_iter();
             let sets = sets.map(|ids| TokenSet { ids: ids.unwrap_or_default() });
             Trajectory {
-                advantages_are_whole: false,
-                score_remainder: 0.0,
                 tokens: parse(&completion["ids"]),
                 logprobs: sampler.next().unwrap(),
                 mask: parse::<Vec<u8>>(&completion["mask"])
@@ -133,7 +126,7 @@ impl Oracle {
                 }
                 .into(),
                 score: parse(&completion["reward"]),
-                advantages: Vec::new(),
+                ..Default::default()
             }
         };
         let groups = batch["groups"].as_array().unwrap().iter().map(|group| ScoredDataGroup {
@@ -158,7 +151,10 @@ impl Oracle {
 
     /// A flat vector as PEFT's named tensors.
     fn named(&self, values: Vec<f32>) -> BTreeMap<String, Vec<f32>> {
-        tensors(&Adapter { shape: self.adapter.shape.clone(), values }.to_bytes(""))
+        let folder = tempfile::tempdir().unwrap();
+        let adapter = Adapter { shape: self.adapter.shape.clone(), values };
+        adapter.save(folder.path(), &Default::default()).unwrap();
+        tensors(&fs::read(folder.path().join("adapter_model.safetensors")).unwrap())
     }
 
     fn stored(&self, path: &Value) -> BTreeMap<String, Vec<f32>> {
@@ -183,9 +179,9 @@ fn every_loss_and_gradient_equals_the_reference() {
             };
             close(measured.loss(), &case["loss"], "the loss");
 
-            let examples = objective.examples(&groups);
+            let examples = objective.examples(&groups, &mut Alone).unwrap();
             let unpacked: usize = examples.iter().map(|example| example.group.prompt.len()).sum();
-            assert!(measured.micro_batches == 1 && measured.packed_tokens[0] < unpacked / 2);
+            assert!(measured.micro_batches == 1 && measured.packed_tokens < unpacked / 2);
             for (example, tokens) in examples.iter().zip(&measured.examples) {
                 let mut all = groups.iter().flat_map(|group| &group.trajectories);
                 let index = all.position(|trajectory| trajectory == example.trajectory).unwrap();
@@ -282,7 +278,7 @@ fn nothing_that_is_not_finite_reaches_the_weights() {
     let mut learner = oracle.learner(json!({}));
     let before = learner.state();
 
-    let batch = &pack(&Sft.examples(&groups), &[0], &Default::default())[0];
+    let batch = &pack(&Sft.examples(&groups, &mut Alone).unwrap()[..1], &Default::default())[0];
     learner.accumulate(batch, Derivatives::Logprob, false, &mut |scores| {
         vec![[f32::NAN, 0.0, 0.0]; scores.len()]
     });
@@ -292,7 +288,7 @@ fn nothing_that_is_not_finite_reaches_the_weights() {
     assert_eq!(apply(&mut learner, &measured, 1e39), None, "an update that overflows");
 
     gradient(&mut learner, &Sft, &groups, json!({}));
-    measured.examples[0][0].1.loss = f64::INFINITY;
+    measured.losses[0] = f64::INFINITY;
     assert_eq!(apply(&mut learner, &measured, 1e-3), None, "an infinite loss");
     assert_eq!((learner.state(), learner.take_gradient()), (before, None));
 }

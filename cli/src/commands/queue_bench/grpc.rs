@@ -129,8 +129,7 @@ impl Cluster {
         let Some(progress::State::Ready(history)) = lease.state else {
             anyhow::bail!("step {step} is not ready")
         };
-        let mut results =
-            rpc!(self.server, read_round, Round { step, evaluated_digest: None }).await?;
+        let mut results = rpc!(self.server, read_round, Round::training(step)).await?;
         let mut groups = 0;
         while results.message().await?.is_some() {
             groups += 1;
@@ -141,8 +140,9 @@ impl Cluster {
 
     /// The weights are a few bytes, since Atropos's server carries none.
     async fn commit(&mut self, step: u64, history: String) -> Result<()> {
-        let weights =
-            Some(self.server.put_weights(&self.token, step, step.to_string().into()).await?);
+        let weights = Some(
+            self.server.put_weights(&self.token, step, step.to_string().into(), Vec::new()).await?,
+        );
         let checkpoint =
             Checkpoint { name: step.to_string(), weights, history, ..Default::default() };
         let previous = std::mem::replace(&mut self.committed, checkpoint.clone()).name;

@@ -40,7 +40,11 @@ fn the_gpu_check_passes_on_vulkan() {
     let doctor = &findings(&workspace)["doctor"];
     assert_eq!(doctor["device"], "wgpu");
     let count = doctor["kernels"].as_array().unwrap().len();
-    assert_eq!(count, 2 * 10 + 3, "ten operations in two modes, and large products in three ways");
+    assert_eq!(
+        count,
+        2 * 11 + 3,
+        "eleven operations in two modes, and large products in three ways"
+    );
     assert_eq!([&doctor["loop"]["bits"], &doctor["other_loops"][0]["bits"]], [32, 16]);
 }
 

@@ -1,11 +1,14 @@
 //! Runs that earlier releases left half done, which this one has to open and finish.
 //!
-//! Each archive in `cli/tests/fixtures` is a killed run with its queue, in a file or in Redis. A release
-//! adds its own with `RECORD_FIXTURES=1 scripts/test first_hour::stored`, and never changes an older one.
+//! Each archive in `cli/tests/fixtures` is a killed run with its queue, in a file or in Redis. A new
+//! format adds its own with `RECORD_FIXTURES=1 scripts/test first_hour::stored`, and never changes an older one.
 
 use std::fs;
 use std::path::PathBuf;
 
+use rollcage_kernels::cpu::Cpu;
+use rollcage_model::manifest::FORMAT;
+use rollcage_model::{ModelFiles, Transformer};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::{Map, Value, json};
@@ -124,7 +127,7 @@ fn record(on_redis: bool) {
     let (kind, queue) = if on_redis { ("redis", "redis weights") } else { ("embedded", "") };
     workspace.shell(&format!("tar -cf kept.tar items.jsonl run {queue}"), &[]).succeeds();
     workspace.write("counts.json", &counts(&workspace, redis.as_ref()).to_string());
-    let archive = fixtures().join(format!("{}-{kind}.tar.gz", env!("CARGO_PKG_VERSION")));
+    let archive = fixtures().join(format!("format-{FORMAT}-{kind}.tar.gz"));
     let pack =
         format!("tar -rf kept.tar counts.json && gzip -9n <kept.tar >'{}'", archive.display());
     workspace.shell(&pack, &[]).succeeds();
@@ -171,12 +174,22 @@ fn finish(archive: PathBuf) {
 }
 
 #[test]
+fn a_models_fingerprints_never_change() {
+    let workspace = Workspace::new();
+    write_model(&workspace);
+    let files = ModelFiles::open(&workspace.path("model")).unwrap();
+    let model = Transformer::<Cpu>::load(&files, &Default::default()).unwrap();
+    let fingerprints = [1, 2].map(|format| model.fingerprint().in_format(format).unwrap());
+    assert_eq!(fingerprints, ["FP1", "FP2"]);
+}
+
+#[test]
 fn the_killed_runs_of_every_release_are_opened_and_finished() {
     if std::env::var_os("RECORD_FIXTURES").is_some() {
         [false, true].into_iter().for_each(record);
     }
     let archives =
         Vec::from_iter(fs::read_dir(fixtures()).unwrap().map(|entry| entry.unwrap().path()));
-    assert!(archives.len() >= 2);
+    assert!(archives.len() >= 4);
     archives.into_iter().for_each(finish);
 }

@@ -95,10 +95,17 @@ impl Minio {
 }
 
 /// The names under `prefix` in MinIO's bucket, in order.
+/// Without the parts of checkpoints and weights, each of which must have its manifest.
 pub(super) fn objects(workspace: &Workspace, prefix: &str) -> Vec<String> {
     let entries = fs::read_dir(workspace.path("minio/runs").join(prefix)).unwrap();
     let mut names =
         Vec::from_iter(entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()));
     names.sort();
-    names
+    let (parts, manifests): (Vec<_>, Vec<_>) =
+        names.into_iter().partition(|name| name.contains(".part-"));
+    for part in parts {
+        let manifest = format!("{}.safetensors", part.split_once(".part-").unwrap().0);
+        assert!(manifests.contains(&manifest), "{part} is left over");
+    }
+    manifests
 }

@@ -60,8 +60,8 @@ async fn replicas_share_large_weights_through_s3_alone() {
     // More than one part.
     let mut weights = vec![0; 20 << 20];
     rand::rngs::SmallRng::seed_from_u64(0).fill_bytes(&mut weights);
-    let version = first.put_weights(&token, 0, weights.clone().into()).await.unwrap();
-    assert!(second.get_weights(&version).await.unwrap() == weights);
+    let version = first.put_weights(&token, 0, weights.clone().into(), Vec::new()).await.unwrap();
+    assert!(second.get_weights(version.manifest()).await.unwrap() == weights);
     assert!(!workspace.path("rollcage-queue").exists());
 
     start("s3://runs/other", S3_SECRET).fails_with(&["another folder", "--weights"]);

@@ -35,7 +35,7 @@ async fn worker(server: Server, number: u64, size: usize, loads: watch::Sender<u
         while let Some(head) = heads.message().await.unwrap() {
             let Some(version) = head.version else { continue };
             let (mut chunks, mut received) =
-                (rpc!(server, get_weights, version.clone()).await.unwrap(), 0);
+                (rpc!(server, get_weights, version.manifest()).await.unwrap(), 0);
             while let Some(WeightsChunk { data, .. }) = chunks.message().await.unwrap() {
                 assert!(data[0] == version.step as u8 && data[1..] == data[..data.len() - 1]);
                 received += data.len();
@@ -139,8 +139,7 @@ impl Trainer {
                 break digest;
             }
         };
-        let mut results =
-            rpc!(self.server, read_round, Round { step, evaluated_digest: None }).await.unwrap();
+        let mut results = rpc!(self.server, read_round, Round::training(step)).await.unwrap();
         let mut groups = 0;
         while let Some(result) = results.message().await.unwrap() {
             groups += u64::from(result.outcome() == ticket_result::Outcome::Filled);
@@ -151,7 +150,7 @@ impl Trainer {
     async fn publish(&mut self, step: u64, size: usize) {
         let weights = self
             .server
-            .put_weights(&self.token, step, vec![step as u8; size].into())
+            .put_weights(&self.token, step, vec![step as u8; size].into(), Vec::new())
             .await
             .unwrap();
         let history = self.history.clone();

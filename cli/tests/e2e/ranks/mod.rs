@@ -61,8 +61,9 @@ fn values(file: &Path, part: &str) -> Vec<f32> {
 /// AdamW's first moment: a weighted sum of the gradients that the ranks summed at each step.
 fn summed_gradients(workspace: &Workspace, out: &str) -> Vec<f32> {
     let files = fs::read_dir(workspace.path(out).join("checkpoints")).unwrap();
+    let is_part_of_a_step = |name: &str| name.starts_with("step-") && name.contains(".part-");
     let steps =
-        files.flatten().filter(|file| file.file_name().to_string_lossy().starts_with("step-"));
+        files.flatten().filter(|file| is_part_of_a_step(&file.file_name().to_string_lossy()));
     let last = steps.max_by_key(|file| file.metadata().unwrap().modified().unwrap());
     values(&last.unwrap().path(), "moment_1")
 }

@@ -25,13 +25,26 @@ fn phases_of_sft_and_of_grpo_and_ppo_against_a_reference() {
         "envs.synthetic.train_max_tokens=3",
         "envs.examples={type = 'sft', train_dataset = 'chats.jsonl'}",
         "phases.warm-up={envs = ['examples'], train = {batch_size = 4}}",
-        "phases.grpo={envs = ['judge', 'synthetic'], grpo = {beta = 0.1, entropy_coef = 0.01}, train = {substeps = 2}}",
-        "phases.ppo={envs = ['judge', 'synthetic'], ppo = {beta = 0.1, epochs = 2}, train = {objective = 'ppo'}}",
+        "phases.grpo={envs = ['judge', 'synthetic'], grpo = {advantage = 'batch_std', beta = 0.1, entropy_coef = 0.01}, train = {substeps = 2}}",
+        "phases.ppo={envs = ['judge', 'synthetic'], ppo = {beta = 0.1, epochs = 2}, train = {objective = 'ppo', substeps = 3}}",
     ];
     workspace.run("single", &sets).succeeds();
     on_ranks(&workspace, &sets);
     assert_eq!(workspace.series("ranks", "train/phase"), [1.0, 1.0, 2.0, 2.0, 3.0, 3.0]);
     assert_trained_alike(&workspace, "ranks");
+
+    // Each metric is made of all the ranks' sums.
+    let depends_on_packing = ["tokens/packed", "train/micro_batches"];
+    for (single, ranks) in workspace.metrics("single").iter().zip(workspace.metrics("ranks")) {
+        for (name, value) in single.as_object().unwrap() {
+            let [ours, theirs] = [&ranks[name], value].map(|value| value.as_f64().unwrap());
+            let is_near = (ours - theirs).abs() < 1e-4 * theirs.abs().max(1.0);
+            assert!(
+                is_near || depends_on_packing.contains(&&name[..]),
+                "{name}: {ours}, not {theirs}"
+            );
+        }
+    }
 }
 
 #[test]

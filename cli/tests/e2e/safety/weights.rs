@@ -44,3 +44,22 @@ fn going_back_to_an_older_checkpoint_sets_the_newer_adapter_aside() {
     assert!(workspace.adapter_bytes("out/adapter") != trained);
     assert!(workspace.adapter_bytes("out/adapter.earlier-1") == trained);
 }
+
+#[test]
+fn a_checkpoint_with_a_part_damaged_or_missing_is_refused_by_that_name() {
+    let workspace = Workspace::new();
+    workspace.run("out", &[]).succeeds();
+    let files = fs::read_dir(workspace.path("out/checkpoints")).unwrap().flatten();
+    let parts = files.filter(|file| file.file_name().to_string_lossy().contains(".part-"));
+    let part = parts.max_by_key(|file| file.metadata().unwrap().modified().unwrap()).unwrap();
+    let name = part.file_name().into_string().unwrap();
+    let whole = fs::read(part.path()).unwrap();
+    let go_on = || workspace.run("out", &["train.steps=8"]);
+
+    fs::write(part.path(), &whole[..whole.len() - 1]).unwrap();
+    go_on().fails_with(&[&name, "is damaged"]);
+    fs::remove_file(part.path()).unwrap();
+    go_on().fails_with(&[&name, "is missing"]);
+    fs::write(part.path(), whole).unwrap();
+    go_on().succeeds();
+}

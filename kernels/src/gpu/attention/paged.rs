@@ -211,9 +211,9 @@ impl<R: CubeRuntime> KvCache<R> {
         layer: &Attention<Gpu<R>>,
         batch: &Batch<R>,
     ) -> Dense<R> {
-        let q = rotary::append(qkv, rotary, batch, &self.keys, &self.values);
         let heads = batch.heads;
         let pages = batch.pages(layer.is_windowed);
+        let q = rotary::append(qkv, rotary, batch, pages.slots, &self.keys, &self.values);
         let t = Tiling::of_layer(Pass::Paged, layer, batch);
         let partials = q.beside([pages.partial_count, q.cols], DType::F32);
         let norms = q.beside([pages.partial_count, heads.query], DType::F32);

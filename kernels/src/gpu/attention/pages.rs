@@ -31,7 +31,7 @@ pub(in crate::gpu) const NONE: u32 = u32::MAX;
 #[derive(Clone, Copy, Debug)]
 pub(in crate::gpu) struct Pages {
     /// Each row's slot.
-    pub(in crate::gpu) slots: usize,
+    pub(super) slots: usize,
     /// Where each row's partial results start, and then where the last row's end.
     pub(super) bounds: usize,
     pub(super) tasks: usize,

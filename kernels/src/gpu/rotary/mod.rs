@@ -221,11 +221,13 @@ fn append_kernel<T: Float, E: Float, N: Size>(
     }
 }
 
-/// Puts the keys and values in their slots of the cache, and returns the queries.
+/// Puts the keys and values in the cache, where the batch's words say from `slots` on. Returns the
+/// queries.
 pub(super) fn append<R: CubeRuntime>(
     qkv: &Terms<R>,
     rotary: &Rotary<Gpu<R>>,
     batch: &Batch<R>,
+    slots: usize,
     keys: &Dense<R>,
     values: &Dense<R>,
 ) -> Dense<R> {
@@ -242,7 +244,7 @@ pub(super) fn append<R: CubeRuntime>(
         queries.arg(),
         keys.arg(),
         values.arg(),
-        batch.pages(false).slots,
+        slots,
         qkv.count,
         s,
         [qkv.values.storage(), queries.storage()],

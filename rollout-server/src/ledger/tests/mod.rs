@@ -1,5 +1,6 @@
 //! The ledger's rules, each checked on both stores, and the harness that they share.
 
+mod episodes;
 mod outside;
 mod planning;
 mod protocol;
@@ -15,7 +16,7 @@ use rollcage_proto::v1::push_request::Outcome as Pushed;
 use rollcage_proto::v1::ticket_result::Outcome;
 use rollcage_proto::v1::*;
 
-use super::rounds::training_round;
+use super::format::FORMAT;
 use super::{Ledger, key};
 use crate::store::contract::{NewStore, TestStore, on_both_stores};
 use crate::store::{Millis, Records, Store};
@@ -32,6 +33,7 @@ const PROFILE: Profile = Profile {
     training_items: 10,
     max_groups: 0,
     max_trajectories: 0,
+    steps_per_eval: 0,
 };
 
 struct Queue {
@@ -217,7 +219,7 @@ impl Queue {
 
     /// The environment of each group in a step's batch.
     fn batch(&self, step: u64) -> Vec<String> {
-        let mut results = self.results(&training_round(step)).unwrap();
+        let mut results = self.results(&Round::training(step)).unwrap();
         results.retain(|result| result.outcome() == Outcome::Filled);
         results.into_iter().map(|result| result.environment).collect()
     }

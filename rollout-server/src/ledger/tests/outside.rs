@@ -69,8 +69,11 @@ fn a_quick_source_takes_neither_the_share_nor_the_room_of_a_slow_one(store: NewS
     queue.send("slow", 100);
     queue.train(1, "");
     assert_eq!(queue.batch(1), ["quick", "quick", "slow", "slow"]);
-    let numbers =
-        queue.results(&training_round(1)).unwrap().into_iter().map(|result| result.number as usize);
+    let numbers = queue
+        .results(&Round::training(1))
+        .unwrap()
+        .into_iter()
+        .map(|result| result.number as usize);
     assert_eq!(Vec::from_iter(numbers), [0, 1, sent, sent + 1]);
 }
 
@@ -83,7 +86,7 @@ fn a_group_of_unknown_age_counts_as_a_step_older_and_is_dropped_when_stale(store
     queue.send("a", 3);
     assert_eq!((queue.counts().dropped_by_reason["stale"], queue.counts().queued), (1, 4));
     queue.train(4, &queue.train(3, &history));
-    assert_eq!(queue.results(&training_round(4)).unwrap()[0].weights_step, 1);
+    assert_eq!(queue.results(&Round::training(4)).unwrap()[0].weights_step, 1);
     let future = SubmitRequest { weights_step: Some(5), ..Default::default() };
     assert!(queue.submit("a", future).unwrap_err().to_string().contains("weights_step"));
 }

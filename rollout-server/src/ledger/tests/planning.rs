@@ -75,7 +75,7 @@ fn a_latecomer_gets_its_share_and_no_more_and_keeps_its_place_in_its_data(store:
     assert_eq!(queue.batch(8), ["a", "a"]);
     queue.host("late", PROFILE);
     queue.train(10, &queue.train(9, &history));
-    assert_eq!(queue.results(&training_round(10)).unwrap()[1].number, 2);
+    assert_eq!(queue.results(&Round::training(10)).unwrap()[1].number, 2);
 }
 
 fn new_options_take_over_the_open_tickets(store: NewStore) {

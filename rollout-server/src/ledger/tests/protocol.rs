@@ -31,7 +31,7 @@ fn a_trace_reaches_the_trainer_and_leaves_the_history_alone(store: NewStore) {
             queue.ok(|l| l.push(&scored(&ticket, [0.0, 1.0]), trace));
         }
         let history = queue.train(1, "");
-        assert_eq!(queue.results(&training_round(1)).unwrap()[0].traceparent, trace);
+        assert_eq!(queue.results(&Round::training(1)).unwrap()[0].traceparent, trace);
         history
     });
     assert_eq!(plain, traced);
@@ -69,7 +69,7 @@ fn an_error_is_retried_and_then_fails_the_ticket_without_a_score(store: NewStore
         assert_eq!([(); 2].map(|()| queue.ok(|l| l.push(&broken(&ticket), ""))), [true, false]);
     }
     queue.train(1, "");
-    let results = queue.results(&training_round(1)).unwrap();
+    let results = queue.results(&Round::training(1)).unwrap();
     let outcomes: Vec<_> = results.iter().map(TicketResult::outcome).collect();
     assert_eq!(outcomes, [Outcome::Failed, Outcome::Filled, Outcome::Filled]);
     assert_eq!((&results[0].reason[..], &results[0].scored), ("the judge is down", &None));
@@ -111,7 +111,7 @@ fn a_full_budget_asks_for_a_checkpoint_and_a_commit_frees_everything(store: NewS
     let history = queue.train(2, &queue.train(1, ""));
     assert!(queue.take_all().is_empty());
     assert_eq!(queue.lease(3, &history).unwrap(), State::CheckpointFirst(Done {}));
-    let bodies = [1, 2].map(|step| queue.ok(|l| l.result_keys(&training_round(step)))).concat();
+    let bodies = [1, 2].map(|step| queue.ok(|l| l.result_keys(&Round::training(step)))).concat();
     assert_eq!(bodies.len(), 4);
     queue.ok(|l| l.commit(&commit_of("t", "step-0", 2, &history, 9)));
     assert_eq!(steps_of(&queue.take_all()), [3, 3]);
@@ -136,7 +136,6 @@ fn a_replaced_trainer_is_fenced_and_a_wrong_history_is_caught(store: NewStore) {
 fn evaluations_go_first_on_their_own_weights_and_enter_no_batch(store: NewStore) {
     let queue = Queue::started(store, 0, 9);
     let request = EvaluateRequest {
-        errand: None,
         token: "t".into(),
         weights: Some(weights(7)),
         environments: vec!["a".into()],
@@ -153,6 +152,54 @@ fn evaluations_go_first_on_their_own_weights_and_enter_no_batch(store: NewStore)
     assert_eq!(queue.counts().accepted, 2);
 }
 
+fn errand_of(for_each_item: bool) -> ErrandRequest {
+    ErrandRequest {
+        token: "t".into(),
+        weights: Some(weights(0)),
+        environments: vec!["a".into()],
+        errand: Some(Errand { for_each_item, ..Default::default() }),
+    }
+}
+
+fn an_errand_is_neither_an_evaluation_nor_a_batch(store: NewStore) {
+    for (for_each_item, count) in [(false, 1), (true, PROFILE.training_items as usize)] {
+        let queue = Queue::started(store, 0, 0);
+        let request = errand_of(for_each_item);
+        let State::Waiting(awaited) = queue.ok(|l| l.send_on_errand(&request, true)) else {
+            panic!("no ticket has been taken")
+        };
+        assert_eq!(awaited, "an inference worker");
+        let tickets = queue.take_all();
+        assert_eq!(tickets.len(), count);
+        for ticket in &tickets {
+            let round = ticket.id.clone().unwrap().round.unwrap();
+            assert!(round.evaluated_digest.is_none() && ticket.errand == request.errand);
+            queue.ok(|l| l.push(&scored(ticket, [0.0, 1.0]), ""));
+        }
+        assert!(matches!(queue.ok(|l| l.send_on_errand(&request, true)), State::Ready(_)));
+        assert_eq!(queue.counts().accepted, 0);
+    }
+}
+
+fn a_store_of_format_1_keeps_its_groups_and_takes_the_next_trainers_fingerprint(store: NewStore) {
+    let queue = Queue::started(store, 0, 9);
+    queue.fill_all();
+    queue.ok(|l| l.send_on_errand(&errand_of(false), true));
+    queue.ok(|l| l.put(key::FORMAT, &1));
+    queue.ok(|l| l.migrate());
+    assert!(queue.take_all().is_empty() && queue.counts().queued == 2);
+
+    let worker =
+        |model: &str| Worker { url: model.into(), model: model.into(), pool: String::new() };
+    queue.ok(|l| l.join(&worker("new")).and_then(|()| l.join(&worker("other"))));
+    let plan = |model: &str, seed| Plan { model: model.into(), seed, ..queue.plan.clone() };
+    assert!(queue.try_(|l| l.attach(&plan("new", 1), "next")).is_err());
+    queue.ok(|l| l.attach(&plan("new", 0), "next"));
+    queue.ok(|l| l.migrate());
+    assert_eq!(queue.ok(|l| l.workers()), ["new"]);
+    assert!(queue.try_(|l| l.attach(&plan("other", 0), "last")).is_err());
+}
+
 fn status_names_what_is_awaited(store: NewStore) {
     let queue = Queue::started(store, 0, 9);
     assert_eq!(queue.awaited(), "an inference worker");
@@ -167,8 +214,8 @@ fn status_names_what_is_awaited(store: NewStore) {
 
 fn a_store_from_a_later_release_is_refused(store: NewStore) {
     let queue = Queue::new(store, &["a"], 0);
-    queue.ok(|l| l.put(key::FORMAT, &2));
-    assert!(queue.try_(|l| l.check_format()).unwrap_err().to_string().contains("upgrade"));
+    queue.ok(|l| l.put(key::FORMAT, &(FORMAT + 1)));
+    assert!(queue.try_(|l| l.migrate()).unwrap_err().to_string().contains("upgrade"));
 }
 
 on_both_stores!(
@@ -183,6 +230,8 @@ on_both_stores!(
     a_full_budget_asks_for_a_checkpoint_and_a_commit_frees_everything,
     a_replaced_trainer_is_fenced_and_a_wrong_history_is_caught,
     evaluations_go_first_on_their_own_weights_and_enter_no_batch,
+    an_errand_is_neither_an_evaluation_nor_a_batch,
+    a_store_of_format_1_keeps_its_groups_and_takes_the_next_trainers_fingerprint,
     status_names_what_is_awaited,
     a_store_from_a_later_release_is_refused,
 );

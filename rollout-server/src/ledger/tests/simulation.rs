@@ -177,7 +177,7 @@ impl World {
 
     fn train(&mut self, trainer: &mut Trainer, digest: String) -> Result<(), Error> {
         let step = trainer.learned.step + 1;
-        let results = self.queue.results(&training_round(step))?;
+        let results = self.queue.results(&Round::training(step))?;
         assert_eq!(
             self.batches.entry(step).or_insert(results.clone()),
             &results,

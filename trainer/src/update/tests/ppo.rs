@@ -8,6 +8,10 @@ use crate::{ObjectiveKind, PpoSettings, TrainSettings};
 
 const EARLIER_SHARE: f32 = 0.6;
 
+fn with_value_head(oracle: &Oracle) -> DeviceLearner<Cpu> {
+    DeviceLearner::new(oracle.model.clone(), &oracle.adapter.shape, true)
+}
+
 fn head(oracle: &Oracle, phase: f32) -> Vec<f32> {
     (0..=oracle.model.architecture().hidden_size)
         .map(|at| 0.05 * (at as f32 + phase).sin())
@@ -47,24 +51,18 @@ fn advantages_loss_and_gradients_equal_pytorchs() {
 
         let (ppo, train): (PpoSettings, TrainSettings) =
             (parse(&settings), parse(&json!({"micro_batch_tokens": 60, "recompute": recompute})));
-        let (mut learner, mut examples) = (oracle.learner(json!({})), ppo.examples(&groups));
+        let mut learner = with_value_head(&oracle);
+        let mut examples = ppo.examples(&groups, &mut Alone).unwrap();
         let earlier = oracle.adapter.values.iter().map(|value| value * EARLIER_SHARE);
         learner.restore(LearnerState::new(earlier.chain(heads[0].clone()).collect()));
-        let seen =
-            survey(&mut learner, &mut Followers::default(), &examples, &train, true).unwrap();
-        ppo.aim(&mut examples, &seen, ppo.beta);
-        weigh_tokens(&mut examples, ppo.entropy_coef);
-        learner.restore(LearnerState::new([&oracle.adapter.values[..], &heads[1]].concat()));
-        let measured = accumulate(
-            &mut learner,
-            &mut Followers::default(),
-            &ppo,
-            &examples,
-            &train,
-            &CancellationToken::new(),
-        )
-        .unwrap()
-        .unwrap();
+        let mut passes =
+            Passes { learner: &mut learner, peers: &mut Peers::default(), settings: &train };
+        let seen = passes.survey(&examples, true).unwrap();
+        ppo.aim(&mut examples, &seen, ppo.beta, &mut Alone).unwrap();
+        weigh_tokens(&mut examples, ppo.entropy_coef, &mut Alone).unwrap();
+        passes.learner.restore(LearnerState::new([&oracle.adapter.values[..], &heads[1]].concat()));
+        let measured =
+            passes.accumulate(&ppo, &examples, &CancellationToken::new()).unwrap().unwrap();
 
         let aims = || examples.iter().flat_map(|example| &example.aims);
         let ours = aims()
@@ -100,10 +98,10 @@ fn advantages_loss_and_gradients_equal_pytorchs() {
 #[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn the_value_head_has_its_own_rate_and_each_epoch_and_substep_is_an_update() {
     let oracle = Oracle::open(&Oracle::root().join("qwen3"));
-    let (start, groups) =
-        ([oracle.adapter.values.clone(), head(&oracle, 0.0)].concat(), oracle.groups("default"));
+    let start = [oracle.adapter.values.clone(), head(&oracle, 0.0)].concat();
+    let share = Share { groups: oracle.groups("default"), places: vec![0, 1], batch_groups: 2 };
     let train = |train: Value, ppo: Value| {
-        let mut learner = oracle.learner(json!({}));
+        let mut learner = with_value_head(&oracle);
         learner.restore(LearnerState::new(start.clone()));
         let train = TrainSettings { objective: Some(ObjectiveKind::Ppo), ..parse(&train) };
         let phase = Phase {
@@ -114,12 +112,12 @@ fn the_value_head_has_its_own_rate_and_each_epoch_and_substep_is_an_update() {
         };
         let trained = Updater {
             learner: &mut learner,
-            followers: &mut Followers::default(),
+            peers: &mut Peers::default(),
             phase: &phase,
             steps: 1,
             stop: CancellationToken::new(),
         }
-        .train(&groups, None);
+        .train(&share, None);
         (trained.unwrap().unwrap(), learner.parameters())
     };
     // AdamW's first step is as long as its rate.
