@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use rollcage_kernels::Nonlinearity;
 use serde_json::{Value, json};
 
 use crate::architecture::{Layer, Norms};
@@ -31,12 +32,15 @@ fn settings(model: &Architecture) -> Value {
     let of_layer = |Layer { mixer, feed }: &Layer| {
         let norms = [mixer.norms, feed.norms].map(|Norms { before, after }| [before, after]);
         json!({
-            "norms": norms,
-            "rope": model.ropes[mixer.rope].settings(),
-            "scale": mixer.scale,
-            "window": model.window.filter(|_| mixer.is_windowed),
-            "nonlinearity": format!("{:?}", feed.nonlinearity),
-        })
+                   "norms": norms,
+                   "rope": model.ropes[mixer.rope].settings(),
+                   "scale": mixer.scale,
+                   "window": model.window.filter(|_| mixer.is_windowed),
+                   "nonlinearity": match feed.nonlinearity {
+        Nonlinearity::Silu => "silu",
+        Nonlinearity::GeluTanh => "gelu_tanh",
+        },
+               })
     };
     json!({
         "sizes": [model.hidden_size, model.intermediate_size, model.vocab_size],

@@ -3,8 +3,10 @@
 use std::error::Error as _;
 use std::time::Duration;
 
+use backon::Retryable;
+use futures::FutureExt;
 use rollcage_transport::client::{
-    Backoff, BadAddress, Channel, channel, connect, is_transient, remedy,
+    BadAddress, Channel, channel, connect, is_transient, pauses, remedy,
 };
 use tokio::time::{Instant, timeout};
 use tonic::{Code, Status};
@@ -17,6 +19,8 @@ use crate::v1::rollout_client::RolloutClient;
 const CALL_DEADLINE: Duration = Duration::from_secs(120);
 /// How long the rollout server may be away before a call gives up.
 const PATIENCE: Duration = Duration::from_secs(600);
+/// An absence shorter than this is not worth a warning.
+const NOTABLE_WAIT: Duration = Duration::from_secs(2);
 
 pub fn worker(url: &str) -> Result<InferenceClient<Channel>, BadAddress> {
     // Another worker can take the call over, so a silent one is given up sooner.
@@ -63,35 +67,39 @@ impl Server {
         F: Future<Output = Result<tonic::Response<T>, Status>>,
     {
         let start = Instant::now();
-        let mut backoff = Backoff::default();
+        let attempt = || timeout(self.deadline, call(self.client.clone(), request.clone()));
+        let late = |_| Err(Status::deadline_exceeded("no answer in time"));
         // Whether the server was answering at the last warning.
         let mut warned = None;
-        loop {
-            let answer = timeout(self.deadline, call(self.client.clone(), request.clone())).await;
-            let status = match answer
-                .unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer in time")))
-            {
-                Ok(response) => return Ok(response.into_inner()),
-                Err(status) if is_transient(&status) => status,
-                Err(status) => return Err(status),
-            };
-            let (url, why) = (&self.url, status.message());
-            let has_answered = status.source().is_none() && status.code() == Code::Unavailable;
-            let problem = if has_answered {
-                format!("the rollout server at {url} is not ready: {why}")
-            } else {
-                format!("cannot reach the rollout server at {url} ({why}); {}", remedy(&status))
-            };
-            if start.elapsed() >= self.patience {
-                return Err(Status::unavailable(problem));
-            }
-            if warned != Some(has_answered) && start.elapsed() > Duration::from_secs(2) {
-                tracing::warn!("{problem}; still trying");
-                warned = Some(has_answered);
-            }
-            backoff.pause().await;
+        let answer = (|| attempt().map(|answer| answer.unwrap_or_else(late)))
+            .retry(pauses())
+            .when(|status| is_transient(status) && start.elapsed() < self.patience)
+            .notify(|status, _| {
+                if warned != Some(has_answered(status)) && start.elapsed() > NOTABLE_WAIT {
+                    tracing::warn!("{}; still trying", self.problem(status));
+                    warned = Some(has_answered(status));
+                }
+            });
+        match answer.await {
+            Err(status) if is_transient(&status) => Err(Status::unavailable(self.problem(&status))),
+            answer => answer.map(tonic::Response::into_inner),
         }
     }
+
+    /// For a failure that may pass.
+    fn problem(&self, status: &Status) -> String {
+        let url = &self.url;
+        let why = status.message();
+        if has_answered(status) {
+            format!("the rollout server at {url} is not ready: {why}")
+        } else {
+            format!("cannot reach the rollout server at {url} ({why}); {}", remedy(status))
+        }
+    }
+}
+
+fn has_answered(status: &Status) -> bool {
+    status.source().is_none() && status.code() == Code::Unavailable
 }
 
 /// `rpc!(server, method, request)` calls one of the rollout server's methods through [`Server::call`].

@@ -45,6 +45,10 @@ fn check_turns(turns: &[Turn], tokens: usize) -> Result<(), InvalidGroup> {
     require(begins_at_zero && are_in_order && are_inside, "turns", problem)?;
     let look_back = turns.iter().all(|turn| turn.branches_at.is_none_or(|at| at <= turn.start));
     require(look_back, "turns", "must not branch at a token that comes after their `start`")?;
+    let ends = turns.iter().skip(1).map(|next| next.start).chain([tokens as u32]);
+    let are_filled =
+        turns.iter().zip(ends).all(|(turn, end)| turn.fork().is_none() || turn.start < end);
+    require(are_filled, "turns", "must have a token in each turn that branches")?;
     let forks = turns.iter().filter_map(Turn::fork).count();
     require(forks <= MAX_FORKS, "turns", &format!("may branch at most {MAX_FORKS} times"))
 }
@@ -74,9 +78,10 @@ impl GroupLimits {
         let Trajectory { tokens, logprobs, mask, kept, score, advantages, .. } = trajectory;
         self.check_ids(tokens, "tokens")?;
         check_turns(&trajectory.turns, tokens.len())?;
+        // A whole tree goes through one pass, and the trainer plans for none longer than the context.
+        let fits = group.prompt.len() + tokens.len() <= self.context_length as usize;
+        require(fits, "tokens", "and the prompt exceed the model's context")?;
         for branch in trajectory.branches() {
-            let fits = group.prompt.len() + branch.depth() <= self.context_length as usize;
-            require(fits, "tokens", "and the prompt exceed the model's context")?;
             let has_context = !group.prompt.is_empty() || !branch.before.is_empty();
             require(
                 has_context || !trajectory.is_trained(branch.own.start),
@@ -205,19 +210,9 @@ mod tests {
     }
 
     #[test]
-    fn each_branch_has_to_fit_the_context_and_not_the_whole_tree() {
-        let tree = |branches_at| {
-            let turns = vec![turn(0, None), turn(3, Some(branches_at))];
-            let trajectories = vec![Trajectory { tokens: vec![3; 5], turns, ..Default::default() }];
-            ValidGroup::new(ScoredDataGroup { trajectories, ..group(&[]) }, LIMITS)
-        };
-        assert!(tree(1).is_ok() && tree(2).is_err());
-    }
-
-    #[test]
     fn each_fault_is_refused_with_its_field() {
         type Damage = fn(&mut ScoredDataGroup);
-        let faults: [(&str, Damage); 18] = [
+        let faults: [(&str, Damage); 19] = [
             ("trajectories[0].mask", |g| g.prompt.clear()),
             ("prompt", |g| g.prompt[0] = 10),
             ("temperature", |g| g.temperature = 0.0),
@@ -242,6 +237,9 @@ mod tests {
                 g.prompt.clear();
                 g.trajectories[0].mask = vec![false, true];
                 g.trajectories[0].turns = vec![turn(0, None), turn(1, Some(0))];
+            }),
+            ("trajectories[1].turns", |g| {
+                g.trajectories[1].turns = vec![turn(0, None), turn(1, Some(0)), turn(1, Some(1))]
             }),
             ("trajectories[1].score", |g| g.trajectories[1].score = Some(f32::INFINITY)),
         ];

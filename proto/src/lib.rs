@@ -136,10 +136,10 @@ impl v1::Round {
     }
 
     pub fn work(&self) -> Work {
-        match (&self.evaluated_digest, &self.errand_digest) {
-            (_, Some(_)) => Work::Errand,
-            (Some(_), None) => Work::Evaluation,
-            (None, None) => Work::Training,
+        match self.evaluated_digest {
+            None => Work::Training,
+            Some(_) if self.is_errand => Work::Errand,
+            Some(_) => Work::Evaluation,
         }
     }
 }

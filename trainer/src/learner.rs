@@ -60,9 +60,9 @@ pub(crate) trait Learner: Send + Sync {
     fn sum_gradients(&mut self, peers: &mut Peers) -> Result<(), Error>;
     /// A collective: every rank takes the lead's state and reference.
     fn copy_lead(&mut self, peers: &mut Peers) -> Result<(), Error>;
-    /// Clips and applies the pending gradient, and returns its norm before clipping. Changes
-    /// nothing, and returns `None`, if the gradient or the new weights are not finite.
-    fn update(&mut self, rate: f64) -> Option<f64>;
+    /// A collective: clips and applies the pending gradient, and returns its norm before clipping.
+    /// Changes nothing, and returns `None`, if the gradient or the new weights are not finite.
+    fn update(&mut self, rate: f64, peers: &mut Peers) -> Result<Option<f64>, Error>;
     fn updates(&self) -> u64;
     fn parameters(&self) -> Vec<f32>;
     fn state(&self) -> LearnerState;
@@ -245,13 +245,19 @@ impl<K: Kernels> Learner for DeviceLearner<K> {
         Ok(())
     }
 
-    fn update(&mut self, rate: f64) -> Option<f64> {
-        let gradient = self.gradient.take()?;
+    fn update(&mut self, rate: f64, peers: &mut Peers) -> Result<Option<f64>, Error> {
+        let Some(gradient) = self.gradient.take() else { return Ok(None) };
         K::release_idle_memory(self.model.device());
+        // A GPU adds in no fixed order, and ranks that clipped by norms of their own would drift apart.
+        let mut norm = [K::norm(gradient.clone())];
+        peers.combine(&mut norm, |lead, _| lead)?;
+        let [norm] = norm;
         let of_head = value_head::entries(&self.table).into_iter().flatten();
         let exceptions = of_head.map(|entry| (entry.range.clone(), self.value_rate_multiple));
         let rates = Rates { usual: rate, exceptions: exceptions.collect() };
-        self.trained.update(gradient, &self.settings, rates)
+        let is_applied =
+            norm.is_finite() && self.trained.update(gradient, norm, &self.settings, rates);
+        Ok(is_applied.then_some(norm))
     }
 
     fn updates(&self) -> u64 {

@@ -140,8 +140,7 @@ impl Queue {
             environments,
         };
         let digest = ready(|| rpc!(self.server, evaluate, request.clone()), waiting).await?;
-        let round =
-            Round { step: weights.step, evaluated_digest: Some(digest), errand_digest: None };
+        let round = Round { step: weights.step, evaluated_digest: Some(digest), is_errand: false };
         self.read_as_trainer(round).await
     }
 
@@ -159,8 +158,7 @@ impl Queue {
             errand: Some(errand),
         };
         let digest = ready(|| rpc!(self.server, send_on_errand, request.clone()), waiting).await?;
-        let round =
-            Round { step: weights.step, evaluated_digest: None, errand_digest: Some(digest) };
+        let round = Round { step: weights.step, evaluated_digest: Some(digest), is_errand: true };
         self.read_as_trainer(round).await
     }
 

@@ -8,6 +8,7 @@ use rollcage_model::{Adapter, AdapterShape, LoraSettings, Transformer};
 
 use crate::learner::{DeviceLearner, Learner, LearnerState};
 use crate::packing::MicroBatch;
+use crate::ranks::Peers;
 use crate::{TrainSettings, Trainer};
 
 impl Trainer {
@@ -40,7 +41,7 @@ impl Trainer {
             learner.accumulate(&batch, Derivatives::Logprob, recompute, &mut |rows| {
                 vec![slopes; rows.len()]
             });
-            learner.update(1e-5)?;
+            learner.update(1e-5, &mut Peers::default()).ok().flatten()?;
             let seconds = start.elapsed().as_secs_f64();
             stepped();
             Some(seconds)

@@ -89,7 +89,7 @@ impl Updater<'_> {
             return Ok(None);
         };
         trained.metrics.insert("train/learning_rate".into(), rate);
-        match apply(self.learner, &measured, rate) {
+        match apply(self.learner, self.peers, &measured, rate)? {
             Some(norm) => {
                 trained.updates += 1;
                 let largest = trained.metrics.entry("train/grad_norm".into()).or_default();
@@ -102,10 +102,15 @@ impl Updater<'_> {
 }
 
 /// Applies the pending gradient and returns its norm, unless there is none or anything is not finite.
-fn apply(learner: &mut dyn Learner, measured: &Measured, rate: f64) -> Option<f64> {
+fn apply(
+    learner: &mut dyn Learner,
+    peers: &mut Peers,
+    measured: &Measured,
+    rate: f64,
+) -> Result<Option<f64>, Error> {
     if measured.loss().is_finite() {
-        return learner.update(rate);
+        return learner.update(rate, peers);
     }
     learner.take_gradient();
-    None
+    Ok(None)
 }

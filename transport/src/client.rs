@@ -3,6 +3,7 @@
 use std::error::Error as _;
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use rollcage_telemetry::traces;
 use tokio::time::{Sleep, sleep};
 use tonic::metadata::AsciiMetadataValue;
@@ -96,19 +97,25 @@ pub fn is_transient(status: &Status) -> bool {
         || matches!(status.code(), Code::Unavailable | Code::Cancelled | Code::DeadlineExceeded)
 }
 
-/// Pauses that double from 20 ms to a second.
-pub struct Backoff(Duration);
+/// Pauses that double from 20 ms to a second, and go on without end.
+pub fn pauses() -> ExponentialBuilder {
+    ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(20))
+        .with_max_delay(Duration::from_secs(1))
+        .without_max_times()
+}
+
+/// Those [`pauses`], for a loop that waits for something to come about.
+pub struct Backoff(ExponentialBackoff);
 
 impl Default for Backoff {
     fn default() -> Self {
-        Self(Duration::from_millis(20))
+        Self(pauses().build())
     }
 }
 
 impl Backoff {
     pub fn pause(&mut self) -> Sleep {
-        let length = self.0;
-        self.0 = Duration::from_secs(1).min(length * 2);
-        sleep(length)
+        sleep(self.0.next().expect("the pauses never end"))
     }
 }

@@ -31,7 +31,7 @@ impl Ledger<'_> {
         let weights = required(&request.weights, "weights")?;
         let evaluated_digest = Some(weights.digest.clone());
         let wanted = Wanted {
-            round: Round { step: weights.step, evaluated_digest, errand_digest: None },
+            round: Round { step: weights.step, evaluated_digest, is_errand: false },
             weights,
             environments: &request.environments,
             items: |profile| profile.evaluation_items,
@@ -49,11 +49,7 @@ impl Ledger<'_> {
         let errand = required(&request.errand, "errand")?;
         let digest = key::hashed("", &serde_json::json!([weights.digest, errand]).to_string());
         let wanted = Wanted {
-            round: Round {
-                step: weights.step,
-                evaluated_digest: None,
-                errand_digest: Some(digest),
-            },
+            round: Round { step: weights.step, evaluated_digest: Some(digest), is_errand: true },
             weights,
             environments: &request.environments,
             items: if errand.for_each_item { |profile| profile.training_items } else { |_| 1 },

@@ -71,7 +71,7 @@ pub(super) mod key {
 
     /// What tells a round from the others of its step.
     pub(crate) fn digest_of(round: &Round) -> &str {
-        round.errand_digest.as_deref().or(round.evaluated_digest.as_deref()).unwrap_or("train")
+        round.evaluated_digest.as_deref().unwrap_or("train")
     }
 
     fn round_name(round: &Round) -> String {

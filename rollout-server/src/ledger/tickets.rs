@@ -120,7 +120,8 @@ impl Ledger<'_> {
             return Err(Error::Invalid("a push needs a `ticket` and an `outcome`".into()));
         };
         let record = self.get::<TicketRecord>(&key::ticket(id))?;
-        let Some(record) = record.filter(|record| record.id == *id && record.settled.is_none())
+        let Some(record) =
+            record.filter(|record| record.id.run == id.run && record.settled.is_none())
         else {
             return Ok(false);
         };
@@ -173,7 +174,7 @@ impl Ledger<'_> {
     fn current_hold(&self, ticket: &Ticket) -> Result<Option<HoldRecord>, Error> {
         let Some(id) = &ticket.id else { return Ok(None) };
         let hold = self.get::<HoldRecord>(&key::hold(id))?;
-        Ok(hold.filter(|hold| hold.id == *id && hold.number == ticket.hold))
+        Ok(hold.filter(|hold| hold.id.run == id.run && hold.number == ticket.hold))
     }
 
     fn fail_once(&mut self, mut record: TicketRecord, reason: &str) -> Result<(), Error> {

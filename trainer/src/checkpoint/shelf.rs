@@ -4,11 +4,12 @@
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
+use backon::Retryable;
 use bytes::Bytes;
 use rollcage_model::manifest::Files;
 use rollcage_proto::weights::digest;
 use rollcage_storage::{Failure, Location, Storage, StorageError};
-use rollcage_transport::client::Backoff;
+use rollcage_transport::client::pauses;
 
 use crate::Error;
 
@@ -47,22 +48,18 @@ async fn patiently<T, F>(operation: impl Fn() -> F) -> Result<T, StorageError>
 where
     F: Future<Output = Result<T, StorageError>>,
 {
-    let mut backoff = Backoff::default();
     let mut first_failure = None;
-    loop {
-        let error = match operation().await {
-            Err(error) if error.kind == Failure::Passing => error,
-            outcome => return outcome,
-        };
+    let may_pass = |error: &StorageError| {
+        if error.kind != Failure::Passing {
+            return false;
+        }
         let since = first_failure.get_or_insert_with(|| {
             tracing::warn!("{error}; still trying");
             Instant::now()
         });
-        if since.elapsed() > PATIENCE {
-            return Err(error);
-        }
-        backoff.pause().await;
-    }
+        since.elapsed() <= PATIENCE
+    };
+    operation.retry(pauses()).when(may_pass).await
 }
 
 pub(super) struct Shelf {

@@ -24,15 +24,15 @@ pub(super) struct Rates {
 }
 
 impl<K: Kernels> Optimized<K> {
-    /// Applies `gradient`, and returns its norm before clipping. Changes nothing, and returns
-    /// `None`, if that or a new value is not finite.
+    /// Applies `gradient`, whose norm is `length`. Changes nothing, and returns false, if a new
+    /// value would not be finite.
     pub(super) fn update(
         &mut self,
         gradient: Tensor<K, 1>,
+        length: f64,
         settings: &OptimizerSettings,
         rates: Rates,
-    ) -> Option<f64> {
-        let length = Some(K::norm(gradient.clone())).filter(|length| length.is_finite())?;
+    ) -> bool {
         let clipped = gradient * (settings.max_grad_norm / (length + 1e-6)).min(1.0);
         let adamw = AdamWConfig::new()
             .with_beta_1(settings.betas[0] as f32)
@@ -52,12 +52,12 @@ impl<K: Kernels> Optimized<K> {
             parameters = parameters.slice_assign([range], (new - old.clone()) * multiple + old);
         }
         if !K::norm(parameters.clone()).is_finite() {
-            return None;
+            return false;
         }
-        let momentum = state?.momentum;
+        let momentum = state.expect("AdamW keeps a state").momentum;
         self.parameters = parameters;
         self.moments = [momentum.moment_1, momentum.moment_2];
         self.updates += 1;
-        Some(length)
+        true
     }
 }

@@ -1,8 +1,8 @@
 //! GRPO and its variants, with each derivative written out.
 
 use rollcage_kernels::Derivatives;
-use rollcage_proto::ValidGroup;
 use rollcage_proto::v1::Trajectory;
+use rollcage_proto::{Branch, ValidGroup};
 
 use super::advantage::advantages;
 use super::settings::{Advantage, Aggregation, Anchor, Correction, Loss};
@@ -14,7 +14,8 @@ use crate::Error;
 impl GrpoSettings {
     fn reward(&self, group: &ValidGroup, trajectory: &Trajectory) -> Option<f64> {
         let buffer = f64::from(self.overlong_buffer);
-        let excess = trajectory.tokens.len() as f64 - (f64::from(group.max_new_tokens) - buffer);
+        let longest = trajectory.branches().iter().map(Branch::depth).max().unwrap_or(0);
+        let excess = longest as f64 - (f64::from(group.max_new_tokens) - buffer);
         let overlong = buffer > 0.0 && group.max_new_tokens > 0 && excess > 0.0;
         let penalty = if overlong { self.overlong_factor() * excess / buffer } else { 0.0 };
         trajectory.reward().map(|reward| reward - penalty)
@@ -150,7 +151,7 @@ impl Objective for GrpoSettings {
 #[cfg(test)]
 mod tests {
     use rollcage_proto::GroupLimits;
-    use rollcage_proto::v1::ScoredDataGroup;
+    use rollcage_proto::v1::{ScoredDataGroup, Turn};
     use serde_json::json;
 
     use super::*;
@@ -248,6 +249,11 @@ mod tests {
         let rewards: Vec<_> =
             group.trajectories.iter().flat_map(|t| grpo.reward(&group, t)).collect();
         assert_eq!(rewards, [1.0, 0.5, -1.0]);
+
+        let fork = Turn { start: 5, branches_at: Some(2), weights_step: None };
+        let tree =
+            Trajectory { turns: vec![Turn::default(), fork], ..group.trajectories[2].clone() };
+        assert_eq!(grpo.reward(&group, &tree), Some(0.5), "its longer branch has 7 tokens");
     }
 
     #[test]

@@ -54,6 +54,21 @@ impl<'a> Example<'a> {
         }
     }
 
+    /// For each of its trained tokens, the index of the last one on the way to it.
+    fn parents(&self) -> Vec<Option<usize>> {
+        let index_of = |position: usize| self.positions.partition_point(|&it| it < position);
+        let mut parents = Vec::with_capacity(self.positions.len());
+        for branch in self.trajectory.branches() {
+            let earlier =
+                branch.before.iter().map(|range| index_of(range.start)..index_of(range.end));
+            let mut last = earlier.flatten().last();
+            for index in index_of(branch.own.start)..index_of(branch.own.end) {
+                parents.push(last.replace(index));
+            }
+        }
+        parents
+    }
+
     /// The most tokens that go through the model for it, its prompt's included.
     pub(crate) fn len(&self) -> usize {
         self.group.prompt.len() + self.positions.last().copied().unwrap_or_default()

@@ -106,6 +106,35 @@ impl PpoSettings {
         )
     }
 
+    /// GAE, back from the end of each branch, where the episode's reward is paid. A token that
+    /// several follow takes the mean of what they come to.
+    fn aims_of(&self, example: &Example, tokens: &[Token], beta: f64) -> Vec<Aim> {
+        let Example { trajectory, positions, .. } = example;
+        let parents = example.parents();
+        // For each token, the sum of what its successors come to, and their number.
+        let mut futures = vec![(0.0, 0.0); tokens.len()];
+        let mut aims = Vec::with_capacity(tokens.len());
+        for (index, &old) in tokens.iter().enumerate().rev() {
+            let given = trajectory.advantages.get(positions[index]).copied().map(f64::from);
+            let whole = given.filter(|_| trajectory.advantages_are_whole);
+            let added = given.filter(|_| whole.is_none()).unwrap_or_default();
+            let future = match futures[index] {
+                (_, 0.0) => trajectory.reward().unwrap_or_default(),
+                (sum, successors) => self.gamma * sum / successors,
+            };
+            let advantage = added - beta * (old.logprob - old.reference) + future - old.value;
+            if let Some(parent) = parents[index] {
+                let (sum, successors) = &mut futures[parent];
+                *sum += old.value + self.lambda * advantage;
+                *successors += 1.0;
+            }
+            let target = advantage + old.value;
+            aims.push(Aim { old, advantage: whole.unwrap_or(advantage), target });
+        }
+        aims.reverse();
+        aims
+    }
+
     /// Gives each token its advantage and its value's target. `seen` has each example's tokens.
     pub(crate) fn aim(
         &self,
@@ -115,20 +144,7 @@ impl PpoSettings {
         totals: &mut dyn Totals,
     ) -> Result<(), Error> {
         for (example, tokens) in examples.iter_mut().zip(seen) {
-            let mut reward = example.trajectory.reward().unwrap_or_default();
-            let (mut advantage, mut next_value) = (0.0, 0.0);
-            for (&at, &old) in example.positions.iter().zip(tokens).rev() {
-                let given = example.trajectory.advantages.get(at).copied().map(f64::from);
-                let whole = given.filter(|_| example.trajectory.advantages_are_whole);
-                reward += given.filter(|_| whole.is_none()).unwrap_or_default()
-                    - beta * (old.logprob - old.reference);
-                let surprise = std::mem::take(&mut reward) + self.gamma * next_value - old.value;
-                (advantage, next_value) =
-                    (surprise + self.gamma * self.lambda * advantage, old.value);
-                let target = advantage + old.value;
-                example.aims.push(Aim { old, advantage: whole.unwrap_or(advantage), target });
-            }
-            example.aims.reverse();
+            example.aims = self.aims_of(example, tokens, beta);
         }
         let all = Vec::from_iter(examples.iter().flat_map(|e| &e.aims).map(|aim| aim.advantage));
         let Spread { count, mean, variance } = Spread::of(&all, totals)?;
@@ -265,7 +281,7 @@ impl Objective for PpoSettings {
 #[cfg(test)]
 mod tests {
     use rollcage_proto::GroupLimits;
-    use rollcage_proto::v1::{ScoredDataGroup, Trajectory};
+    use rollcage_proto::v1::{ScoredDataGroup, Trajectory, Turn};
 
     use super::*;
     use crate::objective::Alone;
@@ -300,6 +316,32 @@ mod tests {
             .iter()
             .map(|aim| [aim.advantage, aim.target].map(|x| (x * 1e6).round() / 1e6));
         assert_eq!(Vec::from_iter(aims), [[-0.05, 0.45], [0.5, 0.7], [0.6, 1.0]]);
+    }
+
+    #[test]
+    fn each_branch_ends_in_the_reward_and_a_fork_takes_their_mean() {
+        // The last two tokens each follow the first.
+        let turns = [(0, None), (2, Some(1))];
+        let turns =
+            turns.map(|(start, branches_at)| Turn { start, branches_at, weights_step: None });
+        let trajectory = Trajectory {
+            tokens: vec![1; 3],
+            turns: turns.into(),
+            score: Some(1.0),
+            ..Default::default()
+        };
+        let group = ScoredDataGroup {
+            prompt: vec![1],
+            trajectories: vec![trajectory],
+            temperature: 1.0,
+            ..Default::default()
+        };
+        let groups =
+            [ValidGroup::new(group, GroupLimits { vocab_size: 2, context_length: 9 }).unwrap()];
+        let ppo = PpoSettings { lambda: 0.5, ..Default::default() };
+        let tokens = [0.5, 0.25, 0.75].map(|value| Token { value, ..Default::default() });
+        let aims = ppo.aims_of(&scored(&groups).next().unwrap(), &tokens, 0.0);
+        assert_eq!(Vec::from_iter(aims.iter().map(|aim| aim.advantage)), [0.25, 0.75, 0.25]);
     }
 
     #[test]

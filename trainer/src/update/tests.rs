@@ -73,6 +73,10 @@ fn gradient(
     passes.accumulate(objective, &examples, &CancellationToken::new()).unwrap().unwrap()
 }
 
+fn apply(learner: &mut dyn Learner, measured: &Measured, rate: f64) -> Option<f64> {
+    super::apply(learner, &mut Peers::default(), measured, rate).unwrap()
+}
+
 impl Oracle {
     fn root() -> PathBuf {
         std::env::var_os("TEST_MODELS").expect("run the tests with scripts/test").into()

@@ -171,10 +171,13 @@ fn an_errand_is_neither_an_evaluation_nor_a_batch(store: NewStore) {
         assert_eq!(awaited, "an inference worker");
         let tickets = queue.take_all();
         assert_eq!(tickets.len(), count);
-        for ticket in &tickets {
-            let round = ticket.id.clone().unwrap().round.unwrap();
-            assert!(round.evaluated_digest.is_none() && ticket.errand == request.errand);
-            queue.ok(|l| l.push(&scored(ticket, [0.0, 1.0]), ""));
+        for mut ticket in tickets {
+            let id = ticket.id.as_mut().unwrap();
+            assert!(id.work() == rollcage_proto::Work::Errand && ticket.errand == request.errand);
+            // As from a host whose copy of the protocol lacks the field.
+            id.round.as_mut().unwrap().is_errand = false;
+            assert!(queue.ok(|l| l.renew(&ticket)));
+            assert!(queue.ok(|l| l.push(&scored(&ticket, [0.0, 1.0]), "")));
         }
         assert!(matches!(queue.ok(|l| l.send_on_errand(&request, true)), State::Ready(_)));
         assert_eq!(queue.counts().accepted, 0);
