@@ -31,16 +31,17 @@ impl fmt::Display for Fingerprint {
 fn settings(model: &Architecture) -> Value {
     let of_layer = |Layer { mixer, feed }: &Layer| {
         let norms = [mixer.norms, feed.norms].map(|Norms { before, after }| [before, after]);
+        let nonlinearity = match feed.nonlinearity {
+            Nonlinearity::Silu => "silu",
+            Nonlinearity::GeluTanh => "gelu_tanh",
+        };
         json!({
-                   "norms": norms,
-                   "rope": model.ropes[mixer.rope].settings(),
-                   "scale": mixer.scale,
-                   "window": model.window.filter(|_| mixer.is_windowed),
-                   "nonlinearity": match feed.nonlinearity {
-        Nonlinearity::Silu => "silu",
-        Nonlinearity::GeluTanh => "gelu_tanh",
-        },
-               })
+            "norms": norms,
+            "rope": model.ropes[mixer.rope].settings(),
+            "scale": mixer.scale,
+            "window": model.window.filter(|_| mixer.is_windowed),
+            "nonlinearity": nonlinearity,
+        })
     };
     json!({
         "sizes": [model.hidden_size, model.intermediate_size, model.vocab_size],

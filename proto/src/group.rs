@@ -7,6 +7,9 @@ use crate::v1::{FinishReason, ScoredDataGroup, Trajectory, Turn};
 /// The most times that an episode may branch.
 const MAX_FORKS: usize = 1024;
 
+/// A certain token's log-probability is 0, and rounding may leave it a little above.
+const MAX_LOGPROB: f32 = 1e-3;
+
 /// What the model can take.
 #[derive(Clone, Copy, Debug)]
 pub struct GroupLimits {
@@ -104,6 +107,9 @@ impl GroupLimits {
                 "must be empty or have one entry for each token",
             )?;
         }
+        let are_possible =
+            (0..logprobs.len()).all(|at| logprobs[at] <= MAX_LOGPROB || !trajectory.is_trained(at));
+        require(are_possible, "logprobs", "must not be above 0 where `mask` is true")?;
         require(score.is_none_or(f32::is_finite), "score", "must be finite, or absent")?;
         require(trajectory.score_remainder.is_finite(), "score_remainder", "must be finite")?;
         kept.iter().try_for_each(|set| self.check_set(&set.ids, "kept"))?;
@@ -212,7 +218,7 @@ mod tests {
     #[test]
     fn each_fault_is_refused_with_its_field() {
         type Damage = fn(&mut ScoredDataGroup);
-        let faults: [(&str, Damage); 19] = [
+        let faults: [(&str, Damage); 20] = [
             ("trajectories[0].mask", |g| g.prompt.clear()),
             ("prompt", |g| g.prompt[0] = 10),
             ("temperature", |g| g.temperature = 0.0),
@@ -225,6 +231,7 @@ mod tests {
             }),
             ("trajectories[1].logprobs", |g| g.trajectories[1].logprobs.truncate(1)),
             ("trajectories[1].logprobs", |g| g.trajectories[1].logprobs[0] = f32::NAN),
+            ("trajectories[1].logprobs", |g| g.trajectories[1].logprobs[0] = 0.5),
             ("trajectories[1].advantages", |g| g.trajectories[1].advantages = vec![0.0]),
             ("trajectories[1].advantages", |g| g.trajectories[1].advantages = vec![f32::NAN; 2]),
             ("trajectories[1].mask", |g| g.trajectories[1].mask = vec![true]),

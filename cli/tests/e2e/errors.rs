@@ -145,7 +145,8 @@ fn a_diverging_run_never_publishes_weights_that_are_not_finite() {
     let published = fs::read_dir(workspace.path("out/queue/weights"))
         .unwrap()
         .map(|file| fs::read(file.unwrap().path()).unwrap());
-    assert_eq!(std::collections::BTreeSet::from_iter(published).len(), 1, "the weights changed");
+    // One manifest, and its one part.
+    assert_eq!(std::collections::BTreeSet::from_iter(published).len(), 2, "the weights changed");
     let model = ModelFiles::open(tiny_model("qwen3").as_ref()).unwrap().architecture;
     assert!(
         Adapter::load(&workspace.path("out/adapter"), &model)

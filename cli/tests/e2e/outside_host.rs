@@ -102,8 +102,14 @@ async fn its_branching_episodes_are_trained_as_sampled_and_its_own_metrics_are_l
     let mut server = workspace.rollout_server(ANY_PORT);
     let address = server.grpc_address();
     let _worker = workspace.worker(&model, &["--server", &address]);
+    let trainer = workspace.rollcage(&format!("trainer tiny.toml --out run --server {address}"));
+    // The host comes late, and the untrained model is still evaluated.
+    wait_until("the first step to wait for a host", || {
+        let awaited = workspace.status(&address)["waiting_for"].take();
+        awaited.as_str()?.contains("host").then_some(())
+    });
     let hosting = tokio::spawn(host(Server::new(&address).unwrap()));
-    workspace.rollcage(&format!("trainer tiny.toml --out run --server {address}")).succeeds();
+    trainer.succeeds();
     hosting.abort();
 
     let series = |name| workspace.series("run", name);

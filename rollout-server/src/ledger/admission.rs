@@ -1,8 +1,11 @@
 //! The checks of a ticket's result, at the door.
 
+use std::collections::HashMap;
+
 use prost::Message;
+use rollcage_proto::v1::measure::Aggregate;
 use rollcage_proto::v1::ticket_result::Outcome;
-use rollcage_proto::v1::{Report, Scored, Ticket, TicketId, TicketResult, Trajectory};
+use rollcage_proto::v1::{Measure, Report, Scored, Ticket, TicketId, TicketResult, Trajectory};
 use rollcage_proto::{ValidGroup, Work};
 
 use super::records::{Lane, RunRecord, key};
@@ -12,18 +15,31 @@ use crate::Error;
 
 const MAX_REPORT_BYTES: usize = 4 << 20;
 
+fn check_measures(measures: &[Measure]) -> Result<(), Error> {
+    let mut aggregates = HashMap::new();
+    for Measure { name, value, aggregate } in measures {
+        check_name(name, "a measure")?;
+        let problem = if !value.is_finite() {
+            "must be finite"
+        } else if Aggregate::try_from(*aggregate).is_err() {
+            "has an unknown `aggregate`"
+        } else if *aggregates.entry(name).or_insert(aggregate) != aggregate {
+            "must have the same `aggregate` each time"
+        } else {
+            continue;
+        };
+        return Err(Error::Invalid(format!("the measure `{name}` {problem}")));
+    }
+    Ok(())
+}
+
 fn checked_report(scored: &Scored) -> Result<Report, Error> {
     let report = scored.report.as_ref().filter(|report| report.encoded_len() <= MAX_REPORT_BYTES);
     let report = report.ok_or(Error::Invalid("`report` is missing or over 4 MiB".into()))?;
     if !report.rewards().all(f64::is_finite) {
         return Err(Error::Invalid("`report.scores` must be finite".into()));
     }
-    for measure in &report.measures {
-        check_name(&measure.name, "a measure")?;
-        if !measure.value.is_finite() {
-            return Err(Error::Invalid(format!("the measure `{}` must be finite", measure.name)));
-        }
-    }
+    check_measures(&report.measures)?;
     Ok(report.clone())
 }
 

@@ -7,27 +7,39 @@ use super::{Ledger, check_name};
 use crate::settings::check_source;
 use crate::{Error, planner};
 
+/// In words, the first thing in which `plan` differs from a run's `own`.
+fn difference(own: &Plan, plan: &Plan) -> Option<String> {
+    let what = if own.model != plan.model || own.vocab_size != plan.vocab_size {
+        "another model: its weights, its vocabulary or its config.json differ".into()
+    } else if own.context_length != plan.context_length {
+        format!("another context length, {} and not {}", own.context_length, plan.context_length)
+    } else if own != plan {
+        "another seed, batch or environments".into()
+    } else {
+        return None;
+    };
+    Some(what)
+}
+
 impl Ledger<'_> {
     /// The run that `plan` would go on with, or `None` if it would begin one.
     fn run_for(&self, plan: &Plan) -> Result<Option<RunRecord>, Error> {
-        let holds = match self.run()? {
-            Some(run) if run.puller.is_none() && self.is_plan_of(&run, plan)? => {
-                return Ok(Some(run));
-            }
+        const ELSEWHERE: &str = "start a server on an empty --data folder or another --namespace";
+        let problem = match self.run()? {
             None if !self.has(key::BACKLOG)? => return Ok(None),
-            Some(RunRecord { puller: None, .. }) => {
-                "a run with another model, seed, batch or environments"
+            Some(run) if run.puller.is_none() => {
+                let model = run.model.as_ref().unwrap_or(&plan.model).clone();
+                let Some(what) = difference(&Plan { model, ..self.plan()? }, plan) else {
+                    return Ok(Some(run));
+                };
+                format!(
+                    "the queue holds a run with {what}; set that back to resume it. For a new run, \
+                     {ELSEWHERE} (under `rollcage run`, choose another --out)"
+                )
             }
-            _ => "an Atropos trainer's run",
+            _ => format!("this rollout server holds an Atropos trainer's run; {ELSEWHERE}"),
         };
-        Err(Error::Unworkable(format!(
-            "this rollout server holds {holds}; start a server on an empty --data folder, or another --namespace, for this one"
-        )))
-    }
-
-    fn is_plan_of(&self, run: &RunRecord, plan: &Plan) -> Result<bool, Error> {
-        let model = run.model.as_ref().unwrap_or(&plan.model).clone();
-        Ok(Plan { model, ..self.plan()? } == *plan)
+        Err(Error::Unworkable(problem))
     }
 
     /// `None` if no trainer is alive.

@@ -85,6 +85,14 @@ impl<'a> Session<'a> {
         &self.schedule.position
     }
 
+    fn next_action(&self) -> Action<'a> {
+        self.schedule.next(&Facts {
+            weights_digest: &self.weights.digest,
+            evaluated: &self.roster.evaluated(),
+            is_told_to_stop: self.stop.is_cancelled(),
+        })
+    }
+
     async fn train(mut self) -> Result<Summary, Error> {
         self.spare_other_adapter().await?;
         self.store_weights().await?;
@@ -94,11 +102,7 @@ impl<'a> Session<'a> {
         self.learn_environments().await?;
         self.check_held_out().await?;
         loop {
-            let action = self.schedule.next(&Facts {
-                weights_digest: &self.weights.digest,
-                evaluated: &self.roster.evaluated(),
-                is_told_to_stop: self.stop.is_cancelled(),
-            });
+            let action = self.next_action();
             let start = Instant::now();
             let is_work = matches!(action, Action::Step(_) | Action::Errand(_) | Action::Distil(_));
             match action {

@@ -16,7 +16,7 @@ use crate::position::Place;
 use crate::queue::Leased;
 use crate::rank::Lesson;
 use crate::report::{Tally, logged};
-use crate::schedule::EmptyStep;
+use crate::schedule::{Action, EmptyStep};
 use crate::update::Trained;
 use crate::{Error, Event, Phase, Split, shortfall};
 
@@ -42,6 +42,10 @@ impl Session<'_> {
                 None => return Ok(()),
             };
         self.learn_environments().await?;
+        // Only now may a host have said that it has held-out items. The batch is leased again after.
+        if matches!(self.next_action(), Action::Evaluate(_)) {
+            return Ok(());
+        }
         let leased = start.elapsed();
         let steps = phase.expected_steps(&self.roster.profiles);
         if step == self.position().place.start + 1 {

@@ -180,10 +180,7 @@ fn a_models_fingerprints_never_change() {
     let files = ModelFiles::open(&workspace.path("model")).unwrap();
     let model = Transformer::<Cpu>::load(&files, &Default::default()).unwrap();
     let fingerprints = [1, 2].map(|format| model.fingerprint().in_format(format).unwrap());
-    let pinned = [
-        "bc084f4c6e14bc41058be99b47c4456a",
-        "64e16038b33859abc253cbc795160b88",
-    ];
+    let pinned = ["bc084f4c6e14bc41058be99b47c4456a", "64e16038b33859abc253cbc795160b88"];
     assert_eq!(fingerprints, pinned);
 }
 

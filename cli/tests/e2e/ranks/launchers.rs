@@ -104,6 +104,6 @@ fn ranks_that_are_missing_or_do_not_match_are_named() {
         .fails_with(&["needs a CUDA device"]);
     let other = start("RANK=1 WORLD_SIZE=2", &["--set", "lora.rank=2"]);
     for rank in [lead, other] {
-        rank.fails_with(&["rank 1 has another model or adapter shape"]);
+        rank.fails_with(&["rank 1 has another model, adapter shape or training settings"]);
     }
 }

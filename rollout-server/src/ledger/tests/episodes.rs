@@ -34,19 +34,24 @@ fn a_group_is_as_old_as_its_oldest_turn(store: NewStore) {
     assert_eq!(Vec::from_iter(results.iter().map(|result| result.weights_step)), [1, 2]);
 }
 
-fn a_measure_needs_a_plain_name_and_a_finite_value(store: NewStore) {
+fn a_measure_needs_a_plain_name_a_finite_value_and_one_aggregate(store: NewStore) {
     let queue = Queue::started(store, 0, 9);
     let ticket = &queue.take_all()[0];
-    for (name, value, is_fit) in
-        [("a b", 1.0, false), ("turns", f64::NAN, false), ("turns", 1.0, true)]
-    {
-        let measure = Measure { name: name.into(), value, ..Default::default() };
-        let push = edited(ticket, |_, report| report.measures.push(measure));
+    for (name, value, aggregate, is_fit) in [
+        ("a b", 1.0, 0, false),
+        ("turns", f64::NAN, 0, false),
+        ("calls", 1.0, 9, false),
+        ("turns", 1.0, 1, false),
+        ("turns", 1.0, 0, true),
+    ] {
+        let first = Measure { name: "turns".into(), value: 2.0, aggregate: 0 };
+        let measure = Measure { name: name.into(), value, aggregate };
+        let push = edited(ticket, |_, report| report.measures = vec![first, measure]);
         assert_eq!(queue.try_(|l| l.push(&push, "")).is_ok(), is_fit, "{name} = {value}");
     }
 }
 
 on_both_stores!(
     a_group_is_as_old_as_its_oldest_turn,
-    a_measure_needs_a_plain_name_and_a_finite_value,
+    a_measure_needs_a_plain_name_a_finite_value_and_one_aggregate,
 );

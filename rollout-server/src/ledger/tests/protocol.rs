@@ -200,7 +200,10 @@ fn a_store_of_format_1_keeps_its_groups_and_takes_the_next_trainers_fingerprint(
     queue.ok(|l| l.attach(&plan("new", 0), "next"));
     queue.ok(|l| l.migrate());
     assert_eq!(queue.ok(|l| l.workers()), ["new"]);
-    assert!(queue.try_(|l| l.attach(&plan("other", 0), "last")).is_err());
+    let refusal = |plan: Plan| queue.try_(|l| l.attach(&plan, "last")).unwrap_err().to_string();
+    assert!(refusal(plan("other", 0)).contains("another model"));
+    assert!(refusal(plan("new", 1)).contains("another seed"));
+    assert!(refusal(Plan { context_length: 7, ..plan("new", 0) }).contains("and not 7"));
 }
 
 fn status_names_what_is_awaited(store: NewStore) {
