@@ -57,7 +57,7 @@ fn a_host_pushes_the_groups_that_it_holds_and_takes_no_more() {
     let workspace = Workspace::new();
     workspace.write(
         "reward.sh",
-        "touch asked; until [ -e go ]; do sleep 0.05; done\nwhile read -r line; do echo '{\"reward\": 1}'; done",
+        "touch asked; until [ -e go ] || [ ! -e asked ]; do sleep 0.05; done\nwhile read -r line; do echo '{\"reward\": 1}'; done",
     );
     let environment = "command = 'sh reward.sh'\ntrain_dataset = 'items.jsonl'\ngroup_size = 4\ntrain_max_tokens = 4";
     let model = tiny_model("qwen3");
