@@ -286,6 +286,16 @@ mod tests {
     use super::*;
     use crate::objective::Alone;
 
+    fn group_of(trajectory: Trajectory) -> ValidGroup {
+        let group = ScoredDataGroup {
+            prompt: vec![1],
+            trajectories: vec![trajectory],
+            temperature: 1.0,
+            ..Default::default()
+        };
+        ValidGroup::new(group, GroupLimits { vocab_size: 2, context_length: 9 }).unwrap()
+    }
+
     #[test]
     fn advantages_walk_back_over_the_trained_tokens_alone() {
         let trajectory = Trajectory {
@@ -294,14 +304,7 @@ mod tests {
             score: Some(1.0),
             ..Default::default()
         };
-        let group = ScoredDataGroup {
-            prompt: vec![1],
-            trajectories: vec![trajectory],
-            temperature: 1.0,
-            ..Default::default()
-        };
-        let groups =
-            [ValidGroup::new(group, GroupLimits { vocab_size: 2, context_length: 9 }).unwrap()];
+        let groups = [group_of(trajectory)];
         let ppo = PpoSettings { lambda: 0.5, whiten: false, ..Default::default() };
         let mut examples = ppo.examples(&groups, &mut Alone).unwrap();
         ppo.aim(
@@ -330,14 +333,7 @@ mod tests {
             score: Some(1.0),
             ..Default::default()
         };
-        let group = ScoredDataGroup {
-            prompt: vec![1],
-            trajectories: vec![trajectory],
-            temperature: 1.0,
-            ..Default::default()
-        };
-        let groups =
-            [ValidGroup::new(group, GroupLimits { vocab_size: 2, context_length: 9 }).unwrap()];
+        let groups = [group_of(trajectory)];
         let ppo = PpoSettings { lambda: 0.5, ..Default::default() };
         let tokens = [0.5, 0.25, 0.75].map(|value| Token { value, ..Default::default() });
         let aims = ppo.aims_of(&scored(&groups).next().unwrap(), &tokens, 0.0);
