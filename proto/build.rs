@@ -1,13 +1,16 @@
 /// Messages that are also kept in the store's records or printed as JSON.
-const WITH_SERDE: [&str; 14] = [
+const WITH_SERDE: [&str; 17] = [
+    "Activity",
     "Checkpoint",
     "Counts",
     "Environment",
     "Errand",
+    "Flow",
     "OutsideSource",
     "Plan",
     "Profile",
     "Question",
+    "RequestedEvaluation",
     "Round",
     "Stage",
     "StatusResponse",

@@ -19,6 +19,9 @@ mod monitor;
 mod recipe;
 mod roles;
 mod run_folder;
+mod served;
+mod services;
+mod subject;
 mod terminal;
 
 use std::process::ExitCode;
@@ -60,6 +63,8 @@ pub fn rollcage() -> ExitCode {
         match command {
             Command::Run(args) => return commands::train::run(args, terminal).await,
             Command::Trainer(args) => return commands::train::trainer(args, terminal).await,
+            Command::Generate(args) => return commands::generate::generate(args, terminal).await,
+            Command::Runs(command) => command.run(terminal).await,
             Command::Sandbox(args) => {
                 return commands::sandbox::sandbox(args, output.json, terminal);
             }

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use rollcage_inference_worker::HttpSettings;
 use rollcage_proto::client::Server;
 use rollcage_proto::v1::OutsideSource;
@@ -11,13 +11,13 @@ use rollcage_rollout_server::RolloutServer;
 use rollcage_run_folder::QUEUE;
 use rollcage_transport::access;
 use rollcage_transport::server::{Listeners, ServeError};
-use tokio::task::JoinSet;
 
 use crate::args::{ATROPOS_ADDRESS, OPENAI_ADDRESS, Ports};
 use crate::devices::Model;
 use crate::hosting::host_here;
 use crate::recipe::Recipe;
 use crate::roles::{FrozenParts, WorkerParts};
+use crate::services::Services;
 
 /// Adds the dashboard to a rollout server's HTTP port.
 pub(crate) fn with_dashboard(listeners: Listeners, runs: Vec<PathBuf>) -> Result<Listeners> {
@@ -29,7 +29,7 @@ pub(crate) fn with_dashboard(listeners: Listeners, runs: Vec<PathBuf>) -> Result
 /// A rollout server, workers and a host on loopback ports. They stop when this is dropped.
 pub(crate) struct LocalServices {
     pub(crate) server: Server,
-    tasks: JoinSet<Result<()>>,
+    pub(crate) all: Services,
 }
 
 impl LocalServices {
@@ -86,10 +86,10 @@ impl LocalServices {
             Some(run) => with_dashboard(ports, vec![run.into()])?,
             None => ports,
         };
-        let mut tasks = JoinSet::new();
-        tasks.spawn(async move { Ok(rollout_server.serve(ports).await?) });
-        tasks.spawn(host_here(server.clone(), None));
-        Ok(Self { server, tasks })
+        let mut all = Services::default();
+        all.add(async move { Ok(rollout_server.serve(ports).await?) });
+        all.add(host_here(server.clone(), None));
+        Ok(Self { server, all })
     }
 
     /// `models` are the policy's, and then those of the `frozen` workers.
@@ -101,39 +101,15 @@ impl LocalServices {
         worker: WorkerParts,
         frozen: Vec<FrozenParts>,
     ) -> Result<Self> {
-        let Self { server, mut tasks } = Self::without_workers(recipe, server_ports, queue).await?;
+        let Self { server, mut all } = Self::without_workers(recipe, server_ports, queue).await?;
         let http = HttpSettings { model_name: recipe.model.name.clone(), ..Default::default() };
-        let worker = worker.build(models[0].clone(), Some(server.clone()))?;
-        let url = worker_ports.grpc_url();
-        tasks.spawn(async move { Ok(worker.serve(worker_ports, url, http).await?) });
-        for (parts, base) in frozen.into_iter().zip(&models[1..]) {
-            let worker = parts.worker.build(base.clone(), Some(server.clone()))?;
-            let worker = worker.frozen(parts.model.pool());
-            let ports = Listeners::any().await?;
-            let url = ports.grpc_url();
-            let http = HttpSettings {
-                model_name: parts.model.name,
-                adapter: parts.model.adapter,
-                ..Default::default()
-            };
-            tasks.spawn(async move { Ok(worker.serve(ports, url, http).await?) });
-        }
-        Ok(Self { server, tasks })
-    }
-
-    pub(crate) fn add(&mut self, service: impl Future<Output = Result<()>> + Send + 'static) {
-        self.tasks.spawn(service);
-    }
-
-    /// Runs `work`, unless a service ends first.
-    pub(crate) async fn supervise<T>(
-        &mut self,
-        work: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
-        tokio::select! {
-            biased;
-            outcome = work => outcome,
-            Some(ended) = self.tasks.join_next() => ended?.and(Err(anyhow!("a service stopped unexpectedly"))),
-        }
+        all.add_worker(
+            worker.build(models[0].clone(), Some(server.clone()))?,
+            "",
+            worker_ports,
+            http,
+        );
+        all.add_frozen(frozen, &models[1..], Some(&server)).await?;
+        Ok(Self { server, all })
     }
 }

@@ -32,7 +32,7 @@ use toml::{Table, Value};
 pub(crate) use self::lone_environment::{demonstration, environment, trains_on_built_in_items};
 use self::unknown_key::UnknownKey;
 
-const BUILT_IN: [(&str, &str); 22] = [
+const BUILT_IN: [(&str, &str); 28] = [
     ("quickstart", include_str!("../../recipes/quickstart.toml")),
     ("quickstart-free", include_str!("../../recipes/quickstart-free.toml")),
     ("math", include_str!("../../recipes/math.toml")),
@@ -40,6 +40,12 @@ const BUILT_IN: [(&str, &str); 22] = [
     ("code", include_str!("../../recipes/code.toml")),
     ("rubric", include_str!("../../recipes/rubric.toml")),
     ("command", include_str!("../../recipes/command.toml")),
+    ("judge", include_str!("../../recipes/judge.toml")),
+    ("ranked", include_str!("../../recipes/ranked.toml")),
+    ("base-model", include_str!("../../recipes/base-model.toml")),
+    ("reasoning-gym", include_str!("../../recipes/reasoning-gym.toml")),
+    ("textarena", include_str!("../../recipes/textarena.toml")),
+    ("verifiers", include_str!("../../recipes/verifiers.toml")),
     ("mixed", include_str!("../../recipes/mixed.toml")),
     ("sft", include_str!("../../recipes/sft.toml")),
     ("sft-then-grpo", include_str!("../../recipes/sft-then-grpo.toml")),
@@ -144,15 +150,23 @@ impl Recipe {
             "seed",
             "model.name",
             "model.adapter",
+            "model.chat_template",
             "gate.every",
-            "model.chat_template_kwargs.",
             "lora.",
             "train.batch_size",
             "train.max_staleness",
             "envs.",
         ];
         // These options of an environment change no ticket's item.
-        const FREE: [&str; 2] = [".steps_per_eval", ".max_prompt_tokens"];
+        const FREE: [&str; 7] = [
+            ".steps_per_eval",
+            ".max_prompt_tokens",
+            ".eval_all_rotations",
+            ".python",
+            ".processes",
+            ".max_episodes",
+            ".timeout_seconds",
+        ];
         let (mut ours, mut theirs) = (BTreeMap::new(), BTreeMap::new());
         flatten("", Value::try_from(self)?, &mut ours);
         flatten("", Value::try_from(other)?, &mut theirs);

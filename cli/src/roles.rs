@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rollcage_envs::{EnvironmentOptions, HeldOut, Inspection};
 use rollcage_inference_worker::{InferenceWorker, WorkerSettings};
 use rollcage_model::{Adapter, ModelFiles, Tokenizer};
 use rollcage_proto::FrozenModel;
 use rollcage_proto::client::Server;
+use rollcage_proto::judge::Card;
 use rollcage_proto::v1::{Environment, Plan};
 use rollcage_trainer::{EnvironmentEntry, Split};
 use tokio::task::block_in_place;
@@ -16,6 +17,7 @@ use tokio::task::block_in_place;
 use crate::adapters;
 use crate::devices::Model;
 use crate::recipe::Recipe;
+use crate::served::Served;
 use crate::terminal::Terminal;
 
 pub(crate) fn fetch(name: &str, terminal: &Terminal) -> Result<ModelFiles> {
@@ -26,37 +28,49 @@ pub(crate) fn fetch(name: &str, terminal: &Terminal) -> Result<ModelFiles> {
 
 /// All that a worker needs besides the weights. It is quick to build, so its faults show first.
 pub(crate) struct WorkerParts {
-    tokenizer: Tokenizer,
-    adapter: Option<Adapter>,
+    pub(crate) tokenizer: Tokenizer,
+    pub(crate) adapter: Option<Adapter>,
+    judge: Option<Card>,
 }
 
 impl WorkerParts {
-    pub(crate) fn new(files: &ModelFiles, adapter: Option<&Path>) -> Result<Self> {
-        let adapter = adapter.map(|folder| adapters::load(folder, files)).transpose()?;
-        Ok(Self { tokenizer: Tokenizer::load(files)?, adapter })
+    pub(crate) fn new(files: &ModelFiles, served: &Served) -> Result<Self> {
+        let adapter =
+            served.adapter.as_deref().map(|folder| adapters::load(folder, files)).transpose()?;
+        Ok(Self { tokenizer: served.tokenizer(files)?, adapter, judge: served.judge()? })
     }
 
     pub(crate) fn build(self, model: Model, server: Option<Server>) -> Result<InferenceWorker> {
-        model.worker(self.tokenizer, self.adapter, server)
+        Ok(model.worker(self.tokenizer, self.adapter, server)?.judging_by(self.judge))
     }
 }
 
 /// The worker of a model that an environment needs beside the policy, before its weights load.
 pub(crate) struct FrozenParts {
-    pub(crate) model: FrozenModel,
+    pub(crate) pool: String,
+    pub(crate) served: Served,
     pub(crate) files: ModelFiles,
     pub(crate) worker: WorkerParts,
 }
 
 impl FrozenParts {
+    /// `open` gets a model's files by its name.
     pub(crate) fn all(
+        recipe: &Recipe,
         inspections: &[(&str, Inspection)],
-        terminal: &Terminal,
+        open: impl Fn(&str) -> Result<ModelFiles>,
     ) -> Result<Vec<Self>> {
+        let judges = Vec::from_iter(
+            recipe.environments.values().flat_map(EnvironmentOptions::trained_judges),
+        );
         let parts = |model: &FrozenModel| {
-            let files = fetch(&model.name, terminal)?;
-            let worker = WorkerParts::new(&files, model.adapter.as_deref())?;
-            Ok(Self { model: model.clone(), files, worker })
+            let served = Served::named(&model.name, model.adapter.as_deref())?;
+            if judges.contains(&&model.name[..]) {
+                require_judge(&model.name, &served)?;
+            }
+            let files = open(&served.base)?;
+            let worker = WorkerParts::new(&files, &served)?;
+            Ok(Self { pool: model.pool(), served, files, worker })
         };
         let models = BTreeSet::from_iter(
             inspections.iter().flat_map(|(_, inspection)| &inspection.frozen_models),
@@ -65,14 +79,25 @@ impl FrozenParts {
     }
 }
 
+fn require_judge(name: &str, served: &Served) -> Result<()> {
+    ensure!(
+        Path::new(name).is_dir(),
+        "the judge {name} is not a folder; train one first, as with `rollcage run judge`, or name any other model in judge_model"
+    );
+    ensure!(
+        served.judge()?.is_some(),
+        "{name} was not trained as a judge; give a run of the type pairwise_judgement or its export, or name any other model in judge_model"
+    );
+    Ok(())
+}
+
 impl Recipe {
     /// Reads each environment's data, so that a fault in it shows before any model loads.
     pub(crate) fn inspect(
         &self,
-        files: &ModelFiles,
+        context_length: u32,
         held_out: &HeldOut,
     ) -> Result<Vec<(&str, Inspection)>> {
-        let context_length = files.architecture.context_length as u32;
         self.environments
             .iter()
             .map(|(name, options)| {
@@ -90,18 +115,25 @@ impl Recipe {
         self.model.adapter.as_deref().map(|folder| adapters::load(folder, files)).transpose()
     }
 
-    pub(crate) fn plan(&self, model: &Model) -> Plan {
+    pub(crate) fn plan(&self, model: &Model, tokenizer: &Tokenizer) -> Plan {
         Plan {
             model: model.fingerprint().to_string(),
             vocab_size: model.architecture().vocab_size as u32,
             context_length: model.architecture().context_length as u32,
+            chat_template: tokenizer.chosen_template_digest(),
+            ..self.plan_for_any_model()
+        }
+    }
+
+    pub(crate) fn plan_for_any_model(&self) -> Plan {
+        Plan {
             seed: self.seed,
             batch_size: self.train.batch_size,
             max_staleness: self.train.max_staleness,
             environments: self.environments.keys().cloned().collect(),
             template_kwargs_json: serde_json::json!(self.model.chat_template_kwargs).to_string(),
             outside: self.outside.clone(),
-            evaluates_only: false,
+            ..Default::default()
         }
     }
 
@@ -121,6 +153,7 @@ pub(crate) fn describe(model_name: &str, environment: Environment) -> Environmen
         is_split: options.as_ref().is_some_and(EnvironmentOptions::has_eval_split),
         gathers_pairs: options.as_ref().is_some_and(EnvironmentOptions::gathers_pairs),
         logged_groups: options.as_ref().map_or(usize::MAX, EnvironmentOptions::logged_groups),
+        judge: options.as_ref().and_then(EnvironmentOptions::judge_card),
         summarise: Box::new(move |split, results| match (&options, split) {
             (Some(options), Split::Train) => options.training_metrics(results),
             (Some(options), Split::Eval) => options.record_evaluation(&model_name, results),

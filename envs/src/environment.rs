@@ -3,6 +3,7 @@
 use std::fmt::Debug;
 
 use rollcage_proto::FrozenModel;
+use rollcage_proto::judge::Card;
 use rollcage_proto::v1::{Errand, Profile, Report, Scored, TicketResult};
 use serde_json::{Value, json};
 
@@ -45,6 +46,14 @@ pub(crate) trait Blueprint: Debug + Send + Sync {
     fn generation_parameters(&self) -> Value {
         json!(self.replies().map(SamplingOptions::evaluation_parameters))
     }
+    /// How the policy is asked, if it is trained as a judge.
+    fn judge_card(&self) -> Option<Card> {
+        None
+    }
+    /// Whether a teacher can rate its trajectories, which it cannot if they branch.
+    fn takes_teacher(&self) -> bool {
+        true
+    }
     fn scorer(&self) -> Result<Box<dyn Scorer>, LoadError> {
         Err(LoadError("this type's rewards do not depend on the reply".into()))
     }
@@ -78,6 +87,14 @@ pub(crate) trait Environment: Send + Sync {
     fn frozen_models(&self) -> Vec<FrozenModel> {
         Vec::new()
     }
+    /// Starts the user's programs, so that a fault in them is found before any rollout.
+    async fn start(&self) -> Result<(), LoadError> {
+        Ok(())
+    }
+    /// The reward of a made-up reply to the first item, if it has one.
+    async fn try_reward(&self, _reply: &str, _ids: &[u32]) -> Result<Option<f64>, String> {
+        Ok(None)
+    }
     /// What only the workers can tell. It gives no group until this has passed.
     async fn check(&self, _: &Policy) -> Result<(), LoadError> {
         Ok(())
@@ -91,4 +108,20 @@ pub(crate) trait Environment: Send + Sync {
     ) -> Result<Value, RolloutError> {
         Err(RolloutError::unknown_errand(errand))
     }
+}
+
+/// Of every item as the policy and the reward get it, so the form of the file does not matter.
+pub(crate) fn data_digest(environment: &dyn Environment) -> String {
+    let (profile, mut hasher) = (environment.profile(), blake3::Hasher::new());
+    for (purpose, count) in [
+        (Purpose::Training, profile.training_items),
+        (Purpose::Evaluation, profile.evaluation_items),
+    ] {
+        hasher.update(&count.to_le_bytes());
+        for mut item in (0..count).filter_map(|number| environment.preview(purpose, number)) {
+            item.sort_all_objects();
+            hasher.update(item.to_string().as_bytes());
+        }
+    }
+    hasher.finalize().to_hex().to_string()
 }

@@ -1,7 +1,7 @@
-//! Chat messages, as logs and judges are shown them.
+//! Chat messages, as logs and programs are shown them.
 
 use rollcage_proto::conversation;
-use rollcage_proto::v1::{ChatMessage, Trajectory};
+use rollcage_proto::v1::{Chat, ChatMessage, Conversations, Trajectory};
 use serde_json::Value;
 
 pub(crate) fn message(role: &str, content: impl Into<String>) -> ChatMessage {
@@ -12,19 +12,16 @@ pub(crate) fn messages_json(messages: &[ChatMessage]) -> Value {
     messages.iter().map(conversation::to_json).collect()
 }
 
-/// What a judge reads of a message: its content, and the tools that it calls.
-pub(crate) fn spoken(message: &ChatMessage) -> String {
-    let calls = conversation::extra(message).shift_remove("tool_calls").unwrap_or_default();
-    let calls = calls.as_array().into_iter().flatten();
-    let calls = calls.map(|call| format!("[calls {}]", call["function"]));
-    let content = Some(message.content.clone()).filter(|content| !content.is_empty());
-    Vec::from_iter(content.into_iter().chain(calls)).join("\n")
-}
-
-/// The same of a conversation, with each speaker's role.
-pub(crate) fn transcript(messages: &[ChatMessage]) -> String {
-    let turns = messages.iter().map(|message| format!("{}: {}", message.role, spoken(message)));
-    Vec::from_iter(turns).join("\n\n")
+/// `replies` has the messages that follow `prompt` in each trajectory.
+pub(crate) fn conversations(
+    prompt: &Chat,
+    replies: impl IntoIterator<Item = Vec<ChatMessage>>,
+) -> Conversations {
+    Conversations {
+        prompt_json: messages_json(&prompt.messages).to_string(),
+        variables_json: prompt.template_kwargs_json.clone(),
+        replies_json: replies.into_iter().map(|reply| messages_json(&reply).to_string()).collect(),
+    }
 }
 
 pub(crate) fn finish_reason(trajectory: &Trajectory) -> &'static str {

@@ -54,12 +54,14 @@ pub(crate) trait Section: Default + Serialize + DeserializeOwned {
     const OPTIONS: &[(&str, &str, Describe)];
 }
 
-/// Declares a [`Section`], with each option's meaning, type and default in one place.
+/// Declares a [`Section`], with each option's meaning, type and default in one place. A field after
+/// `@` is no option: the type sets it once the section is read.
 macro_rules! section {
     (
         $(#[$attribute:meta])*
         $visibility:vis struct $name:ident {
             $($(#[doc = $meaning:literal])+ $access:vis $option:ident: $type:ty = $default:expr,)*
+            $(@ $(#[doc = $note:literal])+ $own_access:vis $own:ident: $own_type:ty,)*
         }
     ) => {
         $(#[$attribute])*
@@ -67,11 +69,12 @@ macro_rules! section {
         #[serde(default)]
         $visibility struct $name {
             $($(#[doc = $meaning])+ $access $option: $type,)*
+            $($(#[doc = $note])+ #[serde(skip)] $own_access $own: $own_type,)*
         }
 
         impl Default for $name {
             fn default() -> Self {
-                Self { $($option: $default,)* }
+                Self { $($option: $default,)* $($own: Default::default(),)* }
             }
         }
 

@@ -107,6 +107,7 @@ impl Records {
                 "tokens": trajectory.tokens,
                 "logprobs": trajectory.logprobs,
                 "mask": Vec::from_iter((0..trajectory.tokens.len()).map(|at| trajectory.is_trained(at))),
+                "turns": Vec::from_iter(trajectory.turns.iter().map(|turn| json!({"start": turn.start, "branches_at": turn.branches_at}))),
                 "score": trajectory.score,
                 "advantages": trajectory.advantages,
                 "finish_reason": crate::messages::finish_reason(trajectory),

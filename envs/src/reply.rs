@@ -1,6 +1,6 @@
 //! The parts of a reply that rewards look at.
 
-use rollcage_proto::thinking::{self, CLOSE, OPEN};
+use rollcage_proto::thinking;
 use rollcage_proto::v1::{GenerateResponse, Sampling};
 
 /// Puts before each sampled text the part of the reply that is in the prompt: a think tag that the
@@ -11,13 +11,8 @@ pub(crate) fn make_whole(response: &mut GenerateResponse, prefix: &str, sampling
     let opened = if is_free { thinking::left_open(&response.prompt_text) } else { "" };
     for completion in &mut response.completions {
         completion.text = format!("{opened}{prefix}{}", completion.text);
+        completion.plain_text = format!("{opened}{prefix}{}", completion.plain_text);
     }
-}
-
-/// What follows the thinking, if there was any. Thinking that never ends leaves nothing.
-pub(crate) fn after_thinking(reply: &str) -> &str {
-    let rest = reply.rsplit_once(CLOSE).map_or(reply, |(_, rest)| rest);
-    if rest.contains(OPEN) { "" } else { rest }
 }
 
 /// A fenced block of Markdown.
@@ -60,6 +55,8 @@ pub(crate) fn blocks(reply: &str) -> Vec<Block<'_>> {
 
 #[cfg(test)]
 mod tests {
+    use rollcage_proto::thinking::after_thinking;
+
     use super::*;
 
     #[test]

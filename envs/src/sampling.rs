@@ -30,6 +30,8 @@ section! {
         pub(crate) custom_system_prompt: Option<String> = None,
         /// Prefills the reply. The prefix is scored with the reply and carries no loss
         pub(crate) reply_prefix: Option<String> = None,
+        /// A reply ends at the first of these strings, which stays in it and is trained
+        stop: Option<Vec<String>> = None,
         /// Drop groups whose rewards are all equal, and sample others in their place
         pub(crate) ensure_scores_are_not_same: bool = true,
         /// Replies of each group in samples/train.jsonl; -1 for all
@@ -54,7 +56,13 @@ impl SamplingOptions {
         let options = reader.read_over(defaults)?;
         let least = if options.ensure_scores_are_not_same { 2 } else { 1 };
         let is_temperature = |value| (1e-3..=100.0).contains(&value);
+        let stops = options.stop.as_deref().unwrap_or_default();
         for (option, holds, rule) in [
+            (
+                "stop",
+                stops.len() <= 32 && stops.iter().all(|stop| (1..=256).contains(&stop.len())),
+                "be a list of at most 32 strings, each of 1 to 256 bytes",
+            ),
             (
                 "group_size",
                 (least..=4096).contains(&options.group_size),
@@ -93,7 +101,12 @@ impl SamplingOptions {
     }
 
     pub(crate) fn sampling(&self, purpose: Purpose) -> Sampling {
-        let both = Sampling { max_total_tokens: self.max_token_length, ..Default::default() };
+        let both = Sampling {
+            max_total_tokens: self.max_token_length,
+            stop_strings: self.stop.clone().unwrap_or_default(),
+            keeps_stop_string: true,
+            ..Default::default()
+        };
         match purpose {
             Purpose::Training => Sampling {
                 temperature: self.rollout_temperature as f32,

@@ -45,7 +45,9 @@ impl Teacher {
         blueprint: &dyn Blueprint,
         is_needed: bool,
     ) -> Result<Option<Self>, OptionsError> {
-        let Some(replies) = blueprint.replies() else { return Ok(None) };
+        let Some(replies) = blueprint.replies().filter(|_| blueprint.takes_teacher()) else {
+            return Ok(None);
+        };
         let (options, sampling) = (reader.read::<Options>()?, replies.sampling(Purpose::Training));
         let (is_set, is_cut) =
             (options.teacher.is_some(), sampling.top_k.is_some() || sampling.top_p.is_some());

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use futures::TryStreamExt;
+use rollcage_proto::judge::{Card, certain};
 use rollcage_proto::v1::inference_server::{Inference, InferenceServer};
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::ticket_result::Outcome;
@@ -16,6 +17,7 @@ use crate::EnvironmentOptions;
 use crate::context::Context;
 use crate::environment::Environment;
 use crate::error::RolloutError;
+use crate::messages::message;
 use crate::policy::Policy;
 
 pub(crate) const CONTEXT: Context = Context::new(1, 4096);
@@ -124,11 +126,14 @@ impl Inference for ScriptedWorker {
         let (mut prompt, chat, added) = match request.prompt.unwrap().kind.unwrap() {
             Kind::Chat(chat) => (Vec::new(), chat.clone(), chat.messages.len()),
             Kind::NextTurn(NextTurn { ids, chat, added }) => (ids, chat.unwrap(), added as usize),
+            Kind::Tokens(Tokens { ids }) => {
+                let text = String::from_utf8(ids.iter().map(|&id| id as u8).collect()).unwrap();
+                (ids, Chat { messages: vec![message("user", text)], ..Default::default() }, 0)
+            }
             other => panic!("{other:?}"),
         };
         let added = &chat.messages[chat.messages.len() - added..];
-        let prompt_text =
-            String::from_iter(added.iter().map(|m| format!("<{}>{}", m.role, m.content)));
+        let prompt_text = rendered(added);
         prompt.extend(prompt_text.bytes().map(u32::from));
         let sampling = request.sampling.unwrap();
         if (1..=prompt.len()).contains(&(sampling.max_total_tokens as usize)) {
@@ -145,7 +150,12 @@ impl Inference for ScriptedWorker {
                 (vec![-0.5; tokens.len()], kept.collect(), FinishReason::Stop.into());
             let trajectory =
                 Trajectory { tokens, logprobs, kept, finish_reason, ..Default::default() };
-            Ok(Completion { trajectory: Some(trajectory), text, has_stop_token: false })
+            Ok(Completion {
+                trajectory: Some(trajectory),
+                plain_text: text.clone(),
+                text,
+                has_stop_token: false,
+            })
         };
         let completions = (0..request.completions).map(complete).collect::<Result<_, Status>>()?;
         Ok(Response::new(GenerateResponse {
@@ -154,6 +164,29 @@ impl Inference for ScriptedWorker {
             completions,
             ..Default::default()
         }))
+    }
+
+    async fn render(&self, request: Request<Prompt>) -> Result<Response<Rendered>, Status> {
+        let text = match request.into_inner().kind.unwrap() {
+            Kind::Chat(chat) => {
+                format!("{}<assistant>{}", rendered(&chat.messages), chat.reply_prefix)
+            }
+            Kind::Text(text) => text,
+            other => panic!("{other:?}"),
+        };
+        Ok(Response::new(Rendered { ids: bytes(&text), text }))
+    }
+
+    async fn compare(
+        &self,
+        request: Request<CompareRequest>,
+    ) -> Result<Response<Comparison>, Status> {
+        let CompareRequest { judge_json, question, answers, .. } = request.into_inner();
+        let card = Card::parse(&judge_json).unwrap();
+        let reply = (self.script)(&card.chat(&question, &answers), 0)?;
+        let letter = card.verdict("", &reply, answers.len());
+        let probabilities = letter.map(|letter| certain(letter, answers.len())).unwrap_or_default();
+        Ok(Response::new(Comparison { probabilities, is_cut: false }))
     }
 
     async fn decode(&self, request: Request<Tokens>) -> Result<Response<Text>, Status> {
@@ -184,11 +217,11 @@ impl Inference for ScriptedWorker {
         }))
     }
 
-    /// A token's log-probability is its id over -100.
     async fn recall(&self, _: Request<RecallRequest>) -> Result<Response<Recalled>, Status> {
         Err(Status::unimplemented("it has no HTTP routes"))
     }
 
+    /// A token's log-probability is its id over -100.
     async fn score(
         &self,
         request: Request<ScoreRequest>,
@@ -199,6 +232,10 @@ impl Inference for ScriptedWorker {
         let continuations = request.get_ref().continuations.iter().map(of).collect();
         Ok(Response::new(ScoreResponse { continuations, ..Default::default() }))
     }
+}
+
+fn rendered(messages: &[ChatMessage]) -> String {
+    messages.iter().map(|message| format!("<{}>{}", message.role, message.content)).collect()
 }
 
 fn bytes(text: &str) -> Vec<u32> {

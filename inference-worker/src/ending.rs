@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use rollcage_model::{Error, Tokenizer};
+use rollcage_proto::openai::CALL_TAGS;
+use rollcage_proto::thinking;
 use rollcage_proto::v1::Sampling;
 
 /// What only the HTTP routes ask for. The default shows all that was written before the stop.
@@ -39,6 +41,7 @@ pub(crate) struct Ending {
     tokenizer: Arc<Tokenizer>,
     options: TextOptions,
     ignores_end_tokens: bool,
+    keeps_stop_string: bool,
     strings: Vec<String>,
     /// Each of `strings` without the special tokens that the text skips.
     shown_strings: Vec<String>,
@@ -62,6 +65,7 @@ impl Ending {
         }
         Ok(Self {
             tokenizer,
+            keeps_stop_string: options.keeps_stop || sampling.keeps_stop_string,
             options,
             ignores_end_tokens: sampling.ignore_stop_tokens,
             strings: sampling.stop_strings.clone(),
@@ -79,6 +83,12 @@ impl Ending {
         } else {
             self.tokenizer.decode_verbatim(tokens)
         }
+    }
+
+    /// Without special tokens, but for the tags of thinking and of tool calls.
+    pub(crate) fn decode_plainly(&self, tokens: &[u32]) -> Result<String, Error> {
+        let tags = [[thinking::OPEN, thinking::CLOSE], CALL_TAGS];
+        self.tokenizer.decode_keeping(tokens, tags.as_flattened())
     }
 
     /// Whether the last token of a reply is left out of its text.
@@ -117,7 +127,7 @@ impl Ending {
         });
         // The string that is complete first wins, and then the one that is listed first.
         let (string, shown, bytes_after) = found.rev().max_by_key(|&(.., after)| after)?;
-        let surplus = bytes_after + if self.options.keeps_stop { 0 } else { shown.len() };
+        let surplus = bytes_after + if self.keeps_stop_string { 0 } else { shown.len() };
         Some(Stop::Text { string: string.clone(), surplus })
     }
 }

@@ -1,7 +1,7 @@
 //! The inference worker: samples and scores completions under any version of the weights.
 //!
 //! - `request` turns a message into a job within the `limits`, and `ending` says where its replies
-//!   stop. `service` is the gRPC shell, `http` the other.
+//!   stop. `service` is the gRPC shell, `http` the other. `judging` asks the model for a verdict.
 //! - `scheduler` decides what runs next and hands out KV `pages`. It touches no tensor.
 //! - `decoder` runs one step on the device; `engine` is the thread that alternates the two.
 //! - `weights` fetches adapters and follows the trainer.
@@ -14,6 +14,7 @@ mod ending;
 mod engine;
 mod http;
 mod job;
+mod judging;
 mod limits;
 mod metrics;
 mod pages;

@@ -7,7 +7,7 @@ use rollcage_model::{Architecture, Tokenizer};
 use rollcage_proto::MAX_KEPT_TOKENS;
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::{
-    Chat, Completion, GenerateRequest, Prompt, Sampling, ScoreRequest, Trajectory,
+    Chat, Completion, GenerateRequest, Prompt, Rendered, Sampling, ScoreRequest, Trajectory,
 };
 use tonic::Status;
 
@@ -167,7 +167,17 @@ impl Reader {
         };
         require(!ids.is_empty(), "`prompt` is empty")?;
         self.check_ids(&ids, "prompt")?;
+        tracing::trace!("prompt ids {ids:?}");
         Ok((ids, text))
+    }
+
+    pub(crate) fn rendered(&self, prompt: &Prompt) -> Result<Rendered, Status> {
+        let (ids, mut text) = self.prompt(Some(prompt))?;
+        if let Some(Kind::Chat(chat)) = &prompt.kind {
+            text = chat::render(&self.tokenizer, chat)?
+                + &self.tokenizer.as_plain_text(&chat.reply_prefix);
+        }
+        Ok(Rendered { text, ids })
     }
 
     fn with_reply_prefix(&self, rendered: &str, chat: &Chat) -> Result<Vec<u32>, Status> {
@@ -241,11 +251,16 @@ pub(crate) fn completion(trajectory: Trajectory, ending: &Ending) -> Result<Comp
     let tokens = &trajectory.tokens;
     let stop = ending.stop(tokens);
     let shown = tokens.len() - usize::from(ending.hides_last_token(stop.as_ref()));
-    let text = ending.decode(&tokens[..shown]);
-    let mut text = text.map_err(|error| Status::internal(error.to_string()))?;
+    let failed = |error: rollcage_model::Error| Status::internal(error.to_string());
+    let mut text = ending.decode(&tokens[..shown]).map_err(failed)?;
+    let mut plain_text = ending.decode_plainly(&tokens[..shown]).map_err(failed)?;
     if let Some(stop) = &stop {
+        let whole = text.clone();
         stop.trim(&mut text);
+        // What was cut may be a special token's name, which the plain text never had.
+        let kept = plain_text.strip_suffix(&whole[text.len()..]).map(str::len);
+        plain_text.truncate(kept.unwrap_or(plain_text.len()));
     }
     let has_stop_token = matches!(stop, Some(Stop::EndToken(_)));
-    Ok(Completion { trajectory: Some(trajectory), text, has_stop_token })
+    Ok(Completion { trajectory: Some(trajectory), text, has_stop_token, plain_text })
 }

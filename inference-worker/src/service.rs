@@ -5,11 +5,9 @@ use std::sync::Arc;
 use rollcage_kernels::Kernels;
 use rollcage_model::{Adapter, Tokenizer, Transformer};
 use rollcage_proto::client::Server;
+use rollcage_proto::judge::Card;
 use rollcage_proto::v1::inference_server::Inference;
-use rollcage_proto::v1::{
-    DescribeRequest, Description, GenerateRequest, GenerateResponse, Logprobs, RecallRequest,
-    Recalled, ScoreRequest, ScoreResponse, Text, Tokens, TranscribeRequest, Transcript,
-};
+use rollcage_proto::v1::*;
 use rollcage_transport::server::ServeError;
 use tokio::task::block_in_place;
 use tonic::{Request, Response, Status};
@@ -19,6 +17,7 @@ use crate::capacity::Capacity;
 use crate::decoder::DeviceDecoder;
 use crate::ending::TextOptions;
 use crate::engine::Engine;
+use crate::judging::Showing;
 use crate::limits::{self, MAX_DECODED_TOKENS};
 use crate::recall::Temperatures;
 use crate::request::{Reader, Sampled, completion, invalid, require};
@@ -57,8 +56,10 @@ impl InferenceWorker {
         let architecture = model.architecture().clone();
         let numbers = (sizes.kv_cache_mib << 20) / K::stored_bytes();
         let capacity = Capacity::new(&architecture, numbers, sizes.batch_tokens);
+        let chat_template = tokenizer.chosen_template_digest();
+        let fingerprint = model.fingerprint().clone();
         let library =
-            Library::new(architecture.clone(), model.fingerprint().clone(), adapter, server);
+            Library::new(architecture.clone(), fingerprint, chat_template, adapter, server);
         let decoder = Box::new(DeviceDecoder::new(model, capacity));
         let engine = Engine::start(decoder, capacity, sizes.batch_tokens)?;
         Ok(Self {
@@ -68,6 +69,12 @@ impl InferenceWorker {
             temperatures: Arc::default(),
             model_name: String::new(),
         })
+    }
+
+    /// Says how the weights that it starts with are asked as a judge, if they are one.
+    pub fn judging_by(self, card: Option<Card>) -> Self {
+        self.library.name_judge(card);
+        self
     }
 
     /// Makes it a worker of `pool`, which keeps its own weights whatever the trainer publishes.
@@ -117,6 +124,26 @@ impl Inference for InferenceWorker {
         Ok(Response::new(Tokens { ids }))
     }
 
+    async fn render(&self, request: Request<Prompt>) -> Result<Response<Rendered>, Status> {
+        block_in_place(|| self.reader.rendered(request.get_ref())).map(Response::new)
+    }
+
+    async fn compare(
+        &self,
+        request: Request<CompareRequest>,
+    ) -> Result<Response<Comparison>, Status> {
+        let request = request.into_inner();
+        let card = Card::parse(&request.judge_json)
+            .map_err(|why| invalid(format!("`judge_json`: {why}")))?;
+        let showing = Showing {
+            card: &card,
+            question: &request.question,
+            answers: &Vec::from_iter(request.answers.iter().map(String::as_str)),
+            weights: &self.library.get(request.weights.as_ref()).await?,
+        };
+        self.ask_judge(&showing, request.temperature, request.seed).await.map(Response::new)
+    }
+
     async fn transcribe(
         &self,
         request: Request<TranscribeRequest>,
@@ -139,6 +166,7 @@ impl Inference for InferenceWorker {
             has_chat_template: tokenizer.has_template(),
             vocabulary: vocabulary.unwrap_or_default(),
             stop_tokens: tokenizer.stop_tokens().to_vec(),
+            judge_json: self.library.judge().map(|card| card.to_json()).unwrap_or_default(),
         }))
     }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use rollcage_model::{Adapter, Architecture, Fingerprint};
 use rollcage_proto::client::Server;
+use rollcage_proto::judge::Card;
 use rollcage_proto::v1::{Version, WatchWeightsRequest, Worker};
 use rollcage_proto::{BASE_WEIGHTS, rpc, weights};
 use rollcage_transport::client::{Backoff, is_transient};
@@ -25,11 +26,15 @@ pub(crate) struct Weights {
     /// Empty for the base model.
     pub(crate) digest: String,
     pub(crate) adapter: Option<Adapter>,
+    /// How they are asked, if they are a judge's.
+    pub(crate) judge: Option<Card>,
 }
 
 pub(crate) struct Library {
     architecture: Architecture,
     fingerprint: Fingerprint,
+    /// The digest of its chat template, if that is not the model's own.
+    chat_template: String,
     server: Option<Server>,
     /// Empty unless the worker is frozen.
     pool: String,
@@ -45,10 +50,10 @@ pub(crate) struct Library {
 }
 
 impl Weights {
-    fn local(adapter: Option<Adapter>, fingerprint: &Fingerprint) -> Arc<Self> {
+    fn local(adapter: Option<Adapter>, fingerprint: &Fingerprint) -> Self {
         let digest =
             adapter.as_ref().map(|adapter| weights::digest(&adapter.publish(fingerprint).manifest));
-        Arc::new(Self { digest: digest.unwrap_or_default(), adapter })
+        Self { digest: digest.unwrap_or_default(), adapter, judge: None }
     }
 }
 
@@ -56,11 +61,12 @@ impl Library {
     pub(crate) fn new(
         architecture: Architecture,
         fingerprint: Fingerprint,
+        chat_template: String,
         adapter: Option<Adapter>,
         server: Option<Server>,
     ) -> Self {
         Self {
-            current: watch::Sender::new(Weights::local(adapter, &fingerprint)),
+            current: watch::Sender::new(Weights::local(adapter, &fingerprint).into()),
             caught_up: watch::Sender::new(server.is_none()),
             has_first_weights: AtomicBool::new(true),
             is_led: AtomicBool::new(false),
@@ -68,6 +74,7 @@ impl Library {
             pool: String::new(),
             architecture,
             fingerprint,
+            chat_template,
             server,
         }
     }
@@ -75,6 +82,17 @@ impl Library {
     pub(crate) fn freeze(&mut self, pool: String) {
         self.pool = pool;
         self.caught_up.send_replace(true);
+    }
+
+    /// Must come before the first request.
+    pub(crate) fn name_judge(&self, card: Option<Card>) {
+        self.current.send_modify(|weights| {
+            Arc::get_mut(weights).expect("no request holds the weights yet").judge = card;
+        });
+    }
+
+    pub(crate) fn judge(&self) -> Option<Card> {
+        self.current.borrow().judge.clone()
     }
 
     pub(crate) fn has_first_weights(&self) -> bool {
@@ -91,7 +109,11 @@ impl Library {
     }
 
     /// Serves `adapter`, or the base model, from now on.
-    pub(crate) fn replace(&self, adapter: Option<Adapter>) -> Result<(), Status> {
+    pub(crate) fn replace(
+        &self,
+        adapter: Option<Adapter>,
+        judge: Option<Card>,
+    ) -> Result<(), Status> {
         if !self.pool.is_empty() {
             return Err(Status::already_exists(
                 "this worker is frozen; start one without --frozen",
@@ -102,7 +124,7 @@ impl Library {
                 "this worker takes its weights from the rollout server; start one without --server",
             ));
         }
-        self.serve(Weights::local(adapter, &self.fingerprint));
+        self.serve(Weights { judge, ..Weights::local(adapter, &self.fingerprint) }.into());
         Ok(())
     }
 
@@ -110,7 +132,7 @@ impl Library {
     /// waits until the worker has the current ones.
     pub(crate) async fn get(&self, version: Option<&Version>) -> Result<Arc<Weights>, Status> {
         if version.is_some_and(|version| version.digest == BASE_WEIGHTS) {
-            return Ok(Weights::local(None, &self.fingerprint));
+            return Ok(Weights::local(None, &self.fingerprint).into());
         }
         if version.is_none_or(|version| version.digest.is_empty()) {
             self.readiness().wait_for(|&ready| ready).await.ok();
@@ -130,7 +152,8 @@ impl Library {
             )
         })?;
         let adapter = self.download(server, version).await?;
-        let weights = Arc::new(Weights { digest: version.digest.clone(), adapter: Some(adapter) });
+        let digest = version.digest.clone();
+        let weights = Arc::new(Weights { digest, adapter: Some(adapter), judge: None });
         recent.truncate(CACHED_VERSIONS - 1);
         recent.push_front(weights.clone());
         Ok(weights)
@@ -178,6 +201,7 @@ impl Library {
                 url: url.into(),
                 model: self.fingerprint.to_string(),
                 pool: self.pool.clone(),
+                chat_template: self.chat_template.clone(),
             };
             loop {
                 match rpc!(server, join, worker.clone()).await {

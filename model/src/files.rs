@@ -51,6 +51,11 @@ impl ModelFiles {
         }
     }
 
+    /// Whether `folder` holds an adapter and no whole model.
+    pub fn is_adapter(folder: &Path) -> bool {
+        folder.join(peft_config::CONFIG).exists() && !folder.join(CONFIG).exists()
+    }
+
     pub fn folder(&self) -> &Path {
         &self.folder
     }

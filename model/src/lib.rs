@@ -7,6 +7,7 @@
 
 mod adapter;
 mod architecture;
+mod chat_template;
 mod checkpoint;
 mod control_tokens;
 mod device;
@@ -37,6 +38,7 @@ mod transformer;
 
 pub use adapter::{Adapter, AdapterShape};
 pub use architecture::{Architecture, Kept, Module};
+pub use chat_template::{ChatTemplate, TRAINED_TEMPLATE};
 pub use device::Device;
 pub use error::Error;
 pub use files::ModelFiles;

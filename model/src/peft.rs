@@ -11,7 +11,10 @@ use serde_json::{Value, json};
 
 use crate::checkpoint::{read_header, widen};
 use crate::peft_config::{CONFIG, PeftConfig};
-use crate::{Adapter, AdapterShape, Architecture, Error, LoraSettings, Module, split_revision};
+use crate::{
+    Adapter, AdapterShape, Architecture, Error, LoraSettings, Module, TRAINED_TEMPLATE,
+    split_revision,
+};
 
 const TENSORS: &str = "adapter_model.safetensors";
 /// In a folder's tensors, holds [`Base::fingerprint`].
@@ -23,6 +26,8 @@ pub struct Base {
     pub name: String,
     /// From [`crate::ModelFiles::base_fingerprint`].
     pub fingerprint: Option<String>,
+    /// From [`crate::Tokenizer::foreign_template`].
+    pub chat_template: Option<String>,
 }
 
 fn tensor_names(layer: usize, module: Module) -> [String; 2] {
@@ -92,6 +97,9 @@ impl Adapter {
         let mut tensors = self.serialize("format", "pt");
         if let Some(fingerprint) = &base.fingerprint {
             add_metadata(&mut tensors, BASE_KEY, fingerprint);
+        }
+        if let Some(source) = &base.chat_template {
+            replace_file(&folder.join(TRAINED_TEMPLATE), source)?;
         }
         for (name, bytes) in [(CONFIG, config), (TENSORS, tensors)] {
             replace_file(&folder.join(name), bytes)?;

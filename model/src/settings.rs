@@ -18,6 +18,10 @@ pub struct ModelSettings {
     /// `auto`, `cpu`, `cuda`, `cuda:N` or `wgpu`.
     #[serde(default)]
     pub device: Device,
+    /// A Jinja file in place of the model's own chat template, or `plain`: the messages' texts,
+    /// joined. A model that has no template uses `plain`.
+    #[serde(default)]
+    pub chat_template: Option<String>,
     /// Extra variables for the chat template.
     #[serde(default)]
     pub chat_template_kwargs: serde_json::Map<String, serde_json::Value>,

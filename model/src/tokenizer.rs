@@ -5,25 +5,64 @@ use std::borrow::Cow;
 use serde_json::{Map, Value};
 
 use crate::control_tokens::{ControlTokens, SEAM, encode_with_seams};
-use crate::template::Template;
+use crate::template::{DEFAULT, Template};
 use crate::tokenizer_files::TokenizerFiles;
-use crate::{Error, Message, ModelFiles};
+use crate::{ChatTemplate, Error, Message, ModelFiles};
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    template: Option<Template>,
+    template: Template,
+    origin: Origin,
     stop_tokens: Vec<u32>,
     control_tokens: ControlTokens,
 }
 
+/// Where the chat template comes from, with its source if that is not among the model's files.
+enum Origin {
+    Model,
+    /// The model has none, so it is the plain one.
+    Fallback(String),
+    Chosen(String),
+}
+
+/// Whether the tokenizer starts every text with its begin-of-text token.
+fn has_opening_token(files: &TokenizerFiles) -> Result<bool, Error> {
+    let opening = files.token_names.get("bos_token").and_then(Value::as_str);
+    let probe = files.tokenizer.encode_fast("a", true).map_err(failure)?;
+    let id = opening.and_then(|token| files.tokenizer.token_to_id(token));
+    Ok(id.is_some_and(|id| probe.get_ids().first() == Some(&id)))
+}
+
 impl Tokenizer {
     pub fn load(model: &ModelFiles) -> Result<Self, Error> {
+        Self::with_template(model, None)
+    }
+
+    /// `chosen` takes the place of the model's own chat template.
+    pub fn with_template(model: &ModelFiles, chosen: Option<&ChatTemplate>) -> Result<Self, Error> {
         let files = TokenizerFiles::read(&model.folder)?;
-        let frame = files.template.as_ref().map(frame).unwrap_or_default();
+        let opens = has_opening_token(&files)?;
+        let fallback = files.templates.is_empty().then(|| ChatTemplate::Plain.source(opens));
+        let origin = match (chosen.map(|chosen| chosen.source(opens)), fallback) {
+            (Some(chosen), fallback) if Some(&chosen) != fallback.as_ref() => {
+                Origin::Chosen(chosen)
+            }
+            (_, Some(fallback)) => Origin::Fallback(fallback),
+            (_, None) => Origin::Model,
+        };
+        let sources = match &origin {
+            Origin::Model => files.templates,
+            Origin::Fallback(source) | Origin::Chosen(source) => {
+                [(DEFAULT.into(), source.clone())].into()
+            }
+        };
+        let template = Template::new(sources, files.token_names)?;
         Ok(Self {
-            control_tokens: ControlTokens::new(&files.tokenizer, &frame).map_err(failure)?,
+            control_tokens: ControlTokens::new(&files.tokenizer, &frame(&template))
+                .map_err(failure)?,
             inner: files.tokenizer,
-            template: files.template,
+            template,
+            origin,
             stop_tokens: files.stop_tokens,
         })
     }
@@ -34,10 +73,7 @@ impl Tokenizer {
         messages: &[Message],
         kwargs: &Map<String, Value>,
     ) -> Result<String, Error> {
-        let missing = || {
-            Error::Template("this model has none; use an instruction-tuned model, or fetch its chat_template.jinja".into())
-        };
-        self.template.as_ref().ok_or_else(missing)?.render(messages, kwargs)
+        self.template.render(messages, kwargs)
     }
 
     /// The same, but only the template can open or end a turn: all else is [plain](Self::as_plain_text).
@@ -118,6 +154,15 @@ impl Tokenizer {
         self.inner.decode(ids, true).map_err(failure)
     }
 
+    /// The same, but any of `tags` stays even if it is a special token.
+    pub fn decode_keeping(&self, ids: &[u32], tags: &[&str]) -> Result<String, Error> {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        let is_left_out = |id: &u32| {
+            added.get(id).is_some_and(|token| token.special && !tags.contains(&&token.content[..]))
+        };
+        self.decode_verbatim(&Vec::from_iter(ids.iter().copied().filter(|id| !is_left_out(id))))
+    }
+
     /// Special tokens included.
     pub fn decode_verbatim(&self, ids: &[u32]) -> Result<String, Error> {
         self.inner.decode(ids, false).map_err(failure)
@@ -128,8 +173,27 @@ impl Tokenizer {
         self.inner.get_vocab(true).into_iter()
     }
 
+    /// False if it writes conversations as plain text only for want of a template.
     pub fn has_template(&self) -> bool {
-        self.template.is_some()
+        !matches!(self.origin, Origin::Fallback(_))
+    }
+
+    /// The template's source, if the model's files do not hold it.
+    pub fn foreign_template(&self) -> Option<&str> {
+        match &self.origin {
+            Origin::Model => None,
+            Origin::Fallback(source) | Origin::Chosen(source) => Some(source),
+        }
+    }
+
+    /// Empty if the model's files alone lead to this template.
+    pub fn chosen_template_digest(&self) -> String {
+        match &self.origin {
+            Origin::Chosen(source) => {
+                blake3::hash(source.replace("\r\n", "\n").as_bytes()).to_string()
+            }
+            _ => String::new(),
+        }
     }
 
     /// The end tokens that any of the model's files declares.

@@ -10,14 +10,14 @@ use tokenizers::AddedToken;
 
 use crate::Error;
 use crate::files::{CONFIG, read_optional_json, read_text};
-use crate::template::{self, Template};
+use crate::template;
 
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 const SETTINGS: &str = "tokenizer_config.json";
 const GENERATION: &str = "generation_config.json";
-const DEFAULT_TEMPLATE: &str = "chat_template.jinja";
+pub(crate) const DEFAULT_TEMPLATE: &str = "chat_template.jinja";
 /// A folder with a `NAME.jinja` for each further template.
-const NAMED_TEMPLATES: &str = "additional_chat_templates";
+pub(crate) const NAMED_TEMPLATES: &str = "additional_chat_templates";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 const ADDED_TOKENS: &str = "added_tokens.json";
 
@@ -33,7 +33,10 @@ const USUAL_NAMES: [&str; 7] =
 
 pub(crate) struct TokenizerFiles {
     pub(crate) tokenizer: tokenizers::Tokenizer,
-    pub(crate) template: Option<Template>,
+    /// Each chat template's source, by name.
+    pub(crate) templates: BTreeMap<String, String>,
+    /// The special tokens, by the names that templates know them by.
+    pub(crate) token_names: Map<String, Value>,
     pub(crate) stop_tokens: Vec<u32>,
 }
 
@@ -60,9 +63,12 @@ impl TokenizerFiles {
             stop_tokens.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
         }
 
-        let sources = settings.templates(folder)?;
-        let template = (!sources.is_empty()).then(|| Template::new(sources, names)).transpose()?;
-        Ok(Self { tokenizer, template, stop_tokens })
+        Ok(Self {
+            tokenizer,
+            templates: settings.templates(folder)?,
+            token_names: names,
+            stop_tokens,
+        })
     }
 }
 
@@ -279,7 +285,8 @@ mod tests {
     }
 
     fn render(files: &TokenizerFiles, kwargs: Value) -> Result<String, Error> {
-        files.template.as_ref().unwrap().render(&[], kwargs.as_object().unwrap())
+        let template = template::Template::new(files.templates.clone(), files.token_names.clone())?;
+        template.render(&[], kwargs.as_object().unwrap())
     }
 
     #[test]

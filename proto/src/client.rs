@@ -53,7 +53,8 @@ impl Server {
         self.client.clone()
     }
 
-    pub(crate) fn with_deadline(&self, deadline: Duration) -> Self {
+    /// Changes how long one try may take.
+    pub fn with_deadline(&self, deadline: Duration) -> Self {
         Self { deadline, ..self.clone() }
     }
 
@@ -92,6 +93,11 @@ impl Server {
         let why = status.message();
         if has_answered(status) {
             format!("the rollout server at {url} is not ready: {why}")
+        } else if status.source().is_none() && status.code() == Code::DeadlineExceeded {
+            let seconds = self.deadline.as_secs();
+            format!(
+                "cannot reach the rollout server at {url} (no answer in {seconds} s); check whether it is paused, or cut off from its store"
+            )
         } else {
             format!("cannot reach the rollout server at {url} ({why}); {}", remedy(status))
         }

@@ -4,6 +4,7 @@
 //! - [`ValidGroup`] is a group that passed the checks at the server's door. A [`Branch`] is part of an episode.
 //! - [`Coverage`] says whether an evaluation scored enough of its items to have a score.
 //! - [`conversation`] reads chat messages, as data sets and clients write them; [`thinking`] has the think tags.
+//! - [`openai`] reads OpenAI's requests and finds tool calls; [`judge`] says how a judge is asked.
 //! - [`errand`] is what the trainer and an environment say to each other outside batches.
 //! - [`client`] calls the two services, and [`weights`] moves adapters.
 
@@ -13,6 +14,8 @@ mod coverage;
 mod episode;
 pub mod errand;
 mod group;
+pub mod judge;
+pub mod openai;
 pub mod thinking;
 pub mod weights;
 
@@ -47,7 +50,7 @@ pub const BASE_WEIGHTS: &str = "base";
 /// A model that is served beside the policy and never trained.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FrozenModel {
-    /// A hub name or a folder.
+    /// A hub name, or the folder of a model, an adapter or a run.
     pub name: String,
     /// A PEFT folder.
     pub adapter: Option<std::path::PathBuf>,

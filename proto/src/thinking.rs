@@ -14,3 +14,16 @@ pub fn closed_early(prompt: &str) -> &str {
     let Some(before) = prompt.trim_end().strip_suffix(CLOSE) else { return "" };
     &prompt[before.len() - left_open(before).len()..]
 }
+
+/// What follows the thinking in a reply, if there was any. Thinking that never ends leaves nothing.
+pub fn after_thinking(reply: &str) -> &str {
+    let rest = reply.rsplit_once(CLOSE).map_or(reply, |(_, rest)| rest);
+    if rest.contains(OPEN) { "" } else { rest }
+}
+
+/// The inside of the one think block and what follows it, if the reply has exactly that shape.
+pub fn split_thinking(reply: &str) -> Option<(&str, &str)> {
+    let once = |tag| reply.matches(tag).count() == 1;
+    (once(OPEN) && once(CLOSE)).then_some(())?;
+    reply.split_once(OPEN)?.1.split_once(CLOSE)
+}

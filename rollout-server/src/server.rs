@@ -18,7 +18,7 @@ use crate::queue::Queue;
 use crate::service::Service;
 use crate::store::{EmbeddedStore, RedisStore};
 use crate::weights::WeightStore;
-use crate::{Error, QueueSettings, metrics};
+use crate::{Error, QueueSettings, metrics, runs};
 
 const TICK: Duration = Duration::from_millis(500);
 /// How soon a call that waits here hears of a change that another replica made.
@@ -76,12 +76,21 @@ impl RolloutServer {
         let store = RedisStore::open(url, namespace, settings.budget_bytes(), accepts_risk)?;
         let queue = Queue::new(Arc::new(store), settings);
         await_store(&queue).await;
-        let storage =
-            Storage::open(&weights.join(&format!("weights-{namespace}"))).map_err(for_weights)?;
-        let id = storage.get_or_put("id", new_id().into()).await.map_err(for_weights)?;
+        let place = match runs::weights_of(namespace, weights) {
+            Location::Folder(folder) => std::path::absolute(&folder).unwrap_or(folder).into(),
+            place => place,
+        };
+        let storage = Storage::open(&place).map_err(for_weights)?;
+        let id = storage.get_or_put(runs::ID_FILE, new_id().into()).await.map_err(for_weights)?;
         let id = String::from_utf8_lossy(&id);
         let claimed = queue.apply_blocking(|ledger| {
-            ledger.migrate().and_then(|()| ledger.claim_weight_store(&id))
+            ledger.migrate()?;
+            ledger.refuse_if_removed()?;
+            let claimed = ledger.claim_weight_store(&id)?;
+            if claimed == id {
+                ledger.settle_in(&place.to_string())?;
+            }
+            Ok(claimed)
         })?;
         if claimed != id {
             return Err(Error::Unworkable(format!(

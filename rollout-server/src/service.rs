@@ -9,11 +9,11 @@ use rollcage_telemetry::traces;
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::Error;
 use crate::ledger::Ledger;
 use crate::metrics::WEIGHTS_SENT;
 use crate::queue::{Cue, Queue};
 use crate::weights::WeightStore;
+use crate::{Error, changes};
 
 pub(crate) struct Service {
     pub(crate) queue: Queue,
@@ -40,7 +40,11 @@ impl Service {
         let mut state =
             self.queue.poll(Cue::AnyChange, move |ledger| quietly(ledger, false), is_over).await?;
         if !is_over(&state) {
-            state = self.apply(move |ledger| operation(ledger, true)).await?;
+            let explained = move |ledger: &mut Ledger| match operation(ledger, true)? {
+                State::Waiting(awaited) => ledger.with_cause(awaited).map(State::Waiting),
+                state => Ok(state),
+            };
+            state = self.apply(explained).await?;
         }
         Ok(Response::new(Progress { state: Some(state) }))
     }
@@ -86,16 +90,41 @@ impl Rollout for Service {
     type ReadRoundStream = Replies<TicketResult>;
 
     async fn register(&self, request: Request<Environment>) -> Reply<Done> {
-        self.apply(move |ledger| ledger.register(request.get_ref())).await.map(done)
+        let caller = changes::caller(&request);
+        let wanted = request.get_ref().clone();
+        let register = move |ledger: &mut Ledger| {
+            let before = ledger.registered(&request.get_ref().name)?;
+            ledger.register(request.get_ref()).map(|()| before)
+        };
+        changes::log_registration(&caller, self.apply(register).await?.as_ref(), &wanted);
+        Ok(done(()))
     }
 
     async fn unregister(&self, request: Request<UnregisterRequest>) -> Reply<Done> {
-        self.apply(move |ledger| ledger.unregister(&request.get_ref().name)).await.map(done)
+        let change = changes::describe(&request, "unregistered", &request.get_ref().name);
+        self.apply(move |ledger| ledger.unregister(&request.get_ref().name)).await?;
+        tracing::info!("{change}");
+        Ok(done(()))
     }
 
     async fn pause(&self, request: Request<PauseRequest>) -> Reply<Done> {
-        let PauseRequest { name, paused } = request.into_inner();
-        self.apply(move |ledger| ledger.pause(&name, paused)).await.map(done)
+        let PauseRequest { name, paused } = request.get_ref().clone();
+        let change = changes::describe(&request, if paused { "paused" } else { "resumed" }, &name);
+        self.apply(move |ledger| ledger.pause(&name, paused)).await?;
+        tracing::info!("{change}");
+        Ok(done(()))
+    }
+
+    async fn request_evaluation(&self, request: Request<EvaluationWish>) -> Reply<Done> {
+        let change =
+            changes::describe(&request, "asked for an evaluation of", &request.get_ref().name);
+        self.apply(move |ledger| ledger.request_evaluation(&request.get_ref().name)).await?;
+        tracing::info!("{change}");
+        Ok(done(()))
+    }
+
+    async fn report_evaluation(&self, request: Request<EvaluationReport>) -> Reply<Done> {
+        self.apply(move |ledger| ledger.report_evaluation(request.get_ref())).await.map(done)
     }
 
     async fn list_environments(
@@ -205,7 +234,29 @@ impl Rollout for Service {
     }
 
     async fn offer(&self, request: Request<OfferRequest>) -> Reply<Done> {
-        self.apply(move |ledger| ledger.offer(request.get_ref())).await.map(done)
+        let caller = format!("the trainer, {},", changes::caller(&request));
+        let offer = move |ledger: &mut Ledger| {
+            let registered = |ledger: &Ledger| -> Result<Vec<_>, Error> {
+                request
+                    .get_ref()
+                    .environments
+                    .iter()
+                    .map(|offered| ledger.registered(&offered.name))
+                    .collect()
+            };
+            let before = registered(ledger)?;
+            ledger.offer(request.get_ref())?;
+            Ok(Vec::from_iter(before.into_iter().zip(registered(ledger)?)))
+        };
+        // A run's first environments are no change.
+        for pair in self.apply(offer).await? {
+            if let (Some(before), Some(now)) = pair
+                && before != now
+            {
+                changes::log_registration(&caller, Some(&before), &now);
+            }
+        }
+        Ok(done(()))
     }
 
     async fn put_weights(&self, request: Request<Streaming<WeightsChunk>>) -> Reply<Done> {

@@ -81,6 +81,14 @@ impl<const LABELS: usize> Gauge<LABELS> {
         self.change(labels, Default::default, |gauge| _ = gauge.set(value));
     }
 
+    /// Forgets every combination of labels, for things that come and go.
+    pub fn clear(&self) {
+        if let Some(family) = self.family.get() {
+            family.clear();
+            self.series.store(0, Ordering::Relaxed);
+        }
+    }
+
     pub fn shift(&self, labels: [&str; LABELS], amount: f64) {
         self.change(labels, Default::default, |gauge| _ = gauge.inc_by(amount));
     }

@@ -1,6 +1,6 @@
 //! All that a checkpoint keeps of a run, apart from its tensors.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +23,9 @@ pub(crate) struct Position {
     pub(crate) last_evaluation: Option<Evaluation>,
     /// The digest of the weights that the last evaluation is of.
     pub(crate) last_evaluated: String,
+    /// The environments that have been evaluated at least once.
+    #[serde(default)]
+    pub(crate) baselined: BTreeSet<String>,
     #[serde(default)]
     pub(crate) headline: Headline,
     pub(crate) gate: Gate,

@@ -27,6 +27,8 @@ pub(crate) enum Leased {
         results: Vec<TicketResult>,
     },
     CheckpointFirst,
+    /// Somebody has asked for an evaluation.
+    EvaluateFirst,
     /// The phase's items have run out.
     Exhausted,
 }
@@ -124,6 +126,7 @@ impl Queue {
                 Ok(Leased::Batch { digest, results })
             }
             State::Exhausted(_) => Ok(Leased::Exhausted),
+            State::EvaluateFirst(_) => Ok(Leased::EvaluateFirst),
             _ => Ok(Leased::CheckpointFirst),
         }
     }
@@ -141,7 +144,20 @@ impl Queue {
         };
         let digest = ready(|| rpc!(self.server, evaluate, request.clone()), waiting).await?;
         let round = Round { step: weights.step, evaluated_digest: Some(digest), is_errand: false };
-        self.read_as_trainer(round).await
+        let mut results = self.read_as_trainer(round).await?;
+        // Other environments may have been evaluated with the same weights.
+        results.retain(|result| request.environments.contains(&result.environment));
+        Ok(results)
+    }
+
+    pub(crate) async fn report_evaluation(
+        &self,
+        name: String,
+        evaluation: RequestedEvaluation,
+    ) -> Result<(), Status> {
+        let report =
+            EvaluationReport { token: self.token.clone(), name, evaluation: Some(evaluation) };
+        rpc!(self.server, report_evaluation, report).await.map(drop)
     }
 
     pub(crate) async fn send_on_errand(

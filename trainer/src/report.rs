@@ -1,5 +1,6 @@
 //! From a round's results to metrics and explanations. Sums are in ticket order, so they repeat.
 
+use rollcage_proto::judge::Card;
 use rollcage_proto::v1::ticket_result::Outcome;
 use rollcage_proto::v1::{Environment, Report, TicketResult};
 use rollcage_telemetry::Metrics;
@@ -29,6 +30,8 @@ pub struct EnvironmentEntry {
     pub gathers_pairs: bool,
     /// How many of its groups in a batch have their samples logged, counting from the last.
     pub logged_groups: usize,
+    /// How the policy is asked, if this trains it as a judge.
+    pub judge: Option<Card>,
     /// The environment's own metrics, from its results in one round.
     pub summarise: Box<Summarise>,
 }

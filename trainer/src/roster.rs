@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use rollcage_proto::judge::Card;
 use rollcage_proto::v1::environment_status::State;
 use rollcage_proto::v1::{EnvironmentStatus, Profile};
 
@@ -11,6 +12,8 @@ use crate::{EnvironmentEntry, TrainerConfig};
 pub(crate) struct Roster {
     pub(crate) entries: Vec<EnvironmentEntry>,
     pub(crate) profiles: BTreeMap<String, Profile>,
+    /// Those that somebody has asked to have evaluated.
+    pub(crate) requested: Vec<String>,
     /// Environments, each with a host that has been reported to have other data for it.
     reported_hosts: BTreeSet<(String, String)>,
 }
@@ -47,6 +50,8 @@ impl Roster {
                 }
             }
         }
+        let requested = listed.iter().filter(|status| status.is_evaluation_requested);
+        self.requested = requested.map(|status| status.name().into()).collect();
         let profile =
             |status: &EnvironmentStatus| Some((status.name().to_owned(), status.profile?));
         self.profiles = listed.iter().filter_map(profile).collect();
@@ -55,6 +60,22 @@ impl Roster {
 
     pub(crate) fn has(&self, name: &str) -> bool {
         self.entries.iter().any(|entry| entry.environment.name == name)
+    }
+
+    /// How the weights are asked as a judge. Of several ways, it is the recipe's first.
+    pub(crate) fn judge(&self, config: &TrainerConfig) -> Option<Card> {
+        let own = config.environments.iter().find_map(|environment| {
+            let current =
+                self.entries.iter().find(|entry| entry.environment.name == environment.name);
+            current.map_or_else(
+                || (config.describe)(&config.base.name, environment.clone()).judge,
+                |entry| entry.judge.clone(),
+            )
+        });
+        let card = own.or_else(|| self.entries.iter().find_map(|entry| entry.judge.clone()))?;
+        let chat_template_kwargs =
+            serde_json::from_str(&config.plan.template_kwargs_json).unwrap_or_default();
+        Some(Card { chat_template_kwargs, ..card })
     }
 
     /// The environments that can be evaluated, each with its steps between evaluations.

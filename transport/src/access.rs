@@ -20,6 +20,8 @@ pub struct AccessError(pub(crate) String);
 pub struct Access {
     /// Asked of every caller, and sent to every peer.
     pub token: Option<Token>,
+    /// Lets a caller sample, judge and read, and change nothing.
+    pub guest_token: Option<Token>,
     /// Whether ports may be open to all, on this machine and beyond it.
     pub allow_no_token: bool,
     pub tls: Tls,
@@ -53,6 +55,10 @@ impl Token {
             )));
         }
         Ok(Self(text.into()))
+    }
+
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.0 == other.0
     }
 
     pub(crate) fn bearer(&self) -> String {

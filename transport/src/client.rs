@@ -13,6 +13,7 @@ use tonic::transport::Endpoint;
 use tonic::{Code, Request, Status};
 
 use crate::access::Access;
+use crate::caller;
 use crate::server::{PING_INTERVAL, PING_TIMEOUT, WINDOW_BYTES};
 
 #[derive(Debug, thiserror::Error)]
@@ -25,7 +26,7 @@ pub enum BadAddress {
     Untrusted(String),
 }
 
-/// A connection whose calls carry the process's token and the current span.
+/// A connection whose calls carry the process's token, its name and the current span.
 pub type Channel = InterceptedService<tonic::transport::Channel, Headers>;
 
 #[derive(Clone, Debug)]
@@ -34,7 +35,12 @@ pub struct Headers;
 impl Interceptor for Headers {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
         let token = Access::get().token.as_ref().map(|token| token.bearer());
-        for (name, value) in [("authorization", token), (traces::HEADER, traces::current())] {
+        let headers = [
+            ("authorization", token),
+            (traces::HEADER, traces::current()),
+            (caller::HEADER, Some(caller::OWN_NAME.clone())),
+        ];
+        for (name, value) in headers {
             if let Some(Ok(mut value)) = value.map(AsciiMetadataValue::try_from) {
                 value.set_sensitive(true);
                 request.metadata_mut().insert(name, value);

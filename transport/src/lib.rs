@@ -4,6 +4,7 @@
 //! - [`access`] holds the token and TLS for both.
 
 pub mod access;
+pub mod caller;
 pub mod client;
 pub mod server;
 mod tls;

@@ -1,6 +1,6 @@
 //! The arguments that every command of both programs takes.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
@@ -9,6 +9,7 @@ use rollcage_transport::access::{Access, Tls, TlsFiles, Token};
 
 /// It has no flag, since other users can read a command line.
 const TOKEN_VARIABLE: &str = "ROLLCAGE_TOKEN";
+const GUEST_TOKEN_VARIABLE: &str = "ROLLCAGE_GUEST_TOKEN";
 const ACCESS: &str = "Access";
 
 #[derive(clap::Args)]
@@ -36,6 +37,9 @@ pub(crate) struct Credentials {
     /// The token to ask of callers and to send to other roles [default: the value of ROLLCAGE_TOKEN]
     #[arg(long, global = true, help_heading = ACCESS, value_name = "FILE", env = "ROLLCAGE_TOKEN_FILE")]
     token_file: Option<PathBuf>,
+    /// A second token, whose holders may only sample, judge and read [default: the value of ROLLCAGE_GUEST_TOKEN]
+    #[arg(long, global = true, help_heading = ACCESS, value_name = "FILE", env = "ROLLCAGE_GUEST_TOKEN_FILE")]
+    guest_token_file: Option<PathBuf>,
     /// With no token, let in other users and other machines. Anyone who can reach it can then run programs on the hosts
     #[arg(long, global = true, help_heading = ACCESS, env = "ROLLCAGE_ALLOW_NO_TOKEN", value_parser = BoolishValueParser::new())]
     allow_no_token: bool,
@@ -53,18 +57,34 @@ pub(crate) struct Credentials {
     tls_server_name: Option<String>,
 }
 
+/// From the `file` that `flag` names, or else from `variable`.
+fn read_token(file: Option<&Path>, flag: &str, variable: &str) -> Result<Option<Token>> {
+    Ok(match (file, std::env::var_os(variable)) {
+        (Some(path), _) => {
+            let shown = path.display().to_string();
+            let text = rollcage_text::read(path)
+                .with_context(|| format!("cannot read {shown}, the {flag}"))?;
+            Some(Token::new(&text, &shown)?)
+        }
+        (None, Some(text)) => Some(Token::new(&text.to_string_lossy(), variable)?),
+        (None, None) => None,
+    })
+}
+
 impl Credentials {
     pub(crate) fn load(&self) -> Result<Access> {
-        let token = match (&self.token_file, std::env::var_os(TOKEN_VARIABLE)) {
-            (Some(path), _) => {
-                let shown = path.display().to_string();
-                let text = rollcage_text::read(path)
-                    .with_context(|| format!("cannot read {shown}, the --token-file"))?;
-                Some(Token::new(&text, &shown)?)
-            }
-            (None, Some(text)) => Some(Token::new(&text.to_string_lossy(), TOKEN_VARIABLE)?),
-            (None, None) => None,
-        };
+        let token = read_token(self.token_file.as_deref(), "--token-file", TOKEN_VARIABLE)?;
+        let guest_token = read_token(
+            self.guest_token_file.as_deref(),
+            "--guest-token-file",
+            GUEST_TOKEN_VARIABLE,
+        )?;
+        anyhow::ensure!(
+            guest_token
+                .as_ref()
+                .is_none_or(|guest| token.as_ref().is_some_and(|full| !full.is_same_as(guest))),
+            "a server's guest token needs a different full one beside it, in {TOKEN_VARIABLE}; to call as a guest, put the guest's token there"
+        );
         anyhow::ensure!(
             self.tls_cert.is_some() == self.tls_key.is_some(),
             "--tls-cert and --tls-key go together; give both"
@@ -74,6 +94,6 @@ impl Credentials {
             ca: self.tls_ca.clone(),
             server_name: self.tls_server_name.clone(),
         })?;
-        Ok(Access { token, allow_no_token: self.allow_no_token, tls })
+        Ok(Access { token, guest_token, allow_no_token: self.allow_no_token, tls })
     }
 }

@@ -60,13 +60,34 @@ pub(crate) struct Server {
     pub(crate) server: String,
 }
 
+const HOSTED: &str = "A hosted model";
+
+/// The model to sample from, if it is not just the recipe's.
+#[derive(clap::Args)]
+pub(crate) struct Subject {
+    /// A PEFT adapter, or a run's folder
+    #[arg(long, value_name = "DIR", env = "ROLLCAGE_ADAPTER")]
+    pub(crate) adapter: Option<PathBuf>,
+    /// Sample from this OpenAI-compatible endpoint, such as https://api.openai.com/v1
+    #[arg(long, help_heading = HOSTED, requires = "model", conflicts_with = "adapter")]
+    pub(crate) url: Option<String>,
+    /// The model to ask it for
+    #[arg(long, help_heading = HOSTED, value_name = "NAME", requires = "url")]
+    pub(crate) model: Option<String>,
+    /// The environment variable that holds its API key
+    #[arg(long, help_heading = HOSTED, value_name = "NAME", requires = "url")]
+    pub(crate) key_variable: Option<String>,
+    /// Requests in flight
+    #[arg(long, help_heading = HOSTED, value_name = "N", default_value = "16")]
+    pub(crate) concurrency: NonZeroU16,
+}
+
 #[derive(clap::Args)]
 pub(crate) struct Eval {
     #[command(flatten)]
     pub(crate) recipe: RecipeChoice,
-    /// A PEFT adapter, such as a run's adapter/
-    #[arg(long, value_name = "DIR", env = "ROLLCAGE_ADAPTER")]
-    pub(crate) adapter: Option<PathBuf>,
+    #[command(flatten)]
+    pub(crate) subject: Subject,
     /// An empty folder for the samples and the metrics
     #[arg(long, value_name = "DIR")]
     pub(crate) out: Option<PathBuf>,

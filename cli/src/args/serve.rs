@@ -66,7 +66,7 @@ pub(crate) struct RolloutServer {
 
 #[derive(clap::Args)]
 pub(crate) struct InferenceWorker {
-    /// A name on the Hugging Face hub, or a folder
+    /// A name on the Hugging Face hub, or the folder of a model, an adapter or a run
     #[arg(long, env = "ROLLCAGE_MODEL", required_unless_present = "recipe")]
     pub(crate) model: Option<String>,
     /// Serve this recipe's model, in place of --model
@@ -80,6 +80,9 @@ pub(crate) struct InferenceWorker {
     /// A PEFT adapter to serve until the trainer publishes weights
     #[arg(long, value_name = "DIR", env = "ROLLCAGE_ADAPTER")]
     pub(crate) adapter: Option<PathBuf>,
+    /// A Jinja file, or `plain` [default: the one that the adapter was trained with, or else the model's]
+    #[arg(long, value_name = "FILE", env = "ROLLCAGE_CHAT_TEMPLATE")]
+    pub(crate) chat_template: Option<String>,
     /// Where to serve gRPC
     #[arg(long, value_name = "ADDR", env = "ROLLCAGE_GRPC", default_value = "127.0.0.1:50052")]
     pub(crate) grpc: SocketAddr,

@@ -9,16 +9,16 @@ use rollcage_run_folder::SAMPLES;
 use rollcage_transport::server::Listeners;
 
 use crate::args;
-use crate::devices::{Model, Work};
 use crate::local_services::LocalServices;
 use crate::recipe::Recipe;
-use crate::roles::{self, FrozenParts, WorkerParts};
+use crate::roles;
 use crate::run_folder::RunFolder;
+use crate::subject::Subject;
 use crate::terminal::Terminal;
 
 pub(crate) async fn eval(args: args::Eval, terminal: &Terminal) -> Result<()> {
     let recipe = Recipe::load(&args.recipe.recipe, &args.recipe.overrides.all()?)?;
-    evaluate(&recipe, args.adapter.as_deref(), args.out.as_deref(), terminal).await
+    evaluate(&recipe, &args.subject, args.out.as_deref(), terminal).await
 }
 
 pub(crate) async fn search(args: args::Eval, terminal: &Terminal) -> Result<()> {
@@ -49,7 +49,7 @@ pub(crate) async fn search(args: args::Eval, terminal: &Terminal) -> Result<()> 
     });
     let out: PathBuf =
         args.out.into_iter().chain(unused.filter(|path| !path.exists())).next().unwrap_or_default();
-    evaluate(&recipe, args.adapter.as_deref(), Some(&out), terminal).await?;
+    evaluate(&recipe, &args.subject, Some(&out), terminal).await?;
     tracing::info!(
         "the proofs, the trees and a line for each search are in {}",
         out.join(SAMPLES).display()
@@ -59,7 +59,7 @@ pub(crate) async fn search(args: args::Eval, terminal: &Terminal) -> Result<()> 
 
 async fn evaluate(
     recipe: &Recipe,
-    adapter: Option<&Path>,
+    choice: &args::Subject,
     out: Option<&Path>,
     terminal: &Terminal,
 ) -> Result<()> {
@@ -73,22 +73,15 @@ async fn evaluate(
             out.display()
         );
     }
-    let files = roles::fetch(&recipe.model.name, terminal)?;
-    let frozen =
-        FrozenParts::all(&recipe.inspect(&files, &HeldOut::without_training())?, terminal)?;
-    let worker = WorkerParts::new(&files, adapter.or(recipe.model.adapter.as_deref()))?;
-    let all_files = [&files].into_iter().chain(frozen.iter().map(|parts| &parts.files));
-    let models =
-        Model::for_roles(&[Work::sampling(all_files.collect(), recipe.worker_settings())?])?;
-    let queue = tempfile::tempdir()?;
-    let listeners = [Listeners::any().await?, Listeners::any().await?];
-    let mut services =
-        LocalServices::start(recipe, listeners, queue.path(), &models, worker, frozen).await?;
-    let (server, plan) =
-        (services.server.clone(), Plan { evaluates_only: true, ..recipe.plan(&models[0]) });
+    let subject = Subject::open(recipe, choice, &HeldOut::without_training(), terminal).await?;
+    let plan = Plan { evaluates_only: true, ..subject.plan.clone() };
     let entries = Vec::from_iter(
-        recipe.registrations().into_iter().map(|e| roles::describe(&recipe.model.name, e)),
+        recipe.registrations().into_iter().map(|e| roles::describe(&subject.name, e)),
     );
+    let queue = tempfile::tempdir()?;
+    let LocalServices { server, all: mut services } =
+        LocalServices::without_workers(recipe, Listeners::any().await?, queue.path()).await?;
+    subject.serve(&mut services, Some(&server)).await?;
     let evaluation = services
         .supervise(async { Ok(rollcage_trainer::evaluate(&server, &plan, &entries, out).await?) })
         .await?;

@@ -4,7 +4,7 @@ use std::num::NonZeroU16;
 
 use clap::{Parser, Subcommand};
 
-use super::{dashboard, sandbox, tools};
+use super::{dashboard, generate, runs, sandbox, tools};
 use crate::args::{self, Output};
 
 /// Reinforcement-learning post-training for language models.
@@ -56,8 +56,10 @@ pub(crate) enum Precision {
 pub(crate) enum Command {
     /// Run the whole training loop in this process; run it again to resume
     Run(args::WholeLoop),
-    /// Evaluate the base model, or an adapter, on a recipe's held-out items
+    /// Evaluate the base model, an adapter or a hosted model on a recipe's held-out items
     Eval(args::Eval),
+    /// Sample and score with no trainer, and write the best replies as training data
+    Generate(generate::Args),
     /// Search for proofs of a recipe's held-out problems, or else of its training ones, and train nothing
     Search(args::Eval),
     #[command(flatten)]
@@ -72,8 +74,11 @@ pub(crate) enum Command {
     EnvHost(args::EnvHost),
     /// Train on the groups in a rollout server's queue
     Trainer(args::Trainer),
-    /// Show a rollout server's roles, versions and counts
+    /// Show how a run stands, why it is slow or stuck, and what to scale
     Status(args::Server),
+    /// List or remove the runs that a Redis holds
+    #[command(subcommand)]
+    Runs(runs::Command),
     /// Time training steps on a reference workload
     Bench(args::Bench),
     /// Check this machine, and every kernel against its plain reference
@@ -85,7 +90,10 @@ pub(crate) enum Command {
 #[cfg(all(feature = "cuda", unix))]
 impl Command {
     pub(crate) fn may_use_a_device(&self) -> bool {
-        use Command::{Dashboard, EnvHost, RolloutServer, Sandbox, Status};
-        !matches!(self, Dashboard(_) | EnvHost(_) | RolloutServer(_) | Sandbox(_) | Status(_))
+        use Command::{Dashboard, EnvHost, RolloutServer, Runs, Sandbox, Status};
+        !matches!(
+            self,
+            Dashboard(_) | EnvHost(_) | RolloutServer(_) | Runs(_) | Sandbox(_) | Status(_)
+        )
     }
 }

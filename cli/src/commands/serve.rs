@@ -17,6 +17,7 @@ use crate::devices::{Model, Work};
 use crate::hosting::host;
 use crate::recipe::Recipe;
 use crate::roles::{self, WorkerParts};
+use crate::served::Served;
 use crate::terminal::Terminal;
 use crate::{adapters, advertise, local_services};
 
@@ -95,26 +96,28 @@ pub(crate) async fn inference_worker(
         (None, _) => listeners.grpc_url(),
     };
     client::worker(&url)?;
-    let model_name = match (args.model, &args.recipe) {
-        (_, Some(recipe)) => Recipe::load(recipe, &args.overrides.all()?)?.model.name,
-        (name, None) => name.unwrap_or_default(),
+    let named = match &args.recipe {
+        Some(recipe) => Recipe::load(recipe, &args.overrides.all()?)?.policy(),
+        None => Served { base: args.model.unwrap_or_default(), adapter: None, chat_template: None },
     };
-    let files = roles::fetch(&model_name, terminal)?;
+    let chat_template = args.chat_template.or(named.chat_template);
+    let served = Served { chat_template, ..Served::named(&named.base, args.adapter.as_deref())? };
+    let files = roles::fetch(&served.base, terminal)?;
     let settings = WorkerSettings {
         device: Some(args.device),
         kv_cache_mib: args.kv_cache_mib,
         batch_tokens: args.batch_tokens,
     };
-    let mut worker = WorkerParts::new(&files, args.adapter.as_deref())?
+    let mut worker = WorkerParts::new(&files, &served)?
         .build(Model::for_work(Work::sampling(vec![&files], settings)?)?, server)?;
     if args.frozen {
-        let model = FrozenModel { name: model_name.clone(), adapter: args.adapter.clone() };
+        let model = FrozenModel { name: named.base, adapter: args.adapter };
         worker = worker.frozen(args.pool.unwrap_or_else(|| model.pool()));
     }
     announce("inference worker", &listeners);
     let http = HttpSettings {
-        model_name,
-        adapter: args.adapter,
+        model_name: served.base,
+        adapter: served.adapter,
         base_fingerprint: adapters::required_base(&files)?,
         adapter_root: Some(args.adapter_root),
     };

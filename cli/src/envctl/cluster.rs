@@ -7,17 +7,20 @@ use clap::Subcommand;
 use rollcage_proto::client::Server;
 use rollcage_proto::rpc;
 use rollcage_proto::v1::{
-    Environment, EnvironmentStatus, ListEnvironmentsRequest, PauseRequest, UnregisterRequest,
+    Environment, EnvironmentStatus, EvaluationWish, ListEnvironmentsRequest, PauseRequest,
+    UnregisterRequest,
 };
 use serde_json::{Value, json};
 
-use super::register;
+use super::{evaluate, register};
 use crate::args;
 use crate::feedback::Listener;
 use crate::terminal::Terminal;
 
 /// For a server that is restarting.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// A server that is paused takes the connection and never answers.
+const DEADLINE: Duration = Duration::from_secs(15);
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -25,6 +28,8 @@ pub(crate) enum Command {
     Register(register::Args),
     /// Show the registered environments, and how each of them stands
     Status(args::Server),
+    /// Have the trainer evaluate the current weights now, and show the scores
+    Evaluate(evaluate::Args),
     /// Pass an environment's share of each batch to the others
     Pause(Named),
     /// Give a paused environment its share back
@@ -49,6 +54,7 @@ impl Command {
     pub(super) async fn run(self, terminal: &Terminal) -> Result<()> {
         let (Named { name, server }, paused) = match self {
             Self::Register(args) => return register::register(args, terminal).await,
+            Self::Evaluate(args) => return evaluate::evaluate(args, terminal).await,
             Self::Status(server) => return status(&Registry::at(&server)?, terminal).await,
             Self::Feedback(server) => {
                 let listener = Listener::join(Registry::at(&server)?.0, terminal).await?;
@@ -86,7 +92,7 @@ fn plainly<T>(answer: Result<T, tonic::Status>) -> Result<T> {
 
 impl Registry {
     pub(super) fn at(server: &args::Server) -> Result<Self> {
-        Ok(Self(Server::new(&server.server)?.with_patience(PATIENCE)))
+        Ok(Self(Server::new(&server.server)?.with_patience(PATIENCE).with_deadline(DEADLINE)))
     }
 
     pub(super) async fn all(&self) -> Result<Vec<EnvironmentStatus>> {
@@ -100,6 +106,11 @@ impl Registry {
                 "no environment is registered as `{name}`; `envctl status` lists those that are"
             )
         })
+    }
+
+    pub(super) async fn request_evaluation(&self, name: &str) -> Result<()> {
+        plainly(rpc!(self.0, request_evaluation, EvaluationWish { name: name.into() }).await)
+            .map(drop)
     }
 
     pub(super) async fn set(&self, name: &str, environment: Option<Environment>) -> Result<()> {
@@ -137,6 +148,9 @@ pub(super) fn describe(status: &EnvironmentStatus) -> (String, Value) {
     for host in &status.hosts_with_other_data {
         text += &format!("\n  {host} has other data, and gets no tickets");
     }
+    for failure in status.failing_hosts.iter().filter(|_| problem.is_none()) {
+        text += &format!("\n  it cannot be loaded on {failure}");
+    }
     let options: Value = serde_json::from_str(&options_json).unwrap_or_default();
     let json = json!({
         "name": name,
@@ -146,6 +160,7 @@ pub(super) fn describe(status: &EnvironmentStatus) -> (String, Value) {
         "group_size": status.profile.map(|profile| profile.group_size),
         "weight": status.profile.map(|profile| profile.weight),
         "hosts_with_other_data": status.hosts_with_other_data,
+        "failing_hosts": status.failing_hosts,
         "options": options,
     });
     (text, json)

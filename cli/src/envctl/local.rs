@@ -90,7 +90,9 @@ fn conversation(item: &Value) -> String {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let messages = item["messages"].as_array().into_iter().flatten();
     let turns = messages.map(|message| (text(&message["role"]), text(&message["content"])));
+    let is_agents = item["messages"].is_null() && item["text"].is_null();
     let others = [
+        ("item".into(), if is_agents { item["item"].to_string() } else { String::new() }),
         ("prompt".into(), text(&item["text"])),
         ("assistant, prefilled".into(), text(&item["reply_prefix"])),
     ];

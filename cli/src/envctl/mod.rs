@@ -1,6 +1,7 @@
 //! `envctl`: what environments there are, and which of them a rollout server runs.
 
 mod cluster;
+mod evaluate;
 mod local;
 mod register;
 

@@ -13,7 +13,10 @@ impl Recipe {
     /// Gives what each environment will ask of the run, and the weights that it starts from.
     pub(crate) fn check(&self, files: &ModelFiles) -> Result<(Inspections<'_>, Option<Adapter>)> {
         let held_out = HeldOut::of(self.environments.values(), self.seed);
-        let (inspections, start) = (self.inspect(files, &held_out)?, self.start(files)?);
+        let (inspections, start) = (
+            self.inspect(files.architecture.context_length as u32, &held_out)?,
+            self.start(files)?,
+        );
         for phase in &self.course.phases {
             let working = inspections
                 .iter()

@@ -13,13 +13,13 @@ const fn keys(names: &'static str, advice: &'static str) -> ForeignKeys {
 pub(super) const ALL: &[ForeignKeys] = &[
     keys(
         "reward_weight reward_weights reward_coef reward_scale",
-        "rewards are added up under `envs.NAME.extra_rewards`, where each has a `weight`; \
-         `envs.NAME.weight` is an environment's share of the batch",
+        "the type `python` has `reward_weights`, and other rewards are added up under \
+         `envs.NAME.extra_rewards`, where each has a `weight`; `envs.NAME.weight` is an environment's share of the batch",
     ),
     keys(
         "reward_funcs reward_fn reward_function custom_reward_function reward_manager",
-        "a reward of your own is a program: set `envs.NAME.command` in an environment of the type \
-         `command`",
+        "set `envs.NAME.reward_funcs` in an environment of the type `python`, or \
+         `envs.NAME.command` in one of the type `command`",
     ),
     keys(
         "env environment environments",

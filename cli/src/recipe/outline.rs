@@ -27,6 +27,13 @@ impl Recipe {
         self.course.phases.iter().map(line).collect()
     }
 
+    /// The `stop` strings, if every environment has the same ones.
+    pub(crate) fn stop_strings(&self) -> Vec<String> {
+        let mut lists = self.envs.values().map(|table| table.get("stop"));
+        let first = lists.next().flatten().filter(|&first| lists.all(|other| other == Some(first)));
+        first.and_then(|list| list.clone().try_into().ok()).unwrap_or_default()
+    }
+
     /// The `custom_system_prompt`, if every environment has the same one.
     pub(crate) fn system_prompt(&self) -> Option<&str> {
         let mut prompts =

@@ -60,6 +60,14 @@ impl Environment for Loaded {
         teacher.chain(self.inner.frozen_models()).collect()
     }
 
+    async fn start(&self) -> Result<(), LoadError> {
+        self.inner.start().await
+    }
+
+    async fn try_reward(&self, reply: &str, ids: &[u32]) -> Result<Option<f64>, String> {
+        self.inner.try_reward(reply, ids).await
+    }
+
     async fn check(&self, policy: &Policy) -> Result<(), LoadError> {
         let longest = self.options.blueprint.longest_sequence().min(self.context.context_length);
         match &self.options.teacher {

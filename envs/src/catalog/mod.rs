@@ -6,6 +6,7 @@ mod offline;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use rollcage_proto::judge::Card;
 use rollcage_proto::v1::{self, Profile, TicketResult};
 use rollcage_proto::{Coverage, FrozenModel};
 use serde_json::{Map, Value};
@@ -20,8 +21,8 @@ use crate::records::RecordOptions;
 use crate::tasks::{self, ReadReward};
 use crate::teacher::Teacher;
 use crate::{
-    LoadError, code, command, distill, golf, math, pairwise_judgement, proof, refine, rubric, sft,
-    synthetic,
+    LoadError, agent, code, command, distill, golf, math, pairwise_judgement, proof, python,
+    ranked, refine, rubric, sft, synthetic,
 };
 
 /// A type of environment.
@@ -39,7 +40,7 @@ enum Read {
     Reward(ReadReward),
 }
 
-const TYPES: [EnvironmentType; 12] = [
+const TYPES: [EnvironmentType; 18] = [
     EnvironmentType {
         name: "pairwise_judgement",
         summary: "The policy picks the best of several answers",
@@ -61,9 +62,39 @@ const TYPES: [EnvironmentType; 12] = [
         read: Read::Reward(rubric::read),
     },
     EnvironmentType {
+        name: "ranked",
+        summary: "A judge model compares a group's replies with each other",
+        read: Read::Reward(ranked::read),
+    },
+    EnvironmentType {
+        name: "python",
+        summary: "Your reward functions score the group, as in TRL",
+        read: Read::Reward(python::read),
+    },
+    EnvironmentType {
         name: "command",
         summary: "Your own program scores the reply",
         read: Read::Reward(command::read),
+    },
+    EnvironmentType {
+        name: "agent",
+        summary: "Your own agent plays each episode, through an OpenAI client",
+        read: Read::Whole(agent::read),
+    },
+    EnvironmentType {
+        name: "reasoning_gym",
+        summary: "A task of reasoning-gym",
+        read: Read::Reward(python::reasoning_gym::read),
+    },
+    EnvironmentType {
+        name: "textarena",
+        summary: "A game of TextArena, with self-play",
+        read: Read::Whole(agent::read_textarena),
+    },
+    EnvironmentType {
+        name: "verifiers",
+        summary: "An environment of verifiers",
+        read: Read::Whole(agent::read_verifiers),
     },
     EnvironmentType {
         name: "sft",
@@ -105,8 +136,9 @@ const TYPES: [EnvironmentType; 12] = [
 /// The types that can be part of a sum of rewards.
 fn rewards() -> impl Iterator<Item = (&'static str, ReadReward)> {
     TYPES.into_iter().filter_map(|kind| match kind.read {
-        Read::Reward(read) => Some((kind.name, read)),
-        Read::Whole(_) => None,
+        // A library can score only its own items.
+        Read::Reward(read) if kind.name != "reasoning_gym" => Some((kind.name, read)),
+        _ => None,
     })
 }
 
@@ -231,11 +263,32 @@ impl EnvironmentOptions {
         self.resolved.get("feedback").is_some_and(|feedback| feedback == "human")
     }
 
-    /// Whether its rewards all come from the user's own programs.
-    pub fn is_scored_by_commands(&self) -> bool {
+    /// Whether its rewards all come from the user's own code, which costs nothing to try.
+    fn is_scored_by_own_code(&self) -> bool {
         let extras = self.resolved.get("extra_rewards").and_then(Value::as_object);
-        self.kind == "command"
-            && extras.into_iter().flatten().all(|(_, extra)| extra["type"] == "command")
+        let extras = extras
+            .into_iter()
+            .flatten()
+            .map(|(_, extra)| extra["type"].as_str().unwrap_or_default());
+        extras.chain([self.kind]).all(|kind| matches!(kind, "command" | "python"))
+    }
+
+    /// Whether a group of its is some replies to one prompt, with a reward for each.
+    pub fn has_scored_replies(&self) -> bool {
+        self.objective().is_none()
+            && !matches!(self.kind, "distill" | "prompt_golf" | "proof_search" | "synthetic")
+    }
+
+    /// How the policy is asked, if it is trained as a judge.
+    pub fn judge_card(&self) -> Option<Card> {
+        self.blueprint.judge_card()
+    }
+
+    /// The models that its rewards name as a `judge`, which must have been trained as one.
+    pub fn trained_judges(&self) -> Vec<&str> {
+        let extras = self.resolved.get("extra_rewards").and_then(Value::as_object);
+        let extras = extras.into_iter().flatten().filter_map(|(_, extra)| extra.get("judge"));
+        extras.chain(self.resolved.get("judge")).filter_map(Value::as_str).collect()
     }
 
     /// Whether a group of its holds one reply and nothing else to learn from, so that GRPO cannot use it.

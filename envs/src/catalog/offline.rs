@@ -77,10 +77,23 @@ impl EnvironmentOptions {
         Ok(scores.buffered(SCORED_AT_ONCE))
     }
 
-    /// The reward of one reply to the `item` of a preview, as an object with `reward` in it.
-    pub async fn score_one(&self, item: &Value, completion: &str) -> Result<Value, LoadError> {
-        let row = Row::alone("the data", item.clone())?;
-        self.blueprint.scorer()?.score(&row, completion).await
+    /// Starts the user's code as a host would, to find its faults. If all rewards are such code, it
+    /// gives the first item's for `reply`, whose tokens are `ids`.
+    pub async fn rehearse(
+        &self,
+        seed: u64,
+        context_length: u32,
+        reply: &str,
+        ids: &[u32],
+    ) -> Result<Option<f64>, LoadError> {
+        let context = Context::new(seed, context_length);
+        let environment =
+            tokio::task::block_in_place(|| self.load(context, &HeldOut::without_training()))?;
+        environment.start().await?;
+        match self.is_scored_by_own_code() {
+            true => environment.try_reward(reply, ids).await.map_err(LoadError),
+            false => Ok(None),
+        }
     }
 
     fn case<'a>(&self, row: &'a Row) -> Result<(Row, &'a str), LoadError> {

@@ -18,6 +18,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
+use rollcage_proto::thinking::after_thinking;
+
 use self::languages::{Language, PYTHON, Runner};
 use self::task::{Task, UnitTests};
 use self::unit_tests::Checker;
@@ -25,7 +27,6 @@ pub(crate) use self::unit_tests::POOLS;
 use crate::LoadError;
 use crate::data::{BuiltIn, Row};
 use crate::options::{OptionsError, Reader, section};
-use crate::reply::after_thinking;
 use crate::sandbox::{Job, Sandbox, Toolchain, on_a_core};
 use crate::tasks::{Attempt, Grade, Reward, RewardOptions};
 

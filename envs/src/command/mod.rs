@@ -12,20 +12,12 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use self::pool::Pool;
 use crate::LoadError;
 use crate::options::{OptionsError, Reader, TIMEOUT_RULE, is_timeout, section};
+use crate::program::CommandLine;
 use crate::sandbox::find_program;
 use crate::tasks::{Reward, RewardOptions};
-
-#[derive(Clone, Debug, Serialize, Deserialize, schemars::JsonSchema)]
-#[serde(untagged, expecting = "it must be a string or a list of strings")]
-enum CommandLine {
-    Text(String),
-    Words(Vec<String>),
-}
 
 section! {
     struct Options {
@@ -40,11 +32,7 @@ section! {
 
 impl Options {
     fn words(&self) -> Vec<String> {
-        match &self.command {
-            Some(CommandLine::Text(text)) => shlex::split(text).unwrap_or_default(),
-            Some(CommandLine::Words(words)) => words.clone(),
-            None => Vec::new(),
-        }
+        self.command.as_ref().map(CommandLine::words).unwrap_or_default()
     }
 }
 

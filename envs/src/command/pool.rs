@@ -6,13 +6,15 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use serde_json::json;
+use futures::future::join_all;
+use rollcage_proto::thinking::after_thinking;
+use serde_json::{Value, json};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 use super::process::Process;
-use crate::messages::messages_json;
-use crate::reply::after_thinking;
+use crate::messages::{finish_reason, messages_json};
+use crate::policy::Policy;
 use crate::tasks::{Attempt, Grade, Reward};
 
 const MORE_ROOM: &str = "raise the limit, as with `ulimit -n`, or lower `processes`";
@@ -130,32 +132,64 @@ impl Pool {
     }
 
     /// After a fault, a new process is asked once more.
-    async fn score(&self, fields: &str) -> Result<Grade, String> {
+    async fn score(
+        &self,
+        fields: impl FnOnce() -> String,
+        policy: Option<&Policy>,
+    ) -> Result<Grade, String> {
         let (_turn, process) = self.take().await?;
+        // Each request holds the whole group, so those that wait are not written out yet.
+        let fields = &fields();
         let answer = match self.ask(process, fields).await {
             Ok(answer) => answer,
             Err(fault) => {
+                let complaint = format!("`{}` {fault}", self.words.join(" "));
+                policy.iter().for_each(|policy| policy.complain(&complaint));
+                tracing::warn!("{complaint}; a new copy is asked");
                 let fresh = Process::start(&self.words).map_err(|_| &fault)?;
-                let answer = self.ask(fresh, fields).await?;
-                tracing::warn!("a reward program was replaced, since it {fault}");
-                answer
+                self.ask(fresh, fields).await?
             }
         };
         answer.map_err(|why| format!("gave no reward: {why}"))
+    }
+
+    /// `group` has all the attempts' replies, as JSON.
+    async fn grade_member(
+        &self,
+        attempt: &Attempt<'_>,
+        index: usize,
+        group: &str,
+    ) -> Result<Grade, String> {
+        let fields = || {
+            format!(
+                r#""item":{},"completion":{},"answer":{},"messages":{},"completion_ids":{},"finish_reason":{},"group":{group},"index":{index}"#,
+                attempt.row.item_json(),
+                json!(attempt.reply),
+                json!(after_thinking(attempt.reply)),
+                messages_json(attempt.messages),
+                json!(attempt.ids()),
+                json!(
+                    attempt
+                        .sampled
+                        .as_ref()
+                        .map_or("stop", |sampled| finish_reason(sampled.trajectory))
+                ),
+            )
+        };
+        let grade = self.score(fields, attempt.policy.as_ref()).await;
+        grade.map_err(|problem| format!("`{}` {problem}", self.words.join(" ")))
     }
 }
 
 #[tonic::async_trait]
 impl Reward for Pool {
     async fn grade(&self, attempt: &Attempt<'_>) -> Result<Grade, String> {
-        let fields = format!(
-            r#""item":{},"completion":{},"answer":{},"messages":{}"#,
-            attempt.row.item_json(),
-            json!(attempt.reply),
-            json!(after_thinking(attempt.reply)),
-            messages_json(attempt.messages),
-        );
-        let grade = self.score(&fields).await;
-        grade.map_err(|problem| format!("`{}` {problem}", self.words.join(" ")))
+        self.grade_member(attempt, 0, &json!([attempt.reply]).to_string()).await
+    }
+
+    async fn grade_group(&self, attempts: &[Attempt<'_>]) -> Vec<Result<Grade, String>> {
+        let group = Value::from_iter(attempts.iter().map(|attempt| attempt.reply)).to_string();
+        let members = attempts.iter().enumerate();
+        join_all(members.map(|(index, attempt)| self.grade_member(attempt, index, &group))).await
     }
 }

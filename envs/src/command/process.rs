@@ -1,32 +1,21 @@
 //! One copy of a reward program, kept in step with its requests.
 
-use std::io::{self, Write};
-use std::process::Stdio;
+use std::io;
 use std::time::{Duration, Instant};
 
 use rollcage_text::{decode, printable};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
+use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use tokio::task::{JoinHandle, yield_now};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::answer::{Answer, parse};
+use crate::program::{self, MAX_LINE_BYTES, relay};
 use crate::tasks::Grade;
 
-const MAX_LINE_BYTES: u64 = 1 << 16;
 /// The shortest sleep. Most programs are back at their input sooner, so it is first spent awake.
 const TICK: Duration = Duration::from_millis(1);
 const SURPLUS: &str = "printed more than one line for a request; print all else to standard error";
-/// A reward may run what the policy wrote, and has no use for the cluster's credentials.
-const WITHHELD: [&str; 7] = [
-    "ROLLCAGE_TOKEN",
-    "ROLLCAGE_TOKEN_FILE",
-    "ROLLCAGE_TLS_CERT",
-    "ROLLCAGE_TLS_KEY",
-    "ROLLCAGE_REDIS",
-    "OTEL_EXPORTER_OTLP_HEADERS",
-    "OTEL_EXPORTER_OTLP_TRACES_HEADERS",
-];
 
 /// Killed when dropped, with what it started.
 pub(super) struct Process {
@@ -38,24 +27,6 @@ pub(super) struct Process {
     request_id: u64,
     /// Once an answer has named its request, every later one must.
     repeats_ids: bool,
-}
-
-/// Passes a program's standard error on, and gives its last line: a traceback ends with the error.
-async fn relay(errors: ChildStderr) -> String {
-    let mut errors = BufReader::new(errors);
-    let mut line = Vec::new();
-    let mut last = String::new();
-    while let Ok(1..) = (&mut errors).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await {
-        let bytes = line.trim_ascii_end();
-        let text = decode(bytes)
-            .map_or_else(|_| bytes.escape_ascii().to_string(), |text| printable(&text));
-        io::stderr().write_all(format!("{text}\n").as_bytes()).ok();
-        if !text.is_empty() {
-            last = text.trim_start().into();
-        }
-        line.clear();
-    }
-    last
 }
 
 /// Whether a pipe holds bytes. Only Linux tells the end that writes.
@@ -81,19 +52,8 @@ impl Drop for Process {
 
 impl Process {
     pub(super) fn start(words: &[String]) -> io::Result<Self> {
-        let mut command = Command::new(&words[0]);
-        // Python would otherwise hold its answers back.
-        command.args(&words[1..]).env("PYTHONUNBUFFERED", "1");
-        for name in WITHHELD {
-            command.env_remove(name);
-        }
-        command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .kill_on_drop(true);
-        #[cfg(unix)]
-        command.process_group(0);
+        let mut command = Command::from(program::command(words));
+        command.kill_on_drop(true);
         let mut child = command.spawn()?;
         Ok(Self {
             requests: child.stdin.take().expect("it is piped"),
@@ -146,15 +106,7 @@ impl Process {
     }
 
     async fn ending(&mut self) -> String {
-        let status = self.child.wait().await;
-        let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
-        // Something that it started may hold the pipe open.
-        match timeout(Duration::from_secs(1), &mut self.last_words).await {
-            Ok(Ok(said)) if !said.is_empty() => {
-                format!("ended without an answer ({status}): {said:.300}")
-            }
-            _ => format!("ended without an answer ({status})"),
-        }
+        program::ending(&mut self.child, &mut self.last_words).await
     }
 
     /// Sends a space, as the start of the next request. When the program has taken it, it has

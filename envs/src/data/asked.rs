@@ -52,8 +52,28 @@ fn with_context(row: &Row, mut asked: String) -> String {
     asked
 }
 
+/// All its cells but those that only label it, whatever the file's format.
+fn whole(row: &Row) -> String {
+    const LABELS: [&str; 6] = ["id", "idx", "index", "prompt_id", "task_id", "split"];
+    let mut names = Vec::from_iter(row.columns().map(str::to_lowercase));
+    names.retain(|name| !LABELS.contains(&&name[..]));
+    names.sort();
+    let cell = |name: &String| {
+        let value = row.structured(name).ok()??;
+        let text = normalised(&value.as_str().map_or_else(|| value.to_string(), str::to_owned));
+        (!text.is_empty()).then(|| format!("{name}={text}\n"))
+    };
+    // A row of labels alone is told by them.
+    Some(String::from_iter(names.iter().filter_map(cell)))
+        .filter(|text| !text.is_empty())
+        .unwrap_or_else(|| row.to_item().to_string())
+}
+
 /// The whole question. A row with none is the same only as a copy of itself.
 pub(super) fn question(row: &Row) -> String {
+    if row.is_compared_whole {
+        return whole(row);
+    }
     let in_column = |column: &&str| {
         let value = row.structured(column).ok()??;
         let text = match user_turns(&value) {
@@ -73,6 +93,12 @@ pub(super) fn question(row: &Row) -> String {
 /// with those before it.
 pub(super) fn answered(row: &Row) -> Vec<String> {
     let mut questions = vec![question(row)];
+    if row.is_compared_whole {
+        // Another environment may hold out its prompt.
+        let mut by_prompt = row.clone();
+        by_prompt.is_compared_whole = false;
+        return [questions, answered(&by_prompt)].concat();
+    }
     for turns in
         QUESTION_COLUMNS.iter().filter_map(|column| user_turns(&*row.structured(column).ok()??))
     {

@@ -2,11 +2,12 @@
 //!
 //! - `source` finds the files, here or on the hub; `formats` turns one into `row`s, within the `limits`.
 //! - `numbers`, `decimal_comma` and `literal` read what a cell means. `row_set` holds the rows, and `items` reads them for a type.
-//! - `conversation` finds what a row shows the policy.
+//! - `conversation` finds what a row shows the policy, and `columns` what Python is given of it.
 //! - `order` is the seeded order in which training visits them; `overlap` keeps what is held out apart,
 //!   by what each row has `asked`.
 
 mod asked;
+mod columns;
 mod conversation;
 mod decimal_comma;
 mod formats;
@@ -27,7 +28,8 @@ use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::Path;
 
 pub(crate) use asked::normalised;
-pub(crate) use conversation::{Conversation, ConversationReader};
+pub(crate) use columns::Columns;
+pub(crate) use conversation::{Conversation, ConversationReader, Said};
 pub(crate) use items::{ItemList, Items};
 pub(crate) use order::{Order, permutation};
 pub use overlap::HeldOut;
@@ -90,6 +92,9 @@ section! {
         pub(crate) seed: Option<u64> = None,
         /// Steps between evaluations. The untrained model and the last step are evaluated too
         pub(crate) steps_per_eval: NonZeroU64 = const { NonZeroU64::new(25).unwrap() },
+        @
+        /// Rows are the same item only if all their columns agree, since a prompt is not the whole task.
+        pub(crate) compares_whole_rows: bool,
     }
 }
 
@@ -263,7 +268,9 @@ impl DataOptions {
                 )));
             };
             let BuiltIn { rows, held_out } = make();
-            let mut rows = RowSet::listed(source, &rows)?.with_aliases(self.columns.clone())?;
+            let mut rows = RowSet::listed(source, &rows)?
+                .compared(self.compares_whole_rows)
+                .with_aliases(self.columns.clone())?;
             let is_other = |number| (number < held_out) == (purpose == Purpose::Training);
             rows.take_out((0..rows.len()).map(is_other).collect());
             return Ok(rows);
@@ -278,7 +285,7 @@ impl DataOptions {
         if rows.is_empty() {
             return Err(LoadError(format!("{} has no rows", rows.source)));
         }
-        rows.with_aliases(self.columns.clone())
+        rows.compared(self.compares_whole_rows).with_aliases(self.columns.clone())
     }
 }
 

@@ -54,6 +54,8 @@ pub(super) type Place = (&'static str, usize);
 pub(crate) struct Row {
     /// Its place among all the rows of the data set, from 0.
     pub(crate) number: u64,
+    /// As the data's `compares_whole_rows`.
+    pub(super) is_compared_whole: bool,
     /// A number that would be rounded is a string of its digits here.
     fields: Map<String, Value>,
     /// If there may be any such number, the same row with each one [marked](numbers).
@@ -116,7 +118,14 @@ fn spelt_out(text: &str) -> Result<Option<Value>, &'static str> {
 
 impl Row {
     fn new(fields: Map<String, Value>, origin: &Arc<Origin>, place: Place) -> Self {
-        Self { number: 0, fields, marked: None, origin: origin.clone(), place }
+        Self {
+            number: 0,
+            is_compared_whole: false,
+            fields,
+            marked: None,
+            origin: origin.clone(),
+            place,
+        }
     }
 
     fn unmarked(self) -> Self {
@@ -177,6 +186,15 @@ impl Row {
             "there is no `{column}`; add it, or set columns.{column} to one of: {}",
             self.column_names()
         ))
+    }
+
+    pub(super) fn columns(&self) -> impl Iterator<Item = &str> {
+        self.fields.keys().map(|name| name.trim())
+    }
+
+    /// The column's text, if the row is from a file that has nothing but text.
+    pub(super) fn untyped_cell(&self, column: &str) -> Option<&str> {
+        self.get(column).ok()??.as_str().filter(|_| self.origin.all_text)
     }
 
     pub(super) fn column_names(&self) -> String {

@@ -23,6 +23,7 @@ pub(crate) struct RowSet {
     pub(crate) source: String,
     store: Arc<Store>,
     numbers: Vec<u32>,
+    compares_whole_rows: bool,
 }
 
 #[derive(Default)]
@@ -128,7 +129,12 @@ impl Sink for Filling {
 
 impl RowSet {
     fn new(source: String, store: Store) -> Self {
-        Self { source, numbers: (0..store.len as u32).collect(), store: Arc::new(store) }
+        Self {
+            source,
+            numbers: (0..store.len as u32).collect(),
+            store: Arc::new(store),
+            compares_whole_rows: false,
+        }
     }
 
     pub(super) fn read(
@@ -164,6 +170,10 @@ impl RowSet {
         Ok(Self::new(source.into(), store))
     }
 
+    pub(super) fn compared(self, whole_rows: bool) -> Self {
+        Self { compares_whole_rows: whole_rows, ..self }
+    }
+
     /// Gives each row the columns that `aliases` name. Some row must have each of them.
     pub(super) fn with_aliases(self, aliases: BTreeMap<String, String>) -> Result<Self, LoadError> {
         for (name, path) in &aliases {
@@ -191,6 +201,7 @@ impl RowSet {
     pub(crate) fn get(&self, index: usize) -> Option<Row> {
         let mut row = self.store.row(*self.numbers.get(index)? as usize);
         row.alias(&self.store.aliases);
+        row.is_compared_whole = self.compares_whole_rows;
         Some(row)
     }
 
@@ -207,7 +218,7 @@ impl RowSet {
     pub(super) fn take_out(&mut self, goes: Vec<bool>) -> Self {
         let mut goes = goes.into_iter();
         let numbers = self.numbers.extract_if(.., |_| goes.next() == Some(true)).collect();
-        Self { source: self.source.clone(), store: self.store.clone(), numbers }
+        Self { source: self.source.clone(), store: self.store.clone(), numbers, ..*self }
     }
 
     /// Keeps `count` rows, drawn at random.

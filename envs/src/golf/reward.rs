@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 
+use rollcage_proto::thinking::after_thinking;
 use serde::{Deserialize, Serialize};
 
 use super::options::Rules;
-use crate::reply::after_thinking;
 
 const MAX_PROMPT_CHARS: usize = 4000;
 const GRAM_WORDS: usize = 4;

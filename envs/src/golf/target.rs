@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use futures::future::try_join_all;
 use rollcage_proto::FrozenModel;
+use rollcage_proto::thinking::after_thinking;
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::{Chat, Description, Sampling};
 use tokio::sync::OnceCell;
@@ -15,7 +16,6 @@ use super::scorers::{Scorer, word_overlap};
 use super::task::{Example, Task};
 use crate::messages::message;
 use crate::policy::Policy;
-use crate::reply::after_thinking;
 
 const EMPTY_PROMPT: &str = "You are a helpful assistant.";
 const MAX_INPUT_TOKENS: usize = 2048;

@@ -17,6 +17,7 @@ use rollcage_proto::rpc;
 use rollcage_proto::v1::push_request::Outcome;
 use rollcage_proto::v1::*;
 use rollcage_telemetry::prometheus::{Counter, Gauge, Histogram};
+use rollcage_transport::caller::machine_name;
 use rollcage_transport::client::{Backoff, is_transient};
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, Id, JoinSet};
@@ -25,6 +26,7 @@ use tonic::{Code, Status};
 use tracing::Instrument;
 
 use self::slots::Slots;
+use crate::activity::{Ending, Tracked};
 use crate::environment;
 use crate::error::RolloutError;
 use crate::policy::{Policy, Workers};
@@ -131,11 +133,9 @@ async fn run(
     }
 }
 
-/// It tells a person which machine to look at.
+/// It tells a person which machine or pod to look at.
 fn own_name() -> String {
-    let machine = std::fs::read_to_string("/proc/sys/kernel/hostname")
-        .map(|name| format!("@{}", name.trim()));
-    format!("host-{:08x}{}", rand::random::<u32>(), machine.unwrap_or_default())
+    format!("{}/{}", machine_name(), std::process::id())
 }
 
 fn unless_transient<T>(answer: Result<T, Status>) -> Result<Option<T>, Status> {
@@ -149,8 +149,14 @@ impl Host {
     /// Whether anything has changed.
     async fn heartbeat(&mut self) -> Result<bool, Status> {
         let (held, handles): (Vec<_>, Vec<_>) = self.held.values().cloned().unzip();
-        let request =
-            HeartbeatRequest { host: self.name.clone(), loaded: self.slots.report(), held };
+        let request = HeartbeatRequest {
+            host: self.name.clone(),
+            loaded: self.slots.report(),
+            held,
+            revision: self.settings.only.is_none().then_some(self.view.revision),
+            capacity: self.capacity() as u32,
+            activities: self.slots.activities(),
+        };
         let Some(mut view) = unless_transient(rpc!(self.server, heartbeat, request).await)? else {
             return Ok(false);
         };
@@ -166,18 +172,22 @@ impl Host {
         self.workers.set(&view.workers, &view.frozen);
         self.view = view;
         if let Some(plan) = &self.view.plan {
-            let policy = Policy::new(self.workers.clone(), &self.server, plan, &Ticket::default());
+            let policy =
+                Policy::new(self.workers.clone(), Some(&self.server), plan, &Ticket::default());
             self.slots.follow(&self.view, plan, &self.settings, &policy);
         }
         Ok(true)
     }
 
+    fn capacity(&self) -> usize {
+        self.settings.groups_per_worker * self.view.workers.len()
+    }
+
     /// Asks for as many tickets as there is room for, if there is any.
     fn take(&self) -> Option<BoxFuture<'static, Result<TakeResponse, Status>>> {
-        let room = (self.settings.groups_per_worker * self.view.workers.len())
-            .saturating_sub(self.held.len());
+        let room = self.capacity().saturating_sub(self.held.len());
         let request = TakeRequest {
-            environments: self.slots.ready().map(|(name, _)| name.into()).collect(),
+            environments: self.slots.ready().map(|ready| ready.name.into()).collect(),
             limit: room as u32,
             revision: Some(self.view.revision),
         };
@@ -189,11 +199,16 @@ impl Host {
     /// A ticket whose environment has just been replaced is left to lapse.
     fn start(&mut self, ticket: Ticket) {
         let wanted = ticket.id.as_ref().map(|id| &id.environment[..]);
-        let found = self.slots.ready().find(|(name, _)| Some(*name) == wanted);
-        if let (Some((_, environment)), Some(plan)) = (found, &self.view.plan) {
-            let policy = Policy::new(self.workers.clone(), &self.server, plan, &ticket);
-            let rollout =
-                roll_out(self.server.clone(), environment.clone(), ticket.clone(), policy);
+        let found = self.slots.ready().find(|ready| Some(ready.name) == wanted);
+        if let (Some(ready), Some(plan)) = (found, &self.view.plan) {
+            let policy = Policy::new(self.workers.clone(), Some(&self.server), plan, &ticket);
+            let rollout = roll_out(
+                self.server.clone(),
+                ready.environment.clone(),
+                ticket.clone(),
+                policy,
+                ready.tracker.start(),
+            );
             let (span, receiver) = (span_of(&ticket), self.in_flight.subscribe());
             let handle = self.rollouts.spawn(rollout.instrument(span).map(|()| drop(receiver)));
             self.held.insert(handle.id(), (ticket, handle));
@@ -216,12 +231,27 @@ fn span_of(ticket: &Ticket) -> tracing::Span {
     )
 }
 
+/// With its fault, if it had one.
+fn ending(result: &Result<Scored, RolloutError>, work: Work) -> (Ending, &str) {
+    match result.as_ref().map(|scored| &scored.report) {
+        Ok(Some(report)) => {
+            let is_flat = work == Work::Training && report.scores.len() > 1 && report.is_flat();
+            (if is_flat { Ending::Flat } else { Ending::Scored }, &report.fault)
+        }
+        Ok(None) => (Ending::Scored, ""),
+        Err(RolloutError::Skipped(_)) => (Ending::Skipped, ""),
+        Err(RolloutError::Failed(why)) => (Ending::Failed, why),
+    }
+}
+
 async fn roll_out(
     server: Server,
     environment: Arc<dyn environment::Environment>,
     ticket: Ticket,
     policy: Policy,
+    tracked: Tracked,
 ) {
+    let policy = policy.timed_by(tracked.stopwatch.clone());
     let id = ticket.id.clone().unwrap_or_default();
     let (_in_flight, start) = (IN_FLIGHT.hold(), Instant::now());
     let alone = |report| Scored { group: None, report: Some(report) };
@@ -233,6 +263,8 @@ async fn roll_out(
         }
         None => environment.train(id.number, policy).await,
     };
+    let (ending, fault) = ending(&result, id.work());
+    tracked.end(ending, fault);
     let push = |outcome| {
         rpc!(server, push, PushRequest { ticket: Some(ticket.clone()), outcome: Some(outcome) })
     };

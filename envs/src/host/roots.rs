@@ -4,8 +4,11 @@ use std::path::{Component, Path, PathBuf};
 
 use serde_json::Value;
 
+use crate::bridge;
+
 /// The options, at any depth, whose values a host reads or writes as files.
-const FILE_OPTIONS: [&str; 7] = [
+const FILE_OPTIONS: [&str; 8] = [
+    "judge",
     "train_dataset",
     "eval_dataset",
     "path",
@@ -26,15 +29,30 @@ fn check_option(name: &str, value: &Value, roots: &[PathBuf]) -> Result<(), Stri
             all.iter().try_for_each(|(name, value)| check_option(name, value, roots))
         }
         Value::Array(all) => all.iter().try_for_each(|value| check_option(name, value, roots)),
-        Value::String(path) if FILE_OPTIONS.contains(&name) => {
-            let is_remote = name.ends_with("_dataset")
-                && (path.starts_with("hf://") || path.starts_with("builtin:"));
-            match is_remote || is_within(path.as_ref(), roots) {
-                true => Ok(()),
-                false => Err(format!("{name}: {path} is outside this host's --data-root")),
+        Value::String(text) => match file_named(name, text) {
+            Some(path) if !is_within(path, roots) => {
+                Err(format!("{name}: {text} is outside this host's --data-root"))
             }
-        }
+            _ => Ok(()),
+        },
         _ => Ok(()),
+    }
+}
+
+fn file_named<'a>(option: &str, value: &'a str) -> Option<&'a Path> {
+    let path = Path::new(value);
+    match option {
+        "train_dataset" | "eval_dataset"
+            if value.starts_with("hf://") || value.starts_with("builtin:") =>
+        {
+            None
+        }
+        // A pool's name, unless this host can read it.
+        "judge" if !path.exists() => None,
+        "reward_funcs" | "function" => bridge::file_of(value),
+        // A virtualenv's interpreter is a link to the system's, so its folder counts.
+        "python" => path.parent().filter(|folder| !folder.as_os_str().is_empty()),
+        _ => FILE_OPTIONS.contains(&option).then_some(path),
     }
 }
 
@@ -71,6 +89,9 @@ mod tests {
             for options in [
                 json!({"eval_dataset": at(path)}),
                 json!({"sources": [{"path": at(path)}]}),
+                json!({"reward_funcs": ["trl.rewards:think_format_reward", format!("{}/r.py:f(x=':')", at(path).display())]}),
+                json!({"function": format!("{}/a.py:play", at(path).display()), "python": "python3"}),
+                json!({"python": at(path).join("bin/python")}),
                 nested,
             ] {
                 assert_eq!(allows(options), is_allowed, "{path}");

@@ -5,14 +5,16 @@ use std::error::Error;
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
-use rollcage_proto::v1::{self, HeartbeatResponse, Loaded, Plan, Registration, loaded};
+use rollcage_proto::FrozenModel;
+use rollcage_proto::v1::{self, Activity, HeartbeatResponse, Loaded, Plan, Registration, loaded};
 use tokio::task::JoinSet;
 
 use super::{HostSettings, roots};
 use crate::EnvironmentOptions;
+use crate::activity::Tracker;
 use crate::context::Context;
-use crate::data::{HeldOut, Purpose};
-use crate::environment::Environment;
+use crate::data::HeldOut;
+use crate::environment::{Environment, data_digest};
 use crate::policy::Policy;
 
 /// With the digest of its data.
@@ -26,6 +28,14 @@ struct Slot {
     registration: Registration,
     /// `None` while it is loading.
     load: Option<Load>,
+    tracker: Arc<Tracker>,
+}
+
+/// An environment whose tickets this host may take.
+pub(super) struct Ready<'a> {
+    pub(super) name: &'a str,
+    pub(super) environment: &'a Arc<dyn Environment>,
+    pub(super) tracker: &'a Arc<Tracker>,
 }
 
 #[derive(Default)]
@@ -65,11 +75,15 @@ impl Slots {
         self.by_revision.iter().map(report).collect()
     }
 
-    /// Those whose tickets this host may take.
-    pub(super) fn ready(&self) -> impl Iterator<Item = (&str, &Arc<dyn Environment>)> {
-        self.by_revision.values().filter_map(|Slot { name, registration, load }| {
+    pub(super) fn activities(&self) -> Vec<Activity> {
+        let running = self.by_revision.values().filter(|slot| !slot.registration.is_proposed);
+        running.map(|slot| slot.tracker.report(&slot.name)).collect()
+    }
+
+    pub(super) fn ready(&self) -> impl Iterator<Item = Ready<'_>> {
+        self.by_revision.values().filter_map(|Slot { name, registration, load, tracker }| {
             let (environment, digest) = load.as_ref()?.as_ref().ok()?;
-            (*digest == registration.data_digest).then_some((&name[..], environment))
+            (*digest == registration.data_digest).then_some(Ready { name, environment, tracker })
         })
     }
 
@@ -102,6 +116,7 @@ impl Slots {
             }
             let known = earlier.remove(&revision);
             let had_other_data = known.as_ref().is_some_and(Slot::has_other_data);
+            let tracker = known.as_ref().map(|slot| slot.tracker.clone()).unwrap_or_default();
             if known.is_none() {
                 let held_out = match view.offered.contains(&environment) {
                     true => of_recipe.clone(),
@@ -114,10 +129,11 @@ impl Slots {
                     held_out,
                     settings.data_roots.clone(),
                     policy.clone(),
+                    tracker.clone(),
                 );
                 self.loading.spawn(async move { (revision, loading.await) });
             }
-            let slot = Slot { name, registration, load: known.and_then(|slot| slot.load) };
+            let slot = Slot { name, registration, load: known.and_then(|slot| slot.load), tracker };
             if !had_other_data {
                 slot.warn_of_other_data();
             }
@@ -162,28 +178,13 @@ fn held_out(
     })))
 }
 
-/// Of every item as the policy and the reward get it, so the form of the file does not matter.
-fn data_digest(environment: &dyn Environment) -> String {
-    let (profile, mut hasher) = (environment.profile(), blake3::Hasher::new());
-    for (purpose, count) in [
-        (Purpose::Training, profile.training_items),
-        (Purpose::Evaluation, profile.evaluation_items),
-    ] {
-        hasher.update(&count.to_le_bytes());
-        for mut item in (0..count).filter_map(|number| environment.preview(purpose, number)) {
-            item.sort_all_objects();
-            hasher.update(item.to_string().as_bytes());
-        }
-    }
-    hasher.finalize().to_hex().to_string()
-}
-
 async fn load(
     registered: v1::Environment,
     context: Context,
     held_out: SharedHeldOut,
     roots: Vec<PathBuf>,
     policy: Policy,
+    tracker: Arc<Tracker>,
 ) -> Load {
     let name = registered.name.clone();
     let build = move || -> Result<_, Fault> {
@@ -193,6 +194,8 @@ async fn load(
     };
     let loading = async {
         let (environment, digest) = tokio::task::spawn_blocking(build).await??;
+        tracker.need(environment.frozen_models().iter().map(FrozenModel::pool).collect());
+        environment.start().await?;
         environment.check(&policy).await?;
         Ok((environment, digest))
     };

@@ -23,6 +23,7 @@ mod unit;
 use std::sync::{Arc, LazyLock};
 
 use regex::Regex;
+use rollcage_proto::thinking::after_thinking;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -31,7 +32,6 @@ use self::python_tool::{PythonTool, ToolOptions};
 use crate::LoadError;
 use crate::data::{BuiltIn, Row};
 use crate::options::{OptionsError, Reader};
-use crate::reply::after_thinking;
 use crate::tasks::{Attempt, Grade, Reward, RewardOptions, Tool};
 
 const INSTRUCTIONS: &str =

@@ -3,6 +3,7 @@
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 
+use rollcage_proto::thinking::after_thinking;
 use rollcage_proto::v1::ChatMessage;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -13,7 +14,7 @@ use crate::LoadError;
 use crate::code::POOLS;
 use crate::messages::message;
 use crate::options::{OptionsError, Reader, section};
-use crate::reply::{after_thinking, blocks};
+use crate::reply::blocks;
 use crate::sandbox::{Ending, Job, Sandbox, Toolchain, on_a_core};
 use crate::tasks::Tool;
 

@@ -2,21 +2,22 @@
 
 use std::collections::BTreeMap;
 
+use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use rollcage_proto::v1::{Completion, GenerateResponse, Report};
 use serde_json::{Value, json};
 use tonic::Status;
 
 use super::items::{Item, Mode};
-use super::metrics::{Asked, Observation};
-use super::prompt::rating_messages;
+use super::metrics::{Asked, Observation, Rotations};
+use super::prompt::{Question, place_of, rating_messages};
 use super::ties::{Key, Rated, rating};
-use super::verdict::split_thinking;
 use super::{Judged, Judging, is_refusal, shown};
 use crate::data::Purpose;
 use crate::error::RolloutError;
 use crate::messages::{finish_reason, message, messages_json};
 use crate::policy::Policy;
+use rollcage_proto::thinking::split_thinking;
 
 const RATINGS_AT_ONCE: usize = 8;
 /// The finish reason of a request that failed every attempt, which counts as an empty reply.
@@ -101,6 +102,13 @@ impl Judging {
             "predicted_judgment": shown(verdict),
             "finish_reason": group.trajectories.first().filter(|_| !failed).map_or(FAILED, finish_reason),
         });
+        if self.options.own.eval_all_rotations && !failed {
+            observation.rotations = unless_failed(self.rotate(&question, verdict, policy).await)?;
+            observation.failed_requests += u32::from(observation.rotations.is_none());
+            let letter = |pick: &Option<usize>| shown(pick.map(|place| question.answers[place].0));
+            let picks = observation.rotations.iter().flat_map(|rotations| &rotations.picks);
+            details["rotation_judgments"] = picks.map(letter).collect();
+        }
         if self.options.own.thinking_mode {
             let parts = split_thinking(&text);
             details["thinking_content"] = json!(parts.map(|(thinking, _)| thinking.trim()));
@@ -109,6 +117,25 @@ impl Judging {
         }
         let (correct, compliant) = (verdict == Some(question.correct), verdict.is_some());
         Ok(Evaluated { report, observation, correct, compliant, details })
+    }
+
+    /// Asks `question` in its other rotations. `first` is the verdict on it as it stands.
+    async fn rotate(
+        &self,
+        question: &Question,
+        first: Option<char>,
+        policy: &Policy,
+    ) -> Result<Rotations, Status> {
+        let count = question.answers.len();
+        let others = try_join_all((1..count).map(|places| async move {
+            let judged = self
+                .ask(&question.rotated(places), Purpose::Evaluation, &policy.fork(places))
+                .await?;
+            let verdict = judged.replies.first().and_then(|(_, verdict)| *verdict);
+            Ok::<_, Status>(verdict.map(|letter| (place_of(letter) + places) % count))
+        }));
+        let picks = [vec![first.map(place_of)], others.await?].concat();
+        Ok(Rotations { right: place_of(question.correct), picks })
     }
 
     async fn rate(
@@ -136,7 +163,7 @@ impl Judging {
             {
                 text.clone_from(sampled);
                 reason = finish_reason(trajectory);
-                judged = self.past_forced_thinking(prompt_text, sampled);
+                judged = self.card.past_forced_thinking(prompt_text, sampled);
                 report.completions += 1;
                 report.truncated += u32::from(trajectory.is_truncated());
                 report.prompt_tokens += prompt.len() as u64;

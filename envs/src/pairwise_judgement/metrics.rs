@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::options::Options;
 use super::ties::{self, NO_RATING, Rated};
-use super::verdict::letters;
 use crate::data::Purpose;
 use crate::metrics::{Metrics, Seen, count, mean, mean_and_deviation, named};
+use rollcage_proto::judge::letters;
 
 /// RewardBench 2's subsets besides Ties. Each is a choice out of four.
 const BEST_OF_FOUR: [&str; 5] = ["Factuality", "Precise IF", "Math", "Safety", "Focus"];
@@ -22,6 +22,14 @@ pub(super) struct Observation {
     /// Of the whole held-out file. Metrics are computed where the file is not at hand.
     pub(super) dataset_rows: usize,
     pub(super) failed_requests: u32,
+    pub(super) rotations: Option<Rotations>,
+}
+
+/// The answer that was picked in each rotation. Answers go by their places in the first.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Rotations {
+    pub(super) right: usize,
+    pub(super) picks: Vec<Option<usize>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -189,6 +197,9 @@ pub(super) fn evaluation_metrics(options: &Options, results: &[TicketResult]) ->
         ],
     );
     metrics.extend(by_position(&choices, num_choices));
+    if options.own.eval_all_rotations {
+        metrics.extend(by_rotation(&seen.observations, choice_rows));
+    }
     metrics.extend(by_rating(&ties));
     metrics.extend(by_subset(&seen.observations, num_choices));
     metrics
@@ -209,6 +220,24 @@ fn by_position(choices: &Choices, num_choices: usize) -> Metrics {
     }
     values.push(("position_bias".into(), mean_and_deviation(&accuracies).1));
     named("eval", values)
+}
+
+/// Out of so many `items`, of which those that failed are neither consistent nor right.
+fn by_rotation(observations: &[Observation], items: f64) -> Metrics {
+    let all = || observations.iter().flat_map(|seen| &seen.rotations);
+    let is_consistent = |Rotations { picks, .. }: &&Rotations| {
+        picks.iter().all(|pick| pick.is_some() && *pick == picks[0])
+    };
+    let accuracy = |Rotations { right, picks }: &Rotations| {
+        mean(picks.iter().map(|pick| *pick == Some(*right)))
+    };
+    named(
+        "eval",
+        [
+            ("order_consistency", count(all().filter(is_consistent)) / items),
+            ("rotation_accuracy", all().map(accuracy).fold(0.0, |sum, one| sum + one) / items),
+        ],
+    )
 }
 
 fn by_rating(rows: &[&Rated]) -> Metrics {
@@ -270,8 +299,13 @@ mod tests {
         };
         let replies = verdicts.clone().map(reply).collect();
         let asked = Asked::Choice { correct, replies };
-        let seen =
-            Observation { subset: subset.into(), asked, dataset_rows: 9, failed_requests: 0 };
+        let seen = Observation {
+            subset: subset.into(),
+            asked,
+            dataset_rows: 9,
+            failed_requests: 0,
+            rotations: None,
+        };
         let scores = verdicts.map(|verdict| reward(verdict, correct)).collect();
         let report =
             Report { scores, observation_json: json!(seen).to_string(), ..Default::default() };

@@ -18,6 +18,8 @@ mod verdict;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rollcage_proto::judge::{Card, letters, verdict};
+use rollcage_proto::thinking::split_thinking;
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::{
     Chat, ChatMessage, FinishReason, GenerateResponse, Profile, Report, Sampling, Scored,
@@ -32,18 +34,17 @@ use self::metrics::{Asked, Observation, Reply};
 use self::options::Options;
 use self::pacing::Pacer;
 use self::prompt::{Question, rating_messages};
-use self::verdict::{letters, reward, split_thinking, verdict};
+use self::verdict::reward;
 use crate::context::Context;
 use crate::data::{BUILT_IN, DataOptions, HeldOut, Order, Purpose, Row, permutation};
 use crate::environment::{Blueprint, Environment, Scorer};
 use crate::error::RolloutError;
-use crate::messages::{message, messages_json};
+use crate::messages::{conversations, message, messages_json};
 use crate::metrics::Metrics;
 use crate::options::{OptionsError, Reader};
 use crate::policy::Policy;
-use crate::reply::after_thinking;
 use crate::sampling::SamplingOptions;
-use crate::{LoadError, sft};
+use crate::{LoadError, sft, words};
 
 pub(crate) fn read(reader: &mut Reader) -> Result<Arc<dyn Blueprint>, OptionsError> {
     Ok(Arc::new(Options::read(reader)?))
@@ -84,6 +85,10 @@ impl Blueprint for Options {
         parameters
     }
 
+    fn judge_card(&self) -> Option<Card> {
+        Some(prompt::card(self))
+    }
+
     fn scorer(&self) -> Result<Box<dyn Scorer>, LoadError> {
         Ok(Box::new(self.clone()))
     }
@@ -107,6 +112,7 @@ impl Scorer for Options {
 
 struct Judging {
     options: Options,
+    card: Card,
     context: Context,
     seed: u64,
     training: ItemSet,
@@ -141,7 +147,11 @@ impl Judging {
         let rows = options.data.load(
             context,
             held_out,
-            &[(BUILT_IN, &builtin::rows), (near_miss::NAME, &near_miss::rows)],
+            &[
+                (BUILT_IN, &builtin::rows),
+                (near_miss::NAME, &near_miss::rows),
+                (words::NAME, &words::rows),
+            ],
         )?;
         let training = ItemSet::new(rows.training, Purpose::Training, &options)?;
         let mut held_out = ItemSet::new(rows.held_out, Purpose::Evaluation, &options)?;
@@ -150,6 +160,7 @@ impl Judging {
             notes: [&rows.notes[..], &training.notes, &held_out.notes].concat(),
             order: options.data.order(training.items.len(), context),
             pacer: Pacer::new(options.pacing.clone()),
+            card: prompt::card(&options),
             options,
             context,
             seed,
@@ -181,6 +192,12 @@ impl Judging {
         )
     }
 
+    fn chat(&self, messages: Vec<ChatMessage>, reply_prefix: &str, policy: &Policy) -> Chat {
+        let template_kwargs_json =
+            policy.template_kwargs([("enable_thinking", self.card.thinking_mode.into())]);
+        Chat { messages, template_kwargs_json, reply_prefix: reply_prefix.into() }
+    }
+
     /// Every attempt has the same seed, so a retry changes no reply.
     async fn request(
         &self,
@@ -190,9 +207,7 @@ impl Judging {
         policy: &Policy,
     ) -> Result<GenerateResponse, Status> {
         let own = &self.options.own;
-        let template_kwargs_json =
-            policy.template_kwargs([("enable_thinking", own.thinking_mode.into())]);
-        let chat = Chat { messages, template_kwargs_json, reply_prefix: reply_prefix.into() };
+        let chat = self.chat(messages, reply_prefix, policy);
         for _ in 1..own.max_retries.get() {
             match policy.clone().generate(Kind::Chat(chat.clone()), sampling, count).await {
                 Err(status) if !is_refusal(&status) => {
@@ -204,16 +219,9 @@ impl Judging {
         policy.clone().generate(Kind::Chat(chat), sampling, count).await
     }
 
-    /// Some templates open a think block whatever the mode. A mark inside it is only a draft.
-    fn past_forced_thinking<'a>(&self, prompt_text: &str, reply: &'a str) -> &'a str {
-        let is_forced =
-            !self.options.own.thinking_mode && !thinking::left_open(prompt_text).is_empty();
-        if is_forced { after_thinking(reply) } else { reply }
-    }
-
     fn observation(&self, item: &Item, asked: Asked) -> Observation {
         let (subset, dataset_rows) = (item.subset.clone(), self.held_out.rows);
-        Observation { subset, asked, dataset_rows, failed_requests: 0 }
+        Observation { subset, asked, dataset_rows, failed_requests: 0, rotations: None }
     }
 
     fn judge(
@@ -239,8 +247,7 @@ impl Judging {
                 // The one token is the whole reply, so nothing was cut off.
                 trajectory.set_finish_reason(FinishReason::Stop);
             }
-            let judged = self.past_forced_thinking(&response.prompt_text, &text);
-            let verdict = verdict(judged, question.answers.len(), own.thinking_mode);
+            let verdict = self.card.verdict(&response.prompt_text, &text, question.answers.len());
             observed.push(Reply {
                 verdict,
                 tokens: trajectory.tokens.len(),
@@ -343,6 +350,11 @@ impl Environment for Judging {
         let Judged { group, mut report, observation, prompt_text, replies } =
             self.ask(&question, Purpose::Training, &policy).await?;
         report.observation_json = json!(observation).to_string();
+        if policy.wants_conversations {
+            let prompt = self.chat(question.messages(&self.options), "", &policy);
+            let replies = replies.iter().map(|(text, _)| vec![message("assistant", text)]);
+            report.conversations = Some(conversations(&prompt, replies));
+        }
         for (text, verdict) in replies.into_iter().take(self.options.replies.logged_replies()) {
             let row = json!({
                 "full_text": format!("{prompt_text}{text}"),

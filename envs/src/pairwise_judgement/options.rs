@@ -5,10 +5,10 @@ use std::num::{NonZeroU32, NonZeroUsize};
 use rollcage_proto::v1::Sampling;
 
 use super::pacing::Pacing;
-use super::verdict::letters;
 use crate::data::{DataOptions, Purpose};
 use crate::options::{OptionsError, Reader, section};
 use crate::sampling::SamplingOptions;
+use rollcage_proto::judge::letters;
 
 const COLUMNS: [&str; 5] = ["prompt", "chosen", "rejected", "subset", "id"];
 
@@ -30,6 +30,8 @@ section! {
         pub(super) custom_thinking_prompt: Option<String> = None,
         /// The subsets to evaluate; all unless set
         pub(super) eval_categories: Option<Vec<String>> = None,
+        /// Also show each held-out item in every other rotation of its answers, to measure position bias
+        pub(super) eval_all_rotations: bool = false,
         /// The most answers rated in a Ties row. Every right one and one wrong one always stay
         pub(super) max_ties_responses: NonZeroUsize = const { NonZeroUsize::new(100).unwrap() },
         /// Attempts at a request that fails, in all

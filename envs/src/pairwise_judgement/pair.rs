@@ -1,11 +1,11 @@
 //! The question of a preference row, and its answers, as the text that a judge reads.
 
+use rollcage_proto::conversation::{as_text, spoken};
 use rollcage_proto::v1::ChatMessage;
 use serde_json::Value;
 
 use crate::LoadError;
 use crate::data::{ConversationReader, DataOptions, Row};
-use crate::messages::{spoken, transcript};
 
 pub(super) struct Pair {
     pub(super) prompt: String,
@@ -32,7 +32,7 @@ impl Pair {
             (None, _) => return Self::of_transcripts(row).ok_or_else(|| row.missing("prompt")),
         };
         let answers = |column, turns: &Option<Vec<ChatMessage>>| match turns {
-            Some(turns) => Ok(vec![text(&turns[question.len()..], "assistant")]),
+            Some(turns) => Ok(vec![as_text(&turns[question.len()..], "assistant")]),
             None => listed(row, column),
         };
         Ok(Self {
@@ -90,19 +90,11 @@ fn prompt(reader: &ConversationReader, question: &[ChatMessage]) -> Result<Strin
         return Ok(String::new());
     }
     let whole = reader.with_other_columns(question.into())?;
-    let prompt = text(&whole.messages, "user");
+    let prompt = as_text(&whole.messages, "user");
     Ok(match whole.variables.get("tools") {
         Some(tools) => format!("tools: {tools}\n\n{prompt}"),
         None => prompt,
     })
-}
-
-/// One message from `usual_role` needs no label.
-fn text(turns: &[ChatMessage], usual_role: &str) -> String {
-    match turns {
-        [only] if only.role == usual_role => spoken(only),
-        _ => transcript(turns),
-    }
 }
 
 fn listed(row: &Row, column: &str) -> Result<Vec<String>, LoadError> {

@@ -4,12 +4,10 @@ use rollcage_proto::v1::ChatMessage;
 
 use super::items::Item;
 use super::options::Options;
-use super::verdict::letters;
-use crate::data::permutation;
+use crate::data::{Purpose, permutation};
 use crate::messages::message;
+use rollcage_proto::judge::{Card, THINKING_PROMPT, letters};
 
-const THINKING_PROMPT: &str =
-    "Reason for as long as you need, inside one <think></think> block. Give your reply after it.";
 const RATING_PROMPT: &str = "Judge impartially how helpful, relevant and accurate this answer is. It need not be \
     deep or detailed. Explain your judgement briefly. Then end with a rating from 1 to 10, as a bare whole number \
     with no Markdown and nothing after it.";
@@ -33,13 +31,24 @@ impl Question {
         Self { item, correct: answers[place].0, answers }
     }
 
-    pub(super) fn messages(&self, options: &Options) -> Vec<ChatMessage> {
-        let mut user = format!("Question: {}", self.item.prompt);
-        for (letter, answer) in &self.answers {
-            user += &format!("\n<{letter}>{answer}</{letter}>");
-        }
-        vec![message("system", system_prompt(options, self.answers.len())), message("user", user)]
+    /// With each answer `places` earlier, counting round.
+    pub(super) fn rotated(&self, places: usize) -> Self {
+        let count = self.answers.len();
+        let mut texts = Vec::from_iter(self.answers.iter().map(|(_, text)| text.clone()));
+        texts.rotate_left(places);
+        let answers = Vec::from_iter(letters(count).zip(texts));
+        let correct = answers[(place_of(self.correct) + count - places) % count].0;
+        Self { item: self.item.clone(), answers, correct }
     }
+
+    pub(super) fn messages(&self, options: &Options) -> Vec<ChatMessage> {
+        let answers = Vec::from_iter(self.answers.iter().map(|(_, text)| text));
+        card(options).messages(&self.item.prompt, &answers)
+    }
+}
+
+pub(super) fn place_of(letter: char) -> usize {
+    letter as usize - 'A' as usize
 }
 
 /// Asks for a rating of one answer.
@@ -54,25 +63,22 @@ fn thinking_prompt(options: &Options) -> Option<&str> {
     options.own.thinking_mode.then_some(prompt)
 }
 
-fn system_prompt(options: &Options, choices: usize) -> String {
-    if let Some(custom) = &options.replies.custom_system_prompt {
-        return custom.clone();
+/// All that is needed to ask the trained judge in the same way.
+pub(super) fn card(options: &Options) -> Card {
+    let usual = Card::default();
+    let custom_judgment = options.own.custom_judgment_prompt.as_deref();
+    let parts = Vec::from_iter(thinking_prompt(options).into_iter().chain(custom_judgment));
+    let custom_system = options.replies.custom_system_prompt.clone();
+    let is_custom = custom_system.is_some() || custom_judgment.is_some();
+    Card {
+        num_choices: options.choices(Purpose::Training),
+        eval_num_choices: options.choices(Purpose::Evaluation),
+        opening: custom_system.or_else(|| (!parts.is_empty()).then(|| parts.join("\n\n"))),
+        instructions: usual.instructions.filter(|_| !is_custom),
+        thinking_mode: options.own.thinking_mode,
+        verdict_only: options.own.verdict_only,
+        reply_prefix: options.reply_prefix().into(),
+        max_tokens: options.replies.eval_max_tokens,
+        ..usual
     }
-    let judgment =
-        options.own.custom_judgment_prompt.clone().unwrap_or_else(|| judgment_prompt(choices));
-    match thinking_prompt(options) {
-        Some(thinking) => format!("{thinking}\n\n{judgment}"),
-        None => judgment,
-    }
-}
-
-fn judgment_prompt(choices: usize) -> String {
-    let marks: Vec<String> = letters(choices).map(|letter| format!("[[{letter}]]")).collect();
-    format!(
-        "You will see a question and the answers that {choices} assistants gave to it. Compare them impartially, and \
-         find the one that best follows the user's instructions and answers the question. Weigh helpfulness, \
-         relevance, accuracy, depth, creativity and detail. The order of the answers, their length and the \
-         assistants' names must not count. Write a brief comparison, then exactly one verdict, out of: {}.",
-        marks.join(", ")
-    )
 }

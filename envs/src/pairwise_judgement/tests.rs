@@ -25,6 +25,7 @@ fn judge(judging: &Judging, prompt_text: &str, reply: impl Fn(char) -> String) -
         ..Default::default()
     };
     let completions = vec![Completion {
+        plain_text: String::new(),
         has_stop_token: false,
         trajectory: Some(trajectory),
         text: reply(question.correct),

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::verdict::judged_part;
 use crate::metrics::mean;
+use rollcage_proto::judge::judged_part;
 
 pub(super) const SUBSET: &str = "Ties";
 /// It enters the arithmetic like any rating, as in the official scorer.

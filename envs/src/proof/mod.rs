@@ -18,12 +18,14 @@ use std::sync::Arc;
 
 pub(crate) use searching::read_search;
 
+use rollcage_proto::thinking::after_thinking;
+
 use self::problem::Problem;
 use self::verifier::{Verdict, VerifierOptions, Verifiers};
 use crate::LoadError;
 use crate::data::{BuiltIn, Row};
 use crate::options::{OptionsError, Reader};
-use crate::reply::{after_thinking, blocks};
+use crate::reply::blocks;
 use crate::tasks::{Attempt, Grade, Reward, RewardOptions};
 
 pub(crate) fn read_reward(reader: &mut Reader) -> Result<Arc<dyn RewardOptions>, OptionsError> {

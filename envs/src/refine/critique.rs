@@ -49,10 +49,8 @@ impl Refine {
         let revision = answer(&criticised, tasks, &mut policy).await?;
 
         let [first, second] = [&draft, &revision].map(|reply| Attempt {
-            row,
-            messages,
-            reply,
             policy: Some(policy.clone()),
+            ..Attempt::of_text(row, messages, reply)
         });
         let (before, after) = match tokio::try_join!(self.grade(&first), self.grade(&second)) {
             Ok((before, after)) => (before.reward, after.reward),

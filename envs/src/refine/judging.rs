@@ -1,11 +1,11 @@
 //! The judge's three calls. What it is shown is quoted as material, and only its own reply is read.
 
+use rollcage_proto::thinking::after_thinking;
 use serde_json::Value;
 
+use crate::judge::{Judge, final_mark};
 use crate::messages::message;
 use crate::policy::Policy;
-use crate::reply::after_thinking;
-use crate::rubric::{Judge, final_mark};
 
 const MARKS: [&str; 11] = ["0", "1", "2", "3", "4", "5", "6", "7", "8", "9", "10"];
 const RATE: &str = "Rate the text by the rubric, from 0 to 10. End with the rating in double square brackets, like [[5]].";

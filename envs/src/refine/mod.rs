@@ -15,6 +15,7 @@ use std::sync::Arc;
 
 use rollcage_proto::FrozenModel;
 use rollcage_proto::errand::{CRITIQUE, CURATE, Harvest, Pair};
+use rollcage_proto::thinking::after_thinking;
 use rollcage_proto::v1::{ChatMessage, Errand};
 use serde_json::{Map, Value, json};
 
@@ -24,11 +25,10 @@ use self::verifier::Verifiers;
 use crate::LoadError;
 use crate::data::{BuiltIn, Conversation, Row, normalised};
 use crate::error::RolloutError;
+use crate::judge::JudgeOptions;
 use crate::messages::message;
 use crate::options::{OptionsError, Reader, section};
 use crate::policy::Policy;
-use crate::reply::after_thinking;
-use crate::rubric::JudgeOptions;
 use crate::sampling::SamplingOptions;
 use crate::tasks::{Attempt, Grade, Reward, RewardOptions, Tasks};
 

@@ -3,11 +3,12 @@
 use std::sync::{Arc, OnceLock};
 
 use regex::Regex;
+use rollcage_proto::thinking::after_thinking;
 use serde_json::Value;
 
 use crate::LoadError;
 use crate::data::Row;
-use crate::reply::{after_thinking, blocks};
+use crate::reply::blocks;
 use crate::tasks::{Attempt, Reward, RewardOptions};
 
 enum Check {
@@ -88,11 +89,7 @@ impl Verifiers {
             Check::Python(row) => {
                 let Some(first) = blocks(reply).into_iter().next() else { return Ok(Some(false)) };
                 let reply = &format!("`````````\n{}`````````", first.code);
-                self.python()?
-                    .grade(&Attempt { row: &row, messages: &[], reply, policy: None })
-                    .await?
-                    .reward
-                    == 1.0
+                self.python()?.grade(&Attempt::of_text(&row, &[], reply)).await?.reward == 1.0
             }
         }))
     }

@@ -1,23 +1,19 @@
 //! A judge model scores the reply against a rubric, alone or beside a reference answer.
-//!
-//! `judge` gets a verdict from a worker, or from an `endpoint` at an `address`.
 
-mod address;
-mod endpoint;
-mod judge;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
 use rollcage_proto::FrozenModel;
+use rollcage_proto::conversation::transcript;
+use rollcage_proto::thinking::after_thinking;
 
-pub(crate) use self::judge::{Judge, JudgeOptions, final_mark};
 use crate::LoadError;
 use crate::data::Row;
-use crate::messages::{message, transcript};
+use crate::judge::{Judge, JudgeOptions};
+use crate::messages::message;
 use crate::options::{OptionsError, Reader, section};
-use crate::reply::after_thinking;
 use crate::tasks::{Attempt, Grade, Reward, RewardOptions};
 
 const RATINGS: [&str; 5] = ["1", "2", "3", "4", "5"];

@@ -27,6 +27,7 @@ pub(super) struct Episode {
     /// The conversation before `reply`.
     pub(super) chat: Chat,
     pub(super) reply: String,
+    pub(super) plain_reply: String,
     pub(super) tool_calls: u32,
     /// Why it cannot be scored.
     pub(super) fault: Option<String>,
@@ -38,9 +39,15 @@ impl Episode {
             trajectory: first.trajectory.unwrap_or_default(),
             chat: Chat { reply_prefix: String::new(), ..opening.clone() },
             reply: first.text,
+            plain_reply: first.plain_text,
             tool_calls: 0,
             fault: None,
         }
+    }
+
+    /// The whole conversation, with the last reply.
+    pub(super) fn messages(&self) -> Vec<ChatMessage> {
+        [&self.chat.messages[..], &[message("assistant", &self.reply)]].concat()
     }
 
     /// `sampling.max_total_tokens` bounds the whole episode, tool output included.
@@ -71,7 +78,7 @@ impl Episode {
                 }
                 answer => answer?,
             };
-            let (Some(given), Some(Completion { trajectory: Some(sampled), text, .. })) =
+            let (Some(given), Some(Completion { trajectory: Some(sampled), text, plain_text, .. })) =
                 (response.prompt.strip_prefix(&ids[..]), response.completions.pop())
             else {
                 return Err(RolloutError::Failed(
@@ -79,7 +86,9 @@ impl Episode {
                 ));
             };
             self.trajectory.append(given, sampled);
-            (self.chat, self.reply) = (chat, text);
+            self.chat = chat;
+            self.reply = text;
+            self.plain_reply = plain_text;
             self.tool_calls += 1;
         }
         Ok(())

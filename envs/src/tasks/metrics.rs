@@ -10,25 +10,25 @@ use crate::data::Purpose;
 use crate::metrics::{Metrics, Seen, count, mean, named};
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Observation {
-    pub(super) subset: String,
-    pub(super) replies: Vec<Reply>,
+pub(crate) struct Observation {
+    pub(crate) subset: String,
+    pub(crate) replies: Vec<Reply>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Reply {
+pub(crate) struct Reply {
     /// Those that the policy wrote.
-    pub(super) tokens: u32,
-    pub(super) grade: Option<Grade>,
+    pub(crate) tokens: u32,
+    pub(crate) grade: Option<Grade>,
 }
 
-pub(super) fn metrics(purpose: Purpose, results: &[TicketResult]) -> Metrics {
+pub(crate) fn metrics(purpose: Purpose, results: &[TicketResult]) -> Metrics {
     let seen = Seen::<Observation>::new(results);
     let replies = || seen.observations.iter().flat_map(|seen| &seen.replies);
     let has_subsets = seen.observations.iter().any(|one| one.subset != seen.observations[0].subset);
     let mut values = BTreeMap::<String, Vec<f64>>::new();
     for Observation { subset, replies } in &seen.observations {
-        for Grade { reward, metrics } in replies.iter().flat_map(|reply| &reply.grade) {
+        for Grade { reward, metrics, .. } in replies.iter().flat_map(|reply| &reply.grade) {
             let own = metrics.iter().map(|(name, value)| (&name[..], value));
             for (name, &value) in
                 own.filter(|(name, _)| *name != "reward").chain([("reward", reward)])

@@ -5,7 +5,7 @@
 
 mod builtin;
 mod episode;
-mod metrics;
+pub(crate) mod metrics;
 mod reward;
 #[cfg(test)]
 mod tests;
@@ -18,22 +18,24 @@ use futures::future::try_join_all;
 pub(crate) use reward::{Attempt, Grade, ReadReward, Reward, RewardOptions};
 use rollcage_proto::FrozenModel;
 use rollcage_proto::v1::prompt::Kind;
-use rollcage_proto::v1::{Completion, Errand, Profile, Report, Sampling, Scored, TicketResult};
+use rollcage_proto::v1::{
+    Chat, Completion, Errand, Profile, Report, Sampling, Scored, TicketResult, Trajectory,
+};
 use serde_json::{Value, json};
 
 use self::episode::Episode;
 use self::metrics::{Observation, Reply};
-use self::reward::{Rewards, Sum, SumOptions};
-use crate::LoadError;
+use self::reward::{ALL_ABSTAIN, Rewards, Sampled, Sum, SumOptions};
 use crate::context::Context;
-use crate::data::{BUILT_IN, Conversation, DataOptions, HeldOut, Items, Purpose, Row};
+use crate::data::{BUILT_IN, BuiltIns, Conversation, DataOptions, HeldOut, Items, Purpose, Row};
 use crate::environment::{Blueprint, Environment, Scorer};
 use crate::error::RolloutError;
-use crate::messages::{finish_reason, message, messages_json};
+use crate::messages::{conversations, finish_reason, messages_json};
 use crate::metrics::Metrics;
 use crate::options::{OptionsError, Reader};
 use crate::policy::Policy;
 use crate::sampling::SamplingOptions;
+use crate::{LoadError, words};
 
 #[derive(Clone, Debug)]
 struct Options {
@@ -50,7 +52,10 @@ pub(crate) fn read(
 ) -> Result<Arc<dyn Blueprint>, OptionsError> {
     let rewards = SumOptions::read(kind, read, extras, reader)?;
     let columns = rewards.columns().map(|own| [&["prompt", "id", "subset"], &own[..]].concat());
-    let data = DataOptions::read(reader, columns.as_deref())?;
+    let data = match rewards.own().library() {
+        Some(library) => library.read_data_options(reader)?,
+        None => DataOptions::read(reader, columns.as_deref())?,
+    };
     let replies =
         SamplingOptions::read_with(reader, |defaults| rewards.own().change_defaults(defaults))?;
     Ok(Arc::new(Options { data, replies, rewards }))
@@ -68,8 +73,14 @@ impl Blueprint for Options {
             let sum = sum.clone();
             move |row| options.item(row, &sum)
         };
-        let items =
-            Items::load(&self.data, context, held_out, &[(BUILT_IN, &|| own.built_in())], read)?;
+        let items = match own.library() {
+            Some(library) => library.load(&self.data, context, held_out, read)?,
+            None => {
+                let built_in: BuiltIns =
+                    &[(BUILT_IN, &|| own.built_in()), (words::NAME, &words::rows)];
+                Items::load(&self.data, context, held_out, built_in, read)?
+            }
+        };
         Ok(Box::new(Tasks { replies: self.replies.clone(), context, sum, items }))
     }
 
@@ -122,7 +133,7 @@ impl Scorer for Offline {
             messages = reader.prompt(|text| self.sum.own().pose(item, text))?.messages;
         }
         let reply = format!("{}{completion}", self.prefix);
-        let attempt = Attempt { row: item, messages: &messages, reply: &reply, policy: None };
+        let attempt = Attempt::of_text(item, &messages, &reply);
         Ok(match self.sum.grade(&[attempt]).await.remove(0) {
             Ok(grade) => json!(grade),
             Err(why) => json!({"reward": null, "error": why}),
@@ -149,8 +160,9 @@ impl Tasks {
         &self,
         purpose: Purpose,
         number: u64,
-        mut policy: Policy,
+        policy: Policy,
     ) -> Result<Scored, RolloutError> {
+        let mut policy = policy.at_one_worker();
         let item = &self.items.get(purpose, number).ok_or_else(RolloutError::missing_item)?;
         let (sampling, is_training) =
             (self.replies.sampling(purpose), purpose == Purpose::Training);
@@ -170,11 +182,14 @@ impl Tasks {
             });
             try_join_all(going_on).await?;
         }
-        let grades = self.grade(item, &episodes, &policy).await;
+        let grades = self.grade(item, &episodes, purpose, &opening, &policy).await;
         let finished = Vec::from_iter(episodes.into_iter().zip(grades));
 
         let faults = Vec::from_iter(finished.iter().filter_map(|(_, grade)| grade.as_ref().err()));
         match faults.first() {
+            _ if faults.iter().filter(|why| **why == ALL_ABSTAIN).count() == finished.len() => {
+                return Err(RolloutError::Skipped(ALL_ABSTAIN.into()));
+            }
             Some(why) if faults.len() == finished.len() => {
                 return Err(RolloutError::Failed((*why).clone()));
             }
@@ -192,6 +207,12 @@ impl Tasks {
             .take(logged)
             .map(|(episode, grade)| sample(item, episode, grade))
             .collect();
+        let conversations = policy.wants_conversations.then(|| {
+            let replies = finished
+                .iter()
+                .map(|(episode, _)| episode.messages().split_off(opening.messages.len()));
+            conversations(&opening, replies)
+        });
         let (mut scores, mut replies) = (Vec::new(), Vec::new());
         for (Episode { trajectory, .. }, grade) in finished {
             let tokens =
@@ -207,7 +228,7 @@ impl Tasks {
             json!(Observation { subset: item.subset.clone(), replies }).to_string();
         Ok(Scored {
             group: Some(group),
-            report: Some(Report { observation_json, samples_json, fault, ..report }),
+            report: Some(Report { observation_json, samples_json, fault, conversations, ..report }),
         })
     }
 
@@ -216,14 +237,24 @@ impl Tasks {
         &self,
         item: &Item,
         episodes: &[Episode],
+        purpose: Purpose,
+        opening: &Chat,
         policy: &Policy,
     ) -> Vec<Result<Grade, String>> {
+        let sampling = &self.replies.sampling(purpose);
         let sound = episodes.iter().enumerate().filter(|(_, episode)| episode.fault.is_none());
         let attempts = Vec::from_iter(sound.map(|(member, episode)| Attempt {
             row: &item.row,
             messages: &episode.chat.messages,
             reply: &episode.reply,
             policy: Some(policy.fork(member)),
+            sampled: Some(Sampled {
+                purpose,
+                opening,
+                sampling,
+                trajectory: &episode.trajectory,
+                plain_reply: &episode.plain_reply,
+            }),
         }));
         let mut grades = self.sum.grade(&attempts).await.into_iter();
         let has_tool = self.sum.own().tool().is_some();
@@ -239,17 +270,19 @@ impl Tasks {
 }
 
 fn sample(item: &Item, episode: &Episode, grade: &Result<Grade, String>) -> String {
-    let messages = [&episode.chat.messages[..], &[message("assistant", &episode.reply)]].concat();
     let mut row = json!({
         "dataset_item_id": item.id,
         "dataset_subset": item.subset,
-        "messages": messages_json(&messages),
+        "messages": messages_json(&episode.messages()),
         "finish_reason": finish_reason(&episode.trajectory),
         "score": grade.as_ref().ok().map(|grade| grade.reward),
     });
     match grade {
         Ok(grade) => row["metrics"] = json!(grade.metrics),
         Err(why) => row["error"] = json!(why),
+    }
+    if let Some(grade) = grade.as_ref().ok().filter(|grade| !grade.extra.is_empty()) {
+        row["extra"] = json!(grade.extra);
     }
     row.to_string()
 }
@@ -287,6 +320,31 @@ impl Environment for Tasks {
 
     fn frozen_models(&self) -> Vec<FrozenModel> {
         self.sum.frozen_models()
+    }
+
+    async fn start(&self) -> Result<(), LoadError> {
+        self.sum.start().await
+    }
+
+    async fn try_reward(&self, reply: &str, ids: &[u32]) -> Result<Option<f64>, String> {
+        let purpose = Purpose::Training;
+        let Some(item) =
+            self.items.get(purpose, 0).or_else(|| self.items.get(Purpose::Evaluation, 0))
+        else {
+            return Ok(None);
+        };
+        let opening = &Policy::default().chat(&item.prompt, None);
+        let sampling = &self.replies.sampling(purpose);
+        let trajectory = &Trajectory { tokens: ids.into(), ..Default::default() };
+        // A reward that compares replies needs a group.
+        let attempts = Vec::from_iter((0..self.replies.group_size.min(2)).map(|_| Attempt {
+            sampled: Some(Sampled { purpose, opening, sampling, trajectory, plain_reply: reply }),
+            ..Attempt::of_text(&item.row, &opening.messages, reply)
+        }));
+        match self.sum.grade(&attempts).await.remove(0) {
+            Err(why) if why == ALL_ABSTAIN => Ok(None),
+            grade => Ok(Some(grade?.reward)),
+        }
     }
 
     async fn errand(

@@ -4,16 +4,17 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use futures::future::join_all;
+use futures::future::{join_all, try_join_all};
 use rollcage_proto::FrozenModel;
-use rollcage_proto::v1::{ChatMessage, Errand};
+use rollcage_proto::v1::{Chat, ChatMessage, Errand, Sampling, Trajectory};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tracing::Instrument;
 
 use super::{Tasks, Tool};
 use crate::LoadError;
-use crate::data::{BuiltIn, Row};
+use crate::bridge::Library;
+use crate::data::{BuiltIn, Purpose, Row};
 use crate::error::RolloutError;
 use crate::metrics::Metrics;
 use crate::options::{OptionsError, Reader, section};
@@ -33,12 +34,20 @@ pub(crate) trait RewardOptions: Debug + Send + Sync {
         super::builtin::questions()
     }
     fn change_defaults(&self, _: &mut SamplingOptions) {}
+    /// Where its items come from, if no data set is named.
+    fn library(&self) -> Option<&Library> {
+        None
+    }
 }
 
 #[tonic::async_trait]
 pub(crate) trait Reward: Send + Sync {
     /// Called for every row at the start, so that a bad one is skipped and counted.
     fn check(&self, _: &Row) -> Result<(), LoadError> {
+        Ok(())
+    }
+    /// As [`Environment::start`](crate::environment::Environment::start).
+    async fn start(&self) -> Result<(), LoadError> {
         Ok(())
     }
     /// The system message, for rows that have none.
@@ -82,7 +91,33 @@ pub(crate) struct Attempt<'a> {
     pub(crate) reply: &'a str,
     /// Absent outside a run.
     pub(crate) policy: Option<Policy>,
+    /// Absent for a reply that is only text.
+    pub(crate) sampled: Option<Sampled<'a>>,
 }
+
+/// How a reply came about.
+pub(crate) struct Sampled<'a> {
+    pub(crate) purpose: Purpose,
+    pub(crate) opening: &'a Chat,
+    pub(crate) sampling: &'a Sampling,
+    pub(crate) trajectory: &'a Trajectory,
+    /// The reply without special tokens, but for the tags of thinking and of tool calls.
+    pub(crate) plain_reply: &'a str,
+}
+
+impl<'a> Attempt<'a> {
+    pub(crate) fn of_text(row: &'a Row, messages: &'a [ChatMessage], reply: &'a str) -> Self {
+        Self { row, messages, reply, policy: None, sampled: None }
+    }
+
+    /// The reply's ids, if it has any.
+    pub(crate) fn ids(&self) -> &[u32] {
+        self.sampled.as_ref().map_or(&[], |sampled| &sampled.trajectory.tokens)
+    }
+}
+
+/// Why a reply has no score, when nothing went wrong.
+pub(super) const ALL_ABSTAIN: &str = "every reward function returned None";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Grade {
@@ -90,11 +125,17 @@ pub(crate) struct Grade {
     /// Each is averaged over the replies that have it, and logged.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) metrics: Metrics,
+    /// More columns for the sample log.
+    #[serde(skip)]
+    pub(crate) extra: Map<String, Value>,
+    /// The reward has nothing to say of this reply, and is left out of the sum.
+    #[serde(skip)]
+    pub(crate) abstains: bool,
 }
 
 impl Grade {
     pub(crate) fn new(reward: impl Into<f64>) -> Self {
-        Self { reward: reward.into(), metrics: Metrics::new() }
+        Self { reward: reward.into(), ..Self::default() }
     }
 
     pub(crate) fn with(mut self, metric: &str, value: impl Into<f64>) -> Self {
@@ -199,6 +240,10 @@ impl Sum {
         self.0.iter().try_for_each(|part| part.reward.check(row))
     }
 
+    pub(super) async fn start(&self) -> Result<(), LoadError> {
+        try_join_all(self.0.iter().map(|part| part.reward.start())).await.map(drop)
+    }
+
     /// A grade for each of a group's attempts. If any part gives one no score, neither does the sum.
     pub(super) async fn grade(&self, attempts: &[Attempt<'_>]) -> Vec<Result<Grade, String>> {
         let of_parts = join_all(self.0.iter().map(|part| part.reward.grade_group(attempts)));
@@ -212,10 +257,14 @@ impl Sum {
 
     /// `grades` has each part's grade of one attempt.
     fn add_up(&self, grades: Vec<Grade>) -> Result<Grade, String> {
-        let mut sum = Grade { reward: 0.0, metrics: grades[0].metrics.clone() };
+        if grades.iter().all(|grade| grade.abstains) {
+            return Err(ALL_ABSTAIN.into());
+        }
+        let mut sum = Grade { metrics: grades[0].metrics.clone(), ..Grade::default() };
         for (index, (Part { name, weight, .. }, grade)) in self.0.iter().zip(&grades).enumerate() {
             sum.reward += weight * grade.reward;
-            if grades.len() > 1 {
+            sum.extra.extend(grade.extra.clone());
+            if grades.len() > 1 && !grade.abstains {
                 sum.metrics.insert(format!("rewards/{name}"), grade.reward);
             }
             for (metric, &value) in grade.metrics.iter().filter(|_| index > 0) {
@@ -269,8 +318,7 @@ mod tests {
             Part { name: "number".into(), weight: 0.5, reward: Box::new(Number) },
         ]);
         let row = &Row::alone("test", json!({})).unwrap();
-        let attempts =
-            ["100", "2", "no"].map(|reply| Attempt { row, messages: &[], reply, policy: None });
+        let attempts = ["100", "2", "no"].map(|reply| Attempt::of_text(row, &[], reply));
         let rewards = sum.grade(&attempts).await.into_iter().map(|grade| Ok(grade?.reward));
         assert_eq!(Vec::from_iter(rewards), [Ok(52.0), Ok(1.0), Err("no number".to_owned())]);
     }

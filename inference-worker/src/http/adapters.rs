@@ -6,6 +6,7 @@ use std::sync::{MutexGuard, PoisonError};
 use axum::extract::State;
 use axum::response::Response;
 use rollcage_model::Adapter;
+use rollcage_proto::judge::Card;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
@@ -66,7 +67,7 @@ pub(super) async fn load(State(api): Shared, fields: Fields) -> Reply {
         if let Some(fingerprint) = &api.settings.base_fingerprint {
             Adapter::check_base(&folder, fingerprint).map_err(invalid)?;
         }
-        api.worker.library.replace(Some(adapter))?;
+        api.worker.library.replace(Some(adapter), Card::read(&folder).map_err(invalid)?)?;
         loaded.count += 1;
         let name = adapter_name.unwrap_or_else(|| format!("adapter_{}", loaded.count));
         let replaced = loaded.active.replace((adapter_path.clone(), name.clone()));
@@ -85,7 +86,7 @@ pub(super) async fn load(State(api): Shared, fields: Fields) -> Reply {
 
 pub(super) async fn unload(State(api): Shared) -> Reply {
     let mut loaded = block_in_place(|| api.loaded());
-    api.worker.library.replace(None)?;
+    api.worker.library.replace(None, None)?;
     let (path, name) = loaded.active.take().unzip();
     api.replaced_names.note(name.as_deref(), None);
     Ok(reply(json!({"status": "ok", "previous_adapter": path, "previous_name": name})))

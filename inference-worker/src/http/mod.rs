@@ -1,4 +1,4 @@
-//! The routes that OpenAI, vLLM, SGLang and TRL clients use.
+//! The routes that OpenAI, vLLM, SGLang and TRL clients use, and `/judge`.
 
 mod adapters;
 mod chat;
@@ -6,12 +6,11 @@ mod completions;
 mod generate;
 mod generation;
 mod json;
+mod judge;
 mod models;
 mod openai;
 mod options;
 mod text;
-mod tools;
-mod unsupported;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -22,17 +21,15 @@ use axum::extract::{DefaultBodyLimit, FromRequest, Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
+use rollcage_proto::openai::{self as protocol, MAX_BODY_VALUES};
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
-use tonic::{Code, Status};
+use serde_json::Value;
+use tonic::Status;
 
 use self::json::JsonText;
 use crate::InferenceWorker;
 use crate::limits::MAX_REQUEST_BYTES;
 use crate::request::invalid;
-
-/// A value of two bytes can take hundreds once it is parsed.
-const MAX_BODY_VALUES: usize = 1 << 21;
 
 #[derive(Default)]
 pub struct HttpSettings {
@@ -63,6 +60,7 @@ pub(crate) fn router(worker: Arc<InferenceWorker>, settings: HttpSettings) -> Ro
         .route("/generate", post(generate::generate))
         .route("/generate/", post(generate::trl))
         .route("/v1/generate/", post(generate::trl))
+        .route("/judge", post(judge::judge))
         .route("/health_generate", get(generate::health))
         .route("/v1/load_lora_adapter", post(adapters::load))
         .route("/lora/load", post(adapters::load))
@@ -90,31 +88,10 @@ impl From<Status> for Failure {
     }
 }
 
-impl Failure {
-    fn parts(&self) -> (StatusCode, Value) {
-        let code = match self.0.code() {
-            Code::InvalidArgument | Code::OutOfRange | Code::FailedPrecondition => {
-                StatusCode::BAD_REQUEST
-            }
-            Code::PermissionDenied => StatusCode::FORBIDDEN,
-            Code::NotFound => StatusCode::NOT_FOUND,
-            Code::AlreadyExists => StatusCode::CONFLICT,
-            Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
-            Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
-            _ => StatusCode::INTERNAL_SERVER_ERROR,
-        };
-        let kind = if code.is_client_error() { "invalid_request_error" } else { "server_error" };
-        (
-            code,
-            json!({"error": {"message": self.0.message(), "type": kind, "param": null, "code": code.as_u16()}}),
-        )
-    }
-}
-
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        let (code, body) = self.parts();
-        (code, reply(body)).into_response()
+        let (code, body) = protocol::error(&self.0);
+        (StatusCode::from_u16(code).expect("it is a status"), reply(body)).into_response()
     }
 }
 
@@ -123,10 +100,11 @@ struct Fields(Value);
 
 impl Fields {
     fn read<T: DeserializeOwned>(&self) -> Result<T, Status> {
-        serde_path_to_error::deserialize(&self.0).map_err(|error| match error.path().to_string() {
-            path if path == "." => invalid(error.inner()),
-            path => invalid(format!("`{path}`: {}", error.inner())),
-        })
+        protocol::read(&self.0)
+    }
+
+    fn refuse_all_but(&self, implemented: &[&str]) -> Result<(), Status> {
+        protocol::refuse_all_but(&self.0, implemented)
     }
 }
 
@@ -139,18 +117,10 @@ impl<S: Send + Sync> FromRequest<S> for Fields {
                 format!("the body is over {} MiB, or was cut short", MAX_REQUEST_BYTES >> 20);
             (rejection.status(), Failure(invalid(problem))).into_response()
         })?;
-        // No more values than these can follow, wherever the strings are.
-        if body.iter().filter(|byte| b",[{".contains(byte)).count() > MAX_BODY_VALUES {
+        if protocol::has_too_many_values(&body) {
             let problem = format!("the body has over {MAX_BODY_VALUES} values; split the request");
             return Err((StatusCode::PAYLOAD_TOO_LARGE, Failure(invalid(problem))).into_response());
         }
-        let refuse = |error| {
-            Failure(invalid(format!("the body is not a JSON object: {error}"))).into_response()
-        };
-        let mut fields: serde_json::Map<String, Value> =
-            serde_json::from_slice(&body).map_err(refuse)?;
-        // Clients send null for what they leave to the server.
-        fields.retain(|_, value| !value.is_null());
-        Ok(Self(fields.into()))
+        protocol::fields(&body).map(Self).map_err(|status| Failure(status).into_response())
     }
 }

@@ -84,7 +84,9 @@ pub(super) async fn list(State(api): Shared) -> Response {
             "max_model_len": api.worker.reader.architecture.context_length,
         })
     };
-    reply(
-        json!({"object": "list", "data": Vec::from_iter(api.model_names().into_iter().map(described))}),
-    )
+    let mut models = Vec::from_iter(api.model_names().into_iter().map(described));
+    if let Some(card) = api.worker.library.judge() {
+        models[0]["judge"] = json!(card);
+    }
+    reply(json!({"object": "list", "data": models}))
 }

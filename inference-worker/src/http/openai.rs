@@ -1,11 +1,11 @@
 //! The form of answer that `/v1/completions` and `/v1/chat/completions` share, with vLLM's extras.
 
 use std::convert::Infallible;
-use std::time::SystemTime;
 
 use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
 use futures::{Stream, StreamExt, stream};
+use rollcage_proto::openai::{self, usage};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
@@ -13,7 +13,7 @@ use tonic::Status;
 
 use super::generation::{Generation, Piece};
 use super::json::JsonText;
-use super::{Api, Failure, Reply, reply};
+use super::{Api, Reply, reply};
 use crate::ending::Stop;
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -99,25 +99,13 @@ impl Form {
     }
 }
 
-/// What every answer and chunk has, beside its choices.
 pub(super) fn envelope(prefix: &str, object: &str, model: Option<String>, api: &Api) -> Value {
-    json!({
-        "id": format!("{prefix}-{:032x}", rand::random::<u128>()),
-        "object": object,
-        "created": SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
-        "model": model.unwrap_or_else(|| api.model_names().remove(0)),
-    })
-}
-
-fn usage(prompt_tokens: usize, completion_tokens: usize) -> Value {
-    let total_tokens = prompt_tokens + completion_tokens;
-    json!({"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens, "total_tokens": total_tokens})
+    openai::envelope(prefix, object, &model.unwrap_or_else(|| api.model_names().remove(0)))
 }
 
 /// Server-sent events. A failure is the last of them before the end.
 fn events(chunks: impl Stream<Item = Result<JsonText, Status>> + Send + 'static) -> Response {
-    let data =
-        chunks.map(|chunk| chunk.unwrap_or_else(|status| Failure(status).parts().1.into()).0);
+    let data = chunks.map(|chunk| chunk.unwrap_or_else(|status| openai::error(&status).1.into()).0);
     let data = data.chain(stream::iter(["[DONE]".to_owned()]));
     Sse::new(data.map(|data| Ok::<_, Infallible>(Event::default().data(data)))).into_response()
 }

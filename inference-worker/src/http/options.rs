@@ -1,5 +1,6 @@
 //! The sampling options that every dialect shares.
 
+use rollcage_proto::openai::Stop;
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::{GenerateRequest, Prompt, Sampling, Version};
 use serde::Deserialize;
@@ -12,13 +13,6 @@ use crate::request::require;
 
 const MAX_RANKS: usize = 128;
 const MAX_STOP_IDS: usize = 1024;
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string or a list of strings")]
-enum Stop {
-    One(String),
-    Many(Vec<String>),
-}
 
 #[derive(Default, Deserialize)]
 pub(super) struct Options {
@@ -90,17 +84,12 @@ impl Options {
     }
 
     pub(super) fn request(&self, prompt: Kind) -> GenerateRequest {
-        let stops = match &self.stop {
-            Some(Stop::One(stop)) => std::slice::from_ref(stop),
-            Some(Stop::Many(stops)) => stops,
-            None => &[],
-        };
         let sampling = Sampling {
             temperature: self.temperature(),
             top_k: self.top_k.and_then(|k| k.try_into().ok()).filter(|&k| k > 0),
             top_p: self.top_p,
             max_new_tokens: self.limit().unwrap_or(0),
-            stop_strings: stops.iter().filter(|stop| !stop.is_empty()).cloned().collect(),
+            stop_strings: self.stop.iter().flat_map(Stop::strings).collect(),
             ignore_stop_tokens: self.ignore_eos == Some(true),
             allowed_ids: self.allowed_token_ids.clone().unwrap_or_default(),
             ..Default::default()

@@ -4,18 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rollcage_model::Error;
+use rollcage_proto::openai::unsure_from;
 
 use crate::ending::{Ending, Stop};
-
-/// Where an end of `text` starts that more text could turn into one of `markers`.
-pub(super) fn unsure_from(text: &str, markers: &[impl AsRef<str>]) -> usize {
-    let longest = markers.iter().map(|marker| marker.as_ref().len()).max().unwrap_or(0);
-    let could_start = |&at: &usize| {
-        text.get(at..)
-            .is_some_and(|end| markers.iter().any(|marker| marker.as_ref().starts_with(end)))
-    };
-    (text.len().saturating_sub(longest)..text.len()).find(could_start).unwrap_or(text.len())
-}
 
 pub(super) struct GrowingText {
     ending: Arc<Ending>,

@@ -3,9 +3,11 @@
 
 #[cfg(test)]
 mod tests;
+mod text;
 mod tools;
 
 use serde_json::{Map, Value, json};
+pub use text::{as_text, spoken, transcript};
 pub use tools::{LONG_NUMBER, Tools};
 
 use crate::v1::ChatMessage;

@@ -1,6 +1,6 @@
 //! Atropos's `ScoredDataGroup`, and its translation to and from ours.
 
-use rollcage_proto::v1::{Mark, ScoredDataGroup, Trajectory};
+use rollcage_proto::v1::{Conversations, Mark, ScoredDataGroup, Trajectory};
 use rollcage_proto::{GroupLimits, ValidGroup};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -266,6 +266,25 @@ impl Group {
             generation_params: Some(sampling),
             ..group
         }
+    }
+
+    /// For a group that is [from](Self::from_own) `own`, whose trajectories the `conversations` go with.
+    pub(crate) fn with_messages(
+        self,
+        own: &ScoredDataGroup,
+        conversations: Option<&Conversations>,
+    ) -> Self {
+        let whole = |Conversations { prompt_json, replies_json, .. }: &Conversations| {
+            let read = |json: &str| serde_json::from_str::<Vec<Value>>(json).ok();
+            let prompt = read(prompt_json)?;
+            let scored = own
+                .trajectories
+                .iter()
+                .zip(replies_json)
+                .filter(|(trajectory, _)| trajectory.score.is_some());
+            scored.map(|(_, reply)| Some([prompt.clone(), read(reply)?].concat().into())).collect()
+        };
+        Self { messages: conversations.and_then(whole), ..self }
     }
 
     /// A row for the run's sample log, if the group came with its messages.

@@ -13,6 +13,8 @@ fn difference(own: &Plan, plan: &Plan) -> Option<String> {
         "another model: its weights, its vocabulary or its config.json differ".into()
     } else if own.context_length != plan.context_length {
         format!("another context length, {} and not {}", own.context_length, plan.context_length)
+    } else if own.chat_template != plan.chat_template {
+        "another chat template".into()
     } else if own != plan {
         "another seed, batch or environments".into()
     } else {
@@ -43,7 +45,7 @@ impl Ledger<'_> {
     }
 
     /// `None` if no trainer is alive.
-    fn trainer(&self) -> Result<Option<Presence<()>>, Error> {
+    pub(super) fn trainer(&self) -> Result<Option<Presence<()>>, Error> {
         Ok(self.first(key::TRAINERS, 1)?.pop())
     }
 

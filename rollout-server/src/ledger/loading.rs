@@ -4,7 +4,7 @@ use rollcage_proto::v1::loaded::Outcome;
 use rollcage_proto::v1::{HeartbeatRequest, HeartbeatResponse, Loaded, Profile, Registration};
 
 use super::Ledger;
-use super::records::{EnvironmentRecord, HostRecord, key};
+use super::records::{EnvironmentRecord, HostRecord, LoadFailure, key};
 use crate::settings::check_share;
 use crate::{Error, planner};
 
@@ -32,6 +32,7 @@ impl Ledger<'_> {
         request: &HeartbeatRequest,
     ) -> Result<HeartbeatResponse, Error> {
         self.mark_alive(&key::hashed(key::HOSTS, &request.host), request.host.clone())?;
+        self.record_report(request)?;
         let mut news = false;
         for loaded in &request.loaded {
             news |= self.record_load(&request.host, loaded)?;
@@ -64,7 +65,8 @@ impl Ledger<'_> {
         Ok(self.all::<HostRecord>(&odd_hosts_of(name))?.into_iter().map(|host| host.who).collect())
     }
 
-    /// The first host to succeed sets the profile and the data; a failure stands only until one does.
+    /// The first host to succeed sets the profile and the data; a failure stands only until one does,
+    /// and only once no other host is trying.
     /// Says whether the environment's standing may have changed.
     fn record_load(&mut self, host: &str, loaded: &Loaded) -> Result<bool, Error> {
         let (name, key) = (&loaded.name, key::of(key::ENVIRONMENTS, &loaded.name));
@@ -75,6 +77,23 @@ impl Ledger<'_> {
             }
             Outcome::Error(error) => Err(error.clone()),
         });
+        let outcome = match outcome {
+            Some(Err(error)) => {
+                let failure = LoadFailure {
+                    host: host.into(),
+                    revision: loaded.revision,
+                    error: error.clone(),
+                };
+                self.record_failure(name, failure)?;
+                let is_undecided = record.loaded.is_none() || record.revision != loaded.revision;
+                if is_undecided && self.may_still_load(loaded.revision)? {
+                    return Ok(false);
+                }
+                let has_company = self.records.keys(key::HOSTS, 2)?.len() > 1;
+                Some(Err(if has_company { format!("on {host}, {error}") } else { error }))
+            }
+            outcome => outcome,
+        };
         if record.revision != loaded.revision {
             return self.record_trial(record, loaded, outcome);
         }

@@ -7,13 +7,15 @@
 //! - `rounds` opens steps and shares them out as lanes, which `tickets` or an `inbox` fill.
 //! - `admission` checks what a host pushes.
 //! - `training` and `pinned` serve our trainer; `pulling`, an Atropos trainer; `clients`, Atropos environments.
-//! - `feedback` carries questions from rollouts to a person. `format` opens older stores.
+//! - `feedback` carries questions from rollouts to a person, and `wishes` requests to the trainer.
+//! - `hosts` keeps what hosts say of themselves. `format` opens older stores, and `removal` ends a run.
 
 mod admission;
 mod attendance;
 mod clients;
 mod feedback;
 mod format;
+mod hosts;
 mod inbox;
 mod loading;
 mod offers;
@@ -22,6 +24,7 @@ mod presence;
 mod pulling;
 mod records;
 mod registry;
+mod removal;
 mod rounds;
 mod status;
 #[cfg(test)]
@@ -29,6 +32,7 @@ mod tests;
 mod tickets;
 mod training;
 mod unanswered;
+mod wishes;
 
 use rollcage_proto::GroupLimits;
 use rollcage_proto::v1::Counts;
@@ -40,6 +44,7 @@ pub(crate) use self::inbox::{Arrival, Payload};
 pub(crate) use self::pulling::Pulled;
 pub(crate) use self::records::{Client, Puller};
 use self::records::{RunRecord, key};
+pub use self::removal::StoredRun;
 pub(crate) use self::status::{Bulletin, Census};
 pub(crate) use self::unanswered::Push;
 use crate::store::{Records, Store};

@@ -61,7 +61,7 @@ impl Ledger<'_> {
         Ok(state)
     }
 
-    /// Opens the round if it is new and its environments have loaded.
+    /// Opens the round for those of its environments that it lacks, once they have loaded.
     fn progress_of(
         &mut self,
         run: &RunRecord,
@@ -69,14 +69,23 @@ impl Ledger<'_> {
         explain: bool,
     ) -> Result<State, Error> {
         let round = &wanted.round;
-        if !self.has(&key::round(round))? {
-            let standings = self.able_to_answer(wanted.environments)?;
+        let is_new = !self.has(&key::round(round))?;
+        let mut lacking = Vec::new();
+        for name in wanted.environments {
+            if !self.has(&key::lane(round, name))? {
+                lacking.push(name.clone());
+            }
+        }
+        if is_new || !lacking.is_empty() {
+            let standings = self.able_to_answer(&lacking)?;
             if let Some(loading) = standings.iter().find(|standing| standing.profile.is_none()) {
                 return Ok(State::Waiting(awaited_environments([loading])));
             }
-            let pinned = Some(wanted.weights.clone());
-            let record = RoundRecord { round: round.clone(), pinned, ..Default::default() };
-            self.put(&key::round(round), &record)?;
+            if is_new {
+                let pinned = Some(wanted.weights.clone());
+                let record = RoundRecord { round: round.clone(), pinned, ..Default::default() };
+                self.put(&key::round(round), &record)?;
+            }
             for Standing { name, profile, .. } in standings {
                 self.open_items(run, round, &name, (wanted.items)(profile.unwrap_or_default()))?;
             }

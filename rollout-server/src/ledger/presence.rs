@@ -22,8 +22,13 @@ impl Ledger<'_> {
         let now = self.records.now();
         match self.get::<Clock>(key::CLOCK)? {
             Some(clock) if now < clock.ticked + self.settings.refresh() => Ok(()),
-            _ => self
-                .put(key::CLOCK, &Clock { ticked: now, listening_since: self.listening_since()? }),
+            _ => {
+                let patience = Some(self.settings.silence() / 2);
+                self.put(
+                    key::CLOCK,
+                    &Clock { ticked: now, listening_since: self.listening_since()?, patience },
+                )
+            }
         }
     }
 
@@ -65,6 +70,13 @@ impl Ledger<'_> {
             let problem = "this worker's model is not the one being trained; give it the recipe's model.name, or --frozen";
             return Err(Error::Unworkable(problem.into()));
         }
+        if worker.pool.is_empty()
+            && self.model()?.is_some()
+            && self.plan()?.chat_template != worker.chat_template
+        {
+            let problem = "this worker's chat template is not the run's; give it the recipe's model.chat_template with --chat-template, or use --recipe";
+            return Err(Error::Unworkable(problem.into()));
+        }
         self.mark_alive(&key::hashed(key::WORKERS, &worker.url), worker.clone())
     }
 
@@ -75,8 +87,13 @@ impl Ledger<'_> {
     pub(crate) fn workers(&self) -> Result<Vec<String>, Error> {
         let model = self.model()?;
         let workers = self.all::<WorkerRecord>(key::WORKERS)?.into_iter().map(|record| record.who);
-        let usable = workers
-            .filter(|w| w.pool.is_empty() && model.as_ref().is_none_or(|model| *model == w.model));
+        let template = self.plan()?.chat_template;
+        let suits = |worker: &Worker| {
+            model
+                .as_ref()
+                .is_none_or(|model| *model == worker.model && template == worker.chat_template)
+        };
+        let usable = workers.filter(|worker| worker.pool.is_empty() && suits(worker));
         let mut urls = Vec::from_iter(usable.map(|worker| worker.url));
         urls.sort();
         Ok(urls)
@@ -98,15 +115,24 @@ impl Ledger<'_> {
         self.records.delete(key::LISTENERS)?;
         self.delete_all(key::TRAINERS)?;
         self.delete_all(key::ODD_HOSTS)?;
+        self.delete_all(key::FAILING_HOSTS)?;
+        self.delete_all(key::HOST_REPORTS)?;
         self.delete_all(key::HOSTS)?;
         self.delete_all(key::WORKERS)
     }
 
     pub(super) fn forget_silent_members(&mut self) -> Result<(), Error> {
         let is_silent = self.silence_test()?;
-        for prefix in
-            [key::TRAINERS, key::HOSTS, key::ODD_HOSTS, key::WORKERS, key::SEEN, key::LISTENERS]
-        {
+        for prefix in [
+            key::TRAINERS,
+            key::HOSTS,
+            key::HOST_REPORTS,
+            key::ODD_HOSTS,
+            key::FAILING_HOSTS,
+            key::WORKERS,
+            key::SEEN,
+            key::LISTENERS,
+        ] {
             for key in self.records.keys(prefix, usize::MAX)? {
                 if is_silent(self.require::<Presence<IgnoredAny>>(&key)?.seen) {
                     self.records.delete(&key)?;

@@ -59,6 +59,7 @@ impl Ledger<'_> {
             batch_size,
             context_length,
             vocab_size,
+            wants_conversations: true,
             ..Default::default()
         }))?;
         let (id, puller) = (id.to_owned(), Some(puller.clone()));
@@ -289,7 +290,9 @@ impl Ledger<'_> {
         let (outcome, round, source) =
             (result.outcome(), Round::training(0), id.environment.clone());
         let Lane { profile, .. } = self.require(&key::lane(&round, &source))?;
-        match result.scored.and_then(|scored| scored.group).map(|group| Group::from_own(&group)) {
+        let conversations = result.report().and_then(|report| report.conversations.as_ref());
+        let group = result.scored.as_ref().and_then(|scored| scored.group.as_ref());
+        match group.map(|group| Group::from_own(group).with_messages(group, conversations)) {
             Some(group) if group.sequences() == profile.group_size => {
                 let payload = Payload::Atropos(group.to_json());
                 let arrival =

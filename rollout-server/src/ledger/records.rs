@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use rollcage_proto::v1::{
-    Checkpoint, Environment, Profile, Question, Round, TicketId, Version, Worker,
+    Activity, Checkpoint, Environment, Profile, Question, Round, TicketId, Version, Worker,
 };
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +19,10 @@ pub(super) mod key {
     pub(crate) const FORMAT: &str = "format";
     /// Names the folder of weights that belongs to this store.
     pub(crate) const WEIGHT_STORE: &str = "weight-store";
+    /// Where that folder was when a server last opened the store.
+    pub(crate) const WEIGHT_PLACE: &str = "weight-place";
+    /// Present once the run's removal has begun.
+    pub(crate) const REMOVED: &str = "removed";
     pub(crate) const CLOCK: &str = "clock";
     /// Present from a write that found the store full until the next commit.
     pub(crate) const FULL: &str = "full";
@@ -33,6 +37,11 @@ pub(super) mod key {
     pub(crate) const OFFERED: &str = "offered";
     pub(crate) const TRAINERS: &str = "trainer/";
     pub(crate) const ODD_HOSTS: &str = "odd-host/";
+    pub(crate) const FAILING_HOSTS: &str = "failing-host/";
+    pub(crate) const HOST_REPORTS: &str = "host-report/";
+    /// Evaluations that somebody has asked for, and what came of the last of each.
+    pub(crate) const WISHES: &str = "wish/";
+    pub(crate) const GRANTED: &str = "granted/";
     pub(crate) const UNANSWERED: &str = "unanswered/";
     pub(crate) const PAUSED: &str = "paused/";
     pub(crate) const SEEN: &str = "seen/";
@@ -140,7 +149,8 @@ pub(super) mod key {
         format!("{OPEN}{}/{}", u8::from(id.work() == Work::Training), ticket_name(id))
     }
 
-    pub(crate) fn environment_of_open(key: &str) -> &str {
+    /// From the key of an open ticket or of a hold.
+    pub(crate) fn environment_of(key: &str) -> &str {
         key.rsplit('/').nth(1).unwrap_or_default()
     }
 
@@ -173,6 +183,9 @@ pub(super) struct RunRecord {
     pub(super) head: Option<Version>,
     pub(super) committed: Option<Checkpoint>,
     pub(super) stage_end: u64,
+    /// Where the trainer expects the run to end. 0 if it has not said.
+    #[serde(default)]
+    pub(super) last_step: u64,
     pub(super) last_opened_step: u64,
     /// The largest possible size of all uncommitted batches.
     pub(super) reserved_bytes: u64,
@@ -197,6 +210,8 @@ pub(crate) struct Puller {
 pub(super) struct Clock {
     pub(super) ticked: Millis,
     pub(super) listening_since: Millis,
+    /// A server that is alive ticks again well within this time.
+    pub(super) patience: Option<Millis>,
 }
 
 /// How far an environment has come.
@@ -251,6 +266,26 @@ pub(super) struct Presence<T> {
 
 pub(super) type HostRecord = Presence<String>;
 pub(super) type WorkerRecord = Presence<Worker>;
+
+/// What a host last said of itself.
+#[derive(Serialize, Deserialize)]
+pub(super) struct HostReport {
+    pub(super) name: String,
+    /// It has heard of the registrations up to this one. Absent if it does not load them all.
+    pub(super) revision: Option<u64>,
+    /// The revisions that it is loading.
+    pub(super) loading: Vec<u64>,
+    pub(super) capacity: u32,
+    pub(super) activities: Vec<Activity>,
+}
+
+/// A host that cannot load one revision of an environment.
+#[derive(PartialEq, Serialize, Deserialize)]
+pub(super) struct LoadFailure {
+    pub(super) host: String,
+    pub(super) revision: u64,
+    pub(super) error: String,
+}
 
 /// An Atropos environment that has registered.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

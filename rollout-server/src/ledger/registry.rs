@@ -75,6 +75,12 @@ impl Ledger<'_> {
         Ok(())
     }
 
+    pub(crate) fn registered(&self, name: &str) -> Result<Option<Environment>, Error> {
+        Ok(self
+            .get::<EnvironmentRecord>(&key::of(key::ENVIRONMENTS, name))?
+            .map(|record| record.environment))
+    }
+
     /// One that works goes on as it is until a host has loaded the new options.
     pub(crate) fn register(&mut self, environment: &Environment) -> Result<(), Error> {
         self.check_registration(environment)?;
@@ -124,7 +130,7 @@ impl Ledger<'_> {
             let problem = format!("`{name}` is part of the trainer's recipe; pause it instead");
             return Err(Error::Unworkable(problem));
         }
-        for prefix in [key::ENVIRONMENTS, key::PAUSED, key::SEEN] {
+        for prefix in [key::ENVIRONMENTS, key::PAUSED, key::SEEN, key::WISHES, key::GRANTED] {
             self.records.delete(&key::of(prefix, name))?;
         }
         self.replan()
@@ -217,6 +223,8 @@ impl Ledger<'_> {
     pub(crate) fn environments(&self) -> Result<Vec<EnvironmentStatus>, Error> {
         let status = |Standing { name, state, profile, problem, odd_hosts, .. }| {
             let record = self.get::<EnvironmentRecord>(&key::of(key::ENVIRONMENTS, &name))?;
+            let failing_hosts = self.failing_hosts(&name)?;
+            let (is_evaluation_requested, evaluation) = self.wish(&name)?;
             let outside =
                 Environment { name, kind: OUTSIDE_KIND.into(), options_json: "{}".into() };
             let (environment, proposal) =
@@ -231,6 +239,9 @@ impl Ledger<'_> {
                 proposed,
                 proposed_problem: proposed_problem.flatten().unwrap_or_default(),
                 hosts_with_other_data: odd_hosts,
+                failing_hosts,
+                is_evaluation_requested,
+                evaluation,
             })
         };
         self.standings(self.run()?.as_ref())?.into_iter().map(status).collect()

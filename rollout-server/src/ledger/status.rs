@@ -1,7 +1,7 @@
 //! How the run stands, and what it is waiting for, in words.
 
 use rollcage_proto::Work;
-use rollcage_proto::v1::{Counts, Stage, StatusResponse, Version};
+use rollcage_proto::v1::{Counts, Flow, Stage, StatusResponse, Version};
 
 use super::Ledger;
 use super::records::{Lane, RoundRecord, RunRecord, key};
@@ -20,6 +20,7 @@ pub(crate) struct Census {
     pub(crate) is_complete: bool,
     pub(crate) workers: u64,
     pub(crate) hosts: u64,
+    pub(crate) flows: Vec<Flow>,
 }
 
 /// All that idle workers and hosts wait on.
@@ -45,6 +46,7 @@ impl Ledger<'_> {
             is_complete: self.is_complete(&run)?,
             workers: self.workers()?.len() as u64,
             hosts: count(key::HOSTS)?,
+            flows: self.cluster()?.flows(),
         })
     }
 
@@ -56,7 +58,7 @@ impl Ledger<'_> {
         })
     }
 
-    fn is_complete(&self, run: &RunRecord) -> Result<bool, Error> {
+    pub(super) fn is_complete(&self, run: &RunRecord) -> Result<bool, Error> {
         let Stage { goes_on, .. } = self.get_or_default(key::STAGE)?;
         Ok(!goes_on && run.committed.as_ref().is_some_and(|last| last.step() >= run.stage_end))
     }
@@ -64,7 +66,10 @@ impl Ledger<'_> {
     pub(crate) fn status(&self) -> Result<StatusResponse, Error> {
         let run = self.run()?;
         let clients = self.live_clients()?.into_iter();
+        let cluster = self.cluster()?;
         Ok(StatusResponse {
+            flows: cluster.flows(),
+            findings: cluster.findings(),
             counts: Some(self.get_or_default(key::COUNTS)?),
             environments: self.standings(None)?.into_iter().map(|standing| standing.name).collect(),
             hosts: self.hosts()?,
@@ -77,6 +82,12 @@ impl Ledger<'_> {
             head: run.as_ref().and_then(|run| run.head.clone()),
             committed: run.and_then(|run| run.committed),
         })
+    }
+
+    /// `awaited`, and the cause if it is a fault.
+    pub(crate) fn with_cause(&self, awaited: String) -> Result<String, Error> {
+        let cause = self.cluster()?.hold_ups().into_iter().next();
+        Ok(cause.map_or(awaited.clone(), |cause| format!("{awaited}, since {cause}")))
     }
 
     /// What keeps a round from being ready.

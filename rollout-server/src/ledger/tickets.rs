@@ -64,7 +64,7 @@ impl Ledger<'_> {
         loop {
             let mut keys = self.records.keys(key::OPEN, window)?;
             let is_all = keys.len() < window;
-            keys.retain(|key| names.contains(key::environment_of_open(key)));
+            keys.retain(|key| names.contains(key::environment_of(key)));
             if is_all || keys.len() >= limit {
                 keys.truncate(limit);
                 return Ok(keys);
@@ -78,7 +78,8 @@ impl Ledger<'_> {
         if open.is_empty() {
             return Ok(Vec::new());
         }
-        let (head, now) = (self.head()?, self.records.now());
+        let RunRecord { head, last_step, .. } = self.run()?.unwrap_or_default();
+        let now = self.records.now();
         let take_one = |open_key: String| {
             let id: TicketId = self.require(&open_key)?;
             let mut ticket: TicketRecord = self.require(&key::ticket(&id))?;
@@ -97,7 +98,7 @@ impl Ledger<'_> {
                 Work::Errand => self.get(&key::errand(&round))?,
                 _ => None,
             };
-            Ok(Ticket { id: Some(id), weights, hold: ticket.holds, errand })
+            Ok(Ticket { id: Some(id), weights, hold: ticket.holds, errand, last_step })
         };
         open.into_iter().map(take_one).collect()
     }

@@ -55,6 +55,9 @@ impl Ledger<'_> {
         if self.history_at(&run, previous)?.as_ref() != Some(&request.history) {
             return Err(Error::Diverged);
         }
+        if !self.records.keys(key::WISHES, 1)?.is_empty() {
+            return Ok(State::EvaluateFirst(Done {}));
+        }
         let round = Round::training(request.step);
         let Some(mut record) = self.get::<RoundRecord>(&key::round(&round))? else {
             let obstacle = self.open_next_step(&mut run)?;
@@ -173,6 +176,7 @@ impl Ledger<'_> {
             run.batch_size =
                 Some(stage.batch_size).filter(|&size| size > 0).unwrap_or(self.plan()?.batch_size);
             planner::check_batch(run.batch_size, &[], self.settings)?;
+            run.last_step = stage.last_step;
             self.put(key::STAGE, stage)?;
         }
         if run

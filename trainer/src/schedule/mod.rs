@@ -19,6 +19,8 @@ pub(crate) enum Action<'a> {
     Gate(&'a GateSettings),
     /// Evaluate these environments.
     Evaluate(Vec<String>),
+    /// The same between the usual times: for one that has just joined, or because somebody asked.
+    EvaluateAside(Vec<String>),
     Checkpoint,
     Step(&'a Phase),
     Errand(&'static str),
@@ -34,6 +36,8 @@ pub(crate) struct Facts<'a> {
     pub(crate) weights_digest: &'a str,
     /// The environments that can be evaluated, each with its steps between evaluations.
     pub(crate) evaluated: &'a [(String, u64)],
+    /// Those to evaluate now, whatever the step.
+    pub(crate) wanted_aside: &'a [String],
     pub(crate) is_told_to_stop: bool,
 }
 
@@ -62,6 +66,9 @@ impl<'a> Schedule<'a> {
         let due = self.due_evaluations(facts);
         if !due.is_empty() {
             return Action::Evaluate(due);
+        }
+        if !facts.wanted_aside.is_empty() {
+            return Action::EvaluateAside(facts.wanted_aside.into());
         }
         if self.is_stuck() || (self.is_part_over() && self.is_last_part()) {
             return finish;
@@ -213,6 +220,12 @@ impl<'a> Schedule<'a> {
     pub(crate) fn evaluated(&mut self, evaluation: Evaluation, weights_digest: &str) {
         self.position.last_evaluation = Some(Evaluation { step: self.position.step, ..evaluation });
         self.position.last_evaluated = weights_digest.into();
+        self.is_saved = false;
+    }
+
+    /// These environments have had an evaluation, of any kind.
+    pub(crate) fn baselined(&mut self, names: Vec<String>) {
+        self.position.baselined.extend(names);
         self.is_saved = false;
     }
 

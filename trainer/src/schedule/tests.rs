@@ -115,9 +115,15 @@ impl<'a> Session<'a> {
     /// Returns whether the session goes on.
     fn act(&mut self, is_told_to_stop: bool) -> bool {
         let evaluated = &[("often".into(), 2), ("seldom".into(), 5)];
-        let facts = Facts { weights_digest: &self.weights.to_string(), evaluated, is_told_to_stop };
+        let facts = Facts {
+            weights_digest: &self.weights.to_string(),
+            evaluated,
+            wanted_aside: &[],
+            is_told_to_stop,
+        };
         match self.schedule.next(&facts) {
             Action::Gate(settings) => self.gate(settings),
+            Action::EvaluateAside(names) => panic!("nobody asked for {names:?}"),
             Action::Evaluate(names) => {
                 self.log.push(Done::Evaluation { step: self.schedule.position.step, names });
                 self.evaluated();
@@ -213,7 +219,8 @@ fn is_decision(done: &Done) -> bool {
 #[test]
 fn faults_end_any_phase_and_nothing_to_learn_ends_only_the_last() {
     let course = Course { phases: vec![Phase::default(); 2], rounds: 1, ..Default::default() };
-    let facts = Facts { weights_digest: "", evaluated: &[], is_told_to_stop: false };
+    let facts =
+        Facts { weights_digest: "", evaluated: &[], wanted_aside: &[], is_told_to_stop: false };
     for (part, is_fault, ends) in [(0, false, false), (0, true, true), (1, false, true)] {
         let mut position = Position { updates: 1, ..Default::default() };
         position.place.part = part;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use rollcage_proto::errand::FINGERPRINT;
-use rollcage_proto::v1::{Errand, TicketResult};
+use rollcage_proto::v1::{Errand, RequestedEvaluation, TicketResult};
 use rollcage_run_folder::{FINAL_POLICY, REPLAY, gate_scores, kept_adapter};
 use rollcage_storage::replace_file;
 use serde_json::{Map, json};
@@ -75,13 +75,13 @@ impl Session<'_> {
     }
 
     /// An evaluation that is interrupted leaves no trace, and runs when the run resumes.
-    pub(super) async fn evaluate(
+    async fn measure(
         &mut self,
         names: Vec<String>,
     ) -> Result<Option<(Evaluation, Vec<TicketResult>)>, Error> {
         let events = self.events;
         let waiting = |what: &str| events(Event::Waiting(what));
-        let asking = self.queue.evaluate(&self.weights, names, &waiting);
+        let asking = self.queue.evaluate(&self.weights, names.clone(), &waiting);
         let Some(results) = self.stop.run_until_cancelled(asking).await.transpose()? else {
             return Ok(None);
         };
@@ -93,6 +93,46 @@ impl Session<'_> {
         );
         self.logs.append(evaluation.step, Split::Eval, &evaluation.metrics, &results)?;
         (self.events)(Event::Evaluated(&evaluation));
+        self.schedule.baselined(names);
+        Ok(Some((evaluation, results)))
+    }
+
+    /// One that the run's summary and its gate take no notice of.
+    pub(super) async fn evaluate_aside(&mut self, mut names: Vec<String>) -> Result<(), Error> {
+        let able = self.roster.evaluated();
+        names.retain(|name| able.iter().any(|(known, _)| known == name));
+        let mut evaluation = Evaluation { step: self.position().step, ..Default::default() };
+        if !names.is_empty() {
+            let Some((measured, _)) = self.measure(names).await? else { return Ok(()) };
+            evaluation = measured;
+        }
+        for name in std::mem::take(&mut self.roster.requested) {
+            let prefix = format!("{name}/");
+            let own = evaluation
+                .metrics
+                .iter()
+                .filter_map(|(key, &value)| Some((key.strip_prefix(&prefix)?.to_owned(), value)));
+            let metrics = BTreeMap::from_iter(own);
+            let problem = match metrics.is_empty() {
+                true => format!("`{name}` cannot be evaluated now; see `envctl status`"),
+                false => evaluation.incomplete.clone().unwrap_or_default(),
+            };
+            self.queue
+                .report_evaluation(
+                    name,
+                    RequestedEvaluation { step: evaluation.step, metrics, problem },
+                )
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// `None` if it is stopped first.
+    pub(super) async fn evaluate(
+        &mut self,
+        names: Vec<String>,
+    ) -> Result<Option<(Evaluation, Vec<TicketResult>)>, Error> {
+        let Some((evaluation, results)) = self.measure(names).await? else { return Ok(None) };
         self.schedule.position.first_evaluation.get_or_insert_with(|| evaluation.clone());
         self.schedule.evaluated(evaluation.clone(), &self.weights.digest);
         Ok(Some((evaluation, results)))
@@ -135,7 +175,7 @@ impl Session<'_> {
         let adapter = self.adapter();
         let folder = self.kept_folder(round);
         block_in_place(|| spare(&folder, &adapter))?;
-        block_in_place(|| adapter.save(&folder, &self.config.base))?;
+        block_in_place(|| self.save_adapter(&adapter, &folder))?;
         self.schedule.position.gate.kept =
             Kept { round, snapshot, digest: self.weights.digest.clone(), evaluation };
         Ok(())

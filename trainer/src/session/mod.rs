@@ -8,7 +8,7 @@ mod refining;
 mod saving;
 mod stepping;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use rollcage_proto::v1::Version;
@@ -86,9 +86,17 @@ impl<'a> Session<'a> {
     }
 
     fn next_action(&self) -> Action<'a> {
+        let evaluated = &self.roster.evaluated();
+        let is_newcomer = |name: &&String| {
+            !self.config.plan.environments.contains(name)
+                && !self.position().baselined.contains(*name)
+        };
+        let newcomers = evaluated.iter().map(|(name, _)| name).filter(is_newcomer);
+        let wanted_aside = BTreeSet::from_iter(newcomers.chain(&self.roster.requested).cloned());
         self.schedule.next(&Facts {
             weights_digest: &self.weights.digest,
-            evaluated: &self.roster.evaluated(),
+            evaluated,
+            wanted_aside: &Vec::from_iter(wanted_aside),
             is_told_to_stop: self.stop.is_cancelled(),
         })
     }
@@ -108,6 +116,7 @@ impl<'a> Session<'a> {
             match action {
                 Action::Gate(settings) => self.work_gate(settings).await?,
                 Action::Evaluate(names) => self.evaluate(names).await.map(drop)?,
+                Action::EvaluateAside(names) => self.evaluate_aside(names).await?,
                 Action::Checkpoint => self.checkpoint().await?,
                 Action::Step(phase) => {
                     let span = tracing::info_span!("step", step = self.position().step + 1);

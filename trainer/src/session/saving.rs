@@ -4,9 +4,10 @@ use std::fs;
 use std::path::Path;
 
 use rollcage_model::Adapter;
-use rollcage_proto::derive_seed;
-use rollcage_proto::v1::Checkpoint;
+use rollcage_proto::v1::{Checkpoint, Stage};
+use rollcage_proto::{derive_seed, judge};
 use rollcage_run_folder::ADAPTER;
+use rollcage_storage::replace_file;
 use tokio::task::block_in_place;
 
 use super::Session;
@@ -93,6 +94,14 @@ impl Session<'_> {
         self.trainee.adapter(self.rank.learner().parameters())
     }
 
+    /// A judge's weights go with the way to ask it.
+    pub(super) fn save_adapter(&self, adapter: &Adapter, folder: &Path) -> Result<(), Error> {
+        if let Some(card) = self.roster.judge(self.config) {
+            replace_file(&folder.join(judge::FILE), card.to_json())?;
+        }
+        Ok(adapter.save(folder, &self.config.base)?)
+    }
+
     /// `adapter/` may be ahead of the checkpoint that this session starts from, or be another run's.
     pub(super) async fn spare_other_adapter(&self) -> Result<(), Error> {
         let mut own = self.adapter();
@@ -123,11 +132,13 @@ impl Session<'_> {
             Some(previous) if self.schedule.is_saved() => previous.clone(),
             _ => self.write_checkpoint().await?,
         };
-        self.queue.commit(previous.as_ref(), &checkpoint, self.schedule.stage()).await?;
+        let (stage_end, stage) = self.schedule.stage();
+        let stage = Stage { last_step: self.last_step(), ..stage };
+        self.queue.commit(previous.as_ref(), &checkpoint, (stage_end, stage)).await?;
 
         let config = self.config;
         if config.course.gate.is_none() || self.position().gate.kept.digest == self.weights.digest {
-            block_in_place(|| self.adapter().save(&config.folder.join(ADAPTER), &config.base))?;
+            block_in_place(|| self.save_adapter(&self.adapter(), &config.folder.join(ADAPTER)))?;
         }
         self.write_outcome()?;
 

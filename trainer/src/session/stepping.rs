@@ -12,7 +12,7 @@ use tokio::task::block_in_place;
 use tonic::Status;
 
 use super::Session;
-use crate::position::Place;
+use crate::position::{Place, Position};
 use crate::queue::Leased;
 use crate::rank::Lesson;
 use crate::report::{Tally, logged};
@@ -35,6 +35,7 @@ impl Session<'_> {
             match self.stop.run_until_cancelled(leasing).await.transpose()? {
                 Some(Leased::Batch { digest, results }) => (digest, results),
                 Some(Leased::CheckpointFirst) => return self.checkpoint().await,
+                Some(Leased::EvaluateFirst) => return self.learn_environments().await,
                 Some(Leased::Exhausted) => {
                     self.schedule.ended_part(0);
                     return Ok(());
@@ -43,7 +44,7 @@ impl Session<'_> {
             };
         self.learn_environments().await?;
         // Only now may a host have said that it has held-out items. The batch is leased again after.
-        if matches!(self.next_action(), Action::Evaluate(_)) {
+        if matches!(self.next_action(), Action::Evaluate(_) | Action::EvaluateAside(_)) {
             return Ok(());
         }
         let leased = start.elapsed();
@@ -75,9 +76,7 @@ impl Session<'_> {
 
         let total = start.elapsed();
         let tally = Tally(&results);
-        let place = &self.schedule.position.place;
-        let left = self.config.course.steps_from(place.round, place.part, &self.roster.profiles);
-        let last_step = place.start.saturating_add(left).max(step);
+        let last_step = self.last_step();
         let mut metrics =
             tally.metrics(step, &self.roster.entries, &self.schedule.position.headline);
         metrics.extend(trained.metrics.clone());
@@ -103,6 +102,13 @@ impl Session<'_> {
         events(Event::Stepped { step, last_step, metrics: &metrics });
         self.take_note(phase, tally, &trained);
         Ok(())
+    }
+
+    /// Where the run will end, as far as that can be known.
+    pub(super) fn last_step(&self) -> u64 {
+        let Position { step, place, .. } = self.position();
+        let left = self.config.course.steps_from(place.round, place.part, &self.roster.profiles);
+        place.start.saturating_add(left).max(*step)
     }
 
     fn warn_at_intervals(&mut self, kind: &'static str, warning: Option<String>) {

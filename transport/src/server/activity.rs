@@ -1,6 +1,7 @@
 //! What each connection is doing, and which ones have been silent for too long. Time is counted in
 //! ticks, so that a process that was paused does not hold the pause against its callers.
 
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 use std::time::Duration;
@@ -68,12 +69,13 @@ impl Activity {
 pub(super) struct Link {
     /// Whether the peer is the user who runs this process. Looked up only if the door asks.
     pub(super) is_owner: bool,
+    pub(super) peer: Option<IpAddr>,
     activity: Arc<Mutex<Activity>>,
 }
 
 impl Link {
-    pub(super) fn new(is_owner: bool) -> Self {
-        Self { is_owner, activity: Arc::default() }
+    pub(super) fn new(is_owner: bool, peer: Option<IpAddr>) -> Self {
+        Self { is_owner, peer, activity: Arc::default() }
     }
 
     pub(super) fn activity(&self) -> MutexGuard<'_, Activity> {
@@ -127,7 +129,7 @@ mod tests {
     use super::*;
 
     fn link(activity: Activity) -> Link {
-        Link { is_owner: false, activity: Arc::new(Mutex::new(activity)) }
+        Link { is_owner: false, peer: None, activity: Arc::new(Mutex::new(activity)) }
     }
 
     fn admitted(requests: usize) -> Activity {

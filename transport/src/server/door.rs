@@ -1,4 +1,5 @@
 //! Who gets in at a port: whoever has the token, or with no token the user who runs the process.
+//! A guest's token opens only the routes that change nothing.
 
 use std::io;
 use std::net::IpAddr;
@@ -11,9 +12,40 @@ use tokio::net::TcpStream;
 use super::activity::Link;
 use crate::access::Access;
 
+/// Some routes that change things answer to GET, so each of these is named.
+const GUEST_ROUTES: [&str; 22] = [
+    "/rollcage.v1.Inference/Generate",
+    "/rollcage.v1.Inference/Score",
+    "/rollcage.v1.Inference/Compare",
+    "/rollcage.v1.Inference/Describe",
+    "/rollcage.v1.Inference/Encode",
+    "/rollcage.v1.Inference/Decode",
+    "/rollcage.v1.Rollout/Status",
+    "/rollcage.v1.Rollout/ListEnvironments",
+    "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo",
+    "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+    "/v1/models",
+    "/v1/completions",
+    "/v1/chat/completions",
+    "/generate",
+    "/generate/",
+    "/v1/generate/",
+    "/health_generate",
+    "/judge",
+    "/lora/status",
+    "/metrics",
+    "/status",
+    "/dashboard",
+];
+
+fn is_open_to_guests(path: &str) -> bool {
+    GUEST_ROUTES.contains(&path) || path.starts_with("/dashboard/")
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Refusal {
     Token,
+    Guest,
     OtherUser,
     OtherHost,
 }
@@ -23,6 +55,9 @@ impl Refusal {
         match self {
             Self::Token => {
                 "the token is missing or wrong; set ROLLCAGE_TOKEN to the one that the server has"
+            }
+            Self::Guest => {
+                "a guest's token may only sample, judge and read; this needs the full one"
             }
             Self::OtherUser => {
                 "with no token, only the user who started the server gets in; to let others in, set ROLLCAGE_TOKEN for both"
@@ -44,9 +79,12 @@ pub(super) fn knows_as_owner(stream: &TcpStream) -> io::Result<bool> {
 pub(super) fn check(request: &Request, link: &Link) -> Result<(), Refusal> {
     let require = |holds: bool, refusal| if holds { Ok(()) } else { Err(refusal) };
     match Access::get() {
-        Access { token: Some(token), .. } => {
-            let given = request.headers().get(header::AUTHORIZATION);
-            require(given.is_some_and(|given| token.is_in(given)), Refusal::Token)
+        Access { token: Some(token), guest_token, .. } => {
+            let given = request.headers().get(header::AUTHORIZATION).ok_or(Refusal::Token)?;
+            if guest_token.as_ref().is_some_and(|guest| guest.is_in(given)) {
+                return require(is_open_to_guests(request.uri().path()), Refusal::Guest);
+            }
+            require(token.is_in(given), Refusal::Token)
         }
         Access { allow_no_token: true, .. } => Ok(()),
         _ => {

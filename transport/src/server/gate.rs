@@ -17,6 +17,7 @@ use tracing::{Instrument, Span};
 use super::activity::Link;
 use super::door::{self, Refusal};
 use super::exchange;
+use crate::caller::Caller;
 
 const WATCH_HEALTH: &str = "/grpc.health.v1.Health/Watch";
 const HEALTH: [&str; 3] = ["/health", "/grpc.health.v1.Health/Check", WATCH_HEALTH];
@@ -37,6 +38,32 @@ pub(super) enum Protocol {
 pub(super) fn guarded(routes: Router, protocol: Protocol) -> Router {
     REFUSED.add([], 0.0);
     routes.layer(from_fn(move |request, next| pass(protocol, request, next)))
+}
+
+/// For routes that have keys of their own. `admits` is given a request's headers, and a request that
+/// it does not admit gets `refusal`.
+pub(super) fn keyed(
+    routes: Router,
+    admits: impl Fn(&HeaderMap) -> bool + Clone + Send + Sync + 'static,
+    refusal: fn() -> Response,
+) -> Router {
+    routes.layer(from_fn(move |request: Request, next: Next| {
+        let is_admitted = admits(request.headers());
+        async move {
+            if !is_admitted {
+                return refusal();
+            }
+            let link = link_of(&request);
+            link.activity().is_admitted = true;
+            exchange::answer(
+                Protocol::Http,
+                link.clone(),
+                exchange::watch_body(link, request),
+                next,
+            )
+            .await
+        }
+    }))
 }
 
 /// A browser sends the password that it holds for the dashboard with any other site's requests too.
@@ -112,6 +139,8 @@ async fn pass(protocol: Protocol, mut request: Request, next: Next) -> Response 
         return refusal(protocol, why);
     }
     link.activity().is_admitted = true;
+    let caller = Caller::new(request.headers(), link.peer);
+    request.extensions_mut().insert(caller);
     // A stream of gRPC messages may rightly pause.
     if matches!(protocol, Protocol::Http) {
         request = exchange::watch_body(link.clone(), request);

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::connect_info::Connected;
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::Response;
 use axum::routing::get;
 use axum::serve::{IncomingStream, Listener};
 use futures::FutureExt;
@@ -17,12 +18,13 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
 use super::activity::Link;
-use super::gate::{Protocol, guarded};
+use super::gate::{Protocol, guarded, keyed};
 use super::port::{Connection, Port};
 use super::{ServeError, listen, url_of};
 use crate::access::Access;
@@ -69,15 +71,44 @@ impl HttpListener {
         let routes = routes.route("/health", get(health)).route("/metrics", get(metrics));
         let routes = guarded(routes, Protocol::Http);
         let port = Port::new(self.tcp, Protocol::Http);
-        let incoming = Incoming { port, handshakes: JoinSet::new() };
+        let incoming =
+            Incoming { port, tls: Access::get().tls.http.as_ref(), handshakes: JoinSet::new() };
         let serving = axum::serve(incoming, routes.into_make_service_with_connect_info::<Link>());
         Ok(serving.with_graceful_shutdown(stop.cancelled_owned()).await?)
+    }
+}
+
+/// A free port on loopback, for programs that this process starts. It has neither TLS nor the
+/// process's token, which those programs are not given.
+pub struct PrivatePort {
+    tcp: TcpListener,
+    pub address: SocketAddr,
+}
+
+impl PrivatePort {
+    pub async fn bind() -> io::Result<Self> {
+        let tcp = TcpListener::bind(SocketAddr::from(([127, 0, 0, 1], 0))).await?;
+        Ok(Self { address: tcp.local_addr()?, tcp })
+    }
+
+    /// Serves the requests whose headers it `admits`, until it is dropped. Others get `refusal`.
+    pub async fn serve(
+        self,
+        routes: Router,
+        admits: impl Fn(&HeaderMap) -> bool + Clone + Send + Sync + 'static,
+        refusal: fn() -> Response,
+    ) -> io::Result<()> {
+        let port = Port::new(self.tcp, Protocol::Http);
+        let incoming = Incoming { port, tls: None, handshakes: JoinSet::new() };
+        let routes = keyed(routes, admits, refusal);
+        axum::serve(incoming, routes.into_make_service_with_connect_info::<Link>()).await
     }
 }
 
 /// Handshakes run side by side, so that a silent client holds up no other.
 struct Incoming {
     port: Port,
+    tls: Option<&'static TlsAcceptor>,
     handshakes: JoinSet<Option<TlsStream<Connection>>>,
 }
 
@@ -89,7 +120,7 @@ impl Listener for Incoming {
         loop {
             tokio::select! {
                 connection = self.port.accept() => {
-                    let Some(tls) = &Access::get().tls.http else { return (Either::Left(connection), ()) };
+                    let Some(tls) = self.tls else { return (Either::Left(connection), ()) };
                     let handshake = timeout(HANDSHAKE_DEADLINE, tls.accept(connection));
                     self.handshakes.spawn(async move { handshake.await.ok()?.ok() });
                 }

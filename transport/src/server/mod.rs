@@ -29,7 +29,7 @@ use tonic::service::Routes;
 use tonic_health::ServingStatus;
 
 use self::gate::{Protocol, closed_to_other_sites, guarded};
-pub use self::http::HttpListener;
+pub use self::http::{HttpListener, PrivatePort};
 use self::port::Port;
 use crate::access::Access;
 

@@ -80,7 +80,8 @@ impl Port {
             }
         };
         stream.set_nodelay(true).ok();
-        let link = Link::new(is_owner);
+        let link =
+            Link::new(is_owner, stream.peer_addr().ok().map(|peer| peer.ip().to_canonical()));
         lock(&self.links).0.push(link.clone());
         Connection { stream, link }
     }

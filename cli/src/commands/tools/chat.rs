@@ -16,6 +16,7 @@ use crate::devices::{Model, Work};
 use crate::input;
 use crate::recipe::Recipe;
 use crate::roles::{self, WorkerParts};
+use crate::served::Served;
 use crate::terminal::Terminal;
 
 const NEW_CONVERSATION: &str = "/new";
@@ -87,7 +88,8 @@ impl Comparison {
             self.sides.each_ref().map(|side| side.answer(question, &self.sampling, seed));
         let replies: [Completion; 2] = tokio::try_join!(base, trained)?.into();
         let [base, trained] = replies.each_ref().map(|reply| {
-            let cut = if reply.has_stop_token { "" } else { " [cut off]" };
+            let is_cut = reply.trajectory.as_ref().is_some_and(|tokens| tokens.is_truncated());
+            let cut = if is_cut { " [cut off]" } else { "" };
             reply.text.trim().replace('\n', "\n         ") + cut
         });
         terminal.say(
@@ -135,8 +137,11 @@ pub(super) async fn chat(args: Args, terminal: &Terminal) -> Result<()> {
     let recipe = trained.run.as_ref().map(|run| &run.recipe);
     let files = roles::fetch(&trained.model, terminal).context("the base model (see --model)")?;
     let settings = WorkerSettings { device: Some(args.device), ..Default::default() };
-    let parts = |adapter| WorkerParts::new(&files, adapter);
-    let (base, adapted) = (parts(None)?, parts(Some(&trained.adapter))?);
+    let served = trained.served();
+    let untrained =
+        Served { adapter: None, chat_template: served.template_setting(), ..served.clone() };
+    let base = WorkerParts::new(&files, &untrained)?;
+    let adapted = WorkerParts::new(&files, &served)?;
     let model = Model::for_work(Work::sampling(vec![&files, &files], settings)?)?;
 
     let system = args.system.as_deref().or(recipe.and_then(Recipe::system_prompt));
@@ -152,6 +157,8 @@ pub(super) async fn chat(args: Args, terminal: &Terminal) -> Result<()> {
         sampling: Sampling {
             temperature: args.temperature,
             max_new_tokens: args.max_tokens.get(),
+            stop_strings: recipe.map(Recipe::stop_strings).unwrap_or_default(),
+            keeps_stop_string: true,
             ..Default::default()
         },
     };

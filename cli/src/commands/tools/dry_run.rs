@@ -1,10 +1,9 @@
 //! `rollcage run --dry-run`: all that can be checked with no weights loaded and no run's folder made.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
-use rollcage_envs::{EnvironmentOptions, Inspection};
+use anyhow::{Context, Result, ensure};
+use rollcage_envs::Inspection;
 use rollcage_model::{AdapterShape, Message, ModelFiles, Tokenizer};
 use rollcage_storage::Location;
 use serde::Deserialize;
@@ -13,7 +12,7 @@ use serde_json::{Map, Value, json};
 use super::fetch_without_weights;
 use crate::devices::{DeviceLists, Plan, Work};
 use crate::recipe::Recipe;
-use crate::roles::WorkerParts;
+use crate::roles::FrozenParts;
 use crate::run_folder::RunFolder;
 use crate::terminal::Terminal;
 
@@ -37,7 +36,7 @@ pub(crate) async fn dry_run(
     passed("recipe", &recipe.outline().join("\n"));
 
     let files = open(&recipe.model.name, terminal)?;
-    let (tokenizer, shape) = (Tokenizer::load(&files)?, &files.architecture);
+    let (tokenizer, shape) = (recipe.policy().tokenizer(&files)?, &files.architecture);
     let (inspections, start) = recipe.check(&files)?;
     let adapter = start.map_or_else(|| AdapterShape::new(shape, &recipe.lora), |start| start.shape);
     let (name, context, values) = (&recipe.model.name, shape.context_length, adapter.parameters());
@@ -46,7 +45,6 @@ pub(crate) async fn dry_run(
         &format!("{name}: a context of {context} tokens, and {values} values to train"),
     );
 
-    let mut frozen_models = BTreeMap::new();
     for (name, inspection) in &inspections {
         let place = || format!("envs.{name}");
         for note in &inspection.notes {
@@ -54,18 +52,25 @@ pub(crate) async fn dry_run(
         }
         let prompts = prompts(inspection, &tokenizer, &recipe.model.chat_template_kwargs);
         passed("template", &format!("{name}: {}", prompts.with_context(place)?));
-        let reward = try_reward(&recipe.environments[*name], inspection).await;
+        // Only the user's own code is tried: a judge would need weights, or cost money.
+        let ids = tokenizer.encode(TRIAL_REPLY)?;
+        let reward = recipe.environments[*name]
+            .rehearse(recipe.seed, context as u32, TRIAL_REPLY, &ids)
+            .await;
         if let Some(reward) = reward.with_context(place)? {
             passed("reward", &format!("{name}: {reward} for the reply \"{TRIAL_REPLY}\""));
         }
-        for frozen in &inspection.frozen_models {
-            let files = open(&frozen.name, terminal)?;
-            WorkerParts::new(&files, frozen.adapter.as_deref())?;
-            frozen_models.insert(frozen, files);
-            passed("model", &format!("{}: frozen, for {name}", frozen.name));
-        }
     }
-    let plans = plans(&files, &Vec::from_iter(frozen_models.values()), recipe, lists)?;
+    let frozen = FrozenParts::all(recipe, &inspections, |name| open(name, terminal))?;
+    for parts in &frozen {
+        let needs_it = |(_, inspection): &&(&str, Inspection)| {
+            inspection.frozen_models.iter().any(|model| model.pool() == parts.pool)
+        };
+        let users = Vec::from_iter(inspections.iter().filter(needs_it).map(|(name, _)| *name));
+        passed("model", &format!("{}: frozen, for {}", parts.pool, users.join(", ")));
+    }
+    let plans =
+        plans(&files, &Vec::from_iter(frozen.iter().map(|parts| &parts.files)), recipe, lists)?;
     passed("memory", &Vec::from_iter(plans.iter().map(Plan::to_string)).join("\n"));
     RunFolder::check(out, checkpoints, recipe).await?;
     passed("folder", &out.display().to_string());
@@ -136,6 +141,13 @@ fn prompts(
     tokenizer: &Tokenizer,
     kwargs: &Map<String, Value>,
 ) -> Result<String> {
+    if inspection
+        .first_items
+        .iter()
+        .any(|item| item["messages"].is_null() && item["text"].is_null())
+    {
+        return Ok("the agent writes its own prompts".into());
+    }
     let rendered =
         tried(&inspection.first_items).into_iter().map(|item| render(item, tokenizer, kwargs));
     let (texts, mut lengths): (Vec<_>, Vec<_>) = rendered.collect::<Result<_>>()?;
@@ -160,15 +172,4 @@ fn prompts(
     Ok(format!(
         "the first {count} prompts have {least} to {most} tokens{skipped}. The first is:\n{first:.SHOWN_CHARACTERS$}{more}"
     ))
-}
-
-/// Only the user's own program is tried: a judge would need weights, or cost money.
-async fn try_reward(options: &EnvironmentOptions, inspection: &Inspection) -> Result<Option<f64>> {
-    let first = inspection.first_items.first().filter(|_| options.is_scored_by_commands());
-    let Some(first) = first else { return Ok(None) };
-    let score = options.score_one(&first["item"], TRIAL_REPLY).await?;
-    match score["error"].as_str() {
-        Some(why) => bail!("{why}"),
-        None => Ok(score["reward"].as_f64()),
-    }
 }

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::builder::BoolishValueParser;
 use indicatif::HumanBytes;
-use rollcage_model::{Adapter, Base, Precision};
+use rollcage_model::{Adapter, Base, ChatTemplate, Precision};
+use rollcage_proto::judge;
 use serde_json::json;
 
 use super::{fetch_without_weights, model_card, trained};
@@ -44,14 +45,24 @@ pub(super) fn export(args: Args, terminal: &Terminal) -> Result<()> {
     let files = fetch(&trained.model, terminal).context("the base model (see --model)")?;
     let adapter = adapters::load(&trained.adapter, &files)?;
     let fingerprint = files.base_fingerprint()?.or(Adapter::base_fingerprint(&trained.adapter)?);
-    let card = model_card::write(&trained, adapter.shape.settings(), precision);
+    let served = trained.served();
+    let judge = served.judge()?;
+    let chat_template = served.tokenizer(&files)?.foreign_template().map(str::to_owned);
+    let base = Base { name: trained.model.clone(), fingerprint, chat_template };
+    let card = model_card::write(&trained, adapter.shape.settings(), precision, judge.as_ref());
 
     let bytes = fill(out, |folder| {
         match precision {
             Some(precision) => adapter.merge(&files, folder, precision)?,
-            None => adapter.save(folder, &Base { name: trained.model.clone(), fingerprint })?,
+            None => adapter.save(folder, &base)?,
         }
         files.copy_tokenizer(folder)?;
+        if let Some(source) = &base.chat_template {
+            ChatTemplate::install(source, folder)?;
+        }
+        if let Some(card) = &judge {
+            fs::write(folder.join(judge::FILE), card.to_json())?;
+        }
         Ok(fs::write(folder.join("README.md"), card)?)
     })?;
     let what = if args.merge { "the merged model" } else { "a PEFT adapter" };

@@ -16,6 +16,8 @@ const EXAMPLE_DATA: (&str, &str) =
     ("prompts.csv", include_str!("../../../../examples/command/prompts.csv"));
 const EXAMPLE_REWARD: (&str, &str) =
     ("reward.py", include_str!("../../../../examples/command/reward.py"));
+const EXAMPLE_FUNCTION: (&str, &str) =
+    ("rewards.py", include_str!("../../../../examples/python/rewards.py"));
 /// For questions whose answers are words.
 const ANSWER_REWARD: &str = include_str!("../../../../examples/command/answer.py");
 const SCHEMA: &str = "recipe.schema.json";
@@ -56,6 +58,7 @@ enum Kind {
     Math,
     Sft,
     Command,
+    Python,
 }
 
 impl Kind {
@@ -94,6 +97,11 @@ impl Kind {
                 toml::Value::from(reward),
                 replies(48)
             ),
+            Self::Python => format!(
+                "# Reward functions as TRL takes them, each as FILE:NAME or MODULE:NAME.\nreward_funcs = [{}]\n{}",
+                toml::Value::from(reward),
+                replies(48)
+            ),
         }
     }
 }
@@ -104,11 +112,14 @@ struct Draft {
     columns: toml::Table,
     decimal_comma: Option<bool>,
     reward: String,
+    function: String,
 }
 
 impl Draft {
     /// How many items `kind` finds in the data.
     fn count(&self, kind: Kind) -> Result<u64> {
+        // Both read the same rows, and the file of functions may not be written yet.
+        let kind = if kind == Kind::Python { Kind::Command } else { kind };
         Ok(self.inspect(kind)?.profile.training_items)
     }
 
@@ -137,7 +148,10 @@ impl Draft {
 
     fn text(&self, kind: Kind, items: u64, file: &Path) -> String {
         let [model, data] = [&self.model, &self.data].map(|text| toml::Value::from(&text[..]));
-        let (name, options) = (kind.name(), kind.options(&self.reward));
+        let (name, options) = (
+            kind.name(),
+            kind.options(if kind == Kind::Python { &self.function } else { &self.reward }),
+        );
         let file =
             file.file_name().unwrap_or_default().to_string_lossy().replace(char::is_control, "");
         let columns = match self.columns.is_empty() {
@@ -208,7 +222,9 @@ pub(super) fn init(args: Args, terminal: &Terminal) -> Result<()> {
     let (example_data, example_reward) =
         (folder.join(EXAMPLE_DATA.0), folder.join(EXAMPLE_REWARD.0));
     let usual_reward = format!("python3 {}", shell_word(&example_reward.to_string_lossy()));
+    let example_function = folder.join(EXAMPLE_FUNCTION.0);
     let draft = Draft {
+        function: format!("{}:reward", example_function.display()),
         model: args.model,
         data: args.data.clone().unwrap_or_else(|| example_data.to_string_lossy().into()),
         columns: columns(&args.column)?,
@@ -221,7 +237,7 @@ pub(super) fn init(args: Args, terminal: &Terminal) -> Result<()> {
     let chosen = args.kind.or((has_reward || needs_data).then_some(Kind::Command));
     let is_trivia = !has_reward && !needs_data && draft.is_trivia();
     let (kind, items) = match chosen {
-        Some(Kind::Command) if needs_data => (Kind::Command, ENOUGH_TO_SPLIT),
+        Some(kind @ (Kind::Command | Kind::Python)) if needs_data => (kind, ENOUGH_TO_SPLIT),
         Some(kind) if needs_data => bail!("`{}` needs your items; give --data", kind.name()),
         Some(kind) => (kind, draft.count(kind)?),
         None => {
@@ -244,6 +260,9 @@ pub(super) fn init(args: Args, terminal: &Terminal) -> Result<()> {
             &example_reward,
             if is_trivia { ANSWER_REWARD } else { EXAMPLE_REWARD.1 },
         )?);
+    }
+    if kind == Kind::Python && !example_function.exists() {
+        written.push(create(&example_function, EXAMPLE_FUNCTION.1)?);
     }
     if !folder.join(SCHEMA).exists() {
         written.push(create(&folder.join(SCHEMA), &format!("{:#}\n", Recipe::schema()))?);

@@ -7,13 +7,19 @@ use std::io::{BufRead, BufReader};
 use std::path::Path;
 
 use rollcage_model::{LoraSettings, Precision};
+use rollcage_proto::judge::Card;
 use rollcage_run_folder::METRICS;
 use serde_json::{Map, Value, json};
 
 use super::trained::{Run, Trained};
 
 /// `merged` is absent for an adapter.
-pub(super) fn write(trained: &Trained, lora: &LoraSettings, merged: Option<Precision>) -> String {
+pub(super) fn write(
+    trained: &Trained,
+    lora: &LoraSettings,
+    merged: Option<Precision>,
+    judge: Option<&Card>,
+) -> String {
     let folder = Path::new(&trained.model);
     let (repository, _) = rollcage_model::split_revision(&trained.model);
     let (base, lineage) = match folder.is_dir() {
@@ -40,6 +46,7 @@ pub(super) fn write(trained: &Trained, lora: &LoraSettings, merged: Option<Preci
         }
         _ => "",
     };
+    let judging = judge.map(judging).unwrap_or_default();
     let training = trained.run.as_ref().map(training).unwrap_or_default();
     format!(
         r#"---
@@ -54,7 +61,7 @@ tags:
 
 This is `{base}` after training, as {form}, exported by Rollcage {version}.
 The base model's licence applies. The adapter has rank {rank} and alpha {alpha}, on {modules}.
-
+{judging}
 ## Use
 
 In this folder:
@@ -71,6 +78,26 @@ reply = model.generate(prompt["input_ids"], attention_mask=prompt["attention_mas
 print(tokenizer.decode(reply[0]))
 ```
 {serving}{training}"#
+    )
+}
+
+fn judging(card: &Card) -> String {
+    format!(
+        r#"
+## As a judge
+
+It was trained to pick the best of {} answers, and `judge.json` says how it is asked. In this folder:
+
+```sh
+rollcage inference-worker --model . &
+curl http://127.0.0.1:9001/judge -H 'Content-Type: application/json' \
+  -d '{{"prompt": "What is the capital of Peru?", "candidates": ["It is Lima.", "I like music."]}}'
+```
+
+The answer has `best`, an index into `candidates`, and their `probabilities`, averaged over the orders.
+As a reward, it is `type = "ranked"` with `judge` set to this folder.
+"#,
+        card.num_choices
     )
 }
 

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use rollcage_model::Adapter;
-use rollcage_run_folder::{ADAPTER, RECIPE, is_marked};
 
 use crate::recipe::Recipe;
+use crate::served::{Served, adapter_in, run_around};
 
 #[derive(clap::Args)]
 pub(crate) struct Choice {
@@ -34,17 +34,20 @@ impl Choice {
     pub(super) fn find(self) -> Result<Trained> {
         let (folder, shown) = (&self.folder, self.folder.display());
         ensure!(folder.is_dir(), "{shown} is not a folder; give a run's, such as runs/quickstart");
-        let adapter = if is_marked(folder) { folder.join(ADAPTER) } else { folder.clone() };
-        ensure!(adapter.exists(), "{shown} has no weights yet; let the run reach a checkpoint");
+        let adapter = adapter_in(folder)?;
         let model = self.model.or(Adapter::base_model_name(&adapter)?);
         let model = model.context("the adapter does not name its base model; give --model")?;
+        let run = run_around(folder)?.map(|(folder, recipe)| Run { folder, recipe });
+        Ok(Trained { adapter, model, run })
+    }
+}
 
-        // `adapter/` is one level inside its run's folder, and `kept/round-N/` two.
-        let whole = std::path::absolute(folder)?;
-        let run = whole.ancestors().take(3).find(|folder| is_marked(folder)).map(|folder| {
-            let recipe = Recipe::load(&folder.join(RECIPE).to_string_lossy(), &[]);
-            recipe.map(|recipe| Run { folder: folder.to_owned(), recipe })
-        });
-        Ok(Trained { adapter, model, run: run.transpose()? })
+impl Trained {
+    pub(super) fn served(&self) -> Served {
+        Served {
+            base: self.model.clone(),
+            adapter: Some(self.adapter.clone()),
+            chat_template: None,
+        }
     }
 }

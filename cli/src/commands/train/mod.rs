@@ -60,11 +60,17 @@ impl Storage {
         model: Model,
         start: Option<Adapter>,
     ) -> Result<Trainer> {
+        let tokenizer = recipe.policy().tokenizer(files)?;
+        let base = Base {
+            name: recipe.model.name.clone(),
+            fingerprint: files.base_fingerprint()?,
+            chat_template: tokenizer.foreign_template().map(Into::into),
+        };
         let config = TrainerConfig {
             folder: self.out.clone(),
             checkpoints: self.checkpoints.clone(),
-            base: Base { name: recipe.model.name.clone(), fingerprint: files.base_fingerprint()? },
-            plan: recipe.plan(&model),
+            base,
+            plan: recipe.plan(&model, &tokenizer),
             environments: recipe.registrations(),
             describe: roles::describe,
             lora: recipe.lora.clone(),
@@ -119,8 +125,8 @@ async fn in_one_process(
 ) -> Result<Summary> {
     let files = roles::fetch(&recipe.model.name, terminal)?;
     let (inspections, start) = recipe.check(&files)?;
-    let worker = WorkerParts::new(&files, None)?;
-    let frozen = FrozenParts::all(&inspections, terminal)?;
+    let worker = WorkerParts::new(&files, &recipe.policy())?;
+    let frozen = FrozenParts::all(recipe, &inspections, |name| roles::fetch(name, terminal))?;
     let folder = storage.claim(recipe).await?;
     let listeners = LocalServices::bind(recipe, ports).await?;
     let frozen_files = Vec::from_iter(frozen.iter().map(|parts| &parts.files));
@@ -132,7 +138,7 @@ async fn in_one_process(
     take_feedback(recipe, &mut services, &stop, terminal).await?;
     let training =
         storage.trainer(recipe, &files, model, start)?.run(Ranks::alone(), &server, &stop, events);
-    services.supervise(async { Ok(training.await?) }).await
+    services.all.supervise(async { Ok(training.await?) }).await
 }
 
 /// Puts the environments' questions to the user, if they have any.
@@ -145,7 +151,7 @@ async fn take_feedback(
     if recipe.environments.values().any(|options| options.asks_for_feedback()) {
         let (listener, stop) =
             (Listener::join(services.server.clone(), terminal).await?, stop.clone());
-        services.add(async move {
+        services.all.add(async move {
             // The open question stays open until the run has stopped, so that it is asked again.
             let _still_listening = listener.until_end_of_input().await?;
             tracing::info!("the input has ended, so the run is saved and stops");

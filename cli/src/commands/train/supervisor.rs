@@ -24,6 +24,7 @@ use crate::local_services::LocalServices;
 use crate::recipe::Recipe;
 use crate::roles::{FrozenParts, WorkerParts};
 use crate::run_folder::RunFolder;
+use crate::served::Served;
 use crate::terminal::Terminal;
 use crate::{args, roles};
 
@@ -74,13 +75,19 @@ impl Commands<'_> {
 
     fn worker(
         &self,
-        model: &str,
+        served: &Served,
         settings: WorkerSettings,
         memory_share: f64,
         http: &str,
     ) -> Result<Command> {
         let mut command = self.role("inference-worker", memory_share)?;
-        command.args(["--model", model, "--grpc", ANY_PORT, "--http", http]);
+        command.args(["--model", &served.base, "--grpc", ANY_PORT, "--http", http]);
+        if let Some(adapter) = &served.adapter {
+            command.arg("--adapter").arg(adapter);
+        }
+        command.args(
+            served.chat_template.as_ref().map(|template| format!("--chat-template={template}")),
+        );
         command.arg("--adapter-root").arg(&self.storage.out).stdout(Stdio::null());
         // The keys of `[worker]` are a worker's flags.
         for (key, value) in toml::Table::try_from(settings)? {
@@ -131,8 +138,8 @@ pub(super) async fn run(
     // What can be checked is checked here, once, before any process starts.
     let files = roles::fetch(&recipe.model.name, terminal)?;
     let (inspections, _) = recipe.check(&files)?;
-    WorkerParts::new(&files, None)?;
-    let frozen = FrozenParts::all(&inspections, terminal)?;
+    WorkerParts::new(&files, &recipe.policy())?;
+    let frozen = FrozenParts::all(recipe, &inspections, |name| roles::fetch(name, terminal))?;
     let folder = storage.claim(recipe).await?;
     let [server_ports, worker_ports] = LocalServices::bind(recipe, args.ports).await?;
     let is_awaited = args.ports.worker_http.is_some() || !recipe.outside.is_empty();
@@ -158,16 +165,13 @@ pub(super) async fn run(
     let mut workers = Vec::new();
     for (index, (&device, &share)) in samplers.iter().zip(sampler_shares).enumerate() {
         let http = if index == 0 { first_http } else { ANY_PORT };
-        let command = commands.worker(&recipe.model.name, on(device), share, http)?;
+        let command = commands.worker(&recipe.policy(), on(device), share, http)?;
         workers.push((format!("worker {index}"), device, command));
     }
-    for (&(FrozenParts { model, .. }, device), &share) in frozen.iter().zip(frozen_shares) {
-        let mut command = commands.worker(&model.name, on(device), share, ANY_PORT)?;
-        command.args(["--frozen", "--pool", &model.pool()]);
-        if let Some(adapter) = &model.adapter {
-            command.arg("--adapter").arg(adapter);
-        }
-        workers.push((format!("the worker of {}", model.pool()), device, command));
+    for (&(FrozenParts { pool, served, .. }, device), &share) in frozen.iter().zip(frozen_shares) {
+        let mut command = commands.worker(served, on(device), share, ANY_PORT)?;
+        command.args(["--frozen", "--pool", pool]);
+        workers.push((format!("the worker of {pool}"), device, command));
     }
 
     let mut services =
@@ -186,7 +190,7 @@ pub(super) async fn run(
         let (workers, status) = tokio::join!(join_all(sampling), training);
         workers.into_iter().collect::<Result<()>>().and(status)
     };
-    Ok(services.supervise(both).await?.into())
+    Ok(services.all.supervise(both).await?.into())
 }
 
 async fn keep_worker(

@@ -1,11 +1,11 @@
 //! A row as a conversation to imitate, and which of its replies carry loss.
 
+use rollcage_proto::thinking::after_thinking;
 use rollcage_proto::v1::ChatMessage;
 use rollcage_proto::{conversation, thinking};
 
 use super::{Conversation, ConversationReader, as_context, starts_with};
 use crate::LoadError;
-use crate::reply::after_thinking;
 
 const REPLIES: [&str; 4] = ["completion", "response", "answer", "output"];
 

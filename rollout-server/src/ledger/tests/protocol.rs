@@ -193,7 +193,7 @@ fn a_store_of_format_1_keeps_its_groups_and_takes_the_next_trainers_fingerprint(
     assert!(queue.take_all().is_empty() && queue.counts().queued == 2);
 
     let worker =
-        |model: &str| Worker { url: model.into(), model: model.into(), pool: String::new() };
+        |model: &str| Worker { url: model.into(), model: model.into(), ..Default::default() };
     queue.ok(|l| l.join(&worker("new")).and_then(|()| l.join(&worker("other"))));
     let plan = |model: &str, seed| Plan { model: model.into(), seed, ..queue.plan.clone() };
     assert!(queue.try_(|l| l.attach(&plan("new", 1), "next")).is_err());
@@ -209,9 +209,9 @@ fn a_store_of_format_1_keeps_its_groups_and_takes_the_next_trainers_fingerprint(
 fn status_names_what_is_awaited(store: NewStore) {
     let queue = Queue::started(store, 0, 9);
     assert_eq!(queue.awaited(), "an inference worker");
-    let stranger = Worker { pool: String::new(), url: "w".into(), model: "another".into() };
+    let stranger = Worker { url: "w".into(), model: "another".into(), ..Default::default() };
     assert!(matches!(queue.try_(|l| l.join(&stranger)), Err(Error::Unworkable(_))));
-    queue.ok(|l| l.join(&Worker { pool: String::new(), url: "w".into(), model: String::new() }));
+    queue.ok(|l| l.join(&Worker { url: "w".into(), ..Default::default() }));
     assert_eq!(queue.awaited(), "2 rollouts of step 1");
     queue.hosted.take();
     queue.pass_time(60);

@@ -17,6 +17,7 @@ fn a_stage_sets_the_batch_and_its_givers_and_items_are_counted_from_its_start(st
     queue.heartbeat();
     let stage = |first| {
         Some(Stage {
+            last_step: 0,
             batch_size: 6,
             resting: vec!["b".into()],
             first_numbers: [("a".into(), first)].into(),

@@ -9,10 +9,11 @@ mod audit;
 mod mirror;
 mod replication;
 
+use std::collections::BTreeSet;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use redis::{Connection, RedisError, Script};
+use redis::{Commands, Connection, RedisError, Script};
 
 use self::address::Address;
 use self::mirror::{Attempt, Mirror, Writes};
@@ -52,41 +53,24 @@ struct Link {
 
 type Answer = (String, Millis, u64, String, Vec<(String, Vec<u8>)>);
 
+fn unreachable(address: &Address, error: &RedisError) -> Error {
+    Error::Unworkable(format!("cannot reach Redis at {address}: {error}; check --redis"))
+}
+
 impl RedisStore {
-    /// With `accepts_risk`, it takes a Redis that could lose what it has acknowledged.
-    pub(crate) fn open(
-        url: &str,
-        namespace: &str,
-        budget_bytes: u64,
-        accepts_risk: bool,
-    ) -> Result<Self, Error> {
+    /// For looking at a run, whatever Redis's settings are.
+    pub(crate) fn unchecked(url: &str, namespace: &str) -> Result<Self, Error> {
         let keys = ["head", "records", "bodies", "journal", "turn"]
             .map(|key| format!("rollcage:{{{namespace}}}:{key}"));
         let script = |flags| Script::new(&format!("#!lua{flags}\n{}", include_str!("commit.lua")));
-        let mut address = Address::parse(url)?;
-        let shown = address.to_string();
-        let unreachable = |error| {
-            Error::Unworkable(format!("cannot reach Redis at {shown}: {error}; check --redis"))
-        };
-        let mut redis = address.connect().map_err(unreachable)?;
-        audit::check_server(&mut redis)?;
-        audit::check_permissions(&mut redis, &keys[0], address.has_sentinels())?;
-        audit::warn_if_small(&mut redis, budget_bytes);
-        match &audit::risks(&mut redis).map_err(unreachable)?[..] {
-            [] => {}
-            risks if accepts_risk => {
-                tracing::warn!("Redis could lose acknowledged groups: {}", risks.join(", and "))
-            }
-            risks => return Err(Error::Unworkable(audit::refusal(risks))),
-        }
         Ok(Self {
             keys,
             growing: script(""),
             other: script(" flags=allow-oom"),
             id: rand::random(),
-            accepts_risk,
+            accepts_risk: true,
             link: Mutex::new(Link {
-                address,
+                address: Address::parse(url)?,
                 connection: None,
                 failure: None,
                 audited: Instant::now(),
@@ -94,6 +78,49 @@ impl RedisStore {
                 clock: None,
             }),
         })
+    }
+
+    /// The names of the runs that the Redis at `url` holds.
+    pub(crate) fn namespaces(url: &str) -> Result<BTreeSet<String>, Error> {
+        let mut address = Address::parse(url)?;
+        let scan = |mut redis: Connection| {
+            redis.scan_match("rollcage:{*}:head")?.collect::<Result<Vec<String>, _>>()
+        };
+        let keys =
+            address.connect().and_then(scan).map_err(|error| unreachable(&address, &error))?;
+        let name =
+            |key: &String| Some(key.strip_prefix("rollcage:{")?.strip_suffix("}:head")?.to_owned());
+        Ok(keys.iter().filter_map(name).collect())
+    }
+
+    /// Deletes all of the run at once.
+    pub(crate) fn erase(self) -> Result<(), Error> {
+        let mut address = self.link.into_inner().unwrap_or_else(PoisonError::into_inner).address;
+        let erased = address.connect().and_then(|mut redis| redis.del(&self.keys));
+        erased.map_err(|error| unreachable(&address, &error))
+    }
+
+    /// With `accepts_risk`, it takes a Redis that could lose what it has acknowledged.
+    pub(crate) fn open(
+        url: &str,
+        namespace: &str,
+        budget_bytes: u64,
+        accepts_risk: bool,
+    ) -> Result<Self, Error> {
+        let store = Self { accepts_risk, ..Self::unchecked(url, namespace)? };
+        let mut address = Address::parse(url)?;
+        let mut redis = address.connect().map_err(|error| unreachable(&address, &error))?;
+        audit::check_server(&mut redis)?;
+        audit::check_permissions(&mut redis, &store.keys[0], address.has_sentinels())?;
+        audit::warn_if_small(&mut redis, budget_bytes);
+        match &audit::risks(&mut redis).map_err(|error| unreachable(&address, &error))?[..] {
+            [] => {}
+            risks if accepts_risk => {
+                tracing::warn!("Redis could lose acknowledged groups: {}", risks.join(", and "))
+            }
+            risks => return Err(Error::Unworkable(audit::refusal(risks))),
+        }
+        Ok(store)
     }
 
     fn audit(&self, redis: &mut Connection) -> Result<(), RedisError> {

@@ -4,9 +4,6 @@
 use serde_json::{Value, json};
 use tonic::Status;
 
-use super::Fields;
-use crate::request::invalid;
-
 /// These do nothing while they are null, false or empty.
 const SWITCHES: &[&str] = &[
     // What is sampled.
@@ -106,15 +103,14 @@ fn has_effect(name: &str, value: &Value) -> bool {
     is_set && (SWITCHES.contains(&name) || name.starts_with("return_"))
 }
 
-impl Fields {
-    pub(super) fn refuse_all_but(&self, implemented: &[&str]) -> Result<(), Status> {
-        for (name, value) in self.0.as_object().into_iter().flatten() {
-            if has_effect(name, value) && !implemented.contains(&name.as_str()) {
-                return Err(invalid(format!("`{name}` is not supported here; leave it out")));
-            }
+pub fn refuse_all_but(fields: &Value, implemented: &[&str]) -> Result<(), Status> {
+    for (name, value) in fields.as_object().into_iter().flatten() {
+        if has_effect(name, value) && !implemented.contains(&name.as_str()) {
+            let problem = format!("`{name}` is not supported here; leave it out");
+            return Err(Status::invalid_argument(problem));
         }
-        Ok(())
     }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -127,7 +123,7 @@ mod tests {
             "repetition_penalty": 1.0, "min_p": null, "logit_bias": {}, "echo": false, "user": "me",
             "response_format": {"type": "text"}, "return_hidden_states": false, "stream": true,
         });
-        Fields(resting).refuse_all_but(&["stream"]).unwrap();
+        refuse_all_but(&resting, &["stream"]).unwrap();
         for (name, value) in [
             ("min_p", json!("0.1")),
             ("prompt_logprobs", json!(0)),
@@ -136,7 +132,7 @@ mod tests {
             ("return_hidden_states", json!(true)),
             ("response_format", json!({"type": "json_object"})),
         ] {
-            let refusal = Fields(json!({name: value})).refuse_all_but(&["stream"]).unwrap_err();
+            let refusal = refuse_all_but(&json!({name: value}), &["stream"]).unwrap_err();
             assert!(refusal.message().contains(name), "{refusal}");
         }
     }

@@ -1,33 +1,32 @@
 //! Tool calls in a reply: JSON between `<tool_call>` tags, as Qwen and SmolLM write them, or a bare
 //! JSON object, as Llama does.
 
-use rollcage_model::Tokenizer;
 use serde_json::{Deserializer, Value, json};
-
-use super::text::unsure_from;
 
 const OPEN: &str = "<tool_call>";
 const CLOSE: &str = "</tool_call>";
 
+pub const CALL_TAGS: [&str; 2] = [OPEN, CLOSE];
+
+/// Where an end of `text` starts that more text could turn into one of `markers`.
+pub fn unsure_from(text: &str, markers: &[impl AsRef<str>]) -> usize {
+    let longest = markers.iter().map(|marker| marker.as_ref().len()).max().unwrap_or(0);
+    let could_start = |&at: &usize| {
+        text.get(at..)
+            .is_some_and(|end| markers.iter().any(|marker| marker.as_ref().starts_with(end)))
+    };
+    (text.len().saturating_sub(longest)..text.len()).find(could_start).unwrap_or(text.len())
+}
+
 /// The start of a reply that can only go on as a call, of `name` if there is one.
-pub(super) fn opening(name: Option<&str>, uses_tags: bool) -> String {
+pub(super) fn opening(name: Option<&str>, prompt: &str) -> String {
+    let uses_tags = prompt.contains(OPEN);
     let (tag, arguments) =
         if uses_tags { ("<tool_call>\n", "arguments") } else { ("", "parameters") };
     match name {
         Some(name) => format!("{tag}{{\"name\": {}, \"{arguments}\": {{", json!(name)),
         None => format!("{tag}{{\"name\": \""),
     }
-}
-
-/// Whether a prompt that lists tools tells the model to write its calls between tags.
-pub(super) fn expects_tags(prompt: &str) -> bool {
-    prompt.contains(OPEN)
-}
-
-/// Whether calls would lose their tags in a text without special tokens.
-pub(super) fn tags_are_special(tokenizer: &Tokenizer) -> bool {
-    let id = tokenizer.single_token(OPEN);
-    id.is_some_and(|id| tokenizer.decode(&[id]).is_ok_and(|text| text.is_empty()))
 }
 
 /// The calls that `text` starts with, in OpenAI's form, and the text after them.
@@ -50,7 +49,7 @@ fn calls_in(text: &str) -> Option<(Vec<Value>, &str)> {
 
 /// Splits a reply, as it grows, into its content and its calls. What is no valid call stays content.
 #[derive(Clone, Default)]
-pub(super) struct CallFinder {
+pub struct CallFinder {
     held: String,
     has_spoken: bool,
 }
@@ -61,7 +60,7 @@ impl CallFinder {
     }
 
     /// The content that is now certain and, at the end, the calls.
-    pub(super) fn push(&mut self, text: &str, is_last: bool) -> (String, Vec<Value>) {
+    pub fn push(&mut self, text: &str, is_last: bool) -> (String, Vec<Value>) {
         self.held += text;
         let may_be_bare =
             !self.has_spoken && self.held.trim_start().chars().next().is_none_or(|c| c == '{');

@@ -2,6 +2,8 @@
 //!
 //! Any of it may quote data, a model or another program, so escape codes are spelt out on the way.
 
+mod tally;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -19,6 +21,7 @@ use rollcage_text::printable;
 use rollcage_trainer::{Decision, Evaluation, Event, FinalPolicy, Summary, Verdict};
 use serde_json::{Value, json};
 
+pub(crate) use self::tally::Tally;
 use crate::balance::Balance;
 
 /// The time left is estimated from this many of the latest steps.
@@ -145,6 +148,20 @@ fn headline(evaluation: &Evaluation) -> String {
     }
     if parts.is_empty() {
         parts.push("no score".into());
+    }
+    if let Some(wins) = metric("eval/win_rate") {
+        let chance = metric("eval/random_win_rate")
+            .map(|rate| format!(", where random moves win {}", percent(rate)));
+        parts.push(format!("wins {}{}", percent(wins), chance.unwrap_or_default()));
+    }
+    if let (Some(accuracy), Some(consistency)) =
+        (metric("eval/rotation_accuracy"), metric("eval/order_consistency"))
+    {
+        parts.push(format!(
+            "over all rotations {}, and consistent on {}",
+            percent(accuracy),
+            percent(consistency)
+        ));
     }
     parts.extend(
         metric("eval/trained/raw_task_score")

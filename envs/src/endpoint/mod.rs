@@ -1,30 +1,87 @@
 //! A client of an OpenAI-compatible `/chat/completions`.
 
+mod address;
+
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use rollcage_text::printable;
-use serde_json::{Value, json};
-use ureq::Agent;
+use serde_json::{Map, Value, json};
 use ureq::http::{HeaderMap, Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{Agent, Body, RequestBuilder};
 use url::Url;
 
-use super::address;
-use super::judge::{Failure, Said};
 use crate::LoadError;
 
-const MAX_ANSWER_BYTES: u64 = 8 << 20;
+const MAX_ANSWER_BYTES: u64 = 32 << 20;
+/// The most that Azure gives.
+const TOP_LOGPROBS: u32 = 5;
 
-pub(super) struct Endpoint {
+/// What messages call the model, and the settings that lead to it.
+#[derive(Clone, Copy)]
+pub(crate) struct Naming {
+    pub(crate) whom: &'static str,
+    pub(crate) url: &'static str,
+    pub(crate) model: &'static str,
+    pub(crate) key: &'static str,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Request {
+    pub(crate) messages: Value,
+    pub(crate) temperature: f32,
+    /// 0 leaves it to the server.
+    pub(crate) max_tokens: u32,
+    /// Asked for, but done without if the server refuses.
+    pub(crate) wants_logprobs: bool,
+    pub(crate) other_fields: Map<String, Value>,
+}
+
+/// A model's reply.
+pub(crate) struct Said {
+    pub(crate) text: String,
+    pub(crate) is_cut: bool,
+    /// The server's whole answer.
+    pub(crate) answer: Value,
+}
+
+pub(crate) struct Failure {
+    pub(crate) why: String,
+    /// Whether another attempt may work.
+    pub(crate) may_pass: bool,
+    /// Whether any other request might have failed alike.
+    pub(crate) may_be_away: bool,
+    /// How long the server asked to be left alone.
+    pub(crate) wait: Option<Duration>,
+}
+
+impl Failure {
+    pub(crate) fn lasting(why: String) -> Self {
+        Self { why, may_pass: false, may_be_away: false, wait: None }
+    }
+
+    pub(crate) fn passing(why: String) -> Self {
+        Self { may_pass: true, ..Self::lasting(why) }
+    }
+
+    pub(crate) fn unanswered(why: String) -> Self {
+        Self { may_be_away: true, ..Self::passing(why) }
+    }
+}
+
+pub(crate) struct Endpoint {
+    naming: Naming,
     agent: Agent,
     url: Url,
     model: String,
     key: Option<String>,
-    /// Reasoning models refuse `max_tokens` and `temperature`. A model's name does not tell, so
+    /// Reasoning models refuse `max_tokens`, `temperature` and `logprobs`. A model's name does not tell, so
     /// each is learnt from the first refusal.
     refuses_max_tokens: AtomicBool,
     refuses_temperature: AtomicBool,
+    refuses_logprobs: AtomicBool,
 }
 
 /// `Retry-After` is either seconds or a date. OpenAI and Azure also give milliseconds.
@@ -69,10 +126,17 @@ fn status_of(error: &Value) -> Option<StatusCode> {
     })
 }
 
+fn read_body(response: Response<Body>) -> Result<Response<String>, ureq::Error> {
+    let (head, mut body) = response.into_parts();
+    let text = body.with_config().limit(MAX_ANSWER_BYTES).read_to_string()?;
+    Ok(Response::from_parts(head, text))
+}
+
 /// The parameters that a request does without.
 struct Refused {
     temperature: bool,
     max_tokens: bool,
+    logprobs: bool,
 }
 
 impl Refused {
@@ -88,12 +152,17 @@ impl Refused {
             self.temperature = true;
             return true;
         }
+        if !self.logprobs && error.to_lowercase().contains("logprob") {
+            self.logprobs = true;
+            return true;
+        }
         false
     }
 }
 
 impl Endpoint {
-    pub(super) fn new(
+    pub(crate) fn new(
+        naming: Naming,
         base: &str,
         model: &str,
         key_variable: Option<&str>,
@@ -101,10 +170,15 @@ impl Endpoint {
     ) -> Result<Self, LoadError> {
         let key = key_variable.map(|name| {
             let key = std::env::var(name).ok().filter(|key| !key.trim().is_empty());
-            key.ok_or_else(|| LoadError("the variable that judge_key_variable names is not set; export it on every host".into()))
+            key.ok_or_else(|| {
+                LoadError(format!(
+                    "the variable that {} names is not set; export it on every host",
+                    naming.key
+                ))
+            })
         });
         let base = Url::parse(base)
-            .map_err(|error| LoadError(format!("judge_url is not an address: {error}")))?;
+            .map_err(|error| LoadError(format!("{} is not an address: {error}", naming.url)))?;
         let config = Agent::config_builder()
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .proxy(rollcage_hub::proxy_for(&base))
@@ -112,39 +186,79 @@ impl Endpoint {
             .max_redirects(0)
             .timeout_global(Some(timeout));
         Ok(Self {
+            naming,
             agent: config.build().into(),
             url: address::completions(base, model),
             model: model.into(),
             key: key.transpose()?.map(|key| key.trim().into()),
             refuses_max_tokens: false.into(),
             refuses_temperature: false.into(),
+            refuses_logprobs: false.into(),
         })
     }
 
-    /// Blocks.
-    pub(super) fn complete(
-        &self,
-        messages: &Value,
-        temperature: f32,
-        max_tokens: u32,
-    ) -> Result<Said, Failure> {
+    pub(crate) async fn complete(self: &Arc<Self>, request: Request) -> Result<Said, Failure> {
+        self.off_thread(move |endpoint| endpoint.negotiate(&request)).await
+    }
+
+    /// What `/models` says of the model. Null if the server has no such list.
+    pub(crate) async fn listing(self: &Arc<Self>) -> Result<Value, Failure> {
+        self.off_thread(|endpoint| {
+            let mut url = endpoint.url.clone();
+            url.set_path(&endpoint.url.path().replace("/chat/completions", "/models"));
+            let answer = endpoint.authorised(endpoint.agent.get(url.as_str())).call();
+            let response =
+                answer.and_then(read_body).map_err(|error| endpoint.unanswered(&error))?;
+            let answer: Value = serde_json::from_str(response.body()).unwrap_or_default();
+            if matches!(response.status().as_u16(), 429 | 502..=504) {
+                return Err(endpoint.failure(&response, &answer));
+            }
+            let mut models = answer["data"].as_array().into_iter().flatten();
+            Ok(models.find(|model| model["id"] == endpoint.model).cloned().unwrap_or_default())
+        })
+        .await
+    }
+
+    async fn off_thread<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let endpoint = self.clone();
+        let answer = tokio::task::spawn_blocking(move || work(&endpoint)).await;
+        answer.map_err(|error| Failure::passing(error.to_string()))?
+    }
+
+    fn body(&self, request: &Request, refused: &Refused) -> Value {
+        let mut body = Value::Object(request.other_fields.clone());
+        body["model"] = self.model.clone().into();
+        body["messages"] = request.messages.clone();
+        if !refused.temperature {
+            body["temperature"] = request.temperature.into();
+        }
+        if request.max_tokens > 0 {
+            let field = if refused.max_tokens { "max_completion_tokens" } else { "max_tokens" };
+            body[field] = request.max_tokens.into();
+        }
+        if request.wants_logprobs && !refused.logprobs {
+            body["logprobs"] = true.into();
+            body["top_logprobs"] = json!(TOP_LOGPROBS);
+        }
+        body
+    }
+
+    /// Blocks. Asks again without each parameter that is refused.
+    fn negotiate(&self, request: &Request) -> Result<Said, Failure> {
         let mut refused = Refused {
             temperature: self.refuses_temperature.load(Ordering::Relaxed),
             max_tokens: self.refuses_max_tokens.load(Ordering::Relaxed),
+            logprobs: self.refuses_logprobs.load(Ordering::Relaxed),
         };
         loop {
-            let mut body = json!({"model": self.model, "messages": messages});
-            if !refused.temperature {
-                body["temperature"] = temperature.into();
-            }
-            if refused.max_tokens {
-                body["max_completion_tokens"] = max_tokens.into();
-            } else {
-                body["max_tokens"] = max_tokens.into();
-            }
-            let response = self.post(&body).map_err(|error| {
-                Failure::unanswered(format!("the judge at {} did not answer ({error})", self.url))
-            })?;
+            let post = self
+                .authorised(self.agent.post(self.url.as_str()))
+                .content_type("application/json");
+            let response = post.send(self.body(request, &refused).to_string()).and_then(read_body);
+            let response = response.map_err(|error| self.unanswered(&error))?;
             let answer: Value = serde_json::from_str(response.body()).unwrap_or_default();
             let choice = &answer["choices"][0];
             let error = error_in(&answer);
@@ -152,7 +266,7 @@ impl Endpoint {
             if response.status().is_success() && has_reply && error.is_none() {
                 self.remember(&refused);
                 let text = text_of(&choice["message"]["content"]);
-                return Ok(Said { text, is_cut: choice["finish_reason"] == "length" });
+                return Ok(Said { text, is_cut: choice["finish_reason"] == "length", answer });
             }
             let failure = self.failure(&response, &answer);
             let complaint = error.map_or_else(|| response.body().clone(), Value::to_string);
@@ -163,8 +277,14 @@ impl Endpoint {
         }
     }
 
-    fn post(&self, body: &Value) -> Result<Response<String>, ureq::Error> {
-        let mut request = self.agent.post(self.url.as_str()).content_type("application/json");
+    fn unanswered(&self, error: &ureq::Error) -> Failure {
+        Failure::unanswered(format!(
+            "{} at {} did not answer ({error})",
+            self.naming.whom, self.url
+        ))
+    }
+
+    fn authorised<B>(&self, mut request: RequestBuilder<B>) -> RequestBuilder<B> {
         if let Some(key) = &self.key {
             request = request.header("Authorization", format!("Bearer {key}"));
             // A token from Microsoft Entra is a JWT, and goes only as a bearer's.
@@ -172,16 +292,15 @@ impl Endpoint {
                 request = request.header("api-key", key);
             }
         }
-        let (head, mut body) = request.send(body.to_string())?.into_parts();
-        let text = body.with_config().limit(MAX_ANSWER_BYTES).read_to_string()?;
-        Ok(Response::from_parts(head, text))
+        request
     }
 
     /// Only a request that succeeded without a parameter shows that it was the cause.
     fn remember(&self, refused: &Refused) {
         self.refuses_max_tokens.fetch_or(refused.max_tokens, Ordering::Relaxed);
+        self.refuses_logprobs.fetch_or(refused.logprobs, Ordering::Relaxed);
         if refused.temperature && !self.refuses_temperature.swap(true, Ordering::Relaxed) {
-            tracing::warn!("{} refuses a temperature, so its verdicts may vary", self.model);
+            tracing::warn!("{} refuses a temperature, so its replies may vary", self.model);
         }
     }
 
@@ -198,15 +317,16 @@ impl Endpoint {
         }
         let broke_off = error.is_some() || answer["choices"][0]["finish_reason"] == "error";
         let is_unexplained = status.is_success() && broke_off;
+        let Naming { whom, url, model, key } = self.naming;
         let fix = match status.as_u16() {
-            _ if is_unexplained => "",
-            401 | 403 => "; check judge_key_variable",
-            200..=399 | 404 => "; check judge_url, which usually ends in /v1, and judge_model",
-            _ => "",
+            _ if is_unexplained => String::new(),
+            401 | 403 => format!("; check {key}"),
+            200..=399 | 404 => format!("; check {url}, which usually ends in /v1, and {model}"),
+            _ => String::new(),
         };
         let may_be_away = status.is_server_error() || status == 429;
         Failure {
-            why: format!("the judge at {} answered {status} ({detail:.200}){fix}", self.url),
+            why: format!("{whom} at {} answered {status} ({detail:.200}){fix}", self.url),
             may_pass: may_be_away || is_unexplained || matches!(status.as_u16(), 408 | 409),
             may_be_away,
             wait: retry_after(response.headers()),

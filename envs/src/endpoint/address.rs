@@ -1,4 +1,4 @@
-//! Where a judge's requests go.
+//! Where an endpoint's requests go.
 
 use url::Url;
 

@@ -1,4 +1,8 @@
 //! Getting a verdict out of a judge model, wherever it runs.
+//!
+//! `comparison` asks it which of some answers is the best.
+
+mod comparison;
 
 use std::num::{NonZeroU16, NonZeroU32};
 use std::sync::Arc;
@@ -6,24 +10,29 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rollcage_proto::FrozenModel;
+use rollcage_proto::thinking::after_thinking;
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::{Chat, ChatMessage, Completion, Sampling};
 use rollcage_transport::client::is_transient;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
+use tonic::Status;
 
-use super::endpoint::Endpoint;
+pub(crate) use self::comparison::Manner;
 use crate::LoadError;
+use crate::endpoint::{Endpoint, Failure, Naming, Request, Said};
 use crate::messages::{message, messages_json};
 use crate::options::{OptionsError, Reader, TIMEOUT_RULE, is_timeout, section};
 use crate::policy::Policy;
-use crate::reply::after_thinking;
 
 /// A greedy judge that gave no verdict would give none again.
 const RETRY_TEMPERATURE: f32 = 0.7;
 const LONGEST_PROBE_PAUSE: Duration = Duration::from_secs(10);
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
+const NAMING: Naming =
+    Naming { whom: "the judge", url: "judge_url", model: "judge_model", key: "judge_key_variable" };
+const CUT_OFF: &str = "the judge's reply was cut off; raise judge_max_tokens";
 
 section! {
     pub(crate) struct JudgeOptions {
@@ -38,7 +47,7 @@ section! {
         /// Prefill `[[` and take the likeliest verdict, which a small judge needs. Not with judge_url
         pub(crate) judge_verdict_only: bool = false,
         /// The longest that the judge's reply may be
-        judge_max_tokens: NonZeroU32 = const { NonZeroU32::new(1024).unwrap() },
+        pub(crate) judge_max_tokens: NonZeroU32 = const { NonZeroU32::new(1024).unwrap() },
         /// Requests in flight on a host
         judge_concurrency: NonZeroU16 = const { NonZeroU16::new(16).unwrap() },
         /// For one request
@@ -47,32 +56,6 @@ section! {
         max_retries: NonZeroU32 = const { NonZeroU32::new(3).unwrap() },
         /// Seconds before the second attempt. They double after that, and Retry-After wins
         retry_delay: f64 = 1.0,
-    }
-}
-
-/// A judge's reply.
-pub(super) struct Said {
-    pub(super) text: String,
-    pub(super) is_cut: bool,
-}
-
-pub(super) struct Failure {
-    pub(super) why: String,
-    /// Whether another attempt may work.
-    pub(super) may_pass: bool,
-    /// Whether any other request might have failed alike.
-    pub(super) may_be_away: bool,
-    /// How long the judge asked to be left alone.
-    pub(super) wait: Option<Duration>,
-}
-
-impl Failure {
-    pub(super) fn passing(why: String) -> Self {
-        Self { why, may_pass: true, may_be_away: false, wait: None }
-    }
-
-    pub(super) fn unanswered(why: String) -> Self {
-        Self { may_be_away: true, ..Self::passing(why) }
     }
 }
 
@@ -115,6 +98,20 @@ impl JudgeOptions {
         Ok(options)
     }
 
+    /// Whether the judge is reached at an address of its own, and is not among the run's workers.
+    pub(crate) fn has_address(&self) -> bool {
+        self.judge_url.is_some() || self.judge_worker.is_some()
+    }
+
+    pub(crate) fn has_model(&self) -> bool {
+        self.judge_model.is_some()
+    }
+
+    /// With a frozen `model` as the judge.
+    pub(crate) fn with_model(self, model: &str) -> Self {
+        Self { judge_model: Some(model.into()), ..self }
+    }
+
     pub(crate) fn load(&self) -> Result<Judge, LoadError> {
         let timeout = Duration::from_secs_f64(self.timeout_seconds);
         let key = self.judge_key_variable.as_deref();
@@ -123,7 +120,7 @@ impl JudgeOptions {
             endpoint: self
                 .judge_url
                 .as_deref()
-                .map(|url| Endpoint::new(url, model, key, timeout).map(Arc::new))
+                .map(|url| Endpoint::new(NAMING, url, model, key, timeout).map(Arc::new))
                 .transpose()?,
             worker: self.judge_worker.as_deref().map(Policy::of_worker),
             turns: Semaphore::new(self.judge_concurrency.get().into()),
@@ -142,6 +139,16 @@ pub(crate) struct Judge {
     is_away: AtomicBool,
     timeout: Duration,
 }
+
+/// One attempt at an answer.
+#[derive(Clone, Copy)]
+struct Try {
+    number: u32,
+    temperature: f32,
+}
+
+/// The judge answered, but with nothing of use.
+type Unreadable = &'static str;
 
 /// The judge's last mark, if nothing but punctuation follows it. An earlier one may be a quotation,
 /// and one in thinking that never ends is a draft.
@@ -164,11 +171,14 @@ impl Judge {
         marks: &[&str],
         policy: Option<&Policy>,
     ) -> Result<usize, String> {
-        let read = |Said { text, is_cut }| match is_cut {
-            true => Err("the judge's reply was cut off; raise judge_max_tokens"),
+        let read = |Said { text, is_cut, .. }| match is_cut {
+            true => Err(CUT_OFF),
             false => final_mark(&text, marks).ok_or("the judge's reply did not end with a verdict"),
         };
-        self.ask(messages, marks, policy, read).await
+        self.insist(policy, |this| async move {
+            self.chat(messages, marks, policy, this).await.map(read)
+        })
+        .await
     }
 
     /// Its greedy reply, whatever that is.
@@ -177,36 +187,45 @@ impl Judge {
         messages: &[ChatMessage],
         policy: Option<&Policy>,
     ) -> Result<String, String> {
-        self.ask(messages, &[], policy, |said| Ok(said.text)).await
+        self.insist(policy, |this| async move {
+            Ok(Ok(self.chat(messages, &[], policy, this).await?.text))
+        })
+        .await
     }
 
-    async fn ask<T>(
+    async fn insist<T, F>(
         &self,
-        messages: &[ChatMessage],
-        marks: &[&str],
         policy: Option<&Policy>,
-        read: impl Fn(Said) -> Result<T, &'static str>,
-    ) -> Result<T, String> {
+        attempt: impl Fn(Try) -> F,
+    ) -> Result<T, String>
+    where
+        F: Future<Output = Result<Result<T, Unreadable>, Failure>>,
+    {
+        let _waiting = policy.and_then(Policy::waiting_for_judge);
         // Held through the waits too, so that a judge that asks for a pause gets one.
         let _turn = self.turns.acquire().await;
         let first_delay = Duration::from_secs_f64(self.options.retry_delay);
-        let (mut delay, mut temperature, mut attempts) = (first_delay, 0.0, 0);
+        let mut delay = first_delay;
+        let mut this = Try { number: 0, temperature: 0.0 };
         loop {
-            attempts += 1;
-            let reply = self.attempt(messages, marks, policy, attempts, temperature).await;
-            let failure = match reply.map(&read) {
+            this.number += 1;
+            let failure = match attempt(this).await {
                 Ok(Ok(answer)) => return Ok(answer),
                 Ok(Err(why)) => {
-                    temperature = RETRY_TEMPERATURE;
+                    this.temperature = RETRY_TEMPERATURE;
                     Failure { wait: Some(Duration::ZERO), ..Failure::passing(why.into()) }
                 }
-                Err(failure) => failure,
+                Err(failure) => {
+                    policy.iter().for_each(|policy| policy.complain(&failure.why));
+                    failure
+                }
             };
-            if failure.may_pass && attempts < self.options.max_retries.get() {
+            if failure.may_pass && this.number < self.options.max_retries.get() {
                 sleep(failure.wait.unwrap_or(delay).min(LONGEST_WAIT)).await;
                 delay = delay.saturating_mul(2);
-            } else if failure.may_be_away && self.was_away(marks, policy).await {
-                (delay, attempts) = (first_delay, 0);
+            } else if failure.may_be_away && self.was_away(policy).await {
+                delay = first_delay;
+                this.number = 0;
             } else {
                 return Err(failure.why);
             }
@@ -215,13 +234,14 @@ impl Judge {
 
     /// In training, waits until the judge answers a short question. False if it did so at once, since
     /// the failure was then the request's own.
-    async fn was_away(&self, marks: &[&str], policy: Option<&Policy>) -> bool {
+    async fn was_away(&self, policy: Option<&Policy>) -> bool {
         if !policy.is_some_and(Policy::is_in_training) {
             return false;
         }
-        let (question, mut pauses) = ([message("user", "Answer with the word yes.")], 0);
+        let question = [message("user", "Answer with the word yes.")];
+        let mut pauses = 0;
         while let Err(Failure { why, may_be_away: true, wait, .. }) =
-            self.attempt(&question, marks, policy, 0, 0.0).await
+            self.chat(&question, &[], policy, Try { number: 0, temperature: 0.0 }).await
         {
             if !self.is_away.swap(true, Ordering::Relaxed) {
                 tracing::warn!("{why}; waiting for it");
@@ -234,77 +254,71 @@ impl Judge {
         pauses > 0
     }
 
-    async fn attempt(
-        &self,
-        messages: &[ChatMessage],
-        marks: &[&str],
-        policy: Option<&Policy>,
-        number: u32,
-        temperature: f32,
-    ) -> Result<Said, Failure> {
-        if let Some(endpoint) = &self.endpoint {
-            return self.ask_endpoint(endpoint.clone(), messages, temperature).await;
-        }
+    /// The way to a judge that is not an endpoint.
+    fn worker(&self, policy: Option<&Policy>, this: Try) -> Result<Policy, Failure> {
         let of_run = |policy: &Policy| {
             self.frozen_model().map_or_else(|| policy.untrained(), |model| policy.frozen(&model))
         };
-        let worker = self.worker.clone().or_else(|| policy.map(of_run)).ok_or_else(|| Failure {
-            may_pass: false,
-            ..Failure::passing(
+        let worker = self.worker.clone().or_else(|| policy.map(of_run));
+        let absent = || {
+            Failure::lasting(
                 "there is no judge outside a run; set judge_url or judge_worker".into(),
             )
-        })?;
-        self.ask_worker(worker.fork(number as usize), messages, marks, temperature).await
-    }
-
-    async fn ask_endpoint(
-        &self,
-        endpoint: Arc<Endpoint>,
-        messages: &[ChatMessage],
-        temperature: f32,
-    ) -> Result<Said, Failure> {
-        let messages = messages_json(messages);
-        let max_tokens = self.options.judge_max_tokens.get();
-        let complete = move || endpoint.complete(&messages, temperature, max_tokens);
-        let answer = tokio::task::spawn_blocking(complete).await;
-        answer.map_err(|error| Failure::passing(error.to_string()))?
-    }
-
-    async fn ask_worker(
-        &self,
-        mut worker: Policy,
-        messages: &[ChatMessage],
-        marks: &[&str],
-        temperature: f32,
-    ) -> Result<Said, Failure> {
-        let mut chat = Chat { messages: messages.into(), ..Default::default() };
-        let mut sampling = Sampling {
-            temperature,
-            max_new_tokens: self.options.judge_max_tokens.get(),
-            ..Default::default()
         };
-        let verdict_only = self.options.judge_verdict_only;
-        if verdict_only {
-            chat.template_kwargs_json = json!({"enable_thinking": false}).to_string();
-            (chat.reply_prefix, sampling.max_new_tokens) = ("[[".into(), 1);
-            sampling.allowed_texts = marks.iter().map(|&mark| mark.into()).collect();
-        }
-        let answer = timeout(self.timeout, worker.generate(Kind::Chat(chat), &sampling, 1)).await;
+        Ok(worker.ok_or_else(absent)?.fork(this.number as usize))
+    }
+
+    async fn await_worker<T>(
+        &self,
+        call: impl Future<Output = Result<T, Status>>,
+    ) -> Result<T, Failure> {
         let late = |_| {
             Failure::unanswered(format!(
                 "the judge gave no answer in {:?}; check its worker, or raise timeout_seconds",
                 self.timeout
             ))
         };
-        let mut response = answer.map_err(late)?.map_err(|status| Failure {
+        timeout(self.timeout, call).await.map_err(late)?.map_err(|status| Failure {
             may_pass: is_transient(&status),
             may_be_away: is_transient(&status),
             ..Failure::passing(format!("the judge's worker refused: {}", status.message()))
-        })?;
-        let Completion { trajectory, text, .. } = response.completions.pop().unwrap_or_default();
-        Ok(match verdict_only {
-            true => Said { text: format!("{text}]]"), is_cut: false },
-            false => Said { text, is_cut: trajectory.unwrap_or_default().is_truncated() },
         })
+    }
+
+    async fn chat(
+        &self,
+        messages: &[ChatMessage],
+        marks: &[&str],
+        policy: Option<&Policy>,
+        this: Try,
+    ) -> Result<Said, Failure> {
+        let temperature = this.temperature;
+        let max_tokens = self.options.judge_max_tokens.get();
+        if let Some(endpoint) = &self.endpoint {
+            let messages = messages_json(messages);
+            return endpoint
+                .complete(Request { messages, temperature, max_tokens, ..Default::default() })
+                .await;
+        }
+        let mut chat = Chat { messages: messages.into(), ..Default::default() };
+        let mut sampling =
+            Sampling { temperature, max_new_tokens: max_tokens, ..Default::default() };
+        let verdict_only = self.options.judge_verdict_only;
+        if verdict_only {
+            chat.template_kwargs_json = json!({"enable_thinking": false}).to_string();
+            chat.reply_prefix = "[[".into();
+            sampling.max_new_tokens = 1;
+            sampling.allowed_texts = marks.iter().map(|&mark| mark.into()).collect();
+        }
+        let mut worker = self.worker(policy, this)?;
+        let mut response =
+            self.await_worker(worker.generate(Kind::Chat(chat), &sampling, 1)).await?;
+        let Completion { trajectory, mut text, .. } =
+            response.completions.pop().unwrap_or_default();
+        if verdict_only {
+            text += "]]";
+        }
+        let is_cut = !verdict_only && trajectory.unwrap_or_default().is_truncated();
+        Ok(Said { text, is_cut, answer: Value::Null })
     }
 }

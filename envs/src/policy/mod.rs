@@ -1,62 +1,30 @@
 //! A rollout's way to the workers: one version of the weights, and seeds of its own.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, Mutex, PoisonError};
+mod workers;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rollcage_proto::client::Server;
-use rollcage_proto::v1::inference_client::InferenceClient;
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::*;
 use rollcage_proto::weights::is_digest;
-use rollcage_proto::{BASE_WEIGHTS, FrozenModel, Work, client, derive_seed, rpc};
-use rollcage_transport::client::{Backoff, Channel, is_transient, remedy};
+use rollcage_proto::{BASE_WEIGHTS, FrozenModel, Work, derive_seed, rpc};
+use rollcage_transport::client::{Backoff, is_transient, remedy};
 use serde_json::{Map, Value};
 use tonic::{Code, Response, Status};
 use tracing::Instrument;
 
+pub(crate) use self::workers::Workers;
+use self::workers::{Client, Picked};
+use crate::activity::{Running, Stopwatch, lock};
 use crate::data::Conversation;
 use crate::messages::finish_reason;
 use crate::reply;
 
 /// How long a call may go on finding every worker away or full.
 const PATIENCE: Duration = Duration::from_secs(300);
-
-type Client = InferenceClient<Channel>;
-
-/// The live workers, by pool and URL. A call in flight holds its worker's `Arc`, so the count is the load.
-#[derive(Default)]
-pub(crate) struct Workers(Mutex<BTreeMap<(String, String), Arc<Client>>>);
-
-impl Workers {
-    pub(crate) fn set(&self, urls: &[String], frozen: &[Worker]) {
-        let own = urls.iter().map(|url| (String::new(), url.clone()));
-        let live =
-            BTreeSet::from_iter(own.chain(frozen.iter().map(|w| (w.pool.clone(), w.url.clone()))));
-        let mut workers = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        workers.retain(|key, _| live.contains(key));
-        for key in live {
-            if !workers.contains_key(&key)
-                && let Ok(client) = client::worker(&key.1)
-            {
-                workers.insert(key, Arc::new(client));
-            }
-        }
-    }
-
-    /// The least loaded of those that have failed this call least often. Ties fall by chance, or
-    /// every host would crowd the same few workers.
-    fn pick(&self, pool: &str, failures: &BTreeMap<String, u32>) -> Option<(String, Arc<Client>)> {
-        let workers = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let members = workers.iter().filter(|((known, _), _)| known == pool);
-        let chance = RandomState::new();
-        let best = members.min_by_key(|((_, url), client)| {
-            (failures.get(url), Arc::strong_count(client), chance.hash_one(url))
-        });
-        best.map(|((_, url), client)| (url.clone(), client.clone()))
-    }
-}
 
 #[derive(Clone, Default)]
 pub(crate) struct Policy {
@@ -72,13 +40,27 @@ pub(crate) struct Policy {
     calls: u64,
     /// What to call this rollout in the log, if its requests are logged.
     logged_as: Option<String>,
+    /// The worker that has this rollout's earlier turns, if it keeps to one.
+    home: Option<Arc<Mutex<Option<Picked>>>>,
+    stopwatch: Option<Arc<Stopwatch>>,
+    pub(crate) steps: Steps,
+    pub(crate) wants_conversations: bool,
+}
+
+/// How far the run has come.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Steps {
+    /// Those before the one that this rollout is for.
+    pub(crate) taken: u64,
+    /// 0 if it is not known.
+    pub(crate) last: u64,
 }
 
 impl Policy {
     /// Random streams are keyed by the ticket's place in the data, never by host, try or clock.
     pub(crate) fn new(
         workers: Arc<Workers>,
-        server: &Server,
+        server: Option<&Server>,
         plan: &Plan,
         ticket: &Ticket,
     ) -> Self {
@@ -89,13 +71,17 @@ impl Policy {
             None => "train".into(),
         };
         let label = format!("{purpose}/{}", id.environment);
+        let step = id.round.as_ref().map_or(0, |round| round.step);
+        let taken = step.saturating_sub(u64::from(id.work() == Work::Training));
         Self {
             workers,
+            steps: Steps { taken, last: ticket.last_step },
+            wants_conversations: plan.wants_conversations && id.work() == Work::Training,
             weights: ticket.weights.clone(),
             template_kwargs: serde_json::from_str(&plan.template_kwargs_json).unwrap_or_default(),
             seed: derive_seed(&label, &[plan.seed, id.number]),
             is_in_training: !plan.evaluates_only,
-            line: Some((server.clone(), id)),
+            line: server.map(|server| (server.clone(), id)),
             ..Self::default()
         }
     }
@@ -120,7 +106,7 @@ impl Policy {
 
     /// The workers of another model, with whatever adapter they were given.
     pub(crate) fn frozen(&self, model: &FrozenModel) -> Self {
-        Self { pool: model.pool(), weights: None, ..self.clone() }
+        Self { pool: model.pool(), weights: None, home: None, ..self.clone() }
     }
 
     #[cfg(test)]
@@ -140,13 +126,40 @@ impl Policy {
         Self { seed, calls: 0, ..self.clone() }
     }
 
+    /// For other luck than the policy's. It is below 2^31, which every generator takes.
+    pub(crate) fn seed_for_others(&self) -> u64 {
+        derive_seed("others", &[self.seed]) >> 33
+    }
+
+    pub(crate) fn template_variables(&self) -> Map<String, Value> {
+        self.template_kwargs.clone()
+    }
+
     pub(crate) fn logged_as(self, name: Option<String>) -> Self {
         Self { logged_as: name, ..self }
     }
 
+    /// For turns that go on from each other. It and its forks keep to the worker that has their prefix.
+    pub(crate) fn at_one_worker(self) -> Self {
+        Self { home: Some(Arc::default()), ..self }
+    }
+
+    pub(crate) fn timed_by(self, stopwatch: Arc<Stopwatch>) -> Self {
+        Self { stopwatch: Some(stopwatch), ..self }
+    }
+
+    /// The time until it is dropped counts as spent waiting for a judge.
+    pub(crate) fn waiting_for_judge(&self) -> Option<Running> {
+        self.stopwatch.as_ref().map(|stopwatch| stopwatch.judging.run())
+    }
+
+    /// As [`Stopwatch::complain`].
+    pub(crate) fn complain(&self, why: &str) {
+        self.stopwatch.iter().for_each(|stopwatch| stopwatch.complain(why));
+    }
+
     pub(crate) fn worker_count(&self) -> usize {
-        let workers = self.workers.0.lock().unwrap_or_else(PoisonError::into_inner);
-        workers.keys().filter(|(pool, _)| *pool == self.pool).count()
+        self.workers.count(&self.pool)
     }
 
     fn absence(&self) -> String {
@@ -199,13 +212,27 @@ impl Policy {
         sampling: &Sampling,
         completions: u32,
     ) -> Result<GenerateResponse, Status> {
-        self.calls += 1;
         let reply_prefix = match &prompt {
             Kind::Chat(chat) | Kind::NextTurn(NextTurn { chat: Some(chat), .. }) => {
                 Some(chat.reply_prefix.clone())
             }
             _ => None,
         };
+        let mut response = self.generate_bare(prompt, sampling, completions).await?;
+        if let Some(prefix) = reply_prefix {
+            reply::make_whole(&mut response, &prefix, sampling);
+        }
+        Ok(response)
+    }
+
+    /// Each completion's text is just what was sampled.
+    pub(crate) async fn generate_bare(
+        &mut self,
+        prompt: Kind,
+        sampling: &Sampling,
+        completions: u32,
+    ) -> Result<GenerateResponse, Status> {
+        self.calls += 1;
         let request = GenerateRequest {
             prompt: Some(Prompt { kind: Some(prompt) }),
             sampling: Some(sampling.clone()),
@@ -220,9 +247,6 @@ impl Policy {
             .await;
         self.logged_as.iter().for_each(|name| log(name, sampling, &answer));
         let mut response = answer?;
-        if let Some(prefix) = reply_prefix {
-            reply::make_whole(&mut response, &prefix, sampling);
-        }
         // A worker uses just the weights that are named.
         if let Some(weights) = self.weights.as_ref().filter(|named| is_digest(&named.digest)) {
             let turn = Turn { weights_step: Some(weights.step), ..Default::default() };
@@ -255,6 +279,16 @@ impl Policy {
             true => Ok(all),
             false => Err(Status::data_loss("the worker did not score every token")),
         }
+    }
+
+    pub(crate) async fn compare(&self, request: CompareRequest) -> Result<Comparison, Status> {
+        let request = CompareRequest { seed: self.seed, weights: self.weights.clone(), ..request };
+        self.call(request, |mut client, request| async move { client.compare(request).await }).await
+    }
+
+    pub(crate) async fn render(&self, prompt: Kind) -> Result<Rendered, Status> {
+        let prompt = Prompt { kind: Some(prompt) };
+        self.call(prompt, |mut client, prompt| async move { client.render(prompt).await }).await
     }
 
     pub(crate) async fn encode(&self, text: &str) -> Result<Vec<u32>, Status> {
@@ -318,6 +352,13 @@ impl Policy {
         }
     }
 
+    fn pick(&self, failures: &BTreeMap<String, u32>) -> Option<Picked> {
+        let Some(home) = &self.home else { return self.workers.pick(&self.pool, failures, None) };
+        let mut home = lock(home);
+        *home = self.workers.pick(&self.pool, failures, home.as_ref().map(|home| &home.url[..]));
+        home.clone()
+    }
+
     /// Tries other workers while one is away or full. Any of them gives the same answer.
     async fn call<R: Clone, T, F>(
         &self,
@@ -329,9 +370,13 @@ impl Policy {
     {
         let (mut failures, mut backoff, mut first_failure) =
             (BTreeMap::new(), Backoff::default(), None);
+        let _waiting = self.stopwatch.as_ref().map(|stopwatch| match &self.pool[..] {
+            "" => stopwatch.sampling.run(),
+            _ => stopwatch.judging.run(),
+        });
         loop {
             let mut problem = self.absence();
-            if let Some((url, client)) = self.workers.pick(&self.pool, &failures) {
+            if let Some(Picked { url, client }) = self.pick(&failures) {
                 match call((*client).clone(), request.clone()).await {
                     Err(status)
                         if is_transient(&status) || status.code() == Code::ResourceExhausted =>

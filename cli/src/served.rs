@@ -1,0 +1,112 @@
+//! What a name stands for where a model is wanted: a model, an adapter on its base, or a run's weights.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rollcage_model::{Adapter, ChatTemplate, ModelFiles, TRAINED_TEMPLATE, Tokenizer};
+use rollcage_proto::judge::Card;
+use rollcage_run_folder::{ADAPTER, RECIPE, is_marked};
+
+use crate::recipe::Recipe;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Served {
+    /// A hub name or a model's folder.
+    pub(crate) base: String,
+    pub(crate) adapter: Option<PathBuf>,
+    /// As `model.chat_template`. Unless set, it is the one that the adapter was trained with.
+    pub(crate) chat_template: Option<String>,
+}
+
+/// A run's folder stands for its `adapter/`.
+pub(crate) fn adapter_in(folder: &Path) -> Result<PathBuf> {
+    if !is_marked(folder) {
+        return Ok(folder.to_owned());
+    }
+    let adapter = folder.join(ADAPTER);
+    ensure!(
+        adapter.exists(),
+        "{} has no weights yet; let the run reach a checkpoint",
+        folder.display()
+    );
+    Ok(adapter)
+}
+
+/// The run that `folder` is, or lies in: `adapter/` is one level inside, and `kept/round-N/` two.
+pub(crate) fn run_around(folder: &Path) -> Result<Option<(PathBuf, Recipe)>> {
+    let whole = std::path::absolute(folder)?;
+    let Some(run) = whole.ancestors().take(3).find(|folder| is_marked(folder)) else {
+        return Ok(None);
+    };
+    Ok(Some((run.to_owned(), Recipe::load(&run.join(RECIPE).to_string_lossy(), &[])?)))
+}
+
+impl Served {
+    pub(crate) fn named(name: &str, adapter: Option<&Path>) -> Result<Self> {
+        let folder = Path::new(name);
+        if adapter.is_some() || !(is_marked(folder) || ModelFiles::is_adapter(folder)) {
+            return Ok(Self {
+                base: name.into(),
+                adapter: adapter.map(adapter_in).transpose()?,
+                chat_template: None,
+            });
+        }
+        let adapter = adapter_in(folder)?;
+        let base = Adapter::base_model_name(&adapter)?;
+        let base = base.with_context(|| format!("{name} does not name its base model; give that as the model, and this as its adapter"))?;
+        Ok(Self { base, adapter: Some(adapter), chat_template: None })
+    }
+
+    /// What to give a worker as `--chat-template`.
+    pub(crate) fn template_setting(&self) -> Option<String> {
+        let trained = self
+            .adapter
+            .as_ref()
+            .map(|adapter| adapter.join(TRAINED_TEMPLATE))
+            .filter(|file| file.exists());
+        self.chat_template.clone().or(trained.map(|file| file.to_string_lossy().into()))
+    }
+
+    pub(crate) fn tokenizer(&self, files: &ModelFiles) -> Result<Tokenizer> {
+        let template =
+            self.template_setting().map(|setting| ChatTemplate::named(&setting)).transpose()?;
+        Ok(Tokenizer::with_template(files, template.as_ref())?)
+    }
+
+    /// How these weights are asked, if they were trained as a judge.
+    pub(crate) fn judge(&self) -> Result<Option<Card>> {
+        let folder = self.adapter.as_deref().unwrap_or(self.base.as_ref());
+        let card = if folder.is_dir() {
+            Card::read(folder).map_err(|problem| anyhow!(problem))?
+        } else {
+            None
+        };
+        if card.is_some() || self.adapter.is_none() {
+            return Ok(card);
+        }
+        // A run that has no card beside its weights still has its recipe.
+        Ok(run_around(folder).ok().flatten().and_then(|(_, recipe)| recipe.judge_card()))
+    }
+}
+
+impl Recipe {
+    /// The model with the weights that the run starts from.
+    pub(crate) fn served(&self) -> Served {
+        let model = &self.model;
+        Served {
+            base: model.name.clone(),
+            adapter: model.adapter.clone(),
+            chat_template: model.chat_template.clone(),
+        }
+    }
+
+    /// The same for the workers of a run, which get their weights from its trainer.
+    pub(crate) fn policy(&self) -> Served {
+        Served { adapter: None, chat_template: self.served().template_setting(), ..self.served() }
+    }
+
+    fn judge_card(&self) -> Option<Card> {
+        let card = self.environments.values().find_map(|options| options.judge_card())?;
+        Some(Card { chat_template_kwargs: self.model.chat_template_kwargs.clone(), ..card })
+    }
+}

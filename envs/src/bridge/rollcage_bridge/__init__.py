@@ -1,0 +1,1 @@
+"""The Python side of the `python` and `agent` types, and of the libraries."""
