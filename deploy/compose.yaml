@@ -20,6 +20,7 @@ x-role: &role
 x-environment: &environment
   ROLLCAGE_SERVER: http://rollout-server:50051
   ROLLCAGE_TOKEN: ${ROLLCAGE_TOKEN:?set ROLLCAGE_TOKEN, for example to the output of openssl rand -hex 20}
+  ROLLCAGE_GUEST_TOKEN:
   HF_TOKEN:
 
 services:
@@ -77,6 +78,7 @@ services:
     <<: *role
     command: [rollcage, env-host]
     environment: *environment
+    volumes: [cache:/cache, *work, saved:/saved]
     depends_on: [rollout-server]
 
   trainer:
@@ -98,4 +100,4 @@ services:
 
 networks:
   queue: { internal: true }
-volumes: { cache: {}, redis: {}, runs: {}, weights: {} }
+volumes: { cache: {}, redis: {}, runs: {}, saved: {}, weights: {} }

@@ -1,4 +1,5 @@
 # A trial of the default recipe on one node with 4 cores and 8 GiB, such as kind or minikube.
+singleNode: true
 recipeOverrides:
   - worker.kv_cache_mib=512
   - queue.budget_mib=512
@@ -17,6 +18,7 @@ workerDefaults:
   resources:
     requests: { cpu: 1, memory: 1536Mi }
 envHosts:
+  persistence: { size: 2Gi }
   resources:
     requests: { cpu: 100m, memory: 256Mi }
 trainer:

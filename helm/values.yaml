@@ -1,7 +1,8 @@
 # One release is one run. docs/kubernetes.md explains the choices.
 
-# A recipe's TOML text: --set-file recipe=my.toml. Workers take model.name and [worker] from it,
-# and the rollout server takes [queue]. This one has no environment yet; the notes register one.
+# A recipe's TOML text: --set-file recipe=my.toml. The policy's workers take model.name,
+# model.chat_template and [worker] from it, and the rollout server takes [queue]. This one has no
+# environment yet; the notes register one.
 recipe: |
   [model]
   name = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,6 +44,12 @@ images:
 auth:
   # A Secret with the key `token`. Without one, the chart makes a token and keeps it across upgrades.
   existingSecret: ""
+  # A second token, whose holders may only sample, judge and read.
+  guest:
+    # The chart makes it,
+    enabled: false
+    # or takes it from a Secret with the key `token`.
+    existingSecret: ""
 tls:
   # A Secret with tls.crt, tls.key and ca.crt, as cert-manager writes it. It turns TLS on for all roles.
   existingSecret: ""
@@ -114,8 +121,20 @@ workerDefaults:
   replicas: 1
   # One worker drives one GPU.
   gpu: false
-  # A teacher, target or judge: the model as the recipe names it. Empty follows the trainer.
+  # A teacher, target or judge: a model, an adapter or a run's folder, as the recipe names it.
+  # Empty follows the trainer.
   frozenModel: ""
+  # An adapter or a run's folder, on top of frozenModel.
+  adapter: ""
+  # What the recipe calls this model, if not frozenModel, or frozenModel+adapter.
+  poolName: ""
+  # The run folders, read-only at /runs. A model, adapter or template under /runs implies it.
+  mountRuns: false
+  # 0 takes the recipe's [worker] for the policy, and otherwise goes by the free memory.
+  kvCacheMib: 0
+  batchTokens: 0
+  # The part of its GPU's memory that a worker may use. Lower it where pods share a card.
+  memoryShare: 1
   # The time allowed for downloading and loading the model.
   startSeconds: 3600
   # The time allowed for finishing requests after SIGTERM.
@@ -134,6 +153,15 @@ workerDefaults:
 envHosts:
   replicas: 1
   drainSeconds: 120
+  # The run folders, read-only at /runs.
+  mountRuns: false
+  # /saved, for data_path_to_save_groups and data_dir_to_save_evals. Several hosts need ReadWriteMany.
+  persistence:
+    enabled: false
+    existingClaim: ""
+    storageClass: ""
+    accessMode: ReadWriteOnce
+    size: 20Gi
   resources:
     requests: { cpu: 1, memory: 2Gi }
   disruptionBudget: { maxUnavailable: 1 }
@@ -174,7 +202,7 @@ redis:
   priorityClassName: ""
   disruptionBudget: { maxUnavailable: 1 }
 
-# An idle pod with the run folders and the model cache, for `kubectl exec` and `kubectl cp`.
+# An idle pod with the run folders, the model cache and /saved, for `kubectl exec` and `kubectl cp`.
 shell:
   enabled: false
   resources:
@@ -194,6 +222,8 @@ serviceMonitor:
   interval: 30s
   labels: {}
 
+# Says that all pods are on one node, where they can share a ReadWriteOnce claim.
+singleNode: false
 logFormat: json
 gpuResource: nvidia.com/gpu
 # For a cluster whose pods' first address is IPv6.

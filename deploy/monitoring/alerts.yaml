@@ -35,6 +35,24 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Rollouts wait, and there is no environment host.
+      - alert: RollcagePoolMissing
+        expr: max by (run, pool) (rollcage_pool_workers) == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: An environment needs this frozen model, and no worker has joined under that name.
+      - alert: RollcageHostFailing
+        expr: max by (run, environment) (rollcage_environment_failing_hosts) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: A host cannot load this environment. `rollcage status` names the host and the error.
+      - alert: RollcageEnvironmentStuck
+        expr: max by (run, environment) (rollcage_environment_stuck) == 1
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: An error, or a reward, agent or judge that does not answer, holds up this environment. `rollcage status` says which.
       - alert: RollcageRolloutsFailing
         expr: |
           sum by (run, environment) (rate(rollcage_host_rollouts_total{outcome="failed"}[10m]))

@@ -12,6 +12,11 @@ env:
   - name: ROLLCAGE_TOKEN
     valueFrom:
       secretKeyRef: { name: {{ include "rollcage.tokenSecret" $root | quote }}, key: token }
+  {{- with include "rollcage.guestSecret" $root }}
+  - name: ROLLCAGE_GUEST_TOKEN
+    valueFrom:
+      secretKeyRef: { name: {{ quote . }}, key: token }
+  {{- end }}
   {{- with $values.huggingFace.existingSecret }}
   - name: HF_TOKEN
     valueFrom:

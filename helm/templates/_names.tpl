@@ -39,6 +39,13 @@ metadata:
 {{- .Values.auth.existingSecret | default (include "rollcage.name" .) -}}
 {{- end -}}
 
+{{/* Empty if there is no guest token. It is a Secret of its own, so that guests can be let read it. */}}
+{{- define "rollcage.guestSecret" -}}
+{{- with .Values.auth.guest -}}
+{{- .existingSecret | default (ternary (include "rollcage.nameOf" (list $ "guest")) "" .enabled) -}}
+{{- end -}}
+{{- end -}}
+
 {{- define "rollcage.redisSecret" -}}
 {{- .Values.redis.existingSecret | default (include "rollcage.name" .) -}}
 {{- end -}}

@@ -6,6 +6,7 @@ The pod template of any role. It takes a dict:
                fields as `container` and `spec`
   gpus
   usesStore    whether it gets the object store's credentials
+  outlivesRun  whether it serves one run after another, and reads only the files that it is given by name
 */}}
 {{- define "rollcage.pod" -}}
 {{- $root := .root -}}
@@ -19,6 +20,7 @@ The pod template of any role. It takes a dict:
 {{- end -}}
 {{- $_ := set $pod $key $all -}}
 {{- end -}}
+{{- $args := concat .own.args ($pod.extraArgs | default list) -}}
 {{- $resources := $pod.resources | default dict -}}
 {{- if .gpus -}}
 {{- $resources = mergeOverwrite $resources (dict "limits" (dict $values.gpuResource .gpus)) -}}
@@ -27,8 +29,12 @@ metadata:
   labels:
     {{- merge (include "rollcage.selector" (list $root .component) | fromYaml) ($pod.podLabels | default dict) | toYaml | nindent 4 }}
   annotations:
-    {{- /* A host reads its files once, and every role serves one run for life. */}}
-    rollcage/inputs: {{ list $values.files $values.run.name | toJson | sha256sum | trunc 16 | quote }}
+    {{- /* Files are read once, so a change here replaces the pod. */}}
+    {{- $inputs := list $values.files $values.run.name | toJson }}
+    {{- if .outlivesRun }}
+    {{- $inputs = include "rollcage.namedFiles" (list $root $args $pod.env) }}
+    {{- end }}
+    rollcage/inputs: {{ sha256sum $inputs | trunc 16 | quote }}
     {{- with $pod.podAnnotations }}
     {{- toYaml . | nindent 4 }}
     {{- end }}
@@ -43,7 +49,7 @@ spec:
       image: {{ $pod.image | default (ternary $values.images.cuda $values.images.cpu (gt (int .gpus) 0)) | quote }}
       {{- include "rollcage.containerSpec" $root | nindent 6 }}
       workingDir: /work
-      args: {{- concat .own.args ($pod.extraArgs | default list) | toYaml | nindent 8 }}
+      args: {{- toYaml $args | nindent 8 }}
       {{- /* A variable that is given again replaces the first, since the API server refuses twins. */}}
       {{- $last := dict }}
       {{- range $pod.env }}{{ $_ := set $last .name . }}{{ end }}

@@ -5,16 +5,25 @@
 {{- fail (printf "recipe must be a TOML file's text, as from --set-file recipe=FILE: %s" .) -}}
 {{- end -}}
 {{- $settings := dict -}}
-{{- range $section := list "model" "worker" "queue" -}}
-{{- range $key, $value := get $recipe $section | default dict -}}
-{{- $_ := set $settings (printf "%s.%s" $section $key) (toString $value) -}}
-{{- end -}}
+{{- range $section := list "model" "worker" "queue" "envs" -}}
+{{- include "rollcage.flatten" (list $settings $section (get $recipe $section | default dict)) -}}
 {{- end -}}
 {{- range .Values.recipeOverrides -}}
 {{- $assignment := splitn "=" 2 . -}}
 {{- $_ := set $settings (trim $assignment._0) (trimAll "\"'" $assignment._1) -}}
 {{- end -}}
 {{- toJson $settings -}}
+{{- end -}}
+
+{{/* (list SETTINGS KEY VALUE): adds the value to the settings, or all that is in it if it is a table. */}}
+{{- define "rollcage.flatten" -}}
+{{- if kindIs "map" (last .) -}}
+{{- range $key, $value := last . -}}
+{{- include "rollcage.flatten" (list (first $) (printf "%s.%s" (index $ 1) $key) $value) -}}
+{{- end -}}
+{{- else -}}
+{{- $_ := set (first .) (index . 1) (toString (last .)) -}}
+{{- end -}}
 {{- end -}}
 
 {{/* (list ROOT KEY...): the variables that stand for those keys, where the recipe has them. */}}

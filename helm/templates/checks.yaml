@@ -17,3 +17,19 @@
 {{- if and .Values.serviceMonitor.enabled .Values.networkPolicy.enabled (not .Values.networkPolicy.monitors) -}}
 {{- fail "the network policies would keep Prometheus out; name its pods in networkPolicy.monitors" -}}
 {{- end -}}
+{{- $hosts := .Values.envHosts -}}
+{{- if and ($hosts.persistence).enabled (gt (int $hosts.replicas) 1) (not (include "rollcage.isShared" (list . $hosts.persistence))) -}}
+{{- fail "every host mounts /saved; set envHosts.persistence.accessMode=ReadWriteMany, or singleNode=true if all pods are on one node" -}}
+{{- end -}}
+{{- $mounts := list -}}
+{{- range list (include "rollcage.common" (dict "root" .) | fromYaml) (include "rollcage.envHost" . | fromYaml) .Values.allPods $hosts -}}
+{{- $mounts = concat $mounts (.volumeMounts | default list) -}}
+{{- end -}}
+{{- range $key, $path := $settings -}}
+{{- if and $path $hosts.replicas (regexMatch `^envs\..+\.data_(path_to_save_groups|dir_to_save_evals)$` $key) -}}
+{{- $mount := include "rollcage.mountOf" (list $path $mounts) | fromJson -}}
+{{- if or (not $mount) $mount.readOnly -}}
+{{- fail (printf "the hosts cannot write to %s, the recipe's %s; give a path under /saved, with envHosts.persistence.enabled=true, or under a writable mount of your own" $path $key) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}

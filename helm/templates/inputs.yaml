@@ -34,6 +34,17 @@ data:
   {{- end }}
 {{- end }}
 
+{{- $guest := include "rollcage.guestSecret" . }}
+{{- if and $guest (not .Values.auth.guest.existingSecret) }}
+{{- $earlier := (lookup "v1" "Secret" .Release.Namespace $guest).data | default dict }}
+---
+apiVersion: v1
+kind: Secret
+{{ include "rollcage.metadata" (list . "guest") }}
+data:
+  token: {{ $earlier.token | default (randAlphaNum 40 | b64enc) | quote }}
+{{- end }}
+
 {{- if .Values.run.persistence.enabled }}
 {{- include "rollcage.claim" (list . "runs" .Values.run.persistence) }}
 {{- end }}

@@ -13,7 +13,7 @@ spec:
       interval: {{ .Values.serviceMonitor.interval }}
       scheme: {{ include "rollcage.scheme" . }}
       authorization:
-        credentials: { name: {{ include "rollcage.tokenSecret" . | quote }}, key: token }
+        credentials: { name: {{ include "rollcage.guestSecret" . | default (include "rollcage.tokenSecret" .) | quote }}, key: token }
       {{- with .Values.tls.existingSecret }}
       tlsConfig:
         serverName: {{ quote $.Values.tls.serverName }}

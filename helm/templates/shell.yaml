@@ -1,10 +1,19 @@
 {{- define "rollcage.shell" -}}
+{{- $saved := .Values.envHosts.persistence | default dict -}}
+{{- $showsSaved := and $saved.enabled (include "rollcage.isShared" (list . $saved)) -}}
 args: [sleep, infinity]
 volumeMounts:
   - { name: runs, mountPath: /runs }
+  {{- if $showsSaved }}
+  - { name: saved, mountPath: /saved }
+  {{- end }}
 volumes:
   - name: runs
     {{- include "rollcage.volume" (list . "runs" .Values.run.persistence .Values.run.persistence.enabled) | nindent 4 }}
+  {{- if $showsSaved }}
+  - name: saved
+    {{- include "rollcage.volume" (list . "saved" $saved true) | nindent 4 }}
+  {{- end }}
 {{- end -}}
 
 {{- if .Values.shell.enabled -}}

@@ -1,13 +1,35 @@
 {{- define "rollcage.worker" -}}
 {{- $root := first . -}}
+{{- $name := index . 1 -}}
 {{- $pool := last . -}}
-{{- $model := $pool.frozenModel | default (get (include "rollcage.settings" $root | fromJson) "model.name") -}}
+{{- range $key := list "adapter" "poolName" -}}
+{{- if and (get $pool $key) (not $pool.frozenModel) -}}
+{{- fail (printf "workers.%s.%s is for a frozen pool; set its frozenModel. The policy's weights come from the trainer" $name $key) -}}
+{{- end -}}
+{{- end -}}
+{{- /* The recipe speaks of the policy, and a frozen model may be of any other size or kind. */ -}}
+{{- $settings := ternary dict (include "rollcage.settings" $root | fromJson) (not (empty $pool.frozenModel)) -}}
+{{- $model := $pool.frozenModel | default (get $settings "model.name") -}}
+{{- $template := get $settings "model.chat_template" -}}
+{{- $givenMounts := concat ($root.Values.allPods.volumeMounts | default list) ($pool.volumeMounts | default list) -}}
+{{- $readsRuns := $pool.mountRuns -}}
+{{- range list $model $pool.adapter $template | compact -}}
+{{- if and (hasPrefix "/runs/" .) (not (include "rollcage.mountOf" (list . $givenMounts) | fromJson)) -}}
+{{- $readsRuns = true -}}
+{{- end -}}
+{{- end -}}
 args:
   - rollcage
   - inference-worker
   - {{ printf "--model=%s" $model | quote }}
   {{- if $pool.frozenModel }}
   - --frozen
+  {{- end }}
+  {{- with $pool.adapter }}
+  - {{ printf "--adapter=%s" . | quote }}
+  {{- end }}
+  {{- with $pool.poolName }}
+  - {{ printf "--pool=%s" . | quote }}
   {{- end }}
   - --grpc={{ include "rollcage.anyAddress" $root }}:50052
   - --http={{ include "rollcage.anyAddress" $root }}:9001
@@ -21,9 +43,20 @@ env:
   {{- /* By name, so that a pod whose GPU is missing fails instead of crawling. */}}
   - name: ROLLCAGE_DEVICE
     value: {{ ternary "cuda" "cpu" $pool.gpu }}
-  {{- /* A pod has its GPU to itself. */}}
-  - { name: ROLLCAGE_MEMORY_SHARE, value: "1" }
+  - { name: ROLLCAGE_MEMORY_SHARE, value: {{ $pool.memoryShare | default 1 | quote }} }
+  {{- if not $pool.frozenModel }}
   {{- include "rollcage.settingsEnv" (list $root "worker.kv_cache_mib" "worker.batch_tokens") | nindent 2 }}
+  {{- end }}
+  {{- /* These come later, and so replace the recipe's. */}}
+  {{- with $pool.kvCacheMib }}
+  - { name: ROLLCAGE_KV_CACHE_MIB, value: {{ int . | quote }} }
+  {{- end }}
+  {{- with $pool.batchTokens }}
+  - { name: ROLLCAGE_BATCH_TOKENS, value: {{ int . | quote }} }
+  {{- end }}
+  {{- with $template }}
+  - { name: ROLLCAGE_CHAT_TEMPLATE, value: {{ quote . }} }
+  {{- end }}
   {{- include "rollcage.threadsEnv" (list $pool $pool.gpu) | nindent 2 }}
 container:
   ports:
@@ -32,12 +65,17 @@ container:
   {{- include "rollcage.probes" (list $root $pool.startSeconds) | nindent 2 }}
 spec:
   terminationGracePeriodSeconds: {{ add $pool.drainSeconds 10 }}
+{{- if $readsRuns }}
+volumeMounts:
+  - { name: runs, mountPath: /runs, readOnly: true }
+volumes: {{- include "rollcage.runsToRead" (list $root (printf "workers.%s" $name)) | nindent 2 }}
+{{- end }}
 {{- end -}}
 
 {{- range $name, $given := .Values.workers }}
 {{- $pool := mergeOverwrite (deepCopy $.Values.workerDefaults) (deepCopy $given) }}
 {{- $component := printf "worker-%s" $name }}
-{{- $own := include "rollcage.worker" (list $ $pool) | fromYaml }}
+{{- $own := include "rollcage.worker" (list $ $name $pool) | fromYaml }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -54,7 +92,7 @@ spec:
   selector:
     matchLabels: {{- include "rollcage.selector" (list $ $component) | nindent 6 }}
   template:
-    {{- include "rollcage.pod" (dict "root" $ "component" $component "role" $pool "own" $own "gpus" (ternary 1 0 $pool.gpu)) | nindent 4 }}
+    {{- include "rollcage.pod" (dict "root" $ "component" $component "role" $pool "own" $own "gpus" (ternary 1 0 $pool.gpu) "outlivesRun" true) | nindent 4 }}
 {{- include "rollcage.service" (list $ $component (dict "grpc" 50052 "http" 9001) false) }}
 {{- include "rollcage.disruptionBudget" (list $ $component $pool.disruptionBudget) }}
 

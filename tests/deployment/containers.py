@@ -58,6 +58,7 @@ class Container:
     directory: str
     hosts: Path
     log: Path
+    hostname: str = "container"
     process: subprocess.Popen[bytes] = field(init=False)
 
     def start(self) -> None:
@@ -80,6 +81,7 @@ class Container:
     def inside(self, command: list[str]) -> list[str]:
         words = f"ip netns exec {self.address} bwrap --die-with-parent --unshare-user --uid 10001".split()
         words += "--gid 10001 --proc /proc --dev /dev --clearenv".split()
+        words += ["--unshare-uts", "--hostname", self.hostname]
         for path in [
             "/usr",
             "/bin",

@@ -155,8 +155,8 @@ class Kubelet:
         folder = self.release.folder / "pods" / f"{item['metadata']['name']}@{address}"
         folder.mkdir(parents=True)
         variables: dict[str, str] = {}
-        for source in spec.get("envFrom", []):
-            variables |= self.secret(source["secretRef"]["name"])
+        for given in spec.get("envFrom", []):
+            variables |= self.secret(given["secretRef"]["name"])
         for variable in spec["env"]:
             variables[variable["name"]] = (
                 self.resolve(variable["valueFrom"], item, address)
@@ -164,17 +164,17 @@ class Kubelet:
                 else expand(variable.get("value", ""), variables)
             )
         volumes = {volume["name"]: volume for volume in item["spec"]["volumes"]}
-        mounts = {
-            mount["mountPath"]: Mount(
-                self.volume(volumes[mount["name"]], item, folder), mount.get("readOnly", False)
-            )
-            for mount in spec["volumeMounts"]
-        }
+        mounts = {}
+        for mount in spec["volumeMounts"]:
+            read_only = mount.get("readOnly", False)
+            source = self.volume(volumes[mount["name"]], item, folder, read_only)
+            source /= expand(mount.get("subPathExpr", ""), variables)
+            source.mkdir(exist_ok=True)
+            mounts[mount["mountPath"]] = Mount(source, read_only)
         command = [expand(word, variables) for word in spec.get("command", []) + spec["args"]]
         directory = spec.get("workingDir", "/")
-        return Pod(
-            item, Container(address, command, variables, mounts, directory, self.hosts, folder / "log")
-        )
+        log, name = folder / "log", item["metadata"]["name"]
+        return Pod(item, Container(address, command, variables, mounts, directory, self.hosts, log, name))
 
     def secret(self, name: str) -> dict[str, str]:
         data = self.release.get("secrets", name)["data"]
@@ -188,21 +188,22 @@ class Kubelet:
             cores = item["spec"]["containers"][0]["resources"][section][resource]
             return str(math.ceil(int(cores[:-1]) / 1000) if cores.endswith("m") else cores)
         fields = {f"metadata.labels['{key}']": value for key, value in item["metadata"]["labels"].items()}
-        return str((fields | {"status.podIP": address})[source["fieldRef"]["fieldPath"]])
+        fields |= {"status.podIP": address, "metadata.name": item["metadata"]["name"]}
+        return str(fields[source["fieldRef"]["fieldPath"]])
 
     def claim(self, name: str, role: str, index: str = "0") -> Path:
         """A claim outlives a pod, but each role and each rank gets a folder of its own for it."""
         return self.release.folder / "claims" / name / f"{role}-{index}"
 
-    def volume(self, volume: Json, item: Json, pod_folder: Path) -> Path:
+    def volume(self, volume: Json, item: Json, pod_folder: Path, read_only: bool) -> Path:
         folder, files = pod_folder / str(volume["name"]), {}
         if claim := volume.get("persistentVolumeClaim"):
             if volume in MODEL_VOLUME["volumes"]:
                 return MODELS
             self.release.get("persistentvolumeclaims", claim["claimName"])
-            folder = self.claim(
-                claim["claimName"], component(item), item["metadata"]["labels"].get(INDEX, "0")
-            )
+            # A pod that only reads a claim sees what the first rank wrote there.
+            writer = "trainer" if read_only else component(item)
+            folder = self.claim(claim["claimName"], writer, item["metadata"]["labels"].get(INDEX, "0"))
         elif source := volume.get("secret"):
             files = {name: text.encode() for name, text in self.secret(source["secretName"]).items()}
         elif source := volume.get("configMap"):

@@ -11,7 +11,12 @@ from programs import MODELS, REPOSITORY, Json, run, wait_until
 RECIPE = """
 model.name = "/models/qwen3"
 train = { steps = 2, batch_size = 8 }
-envs.synthetic = { group_size = 4, prompt_words = 12, train_max_tokens = 8 }
+
+[envs.synthetic]
+group_size = 4
+prompt_words = 12
+train_max_tokens = 8
+data_path_to_save_groups = "/saved/groups.jsonl"
 """
 
 
@@ -56,11 +61,19 @@ def test_the_services_train_a_recipe_from_the_working_directory(tmp_path: Path) 
         wait_until("a service to end", lambda: any(each.process.poll() is not None for each in running))
         assert [each.process.poll() for each in running] == [None, None, None, None, 0]
     assert len((tmp_path / "runs/default/batches.jsonl").read_text().splitlines()) == 2
+    assert len((tmp_path / "saved/groups.jsonl").read_text().splitlines()) >= 4
 
 
 def test_model_replaces_the_recipes_for_both_roles() -> None:
     found = services({"MODEL": "a/b"}, "compose.yaml")
     assert all("--set=model.name=a/b" in found[name]["command"] for name in ["worker", "trainer"])
+
+
+def test_the_guest_token_is_passed_on_only_if_there_is_one() -> None:
+    for variables in [{}, {"ROLLCAGE_GUEST_TOKEN": "a-second-token-for-this-test"}]:
+        found = services(variables, "compose.yaml")
+        for name in ["rollout-server", "worker"]:
+            assert found[name]["environment"]["ROLLCAGE_GUEST_TOKEN"] == variables.get("ROLLCAGE_GUEST_TOKEN")
 
 
 def test_the_gpu_file_gives_the_worker_and_the_trainer_a_gpu_each() -> None:

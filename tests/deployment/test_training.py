@@ -34,6 +34,30 @@ while read -r request; do
   echo "{\\"reward\\": $((count += 1))}"
 done
 """
+JUDGE_RECIPE = """
+model = { name = "/models/qwen3", chat_template = "my_template.jinja" }
+train = { steps = 2, batch_size = 8 }
+worker.kv_cache_mib = 64
+
+[envs.pairwise_judgement]
+train_dataset = "builtin:easy"
+custom_system_prompt = "Pick the best answer."
+verdict_only = true
+supervised = true
+"""
+RANKED_RECIPE = """
+model = { name = "/models/qwen3", chat_template = "my_template.jinja" }
+train = { steps = 2, batch_size = 8 }
+worker.kv_cache_mib = 64
+
+[envs.ranked]
+judge = "/runs/judge"
+train_dataset = "builtin:easy"
+group_size = 4
+train_max_tokens = 8
+data_path_to_save_groups = "/saved/groups.jsonl"
+"""
+TEMPLATE = "{% for message in messages %}{{ message.content }}{{ eos_token }}{% endfor %}"
 S3_KEYS = {"AWS_ACCESS_KEY_ID": "rollcage", "AWS_SECRET_ACCESS_KEY": "only-for-this-test"}
 
 
@@ -143,6 +167,8 @@ def test_the_notes_start_the_trial_and_every_shipped_query_finds_its_metrics(
         "recipeOverrides": ["model.name=/models/qwen3", "train.steps=100000", "train.batch_size=64"],
         "tls": tls,
         "allPods": MODEL_VOLUME,
+        # Prometheus then scrapes as a guest.
+        "auth": {"guest": {"enabled": True}},
         "serviceMonitor": {"enabled": True, "interval": "1s"},
         "networkPolicy": {"monitors": [{"namespaceSelector": {}, "podSelector": {"matchLabels": {}}}]},
     }
@@ -160,6 +186,8 @@ def test_the_notes_start_the_trial_and_every_shipped_query_finds_its_metrics(
         run = f"{release.namespace}_rl_default"
         # No rollout fails here, so that one series is asked for with another outcome.
         selectors = {selector.replace('"failed"', '"scored"') for selector in monitoring.alert_selectors()}
+        # This run needs no frozen model. The test of a trained judge asks for that series.
+        selectors.remove("rollcage_pool_workers")
         missing = {*monitoring.dashboard_queries(run), *selectors, "rollcage_trainer_step >= 2"}
 
         def none_is_missing() -> bool:
@@ -171,3 +199,45 @@ def test_the_notes_start_the_trial_and_every_shipped_query_finds_its_metrics(
         finally:
             print("found nothing:", missing)
         assert [each["metric"]["run"] for each in monitoring.ask("rollcage_build_info")] == [run] * 4
+
+
+def test_a_release_trains_a_judge_and_then_a_policy_with_it_on_the_same_workers(
+    release: Release, kubelet: Kubelet
+) -> None:
+    values: Json = {
+        "recipe": JUDGE_RECIPE,
+        "files": {"my_template.jinja": TEMPLATE},
+        "allPods": MODEL_VOLUME,
+        "auth": {"guest": {"enabled": True}},
+        "run": {"name": "judge", "persistence": {"accessMode": "ReadWriteMany"}},
+        "envHosts": {"persistence": {"enabled": True, "accessMode": "ReadWriteMany"}},
+    }
+    release.apply(values)
+    wait_for_the_job(kubelet)
+    guest = kubelet.secret("rl-rollcage-guest")["token"]
+
+    def as_guest(*command: str) -> str:
+        """What a command says on the newest host, with the guest's token alone."""
+        variables = ["env", "-u", "ROLLCAGE_GUEST_TOKEN", f"ROLLCAGE_TOKEN={guest}"]
+        done = kubelet.of("env-host")[-1].container.execute(*variables, *command)
+        return done.stdout + done.stderr
+
+    def pool_workers() -> str:
+        request = f"GET /metrics HTTP/1.0\\r\\nAuthorization: Bearer {guest}\\r\\n\\r\\n"
+        script = f"exec 3<>/dev/tcp/rl-rollcage-rollout-server/8000; printf '{request}' >&3; cat <&3"
+        return as_guest("bash", "-c", script).partition('rollcage_pool_workers{pool="/runs/judge"} ')[2][:1]
+
+    # The next run starts without its judge, and says so.
+    values["recipe"], values["run"]["name"], values["files"]["reward.py"] = RANKED_RECIPE, "policy", "new"
+    release.apply(values)
+    kubelet.until("the missing pool to show", lambda: pool_workers() == "0")
+    status = as_guest("rollcage", "status")
+    host = kubelet.of("env-host")[-1].item["metadata"]["name"]
+    assert "needs the frozen model `/runs/judge`" in status and f"{host}/" in status, status
+    assert "may only sample, judge and read" in as_guest("envctl", "pause", "ranked")
+
+    release.apply(values | {"workers": {"judge": {"frozenModel": "/runs/judge", "kvCacheMib": 64}}})
+    wait_for_the_job(kubelet)
+    assert len(json_lines(kubelet.claim("rl-rollcage-runs", "trainer") / "policy/batches.jsonl")) == 2
+    assert len(json_lines(kubelet.claim("rl-rollcage-saved", "env-host") / host / "groups.jsonl")) >= 4
+    assert len(kubelet.of("worker-policy")) == 1
