@@ -1,4 +1,4 @@
-# A tag such as v0.1.0 drafts a release with the three archives. Started by hand, it only builds them.
+# A tag such as v0.1.0 drafts a release with the archives and the wheels. Started by hand, it only builds them.
 name: Release
 
 on:
@@ -41,6 +41,16 @@ jobs:
       - name: Check that the tag is the version
         if: github.ref_type == 'tag'
         run: test "$("$RUNNER_TEMP/bin/rollcage" --version)" = "rollcage ${GITHUB_REF_NAME#v}"
+      - name: Build the wheel, and try it in a new environment
+        if: matrix.features == ''
+        run: |
+          pipx run --spec maturin==1.17.3 maturin build --release --out dist
+          python3 -m venv "$RUNNER_TEMP/venv"
+          "$RUNNER_TEMP/venv/bin/pip" install dist/*.whl
+          cd "$RUNNER_TEMP"
+          venv/bin/python -c 'import rollcage.binary; print(rollcage.binary.find_binary())'
+          venv/bin/rollcage doctor --device cpu
+          venv/bin/envctl --version
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.name }}
