@@ -20,6 +20,8 @@ WITHOUT_AVX512 = {
 }
 # As many as the smaller of TRL's passes holds: four sequences of `reason`.
 PASS_TOKENS = 768
+# How far the sizes of any two episodes may differ.
+SIZE_TOLERANCE = 0.02
 LEARNED = 0.9
 # TRL is stopped once it has taken this many times as long to learn.
 PATIENCE = 6
@@ -88,6 +90,26 @@ class Comparison:
     def reason(self) -> None:
         self.step("reason")
 
+    def agent(self) -> None:
+        arguments = [self.model, self.precision, str(self.repeats + 1)]
+        ours = peer("agent_step.py", self.rollcage, *arguments)
+        theirs = peer("trl_agent_step.py", *arguments)
+        for size in ("episode_tokens", "sampled_tokens"):
+            both = ours[size] + theirs[size]
+            if len(ours[size]) != len(theirs[size]) or max(both) > min(both) * (1 + SIZE_TOLERANCE):
+                sys.exit(f"the episodes differ in {size}: {ours[size]} in Rollcage, {theirs[size]} in TRL")
+        print(f"agent, {self.precision}: {ratio(theirs['steps'][1:], ours['steps'][1:])} as fast as TRL")
+        for name, result in [("Rollcage", ours), ("TRL", theirs)]:
+            steps = ", ".join(f"{seconds:.1f}" for seconds in result["steps"][1:])
+            tokens = statistics.mean(result["episode_tokens"])
+            sampled = statistics.mean(result["sampled_tokens"])
+            print(f"  {name:9} steps of {steps} s; {tokens:.1f} tokens an episode, {sampled:.1f} sampled")
+        tree = ours["tree_tokens"]
+        print(f"  the trees of our {len(ours['steps'])} groups have {tree} tokens")
+        for role in ("worker", "trainer"):
+            computed = ours[f"{role}_tokens"]
+            print(f"  the {role} computed {computed:.0f}: {computed / tree:.3f} times")
+
     def decode(self) -> None:
         build = [str(Path(__file__).with_name("build-llama-cpp")), os.environ.get("ROLLCAGE_SIMD", "native")]
         program = subprocess.run(build, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
@@ -149,6 +171,7 @@ class Comparison:
 PARTS: dict[str, Callable[[Comparison], None]] = {
     "judge": Comparison.judge,
     "reason": Comparison.reason,
+    "agent": Comparison.agent,
     "decode": Comparison.decode,
     "learn": Comparison.learn,
     "flat": Comparison.flat,
