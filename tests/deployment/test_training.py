@@ -225,19 +225,25 @@ def test_a_release_trains_a_judge_and_then_a_policy_with_it_on_the_same_workers(
     def pool_workers() -> str:
         request = f"GET /metrics HTTP/1.0\\r\\nAuthorization: Bearer {guest}\\r\\n\\r\\n"
         script = f"exec 3<>/dev/tcp/rl-rollcage-rollout-server/8000; printf '{request}' >&3; cat <&3"
-        return as_guest("bash", "-c", script).partition('rollcage_pool_workers{pool="/runs/judge"} ')[2][:1]
+        # A Service with no ready pod does not answer at all.
+        metrics = as_guest("timeout", "2", "bash", "-c", script)
+        return metrics.partition('rollcage_pool_workers{pool="/runs/judge"} ')[2][:1]
 
     # The next run starts without its judge, and says so.
     values["recipe"], values["run"]["name"], values["files"]["reward.py"] = RANKED_RECIPE, "policy", "new"
     release.apply(values)
     kubelet.until("the missing pool to show", lambda: pool_workers() == "0")
     status = as_guest("rollcage", "status")
-    host = kubelet.of("env-host")[-1].item["metadata"]["name"]
-    assert "needs the frozen model `/runs/judge`" in status and f"{host}/" in status, status
+    assert "needs the frozen model `/runs/judge`" in status, status
+    hosts = [host.item["metadata"]["name"] for host in kubelet.of("env-host")]
+    kubelet.until("the new host's pod name", lambda: f"{hosts[-1]}/" in as_guest("rollcage", "status"))
     assert "may only sample, judge and read" in as_guest("envctl", "pause", "ranked")
 
     release.apply(values | {"workers": {"judge": {"frozenModel": "/runs/judge", "kvCacheMib": 64}}})
     wait_for_the_job(kubelet)
     assert len(json_lines(kubelet.claim("rl-rollcage-runs", "trainer") / "policy/batches.jsonl")) == 2
-    assert len(json_lines(kubelet.claim("rl-rollcage-saved", "env-host") / host / "groups.jsonl")) >= 4
+    # The first run's host may take some of this run's rollouts before it is replaced.
+    saved = kubelet.claim("rl-rollcage-saved", "env-host")
+    numbers = {group["number"] for host in hosts for group in json_lines(saved / host / "groups.jsonl")}
+    assert numbers >= {0, 1, 2, 3}
     assert len(kubelet.of("worker-policy")) == 1
