@@ -97,6 +97,41 @@ fn a_python_trainer_pulls_correct_batches_that_our_environment_made() {
 }
 
 #[test]
+fn atroposs_sft_generator_saves_the_messages_of_our_environment() {
+    let workspace = Workspace::new();
+    let mut server = workspace.rollout_server(ANY_PORT);
+    let (address, model) = (server.grpc_address(), model(&workspace));
+    let _worker = workspace.worker(&model, &["--server", &address]);
+    workspace
+        .write("size.py", "def size(completion_ids): return [sum(ids) for ids in completion_ids]");
+    let register = format!(
+        "register python --run --server {address} --set reward_funcs=['size.py:size'] \
+         --set train_dataset=items.jsonl --set group_size=2 --set train_max_tokens=6"
+    );
+    let mut host = workspace.envctl(&Vec::from_iter(register.split_whitespace()));
+    host.says("running");
+    let mut generator = Command::new(from_test_script("TEST_ATROPOS_PYTHON"));
+    generator.args([
+        "-m",
+        "atroposlib.cli.sft",
+        "sft.jsonl",
+        "--save-messages",
+        "--tokenizer",
+        &model,
+    ]);
+    generator.args(["--api-url", &Http::of(&mut server).0, "--num-seqs-to-save", "4"]);
+    generator.args(["--group-size", "2", "--tasks-per-step", "2", "--max-token-len", "512"]);
+    workspace.launch(generator.env("HF_HUB_OFFLINE", "1")).succeeds();
+    let rows = workspace.rows("sft.jsonl");
+    let roles =
+        |row: &serde_json::Value| json!([row["messages"][0]["role"], row["messages"][1]["role"]]);
+    assert!(
+        rows.len() >= 4 && rows.iter().all(|row| roles(row) == json!(["user", "assistant"])),
+        "{rows:?}"
+    );
+}
+
+#[test]
 fn the_openai_client_and_each_of_atroposs_work_against_the_worker() {
     let workspace = Workspace::new();
     let model = model(&workspace);

@@ -43,12 +43,13 @@ fn every_type_is_listed_and_every_option_is_in_the_manual() {
         "prompt-golf",
         "refine",
         "proofs",
+        "agents",
     ];
     let manual = String::from_iter(
         pages.map(|page| fs::read_to_string(format!("{ROOT}/docs/{page}.md")).unwrap()),
     );
     let types = printed(&workspace, &["list"]);
-    assert_eq!(types.len(), 12);
+    assert_eq!(types.len(), 18);
     for kind in types {
         let shown = printed(&workspace, &["show", kind["name"].as_str().unwrap()]).remove(0);
         assert!(shown["options"].as_array().unwrap().len() > 5);

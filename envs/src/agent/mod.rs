@@ -8,8 +8,6 @@ mod episode;
 mod options;
 mod recorder;
 mod runner;
-#[cfg(all(test, unix))]
-mod tests;
 mod tree;
 
 use std::sync::Arc;

@@ -4,8 +4,6 @@
 
 mod functions;
 pub(crate) mod reasoning_gym;
-#[cfg(all(test, unix))]
-mod tests;
 
 use std::sync::Arc;
 

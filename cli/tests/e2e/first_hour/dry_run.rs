@@ -13,9 +13,21 @@ fn every_shipped_recipe_is_ready_outside_the_checkout_or_names_its_missing_model
     for path in shipped_recipes() {
         let recipe: toml::Table = std::fs::read_to_string(&path).unwrap().parse().unwrap();
         let model = recipe["model"]["name"].as_str().unwrap();
-        let args = ["run", path.file_stem().unwrap().to_str().unwrap(), "--dry-run"];
-        if model == MODEL {
-            assert!(workspace.start(&args).succeeds().stdout().contains("Ready."));
+        let name = path.file_stem().unwrap().to_str().unwrap();
+        let args = ["run", name, "--dry-run"];
+        let is_ready = |sets: &[&str]| {
+            assert!(workspace.start(&[&args, sets].concat()).succeeds().stdout().contains("Ready."));
+        };
+        if name == "ranked" {
+            workspace.start(&args).fails_with(&["runs/judge"]);
+        } else if name == "verifiers" {
+            // Its taskset is on no package index.
+            let python = ["--set", "envs.verifiers.python=agents-python"];
+            workspace.start(&[&args[..], &python].concat()).fails_with(&["kuhn"]);
+        } else if ["reasoning-gym", "textarena"].contains(&name) {
+            is_ready(&["--set", &format!("envs.{}.python=agents-python", name.replace('-', "_"))]);
+        } else if MODEL.starts_with(model) {
+            is_ready(&[]);
         } else {
             workspace.start_with(&args, &hub.variables()).fails_with(&[&format!("`{model}`")]);
         }

@@ -15,6 +15,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 
 use super::fixtures::*;
 use crate::harness::*;
+use crate::services::Http;
 
 fn files_under(folder: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
@@ -166,6 +167,32 @@ async fn every_route_but_health_refuses_a_missing_or_wrong_token() {
         ],
         [200, 200, 403]
     );
+}
+
+#[test]
+fn a_guest_may_sample_and_read_and_the_server_logs_who_changed_an_environment() {
+    let workspace = Workspace::new();
+    let tokens = [("ROLLCAGE_TOKEN", TOKEN), ("ROLLCAGE_GUEST_TOKEN", "t0ken-for-the-guests")];
+    let start = |line: String| workspace.start_with(&words(&line), &tokens);
+    let mut server = start(format!("rollout-server {ANY_PORTS}"));
+    let mut worker = start(format!("inference-worker {ANY_PORTS} --model {}", tiny_model("qwen3")));
+    let (address, http) = (server.grpc_address(), Http::of(&mut worker));
+    let bearer = format!("Bearer {}", tokens[1].1);
+    let post = |port: &Http, route, body: serde_json::Value| {
+        port.send("POST", route, &[("authorization", &bearer)], body.to_string().as_bytes()).0
+    };
+    assert_eq!(post(&http, "/v1/completions", json!({"prompt": "a", "max_tokens": 1})), 200);
+    assert_eq!(post(&http, "/lora/unload", json!({})), 403);
+    assert_eq!(post(&Http::of(&mut server), "/scored_data", json!({})), 403);
+
+    let as_guest = [("ROLLCAGE_TOKEN", tokens[1].1)];
+    workspace.start_with(&["status", "--server", &address], &as_guest).succeeds();
+    let register = format!("register synthetic --server {address}");
+    workspace.envctl_with(&words(&register), &as_guest).fails_with(&["a guest's token"]);
+    workspace.envctl_with(&words(&register), &tokens[..1]).succeeds();
+    let log = server.stderr();
+    let change = log.lines().find(|line| line.contains("synthetic")).expect(&log);
+    assert!(change.contains("127.0.0.1") && !log.contains("t0ken"), "{log}");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod access;
 mod connections;
+mod diagnosis;
 mod draining;
 mod fixtures;
 #[cfg(target_os = "linux")]
