@@ -18,7 +18,8 @@ from trl import GRPOConfig, GRPOTrainer
 model, rows_file, samples_file, *terms = sys.argv[1:]
 rows = [json.loads(line) for line in Path(rows_file).open()]
 samples = [json.loads(line) for line in Path(samples_file).open()]
-functions = [eval(name, vars(rewards) | vars(trl.rewards)) for name in terms[::2]]
+known = vars(rewards) | {name: getattr(trl.rewards, name) for name in trl.rewards.__all__}
+functions = [eval(name, known) for name in terms[::2]]
 settings = GRPOConfig("trl", use_cpu=True, report_to=[], reward_weights=list(map(float, terms[1::2])))
 trainer = GRPOTrainer(model, functions, settings, train_dataset=Dataset.from_list(rows))
 

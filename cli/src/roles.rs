@@ -37,7 +37,13 @@ impl WorkerParts {
     pub(crate) fn new(files: &ModelFiles, served: &Served) -> Result<Self> {
         let adapter =
             served.adapter.as_deref().map(|folder| adapters::load(folder, files)).transpose()?;
-        Ok(Self { tokenizer: served.tokenizer(files)?, adapter, judge: served.judge()? })
+        let tokenizer = served.tokenizer(files)?;
+        if !tokenizer.has_template() && served.chat_template.is_none() {
+            tracing::warn!(
+                "this model has no chat template, so its prompts are plain text. If it is no base model, give its template in model.chat_template or --chat-template"
+            );
+        }
+        Ok(Self { tokenizer, adapter, judge: served.judge()? })
     }
 
     pub(crate) fn build(self, model: Model, server: Option<Server>) -> Result<InferenceWorker> {

@@ -22,7 +22,7 @@ pub enum Error {
     Adapter(String),
     #[error(
         "this model's chat template leaves out tools or their calls, so the model would never see them; \
-         use a model that calls tools, name them in the messages, or set hidden_columns = [\"tools\"]"
+         use a model that calls tools, name them in the messages, or, where they are a column of the data, set hidden_columns = [\"tools\"]"
     )]
     LostTools,
     #[error("the chat template failed: {0}")]

@@ -3,12 +3,14 @@
 import asyncio
 import os
 import subprocess
+import tempfile
 import time
 import zlib
 from pathlib import Path
 
 import openai
 
+LOG = open("agent.log", "a")
 TOOL = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}
 
 
@@ -29,7 +31,8 @@ def appends(item, llm):
     history = [user(item["prompt"])]
     for turn in range(4):
         history += [say(llm, history).choices[0].message, user(f"turn {turn}")]
-    return {"reward": luck(history), "metrics": {"messages": len(history)}}
+    LOG.write("played\n")
+    return {"reward": luck(history), "metrics": {"messages": len(history), "why": "no number"}}
 
 
 def summarises(item, llm):
@@ -71,9 +74,9 @@ def waits(item, llm):
 
 
 def misbehaves(item, llm):
-    """Leaves a daemon, and then crashes or hangs in some episodes."""
+    """Leaves a daemon and a temporary folder, and then crashes or hangs in some episodes."""
     daemon = subprocess.Popen(["sleep", "9999"], start_new_session=True)
-    Path("daemons", str(daemon.pid)).touch()
+    Path("daemons", str(daemon.pid)).write_text(tempfile.mkdtemp())
     reward = luck(say(llm, [user(item["prompt"])]).choices[0].message.content)
     if reward < 0.15:
         os.abort()

@@ -86,7 +86,7 @@ fn a_judge_is_sent_the_ids_of_its_evaluation_through_its_route_and_as_a_reward()
     let addresses = [
         "judge = 'judge'".into(),
         format!("judge_worker = 'http://{}'", worker.grpc_address()),
-        format!("judge_url = '{}/v1'\njudge_model = 'any'", http.0),
+        format!("judge_url = '{}/v1'\njudge_model = 'exported'", http.0),
     ];
     for (number, address) in addresses.iter().enumerate() {
         write_policy_recipe(&workspace, address);
@@ -153,11 +153,11 @@ fn a_judge_that_always_says_a_gives_all_the_same_score_and_has_no_consistency() 
         "judge_url = '{url}'\njudge_model = 'any'\neval_dataset = 'held.jsonl'\nensure_scores_are_not_same = false"
     );
     write_policy_recipe(&workspace, &judge);
-    workspace.run("run", &[]).succeeds();
+    workspace.run("run", &[]).fails_with(&["nothing learned", "100% of groups had equal rewards"]);
     let samples = workspace.rows("run/samples/train.jsonl");
     assert!(
         samples.len() == 32 && samples.iter().all(|sample| sample["score"] == 0.25),
         "{samples:?}"
     );
-    assert_eq!(workspace.series("run", "eval/win_rate"), [0.5, 0.5]);
+    assert_eq!(workspace.series("run", "eval/win_rate")[0], 0.5);
 }

@@ -29,7 +29,7 @@ use crate::LoadError;
 use crate::activity::lock;
 use crate::context::Context;
 use crate::data::{BUILT_IN, Columns, DataOptions, HeldOut, Items, Purpose, Row};
-use crate::environment::{Blueprint, Environment};
+use crate::environment::{Blueprint, Environment, Scorer};
 use crate::error::RolloutError;
 use crate::messages::{conversations, messages_json};
 use crate::metrics::Metrics;
@@ -73,6 +73,10 @@ impl Blueprint for Options {
 
     fn metrics(&self, purpose: Purpose, results: &[TicketResult]) -> Metrics {
         tasks::metrics::metrics(purpose, results)
+    }
+
+    fn scorer(&self) -> Result<Box<dyn Scorer>, LoadError> {
+        Err(LoadError("an agent earns its reward by playing; try it with `rollcage eval`".into()))
     }
 
     fn takes_teacher(&self) -> bool {
@@ -170,7 +174,10 @@ impl Agents {
             if self.options.running.failure_reward.is_some() {
                 grade = grade.with("failure_rate", fault.is_some());
             }
-            grade.with("turns", tree.turns() as f64).with("branches", tree.branches() as f64)
+            for (name, count) in [("turns", tree.turns()), ("branches", tree.branches())] {
+                grade.metrics.entry(name.into()).or_insert(count as f64);
+            }
+            grade
         });
         Played { tree, conversation, grade, fault }
     }
@@ -223,6 +230,10 @@ impl Agents {
         episodes
             .retain(|played| played.grade.is_some() && !(is_training && played.tree.turns() == 0));
         if episodes.is_empty() {
+            if faults.is_empty() && matches!(self.options.player, Player::Library(_)) {
+                let why = "every episode ended before the policy's first turn, as when its opponent forfeits";
+                return Err(RolloutError::Skipped(why.into()));
+            }
             let why = "no episode called the model; give the client base_url=llm.base_url and api_key=llm.api_key";
             return Err(RolloutError::Failed(faults.first().map_or(why.into(), String::clone)));
         }

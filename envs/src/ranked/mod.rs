@@ -87,8 +87,14 @@ impl RewardOptions for Options {
 
 impl Options {
     fn trained_manner(&self, card: Card) -> Manner {
-        if self.own.judge_prompt.is_some() {
-            tracing::warn!("judge_prompt is not used, since this judge is asked as it was trained");
+        for (option, is_overruled) in [
+            ("judge_prompt", self.own.judge_prompt.is_some()),
+            ("judge_thinking_mode", self.own.judge_thinking_mode && !card.thinking_mode),
+            ("judge_verdict_only", self.judge.judge_verdict_only && !card.verdict_only),
+        ] {
+            if is_overruled {
+                tracing::warn!("{option} is not used, since this judge is asked as it was trained");
+            }
         }
         Manner { card, is_own: true }
     }

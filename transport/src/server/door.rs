@@ -13,13 +13,14 @@ use super::activity::Link;
 use crate::access::Access;
 
 /// Some routes that change things answer to GET, so each of these is named.
-const GUEST_ROUTES: [&str; 22] = [
+const GUEST_ROUTES: [&str; 23] = [
     "/rollcage.v1.Inference/Generate",
     "/rollcage.v1.Inference/Score",
     "/rollcage.v1.Inference/Compare",
     "/rollcage.v1.Inference/Describe",
     "/rollcage.v1.Inference/Encode",
     "/rollcage.v1.Inference/Decode",
+    "/rollcage.v1.Inference/Render",
     "/rollcage.v1.Rollout/Status",
     "/rollcage.v1.Rollout/ListEnvironments",
     "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo",

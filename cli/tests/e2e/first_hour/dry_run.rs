@@ -16,7 +16,9 @@ fn every_shipped_recipe_is_ready_outside_the_checkout_or_names_its_missing_model
         let name = path.file_stem().unwrap().to_str().unwrap();
         let args = ["run", name, "--dry-run"];
         let is_ready = |sets: &[&str]| {
-            assert!(workspace.start(&[&args, sets].concat()).succeeds().stdout().contains("Ready."));
+            assert!(
+                workspace.start(&[&args, sets].concat()).succeeds().stdout().contains("Ready.")
+            );
         };
         if name == "ranked" {
             workspace.start(&args).fails_with(&["runs/judge"]);

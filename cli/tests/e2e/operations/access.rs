@@ -189,7 +189,7 @@ fn a_guest_may_sample_and_read_and_the_server_logs_who_changed_an_environment() 
     workspace.start_with(&["status", "--server", &address], &as_guest).succeeds();
     let register = format!("register synthetic --server {address}");
     workspace.envctl_with(&words(&register), &as_guest).fails_with(&["a guest's token"]);
-    workspace.envctl_with(&words(&register), &tokens[..1]).succeeds();
+    workspace.envctl_with(&words(&register), &tokens[..1]).fails_with(&["is registered, but"]);
     let log = server.stderr();
     let change = log.lines().find(|line| line.contains("synthetic")).expect(&log);
     assert!(change.contains("127.0.0.1") && !log.contains("t0ken"), "{log}");

@@ -36,7 +36,7 @@ fn finds(workspace: &Workspace, address: &str, cause: &str) -> Value {
 #[test]
 fn it_names_a_judge_that_is_missing_and_then_one_that_has_stopped() {
     let workspace = Workspace::new();
-    let judge = tiny_model("llama");
+    let judge = tiny_model("llama-tied");
     let own = format!(
         "type = 'ranked'\njudge_model = {judge:?}\njudge_verdict_only = true\njudge_prompt = 'Pick.'\ntrain_max_tokens = 3"
     );
@@ -44,7 +44,7 @@ fn it_names_a_judge_that_is_missing_and_then_one_that_has_stopped() {
     finds(&workspace, &address, "which has no worker");
     assert_eq!(metric(&Http::of(&mut server), "rollcage_pool_workers{"), 0.0);
     let frozen = workspace.worker(&judge, &["--server", &address, "--frozen"]);
-    trainer.says("step 2/");
+    trainer.says(" 2/99999");
     frozen.signal("STOP");
     let status = wait_until("the judge to be blamed", || {
         let status = workspace.status(&address);
@@ -66,7 +66,7 @@ fn it_tells_slow_scoring_from_a_reward_that_hangs_and_gives_up_on_a_paused_serve
     );
     let own = "type = 'python'\nreward_funcs = ['slow.py:slow']\ntrain_max_tokens = 3";
     let (address, [mut server, _worker, _host], mut trainer) = start(&workspace, own);
-    trainer.says("step 3/");
+    trainer.says(" 3/99999");
     let status = finds(&workspace, &address, "most of it in `own`; add environment hosts");
     assert!(parse::<f64>(&status["flows"][0]["groups_per_second"]) > 0.0, "{status}");
     workspace.write("hang", "");
@@ -83,7 +83,7 @@ fn it_names_too_few_workers_and_the_one_host_that_lacks_the_data() {
         .write("size.py", "def size(completion_ids): return [sum(ids) for ids in completion_ids]");
     let own = "type = 'python'\nreward_funcs = ['size.py:size']\ntrain_max_tokens = 400";
     let (address, _roles, mut trainer) = start(&workspace, own);
-    trainer.says("step 1/");
+    trainer.says(" 1/99999");
     finds(&workspace, &address, "add inference workers");
 
     let elsewhere = Workspace::new();

@@ -72,9 +72,11 @@ fn training_is_exact_however_an_agent_or_its_template_treats_the_history() {
         let found = ["turns", "branches"]
             .map(|metric| workspace.series("run", &format!("{name}/train/{metric}"))[0]);
         assert!(found[0] == turns && found[1] >= branches, "{name}: {found:?}");
-        assert!(branches > 1.0 || found[1] == 1.0, "{name}: {found:?}");
+        // A reply with a control token in it comes back without that, and so starts a branch.
+        assert!(branches > 1.0 || found[1] < 1.5, "{name}: {found:?}");
     }
     assert_eq!(workspace.series("run", "appends/eval/messages"), [9.0, 9.0]);
+    assert!(workspace.text("agent.log").lines().count() >= 2 * 2 * 8);
     // Text with half a character in it cannot be encoded as it was sampled.
     let samples = workspace.rows("run/samples/train.jsonl");
     let mut own = samples.iter().filter(|sample| sample["environment"] == "appends");
@@ -123,6 +125,9 @@ fn an_agent_that_crashes_or_hangs_is_counted_and_leaves_no_process() {
     assert!(run.stderr().contains("Traceback"));
     let daemons = names_in(&workspace.path("daemons"));
     assert!(daemons.len() >= 32);
+    assert!(
+        daemons.iter().all(|id| !Path::new(&workspace.text(&format!("daemons/{id}"))).exists())
+    );
     assert!(daemons.iter().all(|id| !Path::new("/proc").join(id).exists()));
 }
 

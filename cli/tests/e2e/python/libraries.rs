@@ -3,15 +3,56 @@
 use super::{FIXTURES, write_recipe};
 use crate::harness::*;
 
-/// A model that writes noise earns the same every time, so flat groups have to be trained on.
-fn train(library: &str, own: &str) -> Workspace {
-    let workspace = Workspace::new();
-    let model = workspace.copy_model("qwen3");
+/// `rollcage COMMAND`, on a shipped recipe that is cut to one step and 8 held-out items.
+fn shipped(workspace: &Workspace, command: &str, recipe: &str, sets: &[&str]) -> Process {
+    let own = ["python=agents-python", "size=16", "eval_size=8"].iter().chain(sets);
+    let own = own.map(|set| format!(" --set envs.{}.{set}", recipe.replace('-', "_")));
+    let own = String::from_iter(own);
     workspace
-        .edit_json("model/config.json", |config| config["max_position_embeddings"] = 4096.into());
-    let shared =
-        "python = 'agents-python'\nsize = 8\neval_size = 4\nensure_scores_are_not_same = false";
-    write_recipe(&workspace, &model, shared, &[(library, own)]);
+        .rollcage(&format!("{command} {recipe} --set train.steps=1 --set train.batch_size=8{own}"))
+}
+
+#[test]
+fn a_task_of_reasoning_gym_pays_for_the_right_answer_alone() {
+    let workspace = Workspace::new();
+    shipped(&workspace, "run --out run", "reasoning-gym", &[]).succeeds();
+    let samples = workspace.rows("run/samples/eval.jsonl");
+    assert!(samples.len() == 16 && samples.iter().any(|sample| sample["score"] == 1.0));
+    for sample in samples {
+        let text = |place: usize| parse::<String>(&sample["messages"][place]["content"]);
+        let question = text(1);
+        let [a, sign, b]: [String; 3] = parse(&question.rsplit(' ').skip(1).take(3).collect());
+        let [a, b] = [a, b].map(|term: String| term.parse::<i32>().unwrap());
+        let right = if sign == "+" { b + a } else { b - a };
+        let answer = text(2).replace("<answer>", "").replace("</answer>", "");
+        assert!(
+            sample["score"] == 0.0 || answer.trim().parse() == Ok(f64::from(right)),
+            "{sample}"
+        );
+    }
+    shipped(&workspace, "run --dry-run", "reasoning-gym", &["task=chain_sun"])
+        .fails_with(&["chain_sun", "chain_sum"]);
+}
+
+#[test]
+fn a_game_of_textarena_is_measured_beside_random_moves_where_it_lists_them() {
+    let workspace = Workspace::new();
+    shipped(&workspace, "run --out run", "textarena", &[]).succeeds();
+    assert_eq!(workspace.series("run", "eval/win_rate").len(), 2);
+    assert!((0.1..0.9).contains(&workspace.series("run", "eval/random_win_rate")[0]));
+    assert!(workspace.series("run", "train/sampler_gap_max")[0] < 1e-4);
+
+    // This game shows one move, as an example. The few games that it wins are no baseline.
+    shipped(&workspace, "eval --out guessed", "textarena", &["game=GuessTheNumber-v0"]).succeeds();
+    assert_eq!(workspace.series("guessed", "eval/win_rate").len(), 1);
+    assert!(workspace.series("guessed", "eval/random_win_rate").is_empty());
+}
+
+#[test]
+fn a_taskset_of_verifiers_runs_on_this_machine() {
+    let workspace = Workspace::new();
+    let own = "taskset = 'long-replies'\npython = 'agents-python'\nsize = 8\neval_size = 2";
+    write_recipe(&workspace, &tiny_model("qwen3"), "", &[("verifiers", own)]);
     let args = [
         "run",
         "tiny.toml",
@@ -24,33 +65,6 @@ fn train(library: &str, own: &str) -> Workspace {
     ];
     let run = workspace.start_with(&args, &[("PYTHONPATH", FIXTURES)]).succeeds();
     assert!(!run.stderr().contains("failed"), "{}", run.stderr());
-    assert_eq!(workspace.series("run", "eval/reward").len(), 2);
-    assert_eq!(workspace.rows("run/samples/eval.jsonl").len(), 8);
-    workspace
-}
-
-#[test]
-fn a_task_of_reasoning_gym_pays_for_the_right_answer_alone() {
-    let workspace = train("reasoning_gym", "task = 'chain_sum'");
-    assert_eq!(workspace.series("run", "eval/reward"), [0.0, 0.0]);
-    assert!(workspace.text("run/samples/eval.jsonl").contains("arithmetic problem"));
-    let set = "envs.reasoning_gym.task=chain_sun";
-    workspace
-        .start(&["run", "tiny.toml", "--dry-run", "--set", set])
-        .fails_with(&["chain_sun", "chain_sum"]);
-}
-
-#[test]
-fn a_game_of_textarena_is_measured_beside_random_moves() {
-    let workspace = train("textarena", "game = 'TicTacToe-v0'");
-    assert_eq!(workspace.series("run", "eval/invalid_move_rate"), [1.0, 1.0]);
-    assert_eq!(workspace.series("run", "eval/win_rate"), [0.0, 0.0]);
-    assert!(workspace.series("run", "eval/random_win_rate")[0] > 0.0);
-}
-
-#[test]
-fn a_taskset_of_verifiers_runs_on_this_machine() {
-    let workspace = train("verifiers", "taskset = 'long-replies'");
-    assert!(workspace.series("run", "train/rewards/size")[0] > 0.0);
+    assert_eq!(workspace.series("run", "eval/rewards/size").len(), 2);
     assert!(workspace.series("run", "train/sampler_gap_max")[0] < 1e-4);
 }

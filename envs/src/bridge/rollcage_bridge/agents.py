@@ -1,7 +1,10 @@
 """The user's agent: a function, or a program in any language."""
 
 import asyncio
+import contextlib
+import gc
 import inspect
+import io
 import json
 import os
 import random
@@ -10,7 +13,7 @@ import sys
 import tempfile
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 from .channel import Channel, Refusal, describe, encode
 from .episodes import serve_episodes
@@ -35,16 +38,27 @@ class LLM:
     is_training: bool
 
 
-def result_of(returned: Any, verb: str) -> dict[str, Any]:
-    whole = returned if isinstance(returned, dict) else {"reward": returned}
+def number_in(value: Any) -> float | None:
     try:
-        reward = as_number(whole.get("reward"))
-        metrics = {str(name): as_number(value) for name, value in (whole.get("metrics") or {}).items()}
-    except (TypeError, ValueError, AttributeError):
-        reward = None
-    if reward is None:
+        return as_number(value)
+    except (TypeError, ValueError):
+        return None
+
+
+def result_of(returned: Any, verb: str) -> dict[str, Any]:
+    """Metrics that are no numbers are left out."""
+    whole = returned if isinstance(returned, dict) else {"reward": returned}
+    reward, given = number_in(whole.get("reward")), whole.get("metrics") or {}
+    if reward is None or not isinstance(given, dict):
         raise Refusal(f"the agent {verb} {returned!r:.200}; it must give {RULE}")
+    metrics = {str(name): number_in(value) for name, value in given.items()}
     return {"reward": reward, "metrics": {name: it for name, it in metrics.items() if it is not None}}
+
+
+def flush(files: list[IO[Any]]) -> None:
+    for file in files:
+        with contextlib.suppress(OSError, ValueError):
+            file.flush()
 
 
 def enter(request: dict[str, Any]) -> LLM:
@@ -78,6 +92,7 @@ def serve_function(channel: Channel, play: Callable[[dict[str, Any], LLM], Any])
             answer = result_of(returned, "returned")
         except BaseException as error:
             answer = {"error": describe(error)}
+        flush(files)
         os.write(answers, encode(answer))
 
     def read(line: str) -> dict[str, Any]:
@@ -89,6 +104,9 @@ def serve_function(channel: Channel, play: Callable[[dict[str, Any], LLM], Any])
             raise Refusal(answer["error"])
         return answer
 
+    # A fork ends without closing the files that were opened on import, such as a log.
+    files = [it for it in gc.get_objects() if type(it) in (io.TextIOWrapper, io.BufferedWriter)]
+    flush(files)
     warm_up()
     serve_episodes(channel, start, read)
 
@@ -105,10 +123,9 @@ def serve_command(channel: Channel, words: list[str]) -> None:
         os.execvp(words[0], words)
 
     def read(line: str) -> dict[str, Any]:
-        try:
-            printed = json.loads(line)
-        except ValueError:
-            printed = line
+        printed: Any = line
+        with contextlib.suppress(ValueError):
+            printed = json.loads(line) if line[:1].isalpha() or line.startswith("{") else float(line)
         return result_of(printed, "printed, as its last line,")
 
     serve_episodes(channel, start, read)

@@ -1,5 +1,6 @@
 """A game of TextArena. The policy learns in one seat, which changes from item to item."""
 
+import contextlib
 import copy
 import difflib
 import http.client
@@ -18,6 +19,8 @@ MAX_MOVES = 2000
 MAX_PLAYERS = 15
 # Of random moves in the policy's seat, for each held-out item.
 BASELINE_GAMES = 4
+# Of random moves, to see whether a random player always finds one.
+TRIAL_GAMES = 8
 
 # Given the game and what has happened since its last move, it gives its next.
 Player = Callable[[Any, str], str]
@@ -26,8 +29,8 @@ Player = Callable[[Any, str], str]
 class NoLegalMove(Refusal):
     def __init__(self) -> None:
         super().__init__(
-            "this game shows no legal move for a random player; list the candidates in `moves`, "
-            'or set eval_opponent = "untrained"'
+            "this game shows no legal move for a random player; list the candidates, as in "
+            'moves = ["[0]", "[1]"], or set eval_opponent = "untrained"'
         )
 
 
@@ -97,6 +100,8 @@ class Arena:
             raise Refusal(f"TextArena has no game `{name}`; the nearest are {nearest}")
         self.name = known[0]
         self.players: int = self.settings["players"] or self.fewest_players()
+        meets_random = self.players > 1 and self.settings["eval_opponent"] == "random"
+        self.has_baseline = meets_random or (self.players == 1 and self.lists_its_moves())
 
     def new_game(self, players: int, seed: int) -> Any:
         game = self.library.make(self.name, **self.settings["config"])
@@ -148,13 +153,22 @@ class Arena:
     def random_players(self, seed: str) -> list[Player]:
         return [RandomPlayer(self.settings["moves"], f"{seed}/{seat}") for seat in range(self.players)]
 
-    def baseline(self, seed: int, seat: int) -> dict[str, float]:
+    def lists_its_moves(self) -> bool:
         try:
-            players = (self.random_players(f"{seed}/baseline/{number}") for number in range(BASELINE_GAMES))
-            wins = [self.play_out(seed, own, seat)["win_rate"] for own in players]
+            for seed in range(TRIAL_GAMES):
+                self.play_out(seed, self.random_players(f"trial/{seed}"), seat=0)
         except NoLegalMove:
-            return {}
-        return {"random_win_rate": sum(wins) / len(wins)}
+            return False
+        return True
+
+    def random_win_rate(self, seed: int, seat: int) -> float:
+        wins = 0.0
+        for number in range(BASELINE_GAMES):
+            # A player that runs out of moves has not won.
+            with contextlib.suppress(NoLegalMove):
+                players = self.random_players(f"{seed}/baseline/{number}")
+                wins += self.play_out(seed, players, seat)["win_rate"]
+        return wins / BASELINE_GAMES
 
     def play(self, item: dict[str, Any], llm: LLM) -> dict[str, Any]:
         seed, seat = item["seed"], item["seat"]
@@ -165,15 +179,16 @@ class Arena:
             players = [Model(llm, model) for _ in players]
         players[seat] = Model(llm, llm.model)
         metrics = self.play_out(seed, players, seat)
-        if not llm.is_training and (opponent == "random" or self.players == 1):
-            metrics.update(self.baseline(seed, seat))
+        if not llm.is_training and self.has_baseline:
+            metrics["random_win_rate"] = self.random_win_rate(seed, seat)
         return {"reward": metrics.pop("reward"), "metrics": metrics}
 
 
 def rows(channel: Channel) -> None:
     arena = Arena(channel)
     if arena.players > 1 and "random" in (arena.settings["opponent"], arena.settings["eval_opponent"]):
-        arena.play_out(0, arena.random_players("trial"), seat=0)
+        if not arena.lists_its_moves():
+            raise NoLegalMove
     send_rows(channel, ({"seed": seed, "seat": seed % arena.players} for seed in range(wanted(channel))))
 
 

@@ -1,11 +1,13 @@
-"""Runs each episode in a fork of this process, so that imports are paid for once and a crash ends only one."""
+"""Runs each episode in a fork of this process, so imports are paid for once and a crash ends only one."""
 
 import json
 import os
 import resource
 import selectors
+import shutil
 import signal
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -46,7 +48,12 @@ class Pipe:
 @dataclass
 class Episode:
     call: int
-    pipes: list[Pipe] = field(default_factory=list)
+    pipes: list[Pipe]
+    # Its temporary files go here, since one that is killed cannot remove them.
+    folder: str = field(default_factory=lambda: tempfile.mkdtemp(prefix="episode-"))
+
+    def clear(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def ending(status: int) -> str:
@@ -82,6 +89,8 @@ class Server:
             for process in self.episodes:
                 family.kill(process)
             family.end_strays(set())
+            for episode in self.episodes.values():
+                episode.clear()
 
     def attend(self, readable: dict[int, Pipe | None]) -> None:
         for pipe in readable.values():
@@ -106,7 +115,8 @@ class Server:
             try:
                 self.begin(request)
             except OSError as error:
-                self.channel.send(request["id"], error=f"cannot start an episode: {error}; lower max_episodes")
+                why = f"cannot start an episode: {error}; lower max_episodes"
+                self.channel.send(request["id"], error=why)
 
     def begin(self, request: dict[str, Any]) -> None:
         answers, answer_writer = os.pipe()
@@ -136,6 +146,7 @@ class Server:
                 os.close(descriptor)
             self.channel.requests.close()
             self.channel.answers.close()
+            os.environ["TMPDIR"] = tempfile.tempdir = episode.folder
             os.dup2(errors, 1)
             os.dup2(errors, 2)
             self.start(request, answers)
@@ -163,6 +174,7 @@ class Server:
             if pipe.descriptor in self.selector.get_map():
                 self.selector.unregister(pipe.descriptor)
             os.close(pipe.descriptor)
+        episode.clear()
         answer, last_words = (pipe.last_line() for pipe in episode.pipes)
         try:
             if status != 0:

@@ -52,7 +52,7 @@ def serve(channel: Channel) -> None:
         try:
             return float(dataset.score_answer(final_answer(reply), entry))
         except Exception:
-            # Some tasks raise on an answer that they cannot parse. If the right one raises too, that is an error.
+            # Some tasks raise on an answer that they cannot parse. If the right one does, that is an error.
             dataset.score_answer(entry["answer"], entry)
             return 0.0
 

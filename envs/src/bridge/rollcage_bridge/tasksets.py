@@ -87,13 +87,16 @@ class Taskset:
 
         for role in self.unpinned:
             if role != item["role"]:
-                self.agents[role].model = llm.unrecorded_model if role in self.learners else llm.untrained_model
+                is_learner = role in self.learners
+                self.agents[role].model = llm.unrecorded_model if is_learner else llm.untrained_model
         client = EvalClientConfig(base_url=llm.base_url, api_key_var="OPENAI_API_KEY")
+        context = ModelContext(llm.model, client)
         async with self.environment.serving():
-            episode = await self.environment.run_episode(self.tasks[item["id"]], ModelContext(llm.model, client))
+            episode = await self.environment.run_episode(self.tasks[item["id"]], context)
         if not self.environment.complete(episode):
             errors = [*episode.errors, *(error for trace in episode.traces for error in trace.errors)]
-            raise Refusal(f"{errors[-1].type}: {errors[-1].message[-500:]}" if errors else "the episode failed")
+            why = f"{errors[-1].type}: {errors[-1].message[-500:]}" if errors else "the episode failed"
+            raise Refusal(why)
         traces = [trace for trace in episode.traces if trace.agent.name == item["role"]]
         if not traces:
             raise Refusal(f"the role `{item['role']}` had no part in the episode")
