@@ -93,6 +93,7 @@ fn qwen3_4b_keeps_to_its_plan_on_24_gb() {
 }
 
 #[test]
+#[ignore = "takes minutes; bench/long-tests runs it"]
 fn qwen3_1_7b_keeps_to_its_plan_on_80_gb() {
     fifty_steps_keep_to_the_plan("Qwen3-1.7B", H100, 81_000);
 }

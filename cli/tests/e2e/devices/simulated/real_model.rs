@@ -46,6 +46,7 @@ fn sft_and_grpo_on_an_a100_agree_with_the_cpu() {
 }
 
 #[test]
+#[ignore = "takes minutes; bench/long-tests runs it"]
 fn sft_and_grpo_on_an_h100_agree_with_the_cpu() {
     sft_and_grpo_agree_with_the_cpu(H100);
 }
