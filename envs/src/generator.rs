@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rollcage_proto::v1::{Conversations, Plan, Scored, Ticket, TicketId, Worker};
+use rollcage_proto::v1::{Conversations, Plan, Report, Scored, Ticket, TicketId, Worker};
 use serde_json::{Map, Value};
 use tokio::task::block_in_place;
 
@@ -11,6 +11,7 @@ use crate::data::HeldOut;
 use crate::environment::{Environment, data_digest};
 use crate::error::RolloutError;
 use crate::policy::{Policy, Workers};
+use crate::tasks::ALL_ABSTAIN;
 use crate::{EnvironmentOptions, LoadError};
 
 const TRIES: u32 = 3;
@@ -28,6 +29,8 @@ pub struct GeneratedGroup {
     /// `tools`, and any other variables of the chat template.
     pub variables: Map<String, Value>,
     pub replies: Vec<GeneratedReply>,
+    /// Why some replies are missing, if their scoring failed.
+    pub fault: Option<String>,
 }
 
 #[derive(Clone)]
@@ -39,7 +42,8 @@ pub struct GeneratedReply {
 }
 
 fn as_messages(Scored { group, report }: Scored) -> Option<GeneratedGroup> {
-    let Conversations { prompt_json, variables_json, replies_json } = report?.conversations?;
+    let Report { conversations, fault, .. } = report?;
+    let Conversations { prompt_json, variables_json, replies_json } = conversations?;
     let trajectories = group?.trajectories;
     let replies = trajectories.iter().zip(replies_json).filter_map(|(trajectory, json)| {
         let messages = serde_json::from_str(&json).ok()?;
@@ -53,6 +57,7 @@ fn as_messages(Scored { group, report }: Scored) -> Option<GeneratedGroup> {
         prompt: serde_json::from_str(&prompt_json).ok()?,
         variables: serde_json::from_str(&variables_json).unwrap_or_default(),
         replies: replies.collect(),
+        fault: Some(fault).filter(|why| !why.is_empty() && why != ALL_ABSTAIN),
     })
 }
 

@@ -73,6 +73,28 @@ fn killed_and_started_again_it_writes_the_same_rows_and_trl_and_sft_read_them() 
 }
 
 #[test]
+fn an_item_that_gives_no_row_for_want_of_scores_is_tried_again() {
+    let workspace = workspace();
+    let program = "import json, os, sys\n\
+        for line in sys.stdin:\n    \
+            index = json.loads(line)['index']\n    \
+            is_down = index > 0 and os.path.exists('down')\n    \
+            print(json.dumps({'error': 'it is down'} if is_down else {'reward': index}), flush=True)\n";
+    workspace.write("reward.py", program);
+    let recipe = workspace.text("tiny.toml").replace("envs.python", "envs.command");
+    workspace.write(
+        "tiny.toml",
+        &recipe.replace("reward_funcs = ['size.py:size']", "command = 'python3 reward.py'"),
+    );
+    let line = "generate tiny.toml --format preference --out pairs.jsonl --count 3";
+    workspace.write("down", "");
+    workspace.rollcage(line).fails_with(&["3 items failed"]);
+    std::fs::remove_file(workspace.path("down")).unwrap();
+    workspace.rollcage(line).succeeds();
+    assert_eq!(workspace.rows("pairs.jsonl").len(), 3);
+}
+
+#[test]
 fn a_hosted_model_can_write_the_replies() {
     let workspace = workspace();
     workspace.write("size.py", "def size(completions): return [1 + len(it) for it in completions]");

@@ -80,6 +80,9 @@ fn a_judge_is_sent_the_ids_of_its_evaluation_through_its_route_and_as_a_reward()
         assert!((shares.iter().sum::<f64>() - 1.0).abs() < 1e-9);
         assert!(shares.iter().all(|&share| share <= shares[parse::<usize>(&answer["best"])]));
     }
+    let twins = json!({"prompt": "q", "candidates": ["yes", "no", "yes", "so", "ten"]});
+    let shares = &http.ok("POST", "/judge", &twins)["probabilities"];
+    assert!(shares[0] == shares[2] && shares[0] != shares[1], "{shares}");
     assert!(evaluated.is_subset(&BTreeSet::from_iter(prompts_of(&worker))));
 
     // As a reward, by each way that there is to it, it gets just what the route sends for the same replies.

@@ -29,7 +29,7 @@ async fn group_scores(kind: &str, mut options: Value, worker: &ScriptedWorker) -
     let file = file_of(json!([{"prompt": "Hi?", "answer": "1"}]));
     options["train_dataset"] = json!(file.path());
     let scored = load(kind, options).1.train(0, worker.policy()).await.unwrap();
-    scored.group.unwrap().trajectories.iter().map(|reply| reply.score).collect()
+    scored.group.unwrap().trajectories.iter().map(|reply| reply.score.unwrap()).collect()
 }
 
 #[tokio::test]

@@ -25,7 +25,8 @@ use serde_json::{Value, json};
 
 use self::episode::Episode;
 use self::metrics::{Observation, Reply};
-use self::reward::{ALL_ABSTAIN, Rewards, Sampled, Sum, SumOptions};
+pub(crate) use self::reward::ALL_ABSTAIN;
+use self::reward::{Rewards, Sampled, Sum, SumOptions};
 use crate::context::Context;
 use crate::data::{BUILT_IN, BuiltIns, Conversation, DataOptions, HeldOut, Items, Purpose, Row};
 use crate::environment::{Blueprint, Environment, Scorer};

@@ -117,7 +117,7 @@ impl<'a> Attempt<'a> {
 }
 
 /// Why a reply has no score, when nothing went wrong.
-pub(super) const ALL_ABSTAIN: &str = "every reward function returned None";
+pub(crate) const ALL_ABSTAIN: &str = "every reward function returned None";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Grade {

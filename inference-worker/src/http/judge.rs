@@ -56,6 +56,11 @@ pub(super) async fn judge(State(api): Shared, fields: Fields) -> Reply {
     let verdicts: Vec<Result<_, std::convert::Infallible>> = verdicts.await?;
     let scores = (0..candidates.len()).flat_map(|candidate| tournament.score(candidate, &verdicts));
     let scores = Vec::from_iter(scores);
+    // Candidates that are the same differ only in the rivals that they met.
+    let scores = Vec::from_iter(candidates.iter().map(|text| {
+        let same = candidates.iter().zip(&scores).filter(|(other, _)| *other == text);
+        same.clone().map(|(_, score)| score).sum::<f64>() / same.count() as f64
+    }));
     let total: f64 = scores.iter().sum();
     // Of several equals, the first.
     let best = (0..scores.len()).rev().max_by(|&a, &b| scores[a].total_cmp(&scores[b]));

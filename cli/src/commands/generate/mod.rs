@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::{StreamExt, stream};
-use rollcage_envs::{Generator, HeldOut};
+use rollcage_envs::{GeneratedGroup, Generator, HeldOut};
 use serde_json::{Map, Value, json};
 
 use self::output::{Output, Place, Progress};
@@ -96,6 +96,15 @@ async fn write_rows(
         let place = places.entry(name.into()).or_default();
         place.next = place.next.max(number + 1);
         place.failed.remove(&number);
+        // The replies that went unscored might have given a row.
+        let group = group.and_then(|group| match &group {
+            Some(own @ GeneratedGroup { fault: Some(why), .. })
+                if rows(own, args.format, args.min_reward).is_err() =>
+            {
+                Err(why.clone())
+            }
+            _ => Ok(group),
+        });
         let new_rows = match &group {
             Ok(Some(group)) => {
                 rows(group, args.format, args.min_reward).map_err(|lack| lack.explanation())

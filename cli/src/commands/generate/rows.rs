@@ -90,6 +90,7 @@ mod tests {
             is_cut: text.ends_with('-'),
         };
         let group = GeneratedGroup {
+            fault: None,
             prompt: Vec::new(),
             variables: Default::default(),
             replies: replies.iter().map(reply).collect(),
