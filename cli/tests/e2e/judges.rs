@@ -18,7 +18,7 @@ fn train_judge(workspace: &Workspace) {
     workspace.write_rows("held.jsonl", (8..11).map(row));
     let recipe = format!(
         "model.name = {:?}
-        train = {{ steps = 2, batch_size = 8 }}
+        train = {{ steps = 30, batch_size = 8 }}
         optimizer.learning_rate = 1e-2
         [envs.pairwise_judgement]
         train_dataset = 'items.jsonl'
