@@ -156,7 +156,7 @@ fn options_are_written_out_whole_and_mistakes_in_parts_name_their_key() {
     for (extra, expected) in [
         (
             json!({"style": {}}),
-            "extra_rewards.style.type must be one of: math, code, rubric, command",
+            "extra_rewards.style.type must be one of: math, code, rubric, ranked, python, command",
         ),
         (json!({"rubric": {"rubrik": "R"}}), "extra_rewards.rubric.rubrik: unknown field"),
         (json!({"rubric": {"weight": "high"}}), "extra_rewards.rubric.weight: invalid type"),

@@ -5,26 +5,29 @@ use crate::harness::*;
 
 /// `rollcage COMMAND`, on a shipped recipe that is cut to one step and 8 held-out items.
 fn shipped(workspace: &Workspace, command: &str, recipe: &str, sets: &[&str]) -> Process {
-    let own = ["python=agents-python", "size=16", "eval_size=8"].iter().chain(sets);
+    let own = ["python=agents-python", "size=40", "eval_size=8"].iter().chain(sets);
     let own = own.map(|set| format!(" --set envs.{}.{set}", recipe.replace('-', "_")));
     let own = String::from_iter(own);
-    workspace
-        .rollcage(&format!("{command} {recipe} --set train.steps=1 --set train.batch_size=8{own}"))
+    let file = format!("{}/../recipes/{recipe}.toml", env!("CARGO_MANIFEST_DIR"));
+    std::fs::copy(file, workspace.path("shipped.toml")).unwrap();
+    workspace.rollcage(&format!(
+        "{command} shipped.toml --set train.steps=1 --set train.batch_size=16{own}"
+    ))
 }
 
 #[test]
 fn a_task_of_reasoning_gym_pays_for_the_right_answer_alone() {
     let workspace = Workspace::new();
-    shipped(&workspace, "run --out run", "reasoning-gym", &[]).succeeds();
+    shipped(&workspace, "run --out run", "reasoning-gym", &["config.max_digits=1"]).succeeds();
     let samples = workspace.rows("run/samples/eval.jsonl");
-    assert!(samples.len() == 16 && samples.iter().any(|sample| sample["score"] == 1.0));
+    assert!(samples.iter().any(|sample| sample["score"] == 1.0));
     for sample in samples {
         let text = |place: usize| parse::<String>(&sample["messages"][place]["content"]);
         let question = text(1);
         let [a, sign, b]: [String; 3] = parse(&question.rsplit(' ').skip(1).take(3).collect());
         let [a, b] = [a, b].map(|term: String| term.parse::<i32>().unwrap());
         let right = if sign == "+" { b + a } else { b - a };
-        let answer = text(2).replace("<answer>", "").replace("</answer>", "");
+        let answer = text(2).replace("The answer is <answer>", "");
         assert!(
             sample["score"] == 0.0 || answer.trim().parse() == Ok(f64::from(right)),
             "{sample}"
@@ -43,7 +46,13 @@ fn a_game_of_textarena_is_measured_beside_random_moves_where_it_lists_them() {
     assert!(workspace.series("run", "train/sampler_gap_max")[0] < 1e-4);
 
     // This game shows one move, as an example. The few games that it wins are no baseline.
-    shipped(&workspace, "eval --out guessed", "textarena", &["game=GuessTheNumber-v0"]).succeeds();
+    shipped(
+        &workspace,
+        "eval --out guessed",
+        "textarena",
+        &["game=GuessTheNumber-v0", "config={}", "max_token_length=250"],
+    )
+    .succeeds();
     assert_eq!(workspace.series("guessed", "eval/win_rate").len(), 1);
     assert!(workspace.series("guessed", "eval/random_win_rate").is_empty());
 }

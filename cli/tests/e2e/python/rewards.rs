@@ -18,8 +18,8 @@ const OWN: [Term; 4] = [
 ];
 const BUILT_IN: [Term; 3] = [
     ("think_format_reward", "think_format_reward", 1.0),
-    ("get_soft_overlong_punishment(10, 4)", "SoftOverlongPunishment", 2.0),
-    ("get_repetition_penalty_reward(ngram_size=1)", "RepetitionPenalty", 1.0),
+    ("get_soft_overlong_punishment(10, 4)", "soft_overlong_punishment_reward", 2.0),
+    ("get_repetition_penalty_reward(ngram_size=1)", "repetition_penalty_reward", 1.0),
 ];
 
 fn rewards_equal_trls(prompt: fn(u32) -> Value, built_in: &[Term]) {
