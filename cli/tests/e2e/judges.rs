@@ -26,6 +26,7 @@ fn train_judge(workspace: &Workspace) {
         custom_system_prompt = 'Pick.'
         verdict_only = true
         supervised = true
+        steps_per_eval = 30
         eval_all_rotations = true",
         tiny_model("qwen3")
     );

@@ -40,7 +40,7 @@ fn a_task_of_reasoning_gym_pays_for_the_right_answer_alone() {
 #[test]
 fn a_game_of_textarena_is_measured_beside_random_moves_where_it_lists_them() {
     let workspace = Workspace::new();
-    shipped(&workspace, "run --out run", "textarena", &[]).succeeds();
+    shipped(&workspace, "run --out run", "textarena", &["opponent=self"]).succeeds();
     assert_eq!(workspace.series("run", "eval/win_rate").len(), 2);
     assert!((0.1..0.9).contains(&workspace.series("run", "eval/random_win_rate")[0]));
     assert!(workspace.series("run", "train/sampler_gap_max")[0] < 1e-4);
