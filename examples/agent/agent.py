@@ -2,21 +2,20 @@
 
 import os
 import subprocess
-import tempfile
 from typing import Any
 
 import openai
 
 
 def play(item: dict[str, Any], llm: Any) -> float:
-    client = openai.OpenAI(base_url=llm.base_url, api_key=llm.api_key)
+    # Each episode has its own temporary folder, and the variables that lead `openai` to the policy.
+    folder = os.environ["TMPDIR"]
+    shell = ["rollcage", "sandbox", "--dir", folder, "--", "sh"]
     history: list[Any] = [{"role": "user", "content": f"Give a command to create the file {item['topic']}."}]
-    with tempfile.TemporaryDirectory() as folder:
-        for turn in range(3):
-            reply = client.chat.completions.create(model=llm.model, messages=history).choices[0].message
-            shell = ["rollcage", "sandbox", "--dir", folder, "--", "sh"]
-            ran = subprocess.run(shell, input=reply.content, capture_output=True, text=True, errors="replace")
-            if item["topic"] in os.listdir(folder):
-                return 1 - turn / 3
-            history += [reply, {"role": "user", "content": f"{ran.stderr[:80]}Files: {os.listdir(folder)}"}]
+    for turn in range(3):
+        reply = openai.chat.completions.create(model=llm.model, messages=history).choices[0].message
+        ran = subprocess.run(shell, input=reply.content, capture_output=True, text=True, errors="replace")
+        if item["topic"] in os.listdir(folder):
+            return 1 - turn / 3
+        history += [reply, {"role": "user", "content": f"{ran.stderr[:80]}Files: {os.listdir(folder)}"}]
     return 0.0
