@@ -11,12 +11,11 @@ from typing import Any
 
 import episodes
 from datasets import Dataset
-from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 from trl.chat_template_utils import qwen3_template
 from trl.trainer import grpo_trainer
-from trl_step import DTYPES, Clock, keep_freed_memory
+from trl_step import DTYPES, Clock, keep_freed_memory, lora, shared_settings
 
 
 class CountingTrainer(GRPOTrainer):  # type: ignore[misc]
@@ -59,14 +58,10 @@ def main() -> None:
             tools=[look],
             reward_funcs=lambda completions, **_: [random.random() for _ in completions],
             train_dataset=Dataset.from_list(items),
-            peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
+            peft_config=lora(),
             callbacks=[clock],
             args=GRPOConfig(
-                output_dir=folder,
-                use_cpu=True,
-                bf16=precision == "bf16",
-                gradient_checkpointing=False,
-                beta=0.0,
+                **shared_settings(folder, precision),
                 num_generations=episodes.GROUP,
                 per_device_train_batch_size=episodes.PASS_EPISODES,
                 gradient_accumulation_steps=episodes.GROUP // episodes.PASS_EPISODES,
@@ -74,9 +69,6 @@ def main() -> None:
                 max_completion_length=episodes.EPISODE_TOKENS,
                 generation_kwargs=dict.fromkeys(["min_new_tokens", "max_new_tokens"], episodes.REPLY_TOKENS),
                 max_steps=int(count),
-                report_to="none",
-                save_strategy="no",
-                disable_tqdm=True,
             ),
         )
         trainer.train()

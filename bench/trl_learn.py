@@ -16,10 +16,9 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
-from trl_step import DTYPES, keep_freed_memory
+from trl_step import DTYPES, keep_freed_memory, lora, shared_settings
 
 LETTERS = "ABCD"
 PROMPTS, GROUP, STEPS_PER_EVAL = 4, 16, 5
@@ -75,14 +74,10 @@ def main() -> None:
             model=model,
             reward_funcs=reward,
             train_dataset=Dataset.from_list(training),
-            peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
+            peft_config=lora(),
             callbacks=[watch],
             args=GRPOConfig(
-                output_dir=folder,
-                use_cpu=True,
-                bf16=precision == "bf16",
-                gradient_checkpointing=False,
-                beta=0.0,
+                **shared_settings(folder, precision),
                 learning_rate=3e-4,
                 lr_scheduler_type="constant",
                 scale_rewards="none",
@@ -93,9 +88,6 @@ def main() -> None:
                 gradient_accumulation_steps=PROMPTS,
                 max_completion_length=1,
                 max_steps=10_000,
-                report_to="none",
-                save_strategy="no",
-                disable_tqdm=True,
             ),
         ).train()
     print(json.dumps(watch.result))

@@ -42,6 +42,24 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
 
 
+def lora() -> LoraConfig:
+    return LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+
+
+def shared_settings(folder: str, precision: str) -> dict[str, Any]:
+    """What `GRPOConfig` has in every benchmark."""
+    return {
+        "output_dir": folder,
+        "use_cpu": True,
+        "bf16": precision == "bf16",
+        "gradient_checkpointing": False,
+        "beta": 0.0,
+        "report_to": "none",
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+
+
 def main() -> None:
     keep_freed_memory()
     workload, model, precision, count = sys.argv[1:]
@@ -56,23 +74,16 @@ def main() -> None:
             model=AutoModelForCausalLM.from_pretrained(model, dtype=DTYPES[precision]),
             reward_funcs=lambda completions, **_: [rng.random() for _ in completions],
             train_dataset=Dataset.from_dict({"prompt": prompts}),
-            peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
+            peft_config=lora(),
             callbacks=[clock],
             args=GRPOConfig(
-                output_dir=folder,
-                use_cpu=True,
-                bf16=precision == "bf16",
-                gradient_checkpointing=False,
-                beta=0.0,
+                **shared_settings(folder, precision),
                 num_generations=group,
                 per_device_train_batch_size=4,
                 gradient_accumulation_steps=per_step * group // 4,
                 max_completion_length=new_tokens,
                 generation_kwargs={"min_new_tokens": new_tokens},
                 max_steps=int(count),
-                report_to="none",
-                save_strategy="no",
-                disable_tqdm=True,
             ),
         ).train()
     steps = [end - start for start, end in zip(clock.stamps, clock.stamps[1:])]
