@@ -53,6 +53,10 @@ fn killed_and_started_again_it_writes_the_same_rows_and_trl_and_sft_read_them() 
     assert!(workspace.text("sft.jsonl").len() < workspace.text("whole.jsonl").len());
     std::fs::remove_file(workspace.path("hold")).unwrap();
     generate("preference", "sft.jsonl").fails_with(&["another `--format`"]);
+    let reward = workspace.text("size.py");
+    workspace.write("size.py", &reward.replace("1 + sum", "100 + sum"));
+    generate("sft", "sft.jsonl").fails_with(&["another `size.py`"]);
+    workspace.write("size.py", &reward);
     generate("sft", "sft.jsonl").succeeds();
     assert_eq!(workspace.text("sft.jsonl"), workspace.text("whole.jsonl"));
 
@@ -92,6 +96,8 @@ fn an_item_that_gives_no_row_for_want_of_scores_is_tried_again() {
     std::fs::remove_file(workspace.path("down")).unwrap();
     workspace.rollcage(line).succeeds();
     assert_eq!(workspace.rows("pairs.jsonl").len(), 3);
+    workspace.write("reward.py", &program.replace("index}", "-index}"));
+    workspace.rollcage(line).fails_with(&["another `reward.py`"]);
 }
 
 #[test]

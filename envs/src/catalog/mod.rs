@@ -4,6 +4,7 @@ mod loaded;
 mod offline;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use rollcage_proto::judge::Card;
@@ -17,6 +18,7 @@ use crate::context::Context;
 use crate::data::{BUILT_IN, DataOptions, HeldOut, Purpose};
 use crate::environment::{Blueprint, Environment};
 use crate::options::{OptionHelp, OptionsError, Reader, section};
+use crate::program::CommandLine;
 use crate::records::RecordOptions;
 use crate::tasks::{self, ReadReward};
 use crate::teacher::Teacher;
@@ -263,14 +265,34 @@ impl EnvironmentOptions {
         self.resolved.get("feedback").is_some_and(|feedback| feedback == "human")
     }
 
+    /// The options of each of its `extra_rewards`.
+    fn extras(&self) -> impl Iterator<Item = &Map<String, Value>> {
+        let extras = self.resolved.get("extra_rewards").and_then(Value::as_object);
+        extras.into_iter().flat_map(Map::values).filter_map(Value::as_object)
+    }
+
+    /// What its extra rewards, and then it itself, have for `option`.
+    fn values_of(&self, option: &'static str) -> impl Iterator<Item = &Value> {
+        self.extras().filter_map(move |extra| extra.get(option)).chain(self.resolved.get(option))
+    }
+
     /// Whether its rewards all come from the user's own code, which costs nothing to try.
     fn is_scored_by_own_code(&self) -> bool {
-        let extras = self.resolved.get("extra_rewards").and_then(Value::as_object);
-        let extras = extras
-            .into_iter()
-            .flatten()
-            .map(|(_, extra)| extra["type"].as_str().unwrap_or_default());
+        let extras = self
+            .extras()
+            .map(|extra| extra.get("type").and_then(Value::as_str).unwrap_or_default());
         extras.chain([self.kind]).all(|kind| matches!(kind, "command" | "python"))
+    }
+
+    /// The files of the user's functions, and of each command's program or script. Not what they import.
+    pub fn code_files(&self) -> Vec<PathBuf> {
+        let listed = self.values_of("reward_funcs").filter_map(Value::as_array).flatten();
+        let functions = listed.chain(self.values_of("function")).filter_map(Value::as_str);
+        let scripts = self.values_of("command").filter_map(|command| {
+            let command: CommandLine = serde_json::from_value(command.clone()).ok()?;
+            command.words().into_iter().map(PathBuf::from).find(|word| word.is_file())
+        });
+        functions.filter_map(crate::bridge::file_of).map(Into::into).chain(scripts).collect()
     }
 
     /// Whether a group of its is some replies to one prompt, with a reward for each.
@@ -286,9 +308,7 @@ impl EnvironmentOptions {
 
     /// The models that its rewards name as a `judge`, which must have been trained as one.
     pub fn trained_judges(&self) -> Vec<&str> {
-        let extras = self.resolved.get("extra_rewards").and_then(Value::as_object);
-        let extras = extras.into_iter().flatten().filter_map(|(_, extra)| extra.get("judge"));
-        extras.chain(self.resolved.get("judge")).filter_map(Value::as_str).collect()
+        self.values_of("judge").filter_map(Value::as_str).collect()
     }
 
     /// Whether a group of its holds one reply and nothing else to learn from, so that GRPO cannot use it.

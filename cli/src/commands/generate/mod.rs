@@ -72,6 +72,11 @@ fn settings(args: &Args, recipe: &Recipe, subject: &Subject) -> Result<Map<Strin
             options.map(|(key, value)| (format!("envs.{}.{key}", environment.name), value)),
         );
     }
+    for file in recipe.environments.values().flat_map(|options| options.code_files()) {
+        let name = file.display().to_string();
+        let code = std::fs::read(&file).with_context(|| format!("cannot read {name}"))?;
+        settings.insert(name, rollcage_proto::weights::digest(&code).into());
+    }
     Ok(settings)
 }
 
