@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::try_join_all;
-use rollcage_proto::openai::CALL_TAGS;
+use rollcage_proto::format::Call;
 use rollcage_proto::thinking::{CLOSE, OPEN, after_thinking};
 use rollcage_proto::v1::inference_server::{Inference, InferenceServer};
 use rollcage_proto::v1::prompt::Kind;
@@ -94,11 +94,8 @@ fn whole_text(said: &Said) -> String {
             .as_str()
             .and_then(|text| serde_json::from_str(text).ok())
             .unwrap_or(written.clone());
-        let [open, close] = CALL_TAGS;
-        text += &format!(
-            "{open}\n{}\n{close}",
-            json!({"name": call["function"]["name"], "arguments": arguments})
-        );
+        let name = call["function"]["name"].as_str().unwrap_or_default().into();
+        text += &Call { name, arguments, id: None }.tagged();
     }
     text
 }

@@ -1,18 +1,34 @@
 //! The parts of a reply that rewards look at.
 
-use rollcage_proto::thinking;
+use rollcage_proto::format::Format;
 use rollcage_proto::v1::{GenerateResponse, Sampling};
+use serde_json::Value;
 
-/// Puts before each sampled text the part of the reply that is in the prompt: a think tag that the
-/// chat template left open, and then `prefix`.
-pub(crate) fn make_whole(response: &mut GenerateResponse, prefix: &str, sampling: &Sampling) {
+/// Puts before each sampled text the part of the reply that is in the prompt: a thought that the
+/// chat template left open, and then `prefix`. Thinking and calls of `tools` get the usual tags.
+pub(crate) fn make_whole(
+    response: &mut GenerateResponse,
+    prefix: &str,
+    tools: &[Value],
+    sampling: &Sampling,
+) {
+    let format = Format::from_json(&response.format_json);
+    let start = format.reply_start(&response.prompt_text, prefix);
     // A choice among given tokens is a verdict, wherever it stands.
     let is_free = sampling.allowed_texts.is_empty();
-    let opened = if is_free { thinking::left_open(&response.prompt_text) } else { "" };
+    let whole = |sampled: &str| match is_free {
+        true => format.to_usual(&format!("{start}{sampled}"), tools),
+        false => format!("{prefix}{sampled}"),
+    };
     for completion in &mut response.completions {
-        completion.text = format!("{opened}{prefix}{}", completion.text);
-        completion.plain_text = format!("{opened}{prefix}{}", completion.plain_text);
+        completion.text = whole(&completion.text);
+        completion.plain_text = whole(&completion.plain_text);
     }
+}
+
+/// Whether its replies may think although they were not asked to.
+pub(crate) fn may_think_unasked(response: &GenerateResponse) -> bool {
+    Format::from_json(&response.format_json).may_think_unasked(&response.prompt_text)
 }
 
 /// A fenced block of Markdown.

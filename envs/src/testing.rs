@@ -184,7 +184,7 @@ impl Inference for ScriptedWorker {
         let CompareRequest { judge_json, question, answers, .. } = request.into_inner();
         let card = Card::parse(&judge_json).unwrap();
         let reply = (self.script)(&card.chat(&question, &answers), 0)?;
-        let letter = card.verdict("", &reply, answers.len());
+        let letter = card.verdict(false, &reply, answers.len());
         let probabilities = letter.map(|letter| certain(letter, answers.len())).unwrap_or_default();
         Ok(Response::new(Comparison { probabilities, is_cut: false }))
     }

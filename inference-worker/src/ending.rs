@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use rollcage_model::{Error, Tokenizer};
-use rollcage_proto::openai::CALL_TAGS;
-use rollcage_proto::thinking;
+use rollcage_proto::format::Format;
 use rollcage_proto::v1::Sampling;
 
 /// What only the HTTP routes ask for. The default shows all that was written before the stop.
 #[derive(Clone, Default)]
 pub(crate) struct TextOptions {
     pub(crate) skips_special_tokens: bool,
+    /// Whether the tags of thinking and of tool calls stay even so.
+    pub(crate) keeps_tags: bool,
     /// Whether the text includes the string or the token that ended it.
     pub(crate) keeps_stop: bool,
     /// Tokens that end the reply, beside the model's own.
@@ -39,6 +40,7 @@ impl Stop {
 
 pub(crate) struct Ending {
     tokenizer: Arc<Tokenizer>,
+    tags: Vec<&'static str>,
     options: TextOptions,
     ignores_end_tokens: bool,
     keeps_stop_string: bool,
@@ -50,21 +52,26 @@ pub(crate) struct Ending {
 impl Ending {
     pub(crate) fn new(
         tokenizer: Arc<Tokenizer>,
+        format: Format,
         sampling: &Sampling,
         options: TextOptions,
     ) -> Result<Self, Error> {
+        let tags = format.tags();
         let mut shown_strings = sampling.stop_strings.clone();
         if options.skips_special_tokens {
             for string in &mut shown_strings {
                 for id in tokenizer.encode(string)? {
-                    if tokenizer.decode(&[id])?.is_empty() {
-                        *string = string.replace(&tokenizer.decode_verbatim(&[id])?, "");
+                    let name = tokenizer.decode_verbatim(&[id])?;
+                    let is_kept = options.keeps_tags && tags.contains(&name.as_str());
+                    if !is_kept && tokenizer.decode(&[id])?.is_empty() {
+                        *string = string.replace(&name, "");
                     }
                 }
             }
         }
         Ok(Self {
             tokenizer,
+            tags,
             keeps_stop_string: options.keeps_stop || sampling.keeps_stop_string,
             options,
             ignores_end_tokens: sampling.ignore_stop_tokens,
@@ -78,17 +85,18 @@ impl Ending {
     }
 
     pub(crate) fn decode(&self, tokens: &[u32]) -> Result<String, Error> {
-        if self.options.skips_special_tokens {
-            self.tokenizer.decode(tokens)
-        } else {
+        if !self.options.skips_special_tokens {
             self.tokenizer.decode_verbatim(tokens)
+        } else if self.options.keeps_tags {
+            self.decode_plainly(tokens)
+        } else {
+            self.tokenizer.decode(tokens)
         }
     }
 
     /// Without special tokens, but for the tags of thinking and of tool calls.
     pub(crate) fn decode_plainly(&self, tokens: &[u32]) -> Result<String, Error> {
-        let tags = [[thinking::OPEN, thinking::CLOSE], CALL_TAGS];
-        self.tokenizer.decode_keeping(tokens, tags.as_flattened())
+        self.tokenizer.decode_keeping(tokens, &self.tags)
     }
 
     /// Whether the last token of a reply is left out of its text.

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use rollcage_proto::judge::{self, Card, MAX_CHOICES, letters};
-use rollcage_proto::thinking;
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::{Comparison, GenerateRequest, Prompt, Sampling, ScoreRequest, Tokens};
 use tokio::task::block_in_place;
@@ -82,9 +81,12 @@ impl InferenceWorker {
         let sampled = self.engine.submit(vec![job], showing.weights.clone())?.await?.remove(0);
         let is_cut = sampled.is_truncated();
         let tokens = sampled.tokens.clone();
-        let opening = format!("{}{}", thinking::left_open(&prompt_text), card.reply_prefix);
-        let reply = opening.clone() + &completion(sampled, &ending)?.text;
-        let Some(letter) = card.verdict(&prompt_text, &reply, choices) else {
+        let format = self.reader.format;
+        let thinks_unasked = format.may_think_unasked(&prompt_text);
+        let opening = format.reply_start(&prompt_text, &card.reply_prefix);
+        let whole = |sampled: &str| format.to_usual(&format!("{opening}{sampled}"), &[]);
+        let reply = whole(&completion(sampled, &ending)?.text);
+        let Some(letter) = card.verdict(thinks_unasked, &reply, choices) else {
             return Ok(Comparison { probabilities: Vec::new(), is_cut });
         };
 
@@ -92,7 +94,7 @@ impl InferenceWorker {
         let id = tokenizer.single_token(&letter.to_string());
         let decides = |&at: &usize| {
             let start = tokenizer.decode_verbatim(&tokens[..at]).unwrap_or_default();
-            card.decides(&prompt_text, &(opening.clone() + &start), letter, choices)
+            card.decides(thinks_unasked, &whole(&start), letter, choices)
         };
         let probabilities =
             match (0..tokens.len()).filter(|&at| Some(tokens[at]) == id).find(decides) {

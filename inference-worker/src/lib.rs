@@ -19,6 +19,7 @@ mod limits;
 mod metrics;
 mod pages;
 mod recall;
+mod reply_format;
 mod request;
 mod scheduler;
 mod service;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rollcage_kernels::{Cut, Draw};
 use rollcage_model::{Architecture, Tokenizer};
 use rollcage_proto::MAX_KEPT_TOKENS;
+use rollcage_proto::format::Format;
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::{
     Chat, Completion, GenerateRequest, Prompt, Rendered, Sampling, ScoreRequest, Trajectory,
@@ -30,6 +31,7 @@ pub(crate) fn invalid(error: impl ToString) -> Status {
 pub(crate) struct Reader {
     pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) architecture: Architecture,
+    pub(crate) format: Format,
 }
 
 /// A checked request for completions.
@@ -79,7 +81,7 @@ impl Reader {
         let allowed = self.allowed(&sampling.allowed_ids, &sampling.allowed_texts)?;
 
         self.check_ids(&text_options.stop_ids, "stop_token_ids")?;
-        let ending = Ending::new(self.tokenizer.clone(), sampling, text_options);
+        let ending = Ending::new(self.tokenizer.clone(), self.format, sampling, text_options);
         let ending = Arc::new(ending.map_err(invalid)?);
 
         let (prompt, prompt_text) = self.prompt(request.prompt.as_ref())?;
@@ -153,15 +155,15 @@ impl Reader {
             }
             Some(Kind::Chat(chat)) => {
                 limits::check_chat(chat, context)?;
-                let text = chat::render(&self.tokenizer, chat)?;
+                let text = chat::render(self, chat)?;
                 (self.with_reply_prefix(&text, chat)?, Tokenizer::unmarked(&text))
             }
             Some(Kind::NextTurn(turn)) => {
                 let chat = turn.chat.as_ref().ok_or_else(|| invalid("`chat` is missing"))?;
                 limits::check_chat(chat, context)?;
-                let suffix = chat::suffix(&self.tokenizer, chat, &turn.ids, turn.added as usize)?;
+                let suffix = chat::suffix(self, chat, &turn.ids, turn.added as usize)?;
                 let added = self.with_reply_prefix(&suffix, chat)?;
-                let text = chat::render(&self.tokenizer, chat)?;
+                let text = chat::render(self, chat)?;
                 ([&turn.ids[..], &added].concat(), Tokenizer::unmarked(&text))
             }
         };
@@ -174,14 +176,19 @@ impl Reader {
     pub(crate) fn rendered(&self, prompt: &Prompt) -> Result<Rendered, Status> {
         let (ids, mut text) = self.prompt(Some(prompt))?;
         if let Some(Kind::Chat(chat)) = &prompt.kind {
-            text = chat::render(&self.tokenizer, chat)?
-                + &self.tokenizer.as_plain_text(&chat.reply_prefix);
+            text = chat::render(self, chat)?;
+            text += &self.reply_prefix(&text, &chat.reply_prefix);
         }
         Ok(Rendered { text, ids })
     }
 
+    /// `prefix` in the model's own format, to follow the `rendered` prompt.
+    pub(crate) fn reply_prefix(&self, rendered: &str, prefix: &str) -> String {
+        self.format.prefix(rendered, &self.tokenizer.as_plain_text(prefix))
+    }
+
     fn with_reply_prefix(&self, rendered: &str, chat: &Chat) -> Result<Vec<u32>, Status> {
-        let prefix = self.tokenizer.as_plain_text(&chat.reply_prefix);
+        let prefix = self.reply_prefix(rendered, &chat.reply_prefix);
         self.encode(self.plausible(&format!("{rendered}{prefix}"))?)
     }
 

@@ -12,7 +12,6 @@ use rollcage_transport::server::ServeError;
 use tokio::task::block_in_place;
 use tonic::{Request, Response, Status};
 
-use crate::WorkerSizes;
 use crate::capacity::Capacity;
 use crate::decoder::DeviceDecoder;
 use crate::ending::TextOptions;
@@ -22,11 +21,14 @@ use crate::limits::{self, MAX_DECODED_TOKENS};
 use crate::recall::Temperatures;
 use crate::request::{Reader, Sampled, completion, invalid, require};
 use crate::weights::Library;
+use crate::{WorkerSizes, reply_format};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
     Serve(#[from] ServeError),
+    #[error(transparent)]
+    Tokenizer(#[from] rollcage_model::Error),
     #[error("{}", .0.message())]
     TurnedAway(Status),
     #[error("cannot start the sampling thread: {0}")]
@@ -48,7 +50,7 @@ impl InferenceWorker {
     /// Serves `adapter`, or the base model, until `server` has weights to follow.
     pub fn new<K: Kernels>(
         model: Arc<Transformer<K>>,
-        tokenizer: Tokenizer,
+        mut tokenizer: Tokenizer,
         adapter: Option<Adapter>,
         server: Option<Server>,
         sizes: WorkerSizes,
@@ -56,6 +58,7 @@ impl InferenceWorker {
         let architecture = model.architecture().clone();
         let numbers = (sizes.kv_cache_mib << 20) / K::stored_bytes();
         let capacity = Capacity::new(&architecture, numbers, sizes.batch_tokens);
+        let format = reply_format::adopt(&mut tokenizer)?;
         let chat_template = tokenizer.chosen_template_digest();
         let fingerprint = model.fingerprint().clone();
         let library =
@@ -63,7 +66,7 @@ impl InferenceWorker {
         let decoder = Box::new(DeviceDecoder::new(model, capacity));
         let engine = Engine::start(decoder, capacity, sizes.batch_tokens)?;
         Ok(Self {
-            reader: Reader { tokenizer: Arc::new(tokenizer), architecture },
+            reader: Reader { tokenizer: Arc::new(tokenizer), architecture, format },
             engine,
             library,
             temperatures: Arc::default(),
@@ -106,6 +109,7 @@ impl Inference for InferenceWorker {
             completions,
             allowed,
             weights_digest,
+            format_json: self.reader.format.to_json(),
         }))
     }
 
@@ -155,7 +159,7 @@ impl Inference for InferenceWorker {
         &self,
         request: Request<DescribeRequest>,
     ) -> Result<Response<Description>, Status> {
-        let Reader { tokenizer, architecture } = &self.reader;
+        let Reader { tokenizer, architecture, format } = &self.reader;
         let vocabulary = request
             .get_ref()
             .with_vocabulary
@@ -167,6 +171,7 @@ impl Inference for InferenceWorker {
             vocabulary: vocabulary.unwrap_or_default(),
             stop_tokens: tokenizer.stop_tokens().to_vec(),
             judge_json: self.library.judge().map(|card| card.to_json()).unwrap_or_default(),
+            format_json: format.to_json(),
         }))
     }
 

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use aho_corasick::AhoCorasick;
 use serde_json::Value;
-use tokenizers::{Model, OffsetType, PreTokenizer};
+use tokenizers::{AddedToken, Model, OffsetType, PreTokenizer};
 
 /// Unicode keeps this character for a program's own use.
 pub(crate) const SEAM: char = '\u{fdd0}';
@@ -18,18 +18,35 @@ const TAG_WORDS: [&str; 6] = ["think", "thought", "reason", "tool", "function", 
 
 pub(crate) struct ControlTokens(AhoCorasick);
 
+fn is_framing(token: &AddedToken, frame: &str) -> bool {
+    token.special || (token.content.contains(['<', '[']) && frame.contains(&token.content))
+}
+
+fn is_tag(token: &AddedToken) -> bool {
+    let name = token.content.to_lowercase();
+    TAG_WORDS.iter().any(|word| name.contains(word))
+}
+
 impl ControlTokens {
     /// The special tokens, and any other added token in `frame`, which is a rendered conversation.
     /// DeepSeek's marks for turns, for one, are not declared special.
     pub(crate) fn new(tokenizer: &tokenizers::Tokenizer, frame: &str) -> tokenizers::Result<Self> {
         let added = tokenizer.get_added_tokens_decoder().into_values();
-        let control = added.filter(|token| {
-            let name = token.content.to_lowercase();
-            let is_tag = TAG_WORDS.iter().any(|word| name.contains(word));
-            let is_in_frame = name.contains(['<', '[']) && frame.contains(&token.content);
-            (token.special || is_in_frame) && !is_tag
-        });
+        let control = added.filter(|token| is_framing(token, frame) && !is_tag(token));
         Ok(Self(AhoCorasick::new(control.map(|token| token.content))?))
+    }
+
+    /// The same, with the tags for thinking and tools, and any added token that is one of `tags`.
+    pub(crate) fn with_tags(
+        tokenizer: &tokenizers::Tokenizer,
+        frame: &str,
+        tags: &[&str],
+    ) -> tokenizers::Result<Self> {
+        let added = tokenizer.get_added_tokens_decoder().into_values();
+        let all = added.filter(|token| {
+            is_framing(token, frame) || is_tag(token) || tags.contains(&token.content.as_str())
+        });
+        Ok(Self(AhoCorasick::new(all.map(|token| token.content))?))
     }
 
     pub(crate) fn with_seams<'a>(&self, text: &'a str) -> Cow<'a, str> {

@@ -52,5 +52,5 @@ pub use rollcage_hub::DownloadProgress;
 pub use settings::{LoraSettings, ModelSettings};
 pub use table::{Entry, Table};
 pub use template::Message;
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{FormatSources, Tokenizer};
 pub use transformer::{Rotations, Transformer};

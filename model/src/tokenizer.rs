@@ -15,6 +15,21 @@ pub struct Tokenizer {
     origin: Origin,
     stop_tokens: Vec<u32>,
     control_tokens: ControlTokens,
+    /// What is only text outside the content of the system's and the assistant's messages, if
+    /// that is more than `control_tokens`.
+    guarded_tokens: Option<ControlTokens>,
+    format_sources: FormatSources,
+}
+
+/// The parts of a model's files that can show how it writes its thinking and its tool calls.
+#[derive(Default)]
+pub struct FormatSources {
+    /// The `response_template` or `response_schema`, as JSON.
+    pub declaration: String,
+    /// The sources of the chat templates in use.
+    pub template: String,
+    /// The names of the added tokens.
+    pub tokens: String,
 }
 
 /// Where the chat template comes from, with its source if that is not among the model's files.
@@ -56,6 +71,14 @@ impl Tokenizer {
                 [(DEFAULT.into(), source.clone())].into()
             }
         };
+        let mut format_sources =
+            FormatSources { template: sources.values().cloned().collect(), ..Default::default() };
+        // Under another template, the model is not asked in the way that its files describe.
+        if matches!(origin, Origin::Model) {
+            let added = files.tokenizer.get_added_tokens_decoder().into_values();
+            format_sources.tokens = added.map(|token| token.content + "\n").collect();
+            format_sources.declaration = files.reply_declaration;
+        }
         let template = Template::new(sources, files.token_names)?;
         Ok(Self {
             control_tokens: ControlTokens::new(&files.tokenizer, &frame(&template))
@@ -64,7 +87,30 @@ impl Tokenizer {
             template,
             origin,
             stop_tokens: files.stop_tokens,
+            guarded_tokens: None,
+            format_sources,
         })
+    }
+
+    pub fn format_sources(&self) -> &FormatSources {
+        &self.format_sources
+    }
+
+    /// From now on, `tags` and all other tags are only text in what users and tools write.
+    pub fn guard_tags(&mut self, tags: &[&str]) -> Result<(), Error> {
+        let guarded = ControlTokens::with_tags(&self.inner, &frame(&self.template), tags);
+        self.guarded_tokens = Some(guarded.map_err(failure)?);
+        Ok(())
+    }
+
+    /// Says whether the token `name`, if there is one, ends a reply.
+    pub fn set_stop(&mut self, name: &str, ends_reply: bool) {
+        let Some(id) = self.inner.token_to_id(name) else { return };
+        if !ends_reply {
+            self.stop_tokens.retain(|&stop| stop != id);
+        } else if !self.is_stop(id) {
+            self.stop_tokens.push(id);
+        }
     }
 
     /// The conversation as text, with the assistant's turn opened.
@@ -82,12 +128,15 @@ impl Tokenizer {
         mut messages: Vec<Message>,
         mut kwargs: Map<String, Value>,
     ) -> Result<String, Error> {
+        let guarded = self.guarded_tokens.as_ref().unwrap_or(&self.control_tokens);
         let make_plain = |value: &mut Value| {
-            *value = self.control_tokens.with_seams_throughout(value.take());
+            *value = guarded.with_seams_throughout(value.take());
         };
         for message in &mut messages {
             message.role = self.as_plain_text(&message.role).into_owned();
-            message.content = self.as_plain_text(&message.content).into_owned();
+            let may_hold_tags = matches!(message.role.as_str(), "system" | "assistant");
+            let tokens = if may_hold_tags { &self.control_tokens } else { guarded };
+            message.content = tokens.with_seams(&message.content).into_owned();
             message.extra.values_mut().for_each(make_plain);
         }
         kwargs.values_mut().for_each(make_plain);
@@ -196,7 +245,7 @@ impl Tokenizer {
         }
     }
 
-    /// The end tokens that any of the model's files declares.
+    /// The end tokens that any of the model's files declares, and any that were [set](Self::set_stop).
     pub fn stop_tokens(&self) -> &[u32] {
         &self.stop_tokens
     }

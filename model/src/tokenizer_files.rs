@@ -38,6 +38,8 @@ pub(crate) struct TokenizerFiles {
     /// The special tokens, by the names that templates know them by.
     pub(crate) token_names: Map<String, Value>,
     pub(crate) stop_tokens: Vec<u32>,
+    /// How the settings say that a reply is parsed, as JSON. Empty if they do not.
+    pub(crate) reply_declaration: String,
 }
 
 impl TokenizerFiles {
@@ -63,8 +65,12 @@ impl TokenizerFiles {
             stop_tokens.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
         }
 
+        let keys = ["response_template", "response_schema"];
+        let declared = keys.iter().find_map(|key| settings.0.get(*key).filter(|it| it.is_object()));
+
         Ok(Self {
             tokenizer,
+            reply_declaration: declared.map(Value::to_string).unwrap_or_default(),
             templates: settings.templates(folder)?,
             token_names: names,
             stop_tokens,

@@ -4,7 +4,8 @@
 //! - [`ValidGroup`] is a group that passed the checks at the server's door. A [`Branch`] is part of an episode.
 //! - [`Coverage`] says whether an evaluation scored enough of its items to have a score.
 //! - [`conversation`] reads chat messages, as data sets and clients write them; [`thinking`] has the think tags.
-//! - [`openai`] reads OpenAI's requests and finds tool calls; [`judge`] says how a judge is asked.
+//! - [`format`](mod@format) knows each model's way of writing its thinking and its tool calls.
+//! - [`openai`] reads OpenAI's requests; [`judge`] says how a judge is asked.
 //! - [`errand`] is what the trainer and an environment say to each other outside batches.
 //! - [`client`] calls the two services, and [`weights`] moves adapters.
 
@@ -13,6 +14,7 @@ pub mod conversation;
 mod coverage;
 mod episode;
 pub mod errand;
+pub mod format;
 mod group;
 pub mod judge;
 pub mod openai;

@@ -3,16 +3,15 @@
 pub const OPEN: &str = "<think>";
 pub const CLOSE: &str = "</think>";
 
-/// The opening tag and the white space after it, if `prompt` ends with them. Otherwise nothing.
-pub fn left_open(prompt: &str) -> &str {
-    let before = prompt.trim_end().strip_suffix(OPEN).unwrap_or(prompt);
+/// `tag` and the white space after it, if `prompt` ends with them. Otherwise nothing.
+pub(crate) fn ending<'a>(prompt: &'a str, tag: &str) -> &'a str {
+    let before = prompt.trim_end().strip_suffix(tag).unwrap_or(prompt);
     &prompt[before.len()..]
 }
 
-/// The same for an empty block, or a closing tag alone, with which a template forbids thinking.
-pub fn closed_early(prompt: &str) -> &str {
-    let Some(before) = prompt.trim_end().strip_suffix(CLOSE) else { return "" };
-    &prompt[before.len() - left_open(before).len()..]
+/// The same for the opening tag.
+pub fn left_open(prompt: &str) -> &str {
+    ending(prompt, OPEN)
 }
 
 /// What follows the thinking in a reply, if there was any. Thinking that never ends leaves nothing.

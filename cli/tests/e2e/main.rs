@@ -14,6 +14,7 @@ mod environments;
 mod errors;
 mod faults;
 mod first_hour;
+mod formats;
 mod gate;
 mod generating;
 mod golf;

@@ -3,13 +3,16 @@
 use std::sync::Mutex;
 
 use rollcage_proto::conversation::{self, Tools};
-use rollcage_proto::openai::{self, CallFinder, Calling, ChatRequest, Stop};
+use rollcage_proto::format::Format;
+use rollcage_proto::openai::{self, ChatRequest, Stop};
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::{Chat, Completion, Sampling};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::sync::OnceCell;
 use tonic::{Code, Status};
 
+use super::called::Called;
 use super::recorder::{Recorder, Sampled, Wish};
 use crate::activity::{Dial, lock};
 use crate::data::Conversation;
@@ -48,6 +51,7 @@ pub(super) struct Episode {
     pub(super) trained: Recorder,
     unrecorded: Recorder,
     untrained: Recorder,
+    format: OnceCell<Format>,
     system_prompt: Option<String>,
     reply_prefix: String,
     /// The recipe's, which stay in a reply.
@@ -71,7 +75,7 @@ fn answer(object: &str, model: &str, choices: Vec<Value>, sampled: &Sampled) -> 
         model,
     );
     answer["choices"] = choices.into();
-    answer["usage"] = openai::usage(sampled.prompt_tokens, written.sum());
+    answer["usage"] = openai::usage(sampled.prompt.len(), written.sum());
     answer
 }
 
@@ -85,6 +89,7 @@ impl Episode {
             unrecorded: Recorder::new(policy.fork(1), sampling.clone()),
             untrained: Recorder::new(policy.fork(2).untrained(), sampling.clone()),
             trained: Recorder::new(policy, sampling.clone()),
+            format: OnceCell::new(),
             system_prompt: replies.custom_system_prompt.clone(),
             reply_prefix: replies.reply_prefix.clone().unwrap_or_default(),
             stops: sampling.stop_strings.clone(),
@@ -101,6 +106,27 @@ impl Episode {
         }
     }
 
+    fn note_failure(&self, status: &Status) {
+        if !matches!(status.code(), Code::InvalidArgument | Code::OutOfRange) {
+            *lock(&self.fault) = Some(status.message().into());
+        }
+    }
+
+    /// The model's format and, if `asked` needs it, the text of `chat` without the reply's prefix.
+    async fn preview(&self, asked: &ChatRequest, chat: &Chat) -> Result<(Format, String), Status> {
+        let _sampling = self.sampling.run();
+        let policy = &self.trained.policy;
+        let describing = self.format.get_or_try_init(|| async {
+            policy.describe(false).await.map(|model| Format::from_json(&model.format_json))
+        });
+        let format = *describing.await?;
+        if !asked.needs_prompt(format)? {
+            return Ok((format, String::new()));
+        }
+        let chat = Chat { reply_prefix: String::new(), ..chat.clone() };
+        Ok((format, policy.render(Kind::Chat(chat)).await?.text))
+    }
+
     /// Each completion's `plain_text` is what the agent is to get.
     async fn sample(&self, request: &Request, prompt: Kind) -> Result<Sampled, Status> {
         let wish = Wish {
@@ -111,12 +137,8 @@ impl Episode {
         require((1..=MAX_CHOICES).contains(&wish.count), "`n` must be 1 to 128")?;
         require(wish.max_tokens != Some(0), "`max_tokens` must be at least 1")?;
         let _sampling = self.sampling.run();
-        let mut sampled =
-            self.recorder(&request.model).sample(prompt, &wish).await.inspect_err(|status| {
-                if !matches!(status.code(), Code::InvalidArgument | Code::OutOfRange) {
-                    *lock(&self.fault) = Some(status.message().into());
-                }
-            })?;
+        let sampled = self.recorder(&request.model).sample(prompt, &wish).await;
+        let mut sampled = sampled.inspect_err(|status| self.note_failure(status))?;
         let left_out = Vec::from_iter(
             wish.stops
                 .iter()
@@ -138,11 +160,7 @@ impl Episode {
         let sampled = self.sample(&request, Kind::Text(prompt)).await?;
         let choices = sampled.completions.iter().enumerate().map(|(index, completion)| {
             let text = &completion.plain_text;
-            self.recorder(&request.model).note_reply(
-                &chat,
-                message("assistant", text),
-                text.clone(),
-            );
+            self.recorder(&request.model).note_reply(&chat, &message("assistant", text));
             let mut choice = choice(index, completion);
             choice["text"] = json!(text);
             choice
@@ -159,47 +177,39 @@ impl Episode {
         let conversation = Conversation { messages: chat.messages, ..Default::default() };
         chat.messages = conversation.with_system(self.system_prompt.as_deref(), None).messages;
 
+        let preview = self.preview(&asked, &chat).await;
+        let (format, prompt) = preview.inspect_err(|status| self.note_failure(status))?;
+        let parser = asked.open_reply(&mut chat, format, &prompt)?;
         // The recipe's prefix is told with the reply, and one of the agent's own is not.
-        let mut told_prefix = "";
-        let finder = match asked.calling()? {
-            Calling::Always(name) => {
-                let prompt = recorder.policy.render(Kind::Chat(chat.clone())).await?;
-                Some(Calling::force(name, &mut chat, &prompt.text))
-            }
-            calling => {
-                if chat.reply_prefix.is_empty() {
-                    told_prefix = &self.reply_prefix;
-                    chat.reply_prefix = told_prefix.into();
-                }
-                matches!(calling, Calling::IfItLikes).then(CallFinder::default)
-            }
-        };
+        let mut told_prefix = String::new();
+        if chat.reply_prefix.is_empty() {
+            chat.reply_prefix.clone_from(&self.reply_prefix);
+            told_prefix = format.prefix(&prompt, &self.reply_prefix);
+        }
         let sampled = self.sample(&request, Kind::Chat(chat.clone())).await?;
 
         let choices = sampled.completions.iter().enumerate().map(|(index, completion)| {
-            let text = format!("{told_prefix}{}", completion.plain_text);
-            let (content, mut calls) = match finder.clone() {
-                Some(mut finder) => finder.push(&text, true),
-                None => (text, Vec::new()),
-            };
-            let is_told_whole = calls.len() <= asked.max_calls();
-            calls.truncate(asked.max_calls());
+            let text = &completion.plain_text;
+            let parsed = parser.clone().push(&format!("{told_prefix}{text}"), true);
+            let has_calls = !parsed.calls.is_empty();
             let mut choice = choice(index, completion);
-            let mut reply = json!({"role": "assistant", "content": content});
-            if !calls.is_empty() {
-                reply["content"] = json!(Some(content).filter(|content| !content.is_empty()));
-                reply["tool_calls"] = calls.into();
-                if choice["finish_reason"] == "stop" {
-                    choice["finish_reason"] = "tool_calls".into();
-                }
+            if has_calls && choice["finish_reason"] == "stop" {
+                choice["finish_reason"] = "tool_calls".into();
             }
+            let mut reply = asked.message(&parsed, format);
+            reply["role"] = "assistant".into();
+
+            let is_told_whole = parsed.calls.len() <= asked.max_calls();
             let told = conversation::read(std::slice::from_ref(&reply), &Tools::default());
             if let Some(told) = told.into_iter().flatten().next().filter(|_| is_told_whole) {
-                recorder.note_reply(
-                    &chat,
-                    told,
-                    format!("{}{}", chat.reply_prefix, completion.plain_text),
-                );
+                recorder.note_reply(&chat, &told);
+                if format.is_usual() {
+                    recorder.note_text(told, format!("{}{text}", chat.reply_prefix));
+                } else if has_calls {
+                    let own = completion.trajectory.iter().flat_map(|reply| &reply.tokens);
+                    let ids = sampled.prompt.iter().chain(own).copied().collect();
+                    recorder.note_calls(Called { asked: chat.clone(), told, ids });
+                }
             }
             choice["message"] = reply;
             choice

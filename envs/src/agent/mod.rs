@@ -3,6 +3,7 @@
 //! A `runner` starts the agent, which calls the `endpoint`. There its `episode` answers, through a
 //! `recorder` that keeps every id in a `tree`. This file makes a group of the trees.
 
+mod called;
 mod endpoint;
 mod episode;
 mod options;

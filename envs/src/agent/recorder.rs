@@ -5,13 +5,13 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use futures::future::try_join_all;
+use rollcage_proto::derive_seed;
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::{Chat, ChatMessage, Completion, Rendered, Sampling, Tokens};
-use rollcage_proto::{conversation, derive_seed};
-use serde_json::Value;
 use tokio::sync::watch;
 use tonic::Status;
 
+use super::called::{self, Called, substance};
 use super::tree::Tree;
 use crate::activity::lock;
 use crate::messages::message;
@@ -28,7 +28,7 @@ pub(super) struct Wish {
 }
 
 pub(super) struct Sampled {
-    pub(super) prompt_tokens: usize,
+    pub(super) prompt: Vec<u32>,
     pub(super) completions: Vec<Completion>,
 }
 
@@ -44,6 +44,8 @@ struct Record {
     asked: HashMap<u64, u64>,
     /// Each reply that called tools as the agent got it, and as it was written.
     tool_calls: Vec<(ChatMessage, String)>,
+    /// Those of a model whose format is not the usual one.
+    called: Vec<Called>,
 }
 
 pub(super) struct Recorder {
@@ -71,13 +73,6 @@ impl Drop for Reservation<'_> {
     }
 }
 
-/// A message's words and calls, without the ids that a client may drop or change.
-fn substance(message: &ChatMessage) -> (&str, Vec<Value>) {
-    let calls = conversation::extra(message).shift_remove("tool_calls").unwrap_or_default();
-    let functions = calls.as_array().into_iter().flatten().map(|call| call["function"].clone());
-    (message.content.trim(), functions.collect())
-}
-
 impl Recorder {
     pub(super) fn new(policy: Policy, sampling: Sampling) -> Self {
         Self { policy, sampling, record: Mutex::default(), released: watch::Sender::new(()) }
@@ -88,16 +83,24 @@ impl Recorder {
         (std::mem::take(&mut record.tree), std::mem::take(&mut record.conversation))
     }
 
-    /// `reply` is how the agent is told of what was `written` after `chat`.
-    pub(super) fn note_reply(&self, chat: &Chat, reply: ChatMessage, written: String) {
+    /// `reply` is how the agent is told of what was sampled after `chat`.
+    pub(super) fn note_reply(&self, chat: &Chat, reply: &ChatMessage) {
         let mut record = lock(&self.record);
         if chat.messages.len() + 1 >= record.conversation.messages.len() {
             record.conversation = chat.clone();
             record.conversation.messages.push(reply.clone());
         }
-        if !reply.extra_json.is_empty() {
-            record.tool_calls.push((reply, written));
+    }
+
+    /// Keeps the text of a reply in the usual format, if the agent is `told` more than a content.
+    pub(super) fn note_text(&self, told: ChatMessage, written: String) {
+        if !told.extra_json.is_empty() {
+            lock(&self.record).tool_calls.push((told, written));
         }
+    }
+
+    pub(super) fn note_calls(&self, called: Called) {
+        lock(&self.record).called.push(called);
     }
 
     /// `chat` with its tool calls as the policy wrote them, which a template may write with other spaces.
@@ -122,6 +125,14 @@ impl Recorder {
     /// The prompt's text, and ids that go on from those of the longest turn that it starts with.
     async fn render(&self, prompt: &Kind) -> Result<Rendered, Status> {
         let mut rendered = self.policy.render(prompt.clone()).await?;
+        let next_turn = match prompt {
+            Kind::Chat(chat) => called::next_turn(&lock(&self.record).called, chat),
+            _ => None,
+        };
+        if let Some(turn) = next_turn {
+            rendered.ids = self.policy.render(Kind::NextTurn(turn)).await?.ids;
+            return Ok(rendered);
+        }
         if let Kind::Chat(chat) = prompt
             && let Some(restored) = self.as_written(chat)
             && let Ok(other) = self.policy.render(Kind::Chat(restored)).await
@@ -221,6 +232,6 @@ impl Recorder {
             record.tree.add(&response.prompt, sampled, spelt, &format!("{text}{reply}"));
         }
         drop(record);
-        Ok(Sampled { prompt_tokens: response.prompt.len(), completions: response.completions })
+        Ok(Sampled { prompt: response.prompt, completions: response.completions })
     }
 }

@@ -41,7 +41,7 @@ except Exception as error:
 enum Convention {
     /// A fenced block, answered by a user's message. It works with any chat template.
     CodeBlock,
-    /// JSON between `<tool_call>` tags, answered by a tool's message, as Qwen and Hermes models do it.
+    /// A call in the model's own format, answered by a tool's message.
     ToolCall,
 }
 

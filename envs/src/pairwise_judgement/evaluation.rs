@@ -17,6 +17,7 @@ use crate::data::Purpose;
 use crate::error::RolloutError;
 use crate::messages::{finish_reason, message, messages_json};
 use crate::policy::Policy;
+use crate::reply::may_think_unasked;
 use rollcage_proto::thinking::split_thinking;
 
 const RATINGS_AT_ONCE: usize = 8;
@@ -157,13 +158,13 @@ impl Judging {
             let mut text = String::new();
             let mut judged = "";
             let mut reason = FAILED;
-            if let Some(GenerateResponse { prompt, prompt_text, completions, .. }) = response
+            if let Some(response @ GenerateResponse { prompt, completions, .. }) = response
                 && let [Completion { trajectory: Some(trajectory), text: sampled, .. }] =
                     &completions[..]
             {
                 text.clone_from(sampled);
                 reason = finish_reason(trajectory);
-                judged = self.card.past_forced_thinking(prompt_text, sampled);
+                judged = self.card.past_forced_thinking(may_think_unasked(response), sampled);
                 report.completions += 1;
                 report.truncated += u32::from(trajectory.is_truncated());
                 report.prompt_tokens += prompt.len() as u64;

@@ -43,6 +43,7 @@ use crate::messages::{conversations, message, messages_json};
 use crate::metrics::Metrics;
 use crate::options::{OptionsError, Reader};
 use crate::policy::Policy;
+use crate::reply::may_think_unasked;
 use crate::sampling::SamplingOptions;
 use crate::{LoadError, sft, words};
 
@@ -237,6 +238,7 @@ impl Judging {
 
         let _scoring = tracing::info_span!("score");
         let (mut replies, mut observed) = (Vec::new(), Vec::new());
+        let thinks_unasked = may_think_unasked(&response);
         for completion in &mut response.completions {
             let mut text = std::mem::take(&mut completion.text);
             if own.verdict_only && completion.trajectory.is_some() {
@@ -247,7 +249,7 @@ impl Judging {
                 // The one token is the whole reply, so nothing was cut off.
                 trajectory.set_finish_reason(FinishReason::Stop);
             }
-            let verdict = self.card.verdict(&response.prompt_text, &text, question.answers.len());
+            let verdict = self.card.verdict(thinks_unasked, &text, question.answers.len());
             observed.push(Reply {
                 verdict,
                 tokens: trajectory.tokens.len(),

@@ -33,7 +33,7 @@ fn judge(judging: &Judging, prompt_text: &str, reply: impl Fn(char) -> String) -
     let mut response =
         GenerateResponse { prompt_text: prompt_text.into(), completions, ..Default::default() };
     let sampling = judging.options.sampling(Purpose::Training);
-    crate::reply::make_whole(&mut response, judging.options.reply_prefix(), &sampling);
+    crate::reply::make_whole(&mut response, judging.options.reply_prefix(), &[], &sampling);
     judging.judge(&question, &sampling, response)
 }
 

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rollcage_proto::client::Server;
+use rollcage_proto::format::offered_tools;
 use rollcage_proto::v1::prompt::Kind;
 use rollcage_proto::v1::*;
 use rollcage_proto::weights::is_digest;
@@ -212,15 +213,15 @@ impl Policy {
         sampling: &Sampling,
         completions: u32,
     ) -> Result<GenerateResponse, Status> {
-        let reply_prefix = match &prompt {
+        let opening = match &prompt {
             Kind::Chat(chat) | Kind::NextTurn(NextTurn { chat: Some(chat), .. }) => {
-                Some(chat.reply_prefix.clone())
+                Some((chat.reply_prefix.clone(), offered_tools(chat)))
             }
             _ => None,
         };
         let mut response = self.generate_bare(prompt, sampling, completions).await?;
-        if let Some(prefix) = reply_prefix {
-            reply::make_whole(&mut response, &prefix, sampling);
+        if let Some((prefix, tools)) = opening {
+            reply::make_whole(&mut response, &prefix, &tools, sampling);
         }
         Ok(response)
     }

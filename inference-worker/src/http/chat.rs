@@ -2,7 +2,8 @@
 
 use axum::extract::State;
 use rollcage_model::Tokenizer;
-use rollcage_proto::openai::{CALL_TAGS, CallFinder, Calling, ChatRequest};
+use rollcage_proto::format::{CALL_TAGS, Parser};
+use rollcage_proto::openai::ChatRequest;
 use rollcage_proto::v1::Chat;
 use rollcage_proto::v1::prompt::Kind;
 use serde::Deserialize;
@@ -24,20 +25,17 @@ struct Logprobs {
     top_logprobs: Option<usize>,
 }
 
-/// The conversation, and what finds the calls in its replies if they may have any.
-fn prepare(api: &Api, request: &ChatRequest) -> Result<(Chat, Option<CallFinder>), Status> {
+/// The conversation, and what reads its replies.
+fn prepare(api: &Api, request: &ChatRequest) -> Result<(Chat, Parser), Status> {
     let reader = &api.worker.reader;
     let mut chat = request.chat(Map::new())?;
     limits::check_chat(&chat, reader.architecture.context_length)?;
-    let finder = match request.calling()? {
-        Calling::Never => None,
-        Calling::IfItLikes => Some(CallFinder::default()),
-        Calling::Always(name) => {
-            let prompt = crate::chat::render(&reader.tokenizer, &chat)?;
-            Some(Calling::force(name, &mut chat, &prompt))
-        }
-    };
-    Ok((chat, finder))
+    let mut prompt = String::new();
+    if request.needs_prompt(reader.format)? {
+        prompt = crate::chat::render(reader, &chat)?;
+    }
+    let parser = request.open_reply(&mut chat, reader.format, &prompt)?;
+    Ok((chat, parser))
 }
 
 /// Whether calls would lose their tags in a text without special tokens.
@@ -55,9 +53,11 @@ pub(super) async fn complete(State(api): Shared, fields: Fields) -> Reply {
     let alternatives = check_ranks(top_logprobs, "top_logprobs")?.unwrap_or(0);
     require(logprobs || alternatives == 0, "`top_logprobs` needs `logprobs` to be true")?;
     let ranks = logprobs.then_some(alternatives);
-    let max_calls = request.max_calls();
-    let (chat, finder) = prepare(&api, &request)?;
-    if finder.is_some() && tags_are_special(&api.worker.reader.tokenizer) {
+    let format = api.worker.reader.format;
+    let (chat, parser) = prepare(&api, &request)?;
+    options.keeps_tags = request.splits_thinking(format);
+    if !options.keeps_tags && request.may_call()? && tags_are_special(&api.worker.reader.tokenizer)
+    {
         options.skip_special_tokens = Some(false);
     }
     let generation = api.generate(vec![Kind::Chat(chat)], &options, ranks).await?;
@@ -71,27 +71,21 @@ pub(super) async fn complete(State(api): Shared, fields: Fields) -> Reply {
     if form.return_token_ids {
         envelope["prompt_token_ids"] = json!(generation.prompts[0]);
     }
-    let mut choices = vec![(finder, false); generation.choices];
+    let mut choices = vec![(parser, false); generation.choices];
     let choice = move |piece: Piece| {
         let mut choice = form.choice(&piece);
-        let (finder, has_begun) = &mut choices[piece.choice];
-        let (content, mut calls) = match finder {
-            Some(finder) => finder.push(&piece.text, piece.finish_reason.is_some()),
-            None => (piece.text, Vec::new()),
-        };
-        let mut message =
-            json!({"content": (calls.is_empty() || !content.is_empty()).then_some(content)});
+        let (parser, has_begun) = &mut choices[piece.choice];
+        let reply = parser.push(&piece.text, piece.finish_reason.is_some());
+        let mut message = request.message(&reply, format);
         if !std::mem::replace(has_begun, true) {
             message["role"] = "assistant".into();
         }
-        if !calls.is_empty() {
-            calls.truncate(max_calls);
+        if let Some(Value::Array(calls)) = message.get_mut("tool_calls") {
             if form.stream {
                 for (index, call) in calls.iter_mut().enumerate() {
                     call["index"] = index.into();
                 }
             }
-            message["tool_calls"] = calls.into();
             if piece.finish_reason == Some("stop") {
                 choice["finish_reason"] = "tool_calls".into();
             }

@@ -23,6 +23,9 @@ pub(super) struct Options {
     /// Whether each choice of the answer has its prompt's ids.
     #[serde(skip)]
     pub(super) repeats_prompt_ids: bool,
+    /// Whether the text is to be parsed, and so needs its tags.
+    #[serde(skip)]
+    pub(super) keeps_tags: bool,
     n: Option<u32>,
     temperature: Option<f32>,
     top_p: Option<f32>,
@@ -78,6 +81,7 @@ impl Options {
     pub(super) fn text(&self) -> TextOptions {
         TextOptions {
             skips_special_tokens: self.skip_special_tokens != Some(false),
+            keeps_tags: self.keeps_tags,
             keeps_stop: self.include_stop_str_in_output == Some(true),
             stop_ids: self.stop_token_ids.clone().unwrap_or_default(),
         }

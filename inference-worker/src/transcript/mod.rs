@@ -33,11 +33,10 @@ impl Reader {
         let mut previous = None;
         for at in replies {
             let (lead, prefix) = match previous {
-                None => (chat::render(&self.tokenizer, &up_to(at))?, &whole.reply_prefix[..]),
-                Some(last) => (chat::suffix(&self.tokenizer, &up_to(at), &ids, at - last - 1)?, ""),
+                None => (chat::render(self, &up_to(at))?, &whole.reply_prefix[..]),
+                Some(last) => (chat::suffix(self, &up_to(at), &ids, at - last - 1)?, ""),
             };
-            let Written { lead, reply } =
-                Written::new(&self.tokenizer, &up_to(at + 1), lead, prefix)?;
+            let Written { lead, reply } = Written::new(self, &up_to(at + 1), lead, prefix)?;
             let lead = self.encode(&lead)?;
             // Some templates end the last turn with another token than the earlier ones.
             if previous.is_some() && lead.first().is_some_and(|&id| self.tokenizer.is_stop(id)) {

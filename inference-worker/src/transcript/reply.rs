@@ -3,14 +3,15 @@
 //! A template often writes a finished turn otherwise than it opens one: it may open a think block
 //! only in the prompt, or drop the thinking from a turn that is over.
 
-use rollcage_model::Tokenizer;
 use rollcage_proto::conversation;
+use rollcage_proto::format::{Calls, Format, Thinking};
 use rollcage_proto::thinking::{self, CLOSE, OPEN};
-use rollcage_proto::v1::Chat;
+use rollcage_proto::v1::{Chat, ChatMessage};
+use serde_json::Value;
 use tonic::Status;
 
 use crate::chat;
-use crate::request::{invalid, require};
+use crate::request::{Reader, invalid, require};
 
 pub(super) struct Written {
     /// The text before the reply, which carries no loss.
@@ -22,22 +23,49 @@ pub(super) struct Written {
 impl Written {
     /// The last message of `chat`. `lead` ends with the opening of its turn, and `prefix` follows that.
     pub(super) fn new(
-        tokenizer: &Tokenizer,
+        reader: &Reader,
         chat: &Chat,
         lead: String,
         prefix: &str,
     ) -> Result<Self, Status> {
         let message = chat.messages.last().ok_or_else(|| invalid("`chat` is empty"))?;
-        let plain = |text: &str| tokenizer.as_plain_text(text).into_owned();
+        let plain = |text: &str| reader.tokenizer.as_plain_text(text).into_owned();
         if !prefix.is_empty() {
-            let [_, end] = chat::around_last_reply(tokenizer, chat)?;
-            let lead = lead + &plain(prefix);
+            let [_, end] = chat::around_last_reply(reader, chat)?;
+            let lead = format!("{lead}{}", reader.reply_prefix(&lead, prefix));
             return Ok(Self { lead, reply: plain(&message.content) + &end });
         }
-        let turn = finished_turn(tokenizer, chat)?;
+        if reader.format.thinking != Thinking::Tags {
+            return Self::with_own_thinking(reader, chat, lead);
+        }
+        let turn = finished_turn(reader, chat)?;
         let in_content = Thought::in_text(&plain(&message.content)).map(|(thought, _)| thought);
         let apart = conversation::reasoning(message).map(|text| Thought::of(&plain(&text)));
         Ok(Self::with_thinking(lead, &turn, in_content, apart))
+    }
+
+    /// For a model whose thinking is not in think tags. Its template writes only the answer.
+    fn with_own_thinking(reader: &Reader, chat: &Chat, mut lead: String) -> Result<Self, Status> {
+        let format = reader.format;
+        let mut chat = chat.clone();
+        let mut reasoning = String::new();
+        for reply in chat.messages.iter_mut().filter(|message| message.role == "assistant") {
+            reasoning = format.take_reasoning(reply);
+        }
+        // Harmony's template drops what came with earlier calls once there is an answer.
+        let mut chat = format.history(&chat);
+        for earlier in chat.messages.iter_mut().rev().skip(1) {
+            if !called_tools(earlier).is_empty() {
+                earlier.content.clear();
+            }
+        }
+        let turn = finished_turn(reader, &chat)?;
+        if !reasoning.trim().is_empty() {
+            // The example thinks, so it is shown as a turn in which thinking is allowed.
+            lead.truncate(lead.len() - format.closed_early(&lead).len());
+        }
+        let thought = format.thought(&lead, &reader.tokenizer.as_plain_text(&reasoning));
+        Ok(Self { lead, reply: thought + &turn })
     }
 
     /// Gives the turn exactly one think block, if the template or the message asks for one. `turn` is
@@ -53,7 +81,7 @@ impl Written {
             None => (None, turn),
         };
         let opened = thinking::left_open(&lead).to_owned();
-        let closed = thinking::closed_early(&lead).to_owned();
+        let closed = Format::default().closed_early(&lead).to_owned();
         if opened.is_empty() && closed.is_empty() {
             let reply = match in_content.filter(|thought| in_turn.is_none() && !thought.is_blank())
             {
@@ -83,34 +111,47 @@ impl Written {
 }
 
 /// What the template writes for the last message, after the head of its turn.
-fn finished_turn(tokenizer: &Tokenizer, chat: &Chat) -> Result<String, Status> {
-    let mut before = chat.clone();
+fn finished_turn(reader: &Reader, chat: &Chat) -> Result<String, Status> {
+    let format = reader.format;
+    let mut before = format.history(chat);
     let message = before.messages.pop().unwrap_or_default();
-    let prompt = chat::render(tokenizer, &before)?;
-    let whole = chat::render_finished(tokenizer, chat)?;
-    let turn = match whole.strip_prefix(without_thinking(&prompt)) {
+    let called = called_tools(&message);
+    require(
+        called.len() <= 1 || format.calls != Calls::Harmony,
+        "this model makes one call in a reply; give each of the `tool_calls` a reply of its own",
+    )?;
+    let prompt = chat::render(reader, &before)?;
+    let whole = chat::render_finished(reader, chat)?;
+    let turn = match whole.strip_prefix(without_thinking(format, &prompt)) {
         Some(turn) => turn.to_owned(),
         // The template also writes the earlier turns, or the head of this one, in another way.
         None => {
-            let [head, end] = chat::around_last_reply(tokenizer, chat)?;
-            match whole.strip_prefix(without_thinking(&head)) {
+            let [head, end] = chat::around_last_reply(reader, chat)?;
+            let head = without_thinking(format, &head);
+            // A space that is written before an answer may not be written before a call.
+            let unspaced = whole.strip_prefix(head.trim_end()).filter(|_| !called.is_empty());
+            match whole.strip_prefix(head).or(unspaced) {
                 Some(turn) => turn.to_owned(),
-                None => format!("{}{end}", tokenizer.as_plain_text(&message.content)),
+                None => format!("{}{end}", reader.tokenizer.as_plain_text(&message.content)),
             }
         }
     };
-    let calls = conversation::extra(&message).shift_remove("tool_calls").unwrap_or_default();
-    let calls = calls.as_array().into_iter().flatten();
     require(
-        calls.filter_map(|call| call["function"]["name"].as_str()).all(|name| turn.contains(name)),
+        called.iter().all(|name| turn.contains(name)),
         "this model's chat template leaves a reply's `tool_calls` out, so they cannot be learned; \
          use a model that calls tools, or write the calls in `content`",
     )?;
     Ok(turn)
 }
 
-fn without_thinking(prompt: &str) -> &str {
-    let tags = thinking::left_open(prompt).len() + thinking::closed_early(prompt).len();
+fn called_tools(message: &ChatMessage) -> Vec<String> {
+    let calls = conversation::extra(message).shift_remove("tool_calls").unwrap_or_default();
+    let name = |call: &Value| call["function"]["name"].as_str().map(str::to_owned);
+    calls.as_array().into_iter().flatten().filter_map(name).collect()
+}
+
+fn without_thinking(format: Format, prompt: &str) -> &str {
+    let tags = format.left_open(prompt).len() + format.closed_early(prompt).len();
     &prompt[..prompt.len() - tags]
 }
 

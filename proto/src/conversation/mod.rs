@@ -24,7 +24,7 @@ const ROLES: [(&str, &[&str]); 4] = [
 const FUNCTION_CALL: &str = "function_call";
 
 /// The keys under which a message may hold its thinking apart from its content.
-const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+pub(crate) const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
 /// Whether `value` is meant as a list of messages, be they sound or not.
 pub fn is_list_of_messages(value: &Value) -> bool {
@@ -136,6 +136,11 @@ struct Content {
 
 impl Content {
     fn read(content: Option<Value>, role: &str) -> Result<Self, String> {
+        if let Some(kind) = content.as_ref().and_then(|content| media(content, role)) {
+            return Err(format!(
+                "its content must be text, and it has a part of type `{kind:.40}`"
+            ));
+        }
         let text = match content {
             None => String::new(),
             Some(Value::String(text)) => text,
@@ -169,6 +174,20 @@ impl Content {
         let thinking = (!thoughts.is_empty()).then(|| thoughts.join("\n"));
         Ok(Self { text: texts.join("\n"), thinking })
     }
+}
+
+/// The type of the first part that is an image, a sound, a video or a file.
+fn media<'a>(content: &'a Value, role: &str) -> Option<&'a str> {
+    const MEDIA: [&str; 4] = ["image", "audio", "video", "file"];
+    let parts = content.as_array().map_or(std::slice::from_ref(content), Vec::as_slice);
+    parts.iter().filter_map(Value::as_object).find_map(|part| {
+        let first_key = part.keys().next().filter(|_| role != "tool");
+        let kind = part.get("type").and_then(Value::as_str).or(first_key.map(String::as_str))?;
+        let is_media = kind.split('_').any(|word| MEDIA.contains(&word));
+        // The data that a tool returns may well speak of such things without holding them.
+        let holds_it = [kind, "image_url", "data", "source"].map(|key| part.contains_key(key));
+        (is_media && (role != "tool" || holds_it.contains(&true))).then_some(kind)
+    })
 }
 
 fn is_text_part(part: &Value) -> bool {

@@ -77,6 +77,12 @@ fn what_would_be_dropped_is_refused_with_its_place() {
         (json!({"content": "a"}), "no `role`"),
         (json!({"role": "user", "contents": "a"}), "no `content`"),
         (json!({"role": "user", "content": [{"type": "image", "image": "a.png"}]}), "`image`"),
+        (json!({"role": "user", "content": [{"video": "a.mp4"}]}), "`video`"),
+        (json!({"role": "user", "content": {"type": "input_audio"}}), "`input_audio`"),
+        (
+            json!({"role": "tool", "content": [{"type": "image_url", "image_url": {}}]}),
+            "`image_url`",
+        ),
         (json!({"role": "assistant", "content": "a", "weight": 0.5}), "0 or 1"),
         (json!({"from": "function_call", "value": "weather(Oslo)"}), "tool calls"),
         (

@@ -145,21 +145,23 @@ impl Card {
         }
     }
 
-    /// Some templates open a think block whatever the mode. A mark inside it is only a draft.
-    pub fn past_forced_thinking<'a>(&self, prompt_text: &str, reply: &'a str) -> &'a str {
-        let is_forced = !self.thinking_mode && !thinking::left_open(prompt_text).is_empty();
+    /// Some models [think whatever the mode](crate::format::Format::may_think_unasked). A mark in
+    /// such thinking is only a draft.
+    pub fn past_forced_thinking<'a>(&self, thinks_unasked: bool, reply: &'a str) -> &'a str {
+        let is_forced = !self.thinking_mode && thinks_unasked;
         if is_forced { thinking::after_thinking(reply) } else { reply }
     }
 
-    /// The letter that a whole `reply` to `prompt_text` names.
-    pub fn verdict(&self, prompt_text: &str, reply: &str, choices: usize) -> Option<char> {
-        verdict(self.past_forced_thinking(prompt_text, reply), choices, self.thinking_mode)
+    /// The letter that a whole `reply` names.
+    pub fn verdict(&self, thinks_unasked: bool, reply: &str, choices: usize) -> Option<char> {
+        verdict(self.past_forced_thinking(thinks_unasked, reply), choices, self.thinking_mode)
     }
 
     /// Whether `letter`, as the next thing after `start`, would be the reply's verdict.
-    pub fn decides(&self, prompt_text: &str, start: &str, letter: char, choices: usize) -> bool {
+    pub fn decides(&self, thinks_unasked: bool, start: &str, letter: char, choices: usize) -> bool {
         let reply = format!("{start}{letter}]]");
-        start.ends_with(MARK_OPENING) && self.verdict(prompt_text, &reply, choices) == Some(letter)
+        start.ends_with(MARK_OPENING)
+            && self.verdict(thinks_unasked, &reply, choices) == Some(letter)
     }
 }
 

@@ -1,11 +1,12 @@
-//! The conversation in a request to `/chat/completions`.
+//! The conversation in a request to `/chat/completions`, and the message that answers it.
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tonic::Status;
 
-use super::calls::{self, CallFinder};
 use crate::conversation::{self, Tools};
+use crate::format::{CALL_TAGS, Format, Parser, Reply, usual_call_opening};
+use crate::thinking::{CLOSE, OPEN};
 use crate::v1::Chat;
 
 #[derive(Default, Deserialize)]
@@ -20,10 +21,11 @@ pub struct ChatRequest {
     documents: Option<Vec<Value>>,
     reasoning_effort: Option<String>,
     parallel_tool_calls: Option<bool>,
+    separate_reasoning: bool,
 }
 
 /// Whether a reply calls tools.
-pub enum Calling<'a> {
+enum Calling<'a> {
     Never,
     IfItLikes,
     /// With the tool's name, if that is given too.
@@ -82,7 +84,7 @@ impl ChatRequest {
         Ok(chat)
     }
 
-    pub fn calling(&self) -> Result<Calling<'_>, Status> {
+    fn calling(&self) -> Result<Calling<'_>, Status> {
         let name = self.tool_choice["function"]["name"].as_str();
         let has_tools = !self.tools.is_empty();
         let is_offered = |name| self.tools.iter().any(|tool| tool["function"]["name"] == name);
@@ -99,17 +101,84 @@ impl ChatRequest {
         }
     }
 
+    pub fn may_call(&self) -> Result<bool, Status> {
+        Ok(!matches!(self.calling()?, Calling::Never))
+    }
+
     /// The most calls that a reply may be reported to make.
     pub fn max_calls(&self) -> usize {
         if self.parallel_tool_calls == Some(false) { 1 } else { usize::MAX }
     }
+
+    /// Whether the thinking is reported apart from the content.
+    pub fn splits_thinking(&self, format: Format) -> bool {
+        self.separate_reasoning || !format.is_usual()
+    }
+
+    /// Whether [`Self::open_reply`] looks at its prompt.
+    pub fn needs_prompt(&self, format: Format) -> Result<bool, Status> {
+        Ok(self.splits_thinking(format) || matches!(self.calling()?, Calling::Always(_)))
+    }
+
+    /// Starts the reply in `chat` as the request asks, and gives what reads the rest of it. `prompt`
+    /// is `chat` as it is rendered, without the reply's prefix.
+    pub fn open_reply(
+        &self,
+        chat: &mut Chat,
+        format: Format,
+        prompt: &str,
+    ) -> Result<Parser, Status> {
+        let tools = if self.may_call()? { &self.tools[..] } else { &[] };
+        let parser = Parser::new(format, tools, self.splits_thinking(format));
+        if self.continue_final_message && !format.is_usual() {
+            chat.reply_prefix = self.with_last_reasoning(&chat.reply_prefix);
+        }
+        if let Calling::Always(name) = self.calling()? {
+            let is_bare = format.is_usual() && !prompt.contains(CALL_TAGS[0]);
+            let opening = if is_bare { bare_call_opening(name) } else { usual_call_opening(name) };
+            chat.reply_prefix += &opening;
+            if format.is_usual() {
+                return Ok(parser.after(&opening));
+            }
+        }
+        if !self.splits_thinking(format) {
+            return Ok(parser);
+        }
+        Ok(parser.after(&format.reply_start(prompt, &chat.reply_prefix)))
+    }
+
+    /// The message that is continued, in the usual format. Its `content` comes after any thinking.
+    fn with_last_reasoning(&self, content: &str) -> String {
+        let last = &self.messages[self.messages.len().saturating_sub(1)..];
+        let last = conversation::read(last, &Tools::default()).unwrap_or_default();
+        let reasoning = last.first().and_then(conversation::reasoning).unwrap_or_default();
+        match content {
+            "" if reasoning.is_empty() => String::new(),
+            "" => format!("{OPEN}{reasoning}"),
+            _ if content.contains(OPEN) || content.contains(CLOSE) => content.into(),
+            _ => format!("{OPEN}{reasoning}{CLOSE}{content}"),
+        }
+    }
+
+    /// A reply, or a part of one, as OpenAI writes it. It has no `role`.
+    pub fn message(&self, reply: &Reply, format: Format) -> Value {
+        let has_content = reply.calls.is_empty() || !reply.content.is_empty();
+        let mut message = json!({"content": has_content.then_some(&reply.content)});
+        if !reply.reasoning.is_empty() {
+            message["reasoning_content"] = json!(reply.reasoning);
+        }
+        if !reply.calls.is_empty() {
+            let calls = reply.calls.iter().take(self.max_calls());
+            message["tool_calls"] = calls.map(|call| call.reported(format.calls)).collect();
+        }
+        message
+    }
 }
 
-impl Calling<'_> {
-    /// Starts the reply in `chat` as a call, in the manner that its rendered `prompt` asks for.
-    pub fn force(name: Option<&str>, chat: &mut Chat, prompt: &str) -> CallFinder {
-        let opening = calls::opening(name, prompt);
-        chat.reply_prefix += &opening;
-        CallFinder::after(&opening)
+/// The start of a call as Llama writes it.
+fn bare_call_opening(name: Option<&str>) -> String {
+    match name {
+        Some(name) => format!("{{\"name\": {}, \"parameters\": {{", json!(name)),
+        None => "{\"name\": \"".into(),
     }
 }

@@ -1,6 +1,5 @@
 //! OpenAI's chat protocol, for a worker's routes and for the endpoint that agents call.
 
-mod calls;
 mod chat;
 mod unsupported;
 
@@ -8,8 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 
-pub use self::calls::{CALL_TAGS, CallFinder, unsure_from};
-pub use self::chat::{Calling, ChatRequest};
+pub use self::chat::ChatRequest;
 pub use self::unsupported::refuse_all_but;
 
 /// A value of two bytes can take hundreds once it is parsed.
@@ -31,6 +29,16 @@ impl Stop {
         };
         all.iter().filter(|stop| !stop.is_empty()).cloned()
     }
+}
+
+/// Where an end of `text` starts that more text could turn into one of `markers`.
+pub fn unsure_from(text: &str, markers: &[impl AsRef<str>]) -> usize {
+    let longest = markers.iter().map(|marker| marker.as_ref().len()).max().unwrap_or(0);
+    let could_start = |&at: &usize| {
+        text.get(at..)
+            .is_some_and(|end| markers.iter().any(|marker| marker.as_ref().starts_with(end)))
+    };
+    (text.len().saturating_sub(longest)..text.len()).find(could_start).unwrap_or(text.len())
 }
 
 /// No more values than these can follow, wherever the strings are.
