@@ -1,8 +1,8 @@
 # One release is one run. docs/kubernetes.md explains the choices.
 
 # A recipe's TOML text: --set-file recipe=my.toml. The policy's workers take model.name,
-# model.chat_template and [worker] from it, and the rollout server takes [queue]. This one has no
-# environment yet; the notes register one.
+# model.chat_template, model.quantize and [worker] from it, and the rollout server takes [queue].
+# This one has no environment yet; the notes register one.
 recipe: |
   [model]
   name = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -146,11 +146,12 @@ impl Recipe {
 
     /// The first key that differs from `other` and that a run's queue or checkpoints depend on.
     pub(crate) fn first_conflict(&self, other: &Self) -> Result<Option<String>> {
-        const FIXED: [&str; 9] = [
+        const FIXED: [&str; 10] = [
             "seed",
             "model.name",
             "model.adapter",
             "model.chat_template",
+            "model.quantize",
             "gate.every",
             "lora.",
             "train.batch_size",
@@ -170,6 +171,17 @@ impl Recipe {
         let (mut ours, mut theirs) = (BTreeMap::new(), BTreeMap::new());
         flatten("", Value::try_from(self)?, &mut ours);
         flatten("", Value::try_from(other)?, &mut theirs);
+        // These say what an unset key does. A stored recipe may list the modules of its model so.
+        let usual = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"];
+        let spelt_out = [
+            ("lora.target_modules", Value::from(usual.to_vec())),
+            ("model.quantize", "none".into()),
+        ];
+        for (key, value) in &spelt_out {
+            for settings in [&mut ours, &mut theirs] {
+                settings.retain(|own_key, own| (own_key.as_str(), &*own) != (*key, value));
+            }
+        }
         // A run that held out its own training items can go on only without them.
         let ends_evaluation =
             |key: &String| key.ends_with(".eval_dataset") && !ours.contains_key(key);

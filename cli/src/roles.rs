@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Error, Result, ensure};
 use rollcage_envs::{EnvironmentOptions, HeldOut, Inspection};
 use rollcage_inference_worker::{InferenceWorker, WorkerSettings};
 use rollcage_model::{Adapter, ModelFiles, Tokenizer};
@@ -74,7 +74,7 @@ impl FrozenParts {
             if judges.contains(&&model.name[..]) {
                 require_judge(&model.name, &served)?;
             }
-            let files = open(&served.base)?;
+            let files = open(&served.base)?.quantized(served.quantize_setting());
             let worker = WorkerParts::new(&files, &served)?;
             Ok(Self { pool: model.pool(), served, files, worker })
         };
@@ -118,6 +118,9 @@ impl Recipe {
 
     /// The weights that training starts from, if they are not new ones.
     pub(crate) fn start(&self, files: &ModelFiles) -> Result<Option<Adapter>> {
+        if self.model.adapter.is_none() {
+            self.lora.check_against(&files.architecture).map_err(Error::msg)?;
+        }
         self.model.adapter.as_deref().map(|folder| adapters::load(folder, files)).transpose()
     }
 
@@ -126,6 +129,7 @@ impl Recipe {
             model: model.fingerprint().to_string(),
             vocab_size: model.architecture().vocab_size as u32,
             context_length: model.architecture().context_length as u32,
+            route_bytes: model.architecture().routing.map_or(0, |it| it.encoded_len() as u32),
             chat_template: tokenizer.chosen_template_digest(),
             ..self.plan_for_any_model()
         }

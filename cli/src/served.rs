@@ -3,19 +3,23 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rollcage_model::{Adapter, ChatTemplate, ModelFiles, TRAINED_TEMPLATE, Tokenizer};
+use rollcage_model::{Adapter, ChatTemplate, ModelFiles, Quantize, TRAINED_TEMPLATE, Tokenizer};
 use rollcage_proto::judge::Card;
 use rollcage_run_folder::{ADAPTER, RECIPE, is_marked};
 
 use crate::recipe::Recipe;
+use crate::roles;
+use crate::terminal::Terminal;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Served {
     /// A hub name or a model's folder.
     pub(crate) base: String,
     pub(crate) adapter: Option<PathBuf>,
     /// As `model.chat_template`. Unless set, it is the one that the adapter was trained with.
     pub(crate) chat_template: Option<String>,
+    /// As `model.quantize`, likewise.
+    pub(crate) quantize: Option<Quantize>,
 }
 
 /// A run's folder stands for its `adapter/`.
@@ -48,13 +52,23 @@ impl Served {
             return Ok(Self {
                 base: name.into(),
                 adapter: adapter.map(adapter_in).transpose()?,
-                chat_template: None,
+                ..Self::default()
             });
         }
         let adapter = adapter_in(folder)?;
         let base = Adapter::base_model_name(&adapter)?;
         let base = base.with_context(|| format!("{name} does not name its base model; give that as the model, and this as its adapter"))?;
-        Ok(Self { base, adapter: Some(adapter), chat_template: None })
+        Ok(Self { base, adapter: Some(adapter), ..Self::default() })
+    }
+
+    /// A fault in the adapter is reported where that is loaded.
+    pub(crate) fn quantize_setting(&self) -> Option<Quantize> {
+        self.quantize.or_else(|| Adapter::base_quantization(self.adapter.as_ref()?).ok()?)
+    }
+
+    /// The base model's files, to be loaded as these weights want them.
+    pub(crate) fn fetch(&self, terminal: &Terminal) -> Result<ModelFiles> {
+        Ok(roles::fetch(&self.base, terminal)?.quantized(self.quantize_setting()))
     }
 
     /// What to give a worker as `--chat-template`.
@@ -65,6 +79,16 @@ impl Served {
             .map(|adapter| adapter.join(TRAINED_TEMPLATE))
             .filter(|file| file.exists());
         self.chat_template.clone().or(trained.map(|file| file.to_string_lossy().into()))
+    }
+
+    /// The base alone, with the settings that the adapter would have brought.
+    pub(crate) fn without_adapter(&self) -> Self {
+        Self {
+            base: self.base.clone(),
+            adapter: None,
+            chat_template: self.template_setting(),
+            quantize: self.quantize_setting(),
+        }
     }
 
     pub(crate) fn tokenizer(&self, files: &ModelFiles) -> Result<Tokenizer> {
@@ -97,12 +121,13 @@ impl Recipe {
             base: model.name.clone(),
             adapter: model.adapter.clone(),
             chat_template: model.chat_template.clone(),
+            quantize: model.quantize,
         }
     }
 
     /// The same for the workers of a run, which get their weights from its trainer.
     pub(crate) fn policy(&self) -> Served {
-        Served { adapter: None, chat_template: self.served().template_setting(), ..self.served() }
+        self.served().without_adapter()
     }
 
     fn judge_card(&self) -> Option<Card> {

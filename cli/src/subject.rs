@@ -98,7 +98,7 @@ impl Subject {
         let adapter = choice.adapter.as_deref().map(adapter_in).transpose()?;
         let served =
             Served { adapter: adapter.or(recipe.model.adapter.clone()), ..recipe.served() };
-        let files = roles::fetch(&served.base, terminal)?;
+        let files = served.fetch(terminal)?;
         let frozen =
             frozen_parts(recipe, files.architecture.context_length as u32, held_out, terminal)?;
         let worker = WorkerParts::new(&files, &served)?;

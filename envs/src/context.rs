@@ -1,17 +1,32 @@
 //! What an environment knows of the run, and the parts of a result that follow from that.
 
-use rollcage_proto::v1::{GenerateResponse, Report, Sampling, ScoredDataGroup};
+use rollcage_proto::RouteRoom;
+use rollcage_proto::v1::{GenerateResponse, Plan, Profile, Report, Sampling, ScoredDataGroup};
+
+const ID_BYTES: u64 = 4;
+/// An id, a log-probability, and a byte of mask.
+const TOKEN_BYTES: u64 = 2 * ID_BYTES + 1;
 
 /// What an environment may depend on besides its options.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Context {
     pub(crate) seed: u64,
     pub(crate) context_length: u32,
+    routes: RouteRoom,
 }
 
 impl Context {
     pub(crate) const fn new(seed: u64, context_length: u32) -> Self {
-        Self { seed, context_length }
+        Self { seed, context_length, routes: RouteRoom::NONE }
+    }
+
+    pub(crate) fn of_run(plan: &Plan) -> Self {
+        Self { routes: RouteRoom::of(plan), ..Self::new(plan.seed, plan.context_length) }
+    }
+
+    /// What the experts' routes may add to a group of this profile.
+    pub(crate) fn routes_bytes(self, profile: &Profile) -> u64 {
+        self.routes.bytes(profile.group_size, profile.max_group_bytes / TOKEN_BYTES)
     }
 
     /// The most tokens that a reply under `sampling` can have.
@@ -24,7 +39,6 @@ impl Context {
 
     /// An upper bound on the encoded size of a group.
     pub(crate) fn max_group_bytes(self, sampling: &Sampling, group_size: u32) -> u64 {
-        const ID_BYTES: u64 = 4;
         const OVERHEAD: u64 = 64;
         let cuts = sampling.top_k.is_some() || sampling.top_p.is_some();
         let kept = if cuts {
@@ -32,8 +46,7 @@ impl Context {
         } else {
             0
         };
-        // An id, a log-probability, the kept set, and a byte of mask.
-        let token = (2 + kept) * ID_BYTES + 1;
+        let token = TOKEN_BYTES + kept * ID_BYTES;
         let reply = u64::from(self.reply_limit(sampling)) * token + OVERHEAD;
         let shared = u64::from(self.context_length)
             + (sampling.allowed_ids.len() + sampling.allowed_texts.len()) as u64;

@@ -54,6 +54,9 @@ env:
   {{- with $pool.batchTokens }}
   - { name: ROLLCAGE_BATCH_TOKENS, value: {{ int . | quote }} }
   {{- end }}
+  {{- with get $settings "model.quantize" }}
+  - { name: ROLLCAGE_QUANTIZE, value: {{ quote . }} }
+  {{- end }}
   {{- with $template }}
   - { name: ROLLCAGE_CHAT_TEMPLATE, value: {{ quote . }} }
   {{- end }}

@@ -1,5 +1,7 @@
 //! One sequence's place in the KV cache: first what it shares with others, then pages of its own.
 
+mod carried;
+
 use std::collections::VecDeque;
 
 use rollcage_kernels::{Extent, PAGE_TOKENS};
@@ -52,6 +54,10 @@ pub(crate) struct Cached {
     prefix: Option<Box<Prefix>>,
     /// In the order of their pages.
     claims: VecDeque<Claim>,
+    /// The slot of its recurrent state after `len` tokens. A reply with none starts from its prompt's.
+    state: Option<usize>,
+    /// Up to here a prompt is like an earlier one, which left no state to go on from.
+    parting: Option<usize>,
 }
 
 impl Cached {
@@ -70,8 +76,9 @@ impl Cached {
     }
 
     /// What it lacks to compute its tokens up to `next_len` now, and to hold `tokens` in the end.
-    pub(crate) fn need(&self, next_len: usize, tokens: usize) -> Need {
+    pub(crate) fn need(&self, pages: &Pages, next_len: usize, tokens: usize) -> Need {
         Need {
+            states: usize::from(next_len > self.len && self.lacks_private_state(pages)),
             pages: self.own_pages(tokens) - self.own.len(),
             window_pages: self.own_pages(next_len) - self.own_pages(self.len),
         }
@@ -79,7 +86,7 @@ impl Cached {
 
     /// Takes a [`Self::need`] that the cache can meet, and counts the tokens as computed.
     pub(crate) fn grow(&mut self, pages: &mut Pages, next_len: usize, tokens: usize) {
-        let missing = self.need(next_len, tokens).pages;
+        let missing = self.need(pages, next_len, tokens).pages;
         self.own.extend((0..missing).filter_map(|_| pages.take()));
         if let Some(windows) = &mut pages.windows {
             for index in self.own_pages(self.len)..self.own_pages(next_len) {
@@ -136,8 +143,12 @@ impl Cached {
             end += piece.len;
             found.push(piece);
         }
-        let is_chance = |last: &mut Piece| last.len < LEAST_LAST_PIECE.min(pages.len_of(last.page));
-        found.pop_if(is_chance);
+        let mut prefix = prefix.clone();
+        if pages.states.is_some() {
+            self.back_to_a_state(pages, &prefix, prompt, &mut found, most_pages);
+        } else {
+            found.pop_if(|last| last.len < LEAST_LAST_PIECE.min(pages.len_of(last.page)));
+        }
         let before = self.shared.len();
         self.shared.extend(found);
         if let Some(windows) = &pages.windows {
@@ -149,6 +160,7 @@ impl Cached {
         let end = self.shared.iter().map(|piece| piece.len).sum();
         self.shared[before..].iter().for_each(|piece| pages.share(piece.page));
         prefix.extend(&prompt[self.len..end]);
+        self.prefix = Some(prefix);
         self.release_claims(pages);
         if let Some(windows) = &mut pages.windows {
             for claim in last_window(&self.shared, windows.tokens) {
@@ -179,11 +191,19 @@ impl Cached {
     pub(crate) fn publish_after(&mut self, prompt: &Self, pages: &mut Pages, reply: &[u32]) {
         self.prefix = prompt.prefix.clone();
         self.publish(pages, &reply[..self.len]);
+        if let (Some(states), Some(slot), Some(prefix)) =
+            (&mut pages.states, self.state, &self.prefix)
+        {
+            states.name(slot, prefix);
+        }
     }
 
     /// The end first, since it is of no use without the start.
     pub(crate) fn release(&mut self, pages: &mut Pages) {
         self.release_claims(pages);
+        if let (Some(states), Some(slot)) = (&mut pages.states, self.state) {
+            states.release(slot);
+        }
         let Self { shared, own, .. } = std::mem::take(self);
         let held = shared.into_iter().map(|piece| piece.page).chain(own);
         held.rev().for_each(|page| pages.release(page));

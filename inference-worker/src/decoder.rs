@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use burn::tensor::{Tensor, TensorData};
-use rollcage_kernels::{AdapterLayout, Derivatives, Drawn, Kernels, Layout, Rows, read};
-use rollcage_model::{Adapter, Kept, Pass, Rotations, Transformer};
+use rollcage_kernels::{AdapterLayout, Decoded, Derivatives, Drawn, Kernels, Layout, Rows, read};
+use rollcage_model::{Adapter, Cache, Kept, Pass, Rotations, Transformer};
 
 use crate::capacity::Capacity;
 use crate::job::Question;
@@ -13,7 +13,7 @@ use crate::weights::Weights;
 
 pub(crate) trait Decoder: Send {
     /// Answers the step's questions, in order.
-    fn run(&mut self, step: &Step, weights: &Weights) -> Vec<Drawn>;
+    fn run(&mut self, step: &Step, weights: &Weights) -> Decoded;
     /// These pages of such layers will be written before they are read again.
     fn discard(&mut self, kept: Kept, pages: &[usize]);
 }
@@ -28,7 +28,7 @@ struct Loaded<K: Kernels> {
 
 pub(crate) struct DeviceDecoder<K: Kernels> {
     model: Arc<Transformer<K>>,
-    caches: Vec<K::KvCache>,
+    caches: Vec<Cache<K>>,
     rotations: Rotations<K>,
     loaded: Option<Loaded<K>>,
     /// Of steps with no adapter.
@@ -37,12 +37,8 @@ pub(crate) struct DeviceDecoder<K: Kernels> {
 
 impl<K: Kernels> DeviceDecoder<K> {
     pub(crate) fn new(model: Arc<Transformer<K>>, capacity: Capacity) -> Self {
-        let architecture = model.architecture();
-        let caches = architecture.layers.iter().map(|layer| {
-            K::kv_cache(architecture.heads, capacity.pages_of(layer.kept()), model.device())
-        });
         Self {
-            caches: caches.collect(),
+            caches: model.caches(|kept| capacity.room(kept)),
             rotations: model.rotations(0),
             model,
             loaded: None,
@@ -84,7 +80,7 @@ impl<K: Kernels> DeviceDecoder<K> {
         }
     }
 
-    fn answer(&mut self, step: &Step, is_adapted: bool) -> Vec<Drawn> {
+    fn answer(&mut self, step: &Step, is_adapted: bool) -> Decoded {
         let mut draws = Vec::new();
         let mut draw_rows = Vec::new();
         let mut targets = Vec::new();
@@ -118,24 +114,21 @@ impl<K: Kernels> DeviceDecoder<K> {
             _ => (None, &mut self.base_replays),
         };
         let mut forward = |batch: &K::Batch| {
-            let pass = Pass { model, adapter, batch, rotations: &self.rotations, gradients: None };
-            let mut stream = pass.enter::<K>(0, pass.embed());
-            for (index, cache) in self.caches.iter_mut().enumerate() {
-                let attend = |qkv, layer: &_| {
-                    K::paged_attention(qkv, &pass.rotary(index), layer, cache, batch)
-                };
-                stream = pass.layer(index, stream, attend);
-            }
-            stream.normed.value
+            Pass::new(model, adapter, batch, &self.rotations).paged(&mut self.caches)
         };
         let window_pages = step.window_pages.as_deref().map(Vec::as_slice);
-        let rows = Rows { window_pages, ..model.rows(&step.tokens, layout, &outputs) };
+        let rows = Rows {
+            window_pages,
+            carries: &step.carries,
+            ..model.rows(&step.tokens, layout, &outputs)
+        };
         if targets.is_empty() {
             return K::decode(replays, rows, model.head(), &draws, device, &mut forward);
         }
 
         K::release_idle_memory(device);
-        let hidden = forward(&K::paged_batch(rows, device));
+        let batch = K::paged_batch(rows, device);
+        let hidden = forward(&batch);
         let mut drawn = Vec::new().into_iter();
         if !draws.is_empty() {
             let rows = hidden.clone().narrow(0, 0, draws.len());
@@ -150,12 +143,13 @@ impl<K: Kernels> DeviceDecoder<K> {
                 Some(Drawn { token: target.token, logprob: logprobs.next()?, ..Default::default() })
             }
         };
-        step.questions.iter().filter_map(answer).collect()
+        let drawn = step.questions.iter().filter_map(answer).collect();
+        Decoded { drawn, routes: K::routes_taken(&batch) }
     }
 }
 
 impl<K: Kernels> Decoder for DeviceDecoder<K> {
-    fn run(&mut self, step: &Step, weights: &Weights) -> Vec<Drawn> {
+    fn run(&mut self, step: &Step, weights: &Weights) -> Decoded {
         if let Some(adapter) = &weights.adapter {
             self.load(&weights.digest, adapter);
         }
@@ -165,7 +159,9 @@ impl<K: Kernels> Decoder for DeviceDecoder<K> {
 
     fn discard(&mut self, kept: Kept, pages: &[usize]) {
         for (layer, cache) in self.model.architecture().layers.iter().zip(&mut self.caches) {
-            if layer.kept() == kept {
+            if let Cache::Pages(cache) = cache
+                && layer.kept() == kept
+            {
                 K::discard_pages(cache, pages);
             }
         }

@@ -18,6 +18,8 @@ pub(crate) struct Job {
     pub(crate) distribution: Draw,
     pub(crate) max_new_tokens: usize,
     pub(crate) stops: StopRule,
+    /// Its trajectories are to have `routes`.
+    pub(crate) wants_routes: bool,
     /// Hears of each token as it is settled. The limit on an answer's size bounds the channel.
     pub(crate) watcher: Option<UnboundedSender<Settled>>,
 }

@@ -2,7 +2,7 @@
 //!
 //! - `request` turns a message into a job within the `limits`, and `ending` says where its replies
 //!   stop. `service` is the gRPC shell, `http` the other. `judging` asks the model for a verdict.
-//! - `scheduler` decides what runs next and hands out KV `pages`. It touches no tensor.
+//! - `scheduler` decides what runs next and hands out KV `pages` and recurrent `states`. It touches no tensor.
 //! - `decoder` runs one step on the device; `engine` is the thread that alternates the two.
 //! - `weights` fetches adapters and follows the trainer.
 
@@ -21,15 +21,17 @@ mod pages;
 mod recall;
 mod reply_format;
 mod request;
+mod routes;
 mod scheduler;
 mod service;
 mod serving;
 mod settings;
+mod states;
 mod transcript;
 mod weights;
 mod windows;
 
-pub use capacity::least_cache_layers;
+pub use capacity::{cache_bytes, least_cache_layers};
 pub use http::HttpSettings;
 pub use service::{Error, InferenceWorker};
 pub use settings::{WorkerSettings, WorkerSizes};

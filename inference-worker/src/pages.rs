@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use rollcage_model::Kept;
 
 use crate::capacity::Capacity;
+use crate::states::States;
 use crate::windows::Windows;
 
 /// At most this part of the cache is kept for prompts that may come.
@@ -17,7 +18,7 @@ const KEPT_VERSIONS: usize = 2;
 
 /// The digest of a [`Prefix`].
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Key {
+pub(crate) struct Key {
     weights: blake3::Hash,
     tokens: blake3::Hash,
 }
@@ -27,18 +28,25 @@ struct Key {
 pub(crate) struct Prefix {
     weights: blake3::Hash,
     tokens: blake3::Hasher,
+    len: usize,
 }
 
 impl Prefix {
     pub(crate) fn empty(weights_digest: &str) -> Self {
-        Self { weights: blake3::hash(weights_digest.as_bytes()), tokens: blake3::Hasher::new() }
+        let weights = blake3::hash(weights_digest.as_bytes());
+        Self { weights, tokens: blake3::Hasher::new(), len: 0 }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
     }
 
     pub(crate) fn extend(&mut self, tokens: &[u32]) {
         self.tokens.update(&Vec::from_iter(tokens.iter().flat_map(|token| token.to_le_bytes())));
+        self.len += tokens.len();
     }
 
-    fn key(&self) -> Key {
+    pub(crate) fn key(&self) -> Key {
         Key { weights: self.weights, tokens: self.tokens.finalize() }
     }
 }
@@ -64,11 +72,14 @@ struct Page {
 pub(crate) struct Need {
     pub(crate) pages: usize,
     pub(crate) window_pages: usize,
+    pub(crate) states: usize,
 }
 
 pub(crate) struct Pages {
     /// If windowed layers have pages of their own.
     pub(crate) windows: Option<Windows>,
+    /// If the model has recurrent layers.
+    pub(crate) states: Option<States>,
     all: Vec<Page>,
     /// The most recently used come last, so that an unneeded part of the cache is never touched.
     free: Vec<usize>,
@@ -81,9 +92,10 @@ pub(crate) struct Pages {
 }
 
 impl Pages {
-    pub(crate) fn new(Capacity { pages: count, window }: Capacity) -> Self {
+    pub(crate) fn new(Capacity { pages: count, window, states, .. }: Capacity) -> Self {
         Self {
             windows: window.map(|window| Windows::new(count, window)),
+            states: states.map(States::new),
             all: vec![Page::default(); count],
             free: (0..count).rev().collect(),
             idle: BTreeMap::new(),
@@ -118,7 +130,10 @@ impl Pages {
 
     pub(crate) fn can_meet(&self, need: Need) -> bool {
         let has_window_pages = |windows: &Windows| windows.available() >= need.window_pages;
-        self.available() >= need.pages && self.windows.as_ref().is_none_or(has_window_pages)
+        let has_states = |states: &States| states.available() >= need.states;
+        self.available() >= need.pages
+            && self.windows.as_ref().is_none_or(has_window_pages)
+            && self.states.as_ref().is_none_or(has_states)
     }
 
     /// Whether the windowed layers too still hold what a written page does.
@@ -205,6 +220,9 @@ impl Pages {
         let is_old = |key: Key| !self.versions.contains(&key.weights);
         let idle = self.idle.values().copied();
         let old = Vec::from_iter(idle.filter(|&page| self.all[page].key.is_some_and(is_old)));
+        if let Some(states) = &mut self.states {
+            states.forget_idle(is_old);
+        }
         for page in old {
             self.forget(page);
         }
@@ -235,7 +253,7 @@ mod tests {
 
     #[test]
     fn a_long_run_touches_no_more_pages_than_a_short_one() {
-        let mut pages = Pages::new(Capacity { pages: 1000, window: None });
+        let mut pages = Pages::new(Capacity { pages: 1000, ..Default::default() });
         let start = |version: usize| Prefix::empty(&version.to_string());
         for version in 0..50 {
             pages.expect(&version.to_string());

@@ -100,6 +100,7 @@ impl Reader {
             } else {
                 room.min(sampling.max_new_tokens as usize)
             },
+            wants_routes: request.wants_routes,
             stops: Box::new(move |tokens| stops.stop(tokens).is_some()),
         };
         Ok(Sampled { job, prompt_text, ending })
@@ -141,6 +142,7 @@ impl Reader {
             distribution: Draw { temperature, allowed, ..Default::default() },
             watcher: None,
             max_new_tokens: longest,
+            wants_routes: false,
             stops: Box::new(|_| false),
         })
     }

@@ -11,8 +11,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use rollcage_kernels::{Drawn, PAGE_TOKENS, Run};
+use rollcage_kernels::{Carry, Decoded, PAGE_TOKENS, Run};
 use rollcage_model::Kept;
+use rollcage_proto::MAX_PROMPT_ROUTES;
 use rollcage_proto::v1::{FinishReason, Trajectory};
 
 use crate::cached::Cached;
@@ -20,6 +21,7 @@ use crate::capacity::Capacity;
 use crate::job::{Job, Question};
 use crate::limits::MAX_KEPT_IDS;
 use crate::pages::{Need, Pages};
+use crate::routes::Routes;
 
 /// A group of the usual size is one slice, so that groups finish in the order in which they came.
 const MAX_SLICE: usize = 64;
@@ -35,10 +37,14 @@ pub(crate) struct Step {
     pub(crate) runs: Vec<Run>,
     /// If windowed layers have pages of their own, the one for each page of the runs.
     pub(crate) window_pages: Option<Arc<Vec<usize>>>,
+    /// If the model has recurrent layers, one for each run.
+    pub(crate) carries: Vec<Carry>,
     /// Each with the row whose output answers it.
     pub(crate) questions: Vec<(usize, Question)>,
     /// The job and the member that asked each question.
     askers: Vec<(Address, usize)>,
+    /// The states that replies will need in the next step, whose prompts end in this one.
+    promised_states: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,6 +117,8 @@ struct Slice {
 pub(crate) struct Scheduler<T> {
     queue: Vec<Request<T>>,
     pages: Pages,
+    /// If the model has experts.
+    routes: Option<Routes>,
     batch_tokens: usize,
     slice_len: usize,
     slice_pages: usize,
@@ -129,9 +137,10 @@ impl<T> Scheduler<T> {
         Self {
             queue: Vec::new(),
             pages: Pages::new(capacity),
+            routes: capacity.routing.map(|routing| Routes::new(routing, capacity.pages)),
             batch_tokens,
             slice_len,
-            slice_pages: capacity.pages_of(Kept::Window) / LEAST_SLICES,
+            slice_pages: capacity.room(Kept::Window) / LEAST_SLICES,
             steps: 0,
         }
     }
@@ -281,7 +290,11 @@ impl<T> Scheduler<T> {
             self.slide_window(address, 0);
         }
         if self.active(address).cached[0].len < prompt_len {
+            self.leaves_promised_states(step).then_some(())?;
             self.share_prefix(address);
+            if self.must_wait(address, 0) {
+                return Some(());
+            }
             let fed = self.feed(slice, 0, later, step)?;
             // A pass writes its keys and values before it reads any, so they can be shared at once.
             let Active { job, cached, .. } = &mut self.queue[address.request].jobs[address.job];
@@ -290,9 +303,15 @@ impl<T> Scheduler<T> {
             for member in 0..self.active(address).job.members.len() {
                 self.ask(address, member, 0, step.tokens.len() - 1, step);
             }
+            if self.active(address).job.max_new_tokens > 1 {
+                step.promised_states += slice.members.len();
+            }
         }
         for at in slice.members.clone() {
             let member = self.active(address).unfinished[at];
+            if self.must_wait(address, member + 1) {
+                continue;
+            }
             let first_row = step.tokens.len();
             self.slide_window(address, member + 1);
             for (row, input) in (first_row..).zip(self.feed(slice, member + 1, later, step)?) {
@@ -300,6 +319,19 @@ impl<T> Scheduler<T> {
             }
         }
         Some(())
+    }
+
+    /// A prompt that took one of those would only be evicted, and computed again.
+    fn leaves_promised_states(&self, step: &Step) -> bool {
+        let Some(states) = &self.pages.states else { return true };
+        step.promised_states == 0 || states.available() > step.promised_states
+    }
+
+    /// Whether the state that a sequence goes on from is only made in the planned step.
+    fn must_wait(&self, address: Address, sequence: usize) -> bool {
+        let cached = &self.queue[address.request].jobs[address.job].cached;
+        let from = cached[sequence].state().or(cached[0].state());
+        from.zip(self.pages.states.as_ref()).is_some_and(|(slot, states)| states.is_pending(slot))
     }
 
     fn slide_window(&mut self, address: Address, sequence: usize) {
@@ -345,12 +377,14 @@ impl<T> Scheduler<T> {
         // A prompt's last token asks a question for each member, and each is a row of the last layer.
         let rows = step.tokens.len().max(step.questions.len());
         let room = self.batch_tokens.checked_sub(rows).filter(|&room| room > 0)?;
-        let Active { job, cached, .. } = self.active(slice.address);
+        let Active { job, cached, .. } = &self.queue[slice.address.request].jobs[slice.address.job];
         let known = inputs(job, sequence).len();
         let fed = cached[sequence].len..known.min(cached[sequence].len + room);
         // Pages for all that is known, so that an evicted sequence waits until it can stay.
-        let need = cached[sequence].need(fed.end, known);
+        let need = cached[sequence].need(&self.pages, fed.end, known);
         self.make_room(slice, sequence, need, later)?;
+        let states = self.pages.states.as_ref();
+        (need.states == 0 || states.is_some_and(|states| states.can_take())).then_some(())?;
 
         let Active { job, cached, .. } =
             &mut self.queue[slice.address.request].jobs[slice.address.job];
@@ -360,6 +394,11 @@ impl<T> Scheduler<T> {
             step.runs
                 .push(Run { rows: fed.len(), context: cached[0].extents().chain(own).collect() });
             step.tokens.extend(&inputs(job, sequence)[fed.clone()]);
+            let of_prompt = cached[0].state();
+            step.carries.extend(match sequence {
+                0 => cached[0].carry_prompt(&mut self.pages, &job.prompt, fed.clone()),
+                _ => cached[sequence].carry(&mut self.pages, of_prompt, fed.len()),
+            });
         }
         Some(fed)
     }
@@ -396,11 +435,25 @@ impl<T> Scheduler<T> {
         self.pages.can_meet(need)
     }
 
-    /// `answers` are in the order of the step's questions.
-    pub(crate) fn record(&mut self, step: &Step, answers: Vec<Drawn>) {
-        for (&(address, member), mut answer) in step.askers.iter().zip(answers) {
+    /// What was `drawn` is in the order of the step's questions.
+    pub(crate) fn record(&mut self, step: &Step, Decoded { drawn, routes }: Decoded) {
+        if let Some(states) = &mut self.pages.states {
+            states.end_step();
+        }
+        let of_rows = self.routes.as_mut().map(|kept| kept.keep(&step.runs, &routes));
+        let askers = step.askers.iter().zip(&step.questions);
+        for ((&(address, member), &(row, _)), mut answer) in askers.zip(drawn) {
             let request = &mut self.queue[address.request];
             let active = &mut request.jobs[address.job];
+            if let (Some(kept), Some(of_rows), true) =
+                (&self.routes, &of_rows, active.job.wants_routes)
+            {
+                let taken = &mut active.job.members[member].trajectory.routes;
+                if member == 0 && taken.is_empty() {
+                    *taken = kept.of_prompt(active.cached[0].extents(), MAX_PROMPT_ROUTES);
+                }
+                taken.push(of_rows[row].clone());
+            }
             // A watcher has no use for what survived a cut.
             if active.job.watcher.is_some() {
                 answer.kept = None;

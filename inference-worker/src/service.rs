@@ -8,6 +8,7 @@ use rollcage_proto::client::Server;
 use rollcage_proto::judge::Card;
 use rollcage_proto::v1::inference_server::Inference;
 use rollcage_proto::v1::*;
+use rollcage_proto::{MAX_ROUTES_BYTES, fit_routes};
 use rollcage_transport::server::ServeError;
 use tokio::task::block_in_place;
 use tonic::{Request, Response, Status};
@@ -56,8 +57,8 @@ impl InferenceWorker {
         sizes: WorkerSizes,
     ) -> Result<Self, Error> {
         let architecture = model.architecture().clone();
-        let numbers = (sizes.kv_cache_mib << 20) / K::stored_bytes();
-        let capacity = Capacity::new(&architecture, numbers, sizes.batch_tokens);
+        let bytes = sizes.kv_cache_mib << 20;
+        let capacity = Capacity::new(&architecture, bytes, K::stored_bytes(), sizes.batch_tokens);
         let format = reply_format::adopt(&mut tokenizer)?;
         let chat_template = tokenizer.chosen_template_digest();
         let fingerprint = model.fingerprint().clone();
@@ -100,7 +101,8 @@ impl Inference for InferenceWorker {
         let weights = self.library.get(request.weights.as_ref()).await?;
         let (prompt, weights_digest) = (job.prompt.clone(), weights.digest.clone());
         let allowed = job.distribution.allowed.as_deref().unwrap_or_default().to_vec();
-        let trajectories = self.engine.submit(vec![job], weights)?.await?;
+        let mut trajectories = self.engine.submit(vec![job], weights)?.await?;
+        fit_routes(&mut trajectories, MAX_ROUTES_BYTES);
         let completions = trajectories.into_iter().map(|sampled| completion(sampled, &ending));
         let completions = block_in_place(|| completions.collect::<Result<_, _>>())?;
         Ok(Response::new(GenerateResponse {

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use rollcage_model::{Architecture, Device};
+use rollcage_model::{Architecture, Device, Widths};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +12,7 @@ pub struct WorkerSettings {
     /// Where to sample, if not on `model.device`.
     pub device: Option<Device>,
     /// Memory for keys and values, of which up to an eighth keeps earlier prompts and replies.
+    /// The states of recurrent layers, if the model has any, take half.
     /// Work that does not fit waits, or is computed again. Unless set, it follows the free memory:
     /// up to 2048 on a CPU.
     pub kv_cache_mib: Option<NonZeroU32>,
@@ -30,15 +31,19 @@ pub struct WorkerSizes {
 impl WorkerSizes {
     /// The most that a pass holds beside its logits, idle buffers included.
     pub fn pass_bytes(&self, model: &Architecture, element_bytes: usize) -> u64 {
-        let queries = model.heads.query * model.heads.dim;
-        let qkv = model.heads.all() * model.heads.dim;
-        // A product may need a second buffer of its result's size.
-        let feed_forward = 5 * model.hidden_size + 5 * model.intermediate_size;
-        let layer = feed_forward + 2 * queries + 2 * qkv + model.extra_norm_inputs();
-        // The last layer goes on with only the rows that are asked about, in buffers of their own.
-        let last_layer = feed_forward + 2 * model.hidden_size + queries;
-        // Attention's result before it is narrowed.
-        let wide = queries * size_of::<f32>();
-        (self.batch_tokens * ((layer + last_layer) * element_bytes + wide)) as u64
+        let hidden = model.hidden_size;
+        let of_layer = |widths: Widths| {
+            // A product may need a second buffer of its result's size.
+            let feed_forward = 5 * hidden + 5 * widths.inner;
+            let more = widths.more_kept + widths.more_passing;
+            let layer = feed_forward + 2 * widths.mixed + 2 * widths.qkv + more;
+            // The last layer goes on with only the rows that are asked about, in buffers of their own.
+            let last_layer = feed_forward + 2 * hidden + widths.mixed + widths.more_passing;
+            // The mixer's result before it is narrowed, and a recurrent one's inputs.
+            let wide = widths.mixed + if widths.training_floats > 0 { 2 * widths.qkv } else { 0 };
+            (layer + last_layer) * element_bytes + wide * size_of::<f32>()
+        };
+        let layers: usize = model.distinct_widths().into_iter().map(of_layer).sum();
+        (self.batch_tokens * (layers + model.carried_width() * element_bytes)) as u64
     }
 }

@@ -16,7 +16,8 @@ pub struct AdapterLayout {
 pub struct Site {
     pub inputs: usize,
     pub outputs: usize,
-    /// The modules that are adapted, in the order of their outputs.
+    /// The modules that are adapted, in the order of their outputs. A layer of experts has a part
+    /// for each expert instead, which spans all the outputs.
     pub parts: Vec<Part>,
 }
 

@@ -7,8 +7,8 @@ use burn::tensor::backend::Backend;
 use burn::tensor::{Tensor, TensorData};
 
 use crate::{
-    AdapterLayout, Attention, Derivatives, Draw, Drawn, Heads, Layout, Nonlinearity, Norm, Rotary,
-    Scores, Target, gradients,
+    AdapterLayout, Attention, Derivatives, Draw, Drawn, Heads, Nonlinearity, Norm, Recurrence,
+    RecurrentHeads, Rotary, Router, Rows, Scores, Target, gradients,
 };
 
 /// A two-dimensional tensor; activations have one row per token.
@@ -75,47 +75,50 @@ impl<B: Backend> From<Matrix<B>> for Projection<B> {
     }
 }
 
-/// The rows of one pass through a model, as the host describes them.
-#[derive(Clone, Copy)]
-pub struct Rows<'a> {
-    pub tokens: &'a [u32],
-    pub layout: &'a Arc<Layout>,
-    /// The rows that go on to the head. They may repeat.
-    pub outputs: &'a [usize],
-    pub heads: Heads,
-    /// In a windowed layer, a query sees this many of the latest keys, its own included.
-    pub window: Option<usize>,
-    /// If the caches of windowed layers have pages of their own: the one that stands for each of
-    /// the layout's. Only those that a row sees need to be right.
-    pub window_pages: Option<&'a [usize]>,
+/// How a weight matrix is to be kept.
+#[derive(Clone, Default)]
+pub struct Freezing {
+    /// `[outputs, inputs]`
+    pub shape: [usize; 2],
+    pub bias: Option<Vec<f32>>,
+    /// As [`crate::nf4`], whose blocks must then divide the inputs. Not for an embedding or a head.
+    pub is_nf4: bool,
+    /// As a head, its logits are `cap · tanh(product / cap)`.
+    pub cap: Option<f32>,
 }
 
-impl Rows<'_> {
-    /// The layout of the windowed layers, if there are any.
-    pub(crate) fn windowed(&self) -> Option<Layout> {
-        let mut layout = self.layout.windowed(self.window?);
-        if let Some(pages) = self.window_pages {
-            layout.move_to(pages);
-        }
-        Some(layout)
+impl From<[usize; 2]> for Freezing {
+    fn from(shape: [usize; 2]) -> Self {
+        Self { shape, ..Self::default() }
     }
+}
 
-    /// Whether the outputs are just the rows, in their order.
-    pub(crate) fn are_all_outputs(&self) -> bool {
-        self.outputs.iter().copied().eq(0..self.tokens.len())
-    }
+/// The result of a step of sampling.
+#[derive(Default)]
+pub struct Decoded {
+    pub drawn: Vec<Drawn>,
+    /// See [`Kernels::routes_taken`].
+    pub routes: Vec<u16>,
 }
 
 /// The fused operations of one device. `grad` is always the gradient of the forward's output.
 pub trait Kernels: Backend {
     /// A weight matrix that is never trained, in the device's own format.
     type Frozen: Clone + Send + Sync + Debug + 'static;
+    /// The same for one matrix of each of a layer's experts.
+    type Experts: Clone + Send + Sync + 'static;
     /// An adapter's matrices in the device's own format. Clones share their values and gradient.
     type Adapter: Clone + Send + Sync + 'static;
     /// [`Rows`] on the device.
     type Batch: Clone + Send + Sync + 'static;
     /// One layer's keys and values, in pages of [`crate::PAGE_TOKENS`] slots.
     type KvCache: Send + 'static;
+    /// A recurrent layer's states, one in each slot.
+    type States: Send + 'static;
+    /// The experts that the rows have chosen in one layer.
+    type Choices: Clone + Send + Sync + 'static;
+    /// A list of columns, for [`Self::pick`].
+    type Columns: Clone + Send + Sync + 'static;
 
     /// What attention's backward pass needs from its forward pass, besides the inputs.
     type Attended: Send + Sync + 'static;
@@ -168,14 +171,21 @@ pub trait Kernels: Backend {
     /// Runs `work` where the device's threads are close at hand.
     fn enter<T: Send>(device: &Self::Device, work: impl FnOnce() -> T + Send) -> T;
 
-    /// A weight of the `shape` `[outputs, inputs]`, whose values come row after row. `next` gives
-    /// some more of them, and no more than it is asked for, in the type that they are stored in.
+    /// A weight whose values come row after row. `next` gives some more of them, and no more than
+    /// it is asked for, in the type that they are stored in.
     fn freeze<Error>(
         next: impl FnMut(usize) -> Result<TensorData, Error>,
-        shape: [usize; 2],
-        bias: Option<Vec<f32>>,
+        freezing: Freezing,
         device: &Self::Device,
     ) -> Result<Self::Frozen, Error>;
+
+    /// The same for the matrices of `count` experts, whose rows follow each other as if in one.
+    fn freeze_experts<Error>(
+        next: impl FnMut(usize) -> Result<TensorData, Error>,
+        count: usize,
+        freezing: Freezing,
+        device: &Self::Device,
+    ) -> Result<Self::Experts, Error>;
 
     /// `values` start with the flat vector that `layout` describes.
     fn adapter(layout: &Arc<AdapterLayout>, values: Tensor<Self, 1>) -> Self::Adapter;
@@ -265,7 +275,21 @@ pub trait Kernels: Backend {
     /// The head's product alone, in f32.
     fn logits(hidden: Matrix<Self>, head: &Self::Frozen) -> Matrix<Self>;
 
+    /// It takes each row in runs of the norm's own length.
     fn rms_norm(x: Projection<Self>, norm: &Norm<Self>) -> Matrix<Self>;
+
+    fn scaled(x: Projection<Self>, factor: f32) -> Matrix<Self>;
+
+    /// The rows of `left`, each followed by that of `right`.
+    fn side_by_side(left: Projection<Self>, right: Projection<Self>) -> Matrix<Self>;
+
+    /// `sources` are columns of a matrix that has `of` of them. They may repeat.
+    fn columns(sources: &[usize], of: usize, device: &Self::Device) -> Self::Columns;
+
+    /// Those columns of `x`.
+    fn pick(x: Projection<Self>, columns: &Self::Columns) -> Matrix<Self>;
+
+    fn pick_backward(grad: Matrix<Self>, columns: &Self::Columns) -> Matrix<Self>;
 
     /// `residual + branch`
     fn add(residual: Matrix<Self>, branch: Projection<Self>) -> Matrix<Self>;
@@ -328,6 +352,81 @@ pub trait Kernels: Backend {
         batch: &Self::Batch,
     ) -> Matrix<Self>;
 
+    /// Chooses each row's experts, unless a packed batch names them. Also returns each one's share,
+    /// `[rows, chosen]` in f32.
+    fn route(
+        logits: Projection<Self>,
+        router: Router,
+        batch: &Self::Batch,
+    ) -> (Self::Choices, Matrix<Self>);
+
+    /// From the gradient of the shares.
+    fn route_backward(
+        grad: Matrix<Self>,
+        logits: Matrix<Self>,
+        router: Router,
+        choices: &Self::Choices,
+    ) -> Matrix<Self>;
+
+    /// What [`Self::route`] has chosen for a paged batch. Empty if the model has no experts.
+    fn routes_taken(batch: &Self::Batch) -> Vec<u16>;
+
+    /// As [`Self::linear`], with each pair's own expert. `x` has a row for each pair, or one for all
+    /// of a token's. No other expert's weights are read.
+    fn expert_linear(
+        x: Matrix<Self>,
+        experts: &Self::Experts,
+        choices: &Self::Choices,
+        update: Option<&Update<Self>>,
+    ) -> (Matrix<Self>, Option<Matrix<Self>>);
+
+    /// As [`Self::linear_backward`]. The result has a row for each pair.
+    fn expert_linear_backward(
+        grad: Matrix<Self>,
+        experts: &Self::Experts,
+        choices: &Self::Choices,
+        update: Option<(&Update<Self>, [Matrix<Self>; 2])>,
+    ) -> Matrix<Self>;
+
+    /// The sum of each token's pairs, each times its share.
+    fn mix(pairs: Matrix<Self>, shares: Matrix<Self>) -> Matrix<Self>;
+
+    /// The gradients of both.
+    fn mix_backward(
+        grad: Matrix<Self>,
+        pairs: Matrix<Self>,
+        shares: Matrix<Self>,
+    ) -> [Matrix<Self>; 2];
+
+    /// A recurrent layer within a packed batch, in chunks. Gives each row's value heads.
+    fn recur(
+        qkv: Matrix<Self>,
+        gates: Matrix<Self>,
+        layer: &Recurrence<Self>,
+        batch: &Self::Batch,
+    ) -> Matrix<Self>;
+
+    /// The gradients of both inputs. The states are computed again.
+    fn recur_backward(
+        grad: Matrix<Self>,
+        qkv: Matrix<Self>,
+        gates: Matrix<Self>,
+        layer: &Recurrence<Self>,
+        batch: &Self::Batch,
+    ) -> [Matrix<Self>; 2];
+
+    fn states(heads: RecurrentHeads, slots: usize, device: &Self::Device) -> Self::States;
+
+    /// The same layer over a paged batch. It goes token by token, so that a result does not depend
+    /// on where a sequence was cut.
+    fn carried_recur(
+        qkv: Projection<Self>,
+        gates: Projection<Self>,
+        layer: &Recurrence<Self>,
+        states: &mut Self::States,
+        batch: &Self::Batch,
+    ) -> Matrix<Self>;
+
     /// Head, log-softmax and gather, for one target per row of `hidden`.
     fn score(
         hidden: Matrix<Self>,
@@ -353,8 +452,10 @@ pub trait Kernels: Backend {
         draws: &[Draw],
         device: &Self::Device,
         forward: &mut (dyn FnMut(&Self::Batch) -> Matrix<Self> + Send),
-    ) -> Vec<Drawn> {
-        let hidden = forward(&Self::paged_batch(rows, device));
-        if draws.is_empty() { Vec::new() } else { Self::sample(hidden, head, draws) }
+    ) -> Decoded {
+        let batch = Self::paged_batch(rows, device);
+        let hidden = forward(&batch);
+        let drawn = if draws.is_empty() { Vec::new() } else { Self::sample(hidden, head, draws) };
+        Decoded { drawn, routes: Self::routes_taken(&batch) }
     }
 }

@@ -31,6 +31,8 @@ pub struct Run {
 pub struct Layout {
     positions: Vec<usize>,
     pub(crate) slots: Vec<usize>,
+    /// The slot of the token before each row's.
+    pub(crate) previous: Vec<Option<usize>>,
     pub(crate) tiles: Vec<Tile>,
     /// A row sees only this many of the latest keys. The tiles may still hold a few earlier ones.
     pub(crate) window: Option<usize>,
@@ -58,9 +60,12 @@ impl Layout {
         let mut previous = Vec::new();
         for run in runs {
             let slots = run.context.iter().flat_map(|e| e.slot..e.slot + e.len);
-            let mut own: Vec<usize> = slots.rev().take(run.rows).collect();
+            let mut latest_first = slots.rev();
+            let mut own: Vec<usize> = latest_first.by_ref().take(run.rows).collect();
             assert_eq!(own.len(), run.rows, "a run's context includes the run");
             own.reverse();
+            let before = [latest_first.next()].into_iter().chain(own.iter().copied().map(Some));
+            layout.previous.extend(before.take(run.rows));
             layout.slots.extend(own);
 
             let length: usize = run.context.iter().map(|extent| extent.len).sum();
@@ -102,6 +107,7 @@ impl Layout {
         Self {
             positions: self.positions.clone(),
             slots: self.slots.clone(),
+            previous: self.previous.clone(),
             tiles: tiles.collect(),
             window: Some(window),
         }

@@ -4,6 +4,8 @@
 //! - [`ops`] wraps them for any back end, with or without autodiff. Models call these.
 //! - [`AdapterLayout`] says where a LoRA adapter's matrices are in its flat vector.
 //! - [`Layout`] says which keys each token attends to, in a packed batch or a paged cache.
+//! - [`Router`] and [`Recurrence`] describe a mixture of experts and a recurrent layer.
+//! - [`nf4`] is the format of weights in four bits.
 //! - [`cpu`] is the vectorised, threaded implementation, and `gpu` the CubeCL one.
 //! - [`check`] compares an implementation with the same maths in plain burn operations.
 //! - [`peak`] measures what a device can do at best.
@@ -18,18 +20,25 @@ mod draw;
 pub mod gpu;
 mod gradients;
 mod layout;
+pub mod nf4;
 pub mod ops;
 mod parts;
 pub mod peak;
+mod recurrence;
 mod reference;
+mod routing;
+mod rows;
 
 pub use adapter::{AdapterLayout, Part, Site};
 pub use autodiff::Fused;
 pub use burn::tensor::Device as DeviceOf;
 pub use device::{
-    DEVICE_FAILURE, Kernels, Matrix, MemoryPeaks, PRODUCTS, Projection, REPLAYED_ROWS, Rows,
-    Update, gpu_logit_rows, read,
+    DEVICE_FAILURE, Decoded, Freezing, Kernels, Matrix, MemoryPeaks, PRODUCTS, Projection,
+    REPLAYED_ROWS, Update, gpu_logit_rows, read,
 };
 pub use draw::{Cut, Derivatives, Draw, Drawn, Ranking, Scores, Target};
 pub use layout::{Extent, Layout, PAGE_TOKENS, Run};
-pub use parts::{Attention, Heads, Nonlinearity, Norm, Rotary, Rotation};
+pub use parts::{Attention, Clamp, Heads, Nonlinearity, Norm, Rotary, Rotation};
+pub use recurrence::{Carry, Recurrence, RecurrentHeads, Save};
+pub use routing::{Router, Routing, UNROUTED};
+pub use rows::Rows;

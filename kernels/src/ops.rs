@@ -5,12 +5,15 @@ use std::sync::Arc;
 use burn::tensor::Tensor;
 
 use crate::{
-    Attention, Derivatives, Fused, Kernels, Matrix, Nonlinearity, Norm, Projection, Rotary, Target,
-    Update,
+    Attention, Derivatives, Fused, Kernels, Matrix, Nonlinearity, Norm, Projection, Recurrence,
+    Rotary, Router, Target, Update,
 };
 
 type Frozen<B> = <<B as Fused>::Base as Kernels>::Frozen;
 type Batch<B> = <<B as Fused>::Base as Kernels>::Batch;
+type Columns<B> = <<B as Fused>::Base as Kernels>::Columns;
+type Experts<B> = <<B as Fused>::Base as Kernels>::Experts;
+type Choices<B> = <<B as Fused>::Base as Kernels>::Choices;
 
 /// The input of a linear layer, which the backward pass of a low-rank update needs again. The
 /// results of RMSNorm and of a gate are cheap to compute twice, and keeping them would take half as
@@ -103,6 +106,28 @@ pub fn add_and_norm<B: Fused>(
     (sum.clone(), track_norm(sum.into(), normed, norm))
 }
 
+/// See [`Kernels::scaled`].
+pub fn scaled<B: Fused>(x: Projection<B>, factor: f32) -> Matrix<B> {
+    let output = B::Base::scaled(untracked(&x), factor);
+    B::track([x.values], output, move |grad| [B::Base::scaled(grad.into(), factor)])
+}
+
+/// See [`Kernels::side_by_side`].
+pub fn side_by_side<B: Fused>(left: Projection<B>, right: Projection<B>) -> Matrix<B> {
+    let output = B::Base::side_by_side(untracked(&left), untracked(&right));
+    let [first, second] = [&left, &right].map(|part| part.values.dims()[1]);
+    B::track([left.values, right.values], output, move |grad| {
+        [grad.clone().narrow(1, 0, first), grad.narrow(1, first, second)]
+    })
+}
+
+/// See [`Kernels::pick`].
+pub fn pick<B: Fused>(x: Projection<B>, columns: &Columns<B>) -> Matrix<B> {
+    let output = B::Base::pick(untracked(&x), columns);
+    let columns = columns.clone();
+    B::track([x.values], output, move |grad| [B::Base::pick_backward(grad, &columns)])
+}
+
 /// See [`Kernels::select_outputs`].
 pub fn select_outputs<B: Fused>(x: Matrix<B>, batch: &Batch<B>) -> Matrix<B> {
     let output = B::Base::select_outputs(B::untracked(x.clone()), batch);
@@ -149,6 +174,75 @@ pub fn attention<B: Fused>(
     let batch = batch.clone();
     B::track([qkv], output, move |grad| {
         [B::Base::attention_backward(grad, saved.clone(), &attended, &attention, &batch)]
+    })
+}
+
+/// See [`Kernels::recur`].
+pub fn recur<B: Fused>(
+    qkv: Matrix<B>,
+    gates: Matrix<B>,
+    layer: &Recurrence<B::Base>,
+    batch: &Batch<B>,
+) -> Matrix<B> {
+    let saved_qkv = B::untracked(qkv.clone());
+    let saved_gates = B::untracked(gates.clone());
+    let output = B::Base::recur(saved_qkv.clone(), saved_gates.clone(), layer, batch);
+    let layer = layer.clone();
+    let batch = batch.clone();
+    B::track([qkv, gates], output, move |grad| {
+        B::Base::recur_backward(grad, saved_qkv.clone(), saved_gates.clone(), &layer, &batch)
+    })
+}
+
+/// See [`Kernels::route`].
+pub fn route<B: Fused>(
+    logits: Projection<B>,
+    router: Router,
+    batch: &Batch<B>,
+) -> (Choices<B>, Matrix<B>) {
+    let input = untracked(&logits);
+    let saved = input.values.clone();
+    let (choices, shares) = B::Base::route(input, router, batch);
+    let made = choices.clone();
+    let shares = B::track([logits.values], shares, move |grad| {
+        [B::Base::route_backward(grad, saved.clone(), router, &made)]
+    });
+    (choices, shares)
+}
+
+/// See [`Kernels::expert_linear`].
+pub fn expert_linear<B: Fused>(
+    x: &Activation<B>,
+    experts: &Experts<B>,
+    choices: &Choices<B>,
+    update: Option<Update<B::Base>>,
+) -> Matrix<B> {
+    let input = B::untracked(x.value.clone());
+    let rows = input.dims()[0];
+    let (output, reduced) = B::Base::expert_linear(input, experts, choices, update.as_ref());
+    let pairs_per_row = output.dims()[0] / rows;
+    let experts = experts.clone();
+    let choices = choices.clone();
+    let saved = update.zip(reduced).map(|(update, reduced)| (update, x.again.clone(), reduced));
+    B::track([x.value.clone()], output, move |grad| {
+        let update =
+            saved.as_ref().map(|(update, input, reduced)| (update, [input(), reduced.clone()]));
+        let by_pairs = B::Base::expert_linear_backward(grad, &experts, &choices, update);
+        if pairs_per_row == 1 {
+            return [by_pairs];
+        }
+        let ones = Tensor::ones([rows, pairs_per_row], &by_pairs.device());
+        [B::Base::mix(by_pairs, ones)]
+    })
+}
+
+/// See [`Kernels::mix`].
+pub fn mix<B: Fused>(pairs: Matrix<B>, shares: Matrix<B>) -> Matrix<B> {
+    let saved_pairs = B::untracked(pairs.clone());
+    let saved_shares = B::untracked(shares.clone());
+    let output = B::Base::mix(saved_pairs.clone(), saved_shares.clone());
+    B::track([pairs, shares], output, move |grad| {
+        B::Base::mix_backward(grad, saved_pairs.clone(), saved_shares.clone())
     })
 }
 

@@ -19,20 +19,26 @@ pub struct Norm<B: Backend> {
 pub struct Rotation<B: Backend> {
     pub cos: Matrix<B>,
     pub sin: Matrix<B>,
+    /// Queries take the row this far past their position's. So a second half of the table can
+    /// scale them by position, and with 0 they share the keys' rows.
+    pub query_offset: usize,
 }
 
 impl<B: Backend> Rotation<B> {
     pub fn positions(&self) -> usize {
-        self.cos.dims()[0]
+        self.cos.dims()[0] - self.query_offset
     }
 }
 
 /// What happens to each head of the queries and keys before attention.
 #[derive(Clone, Debug)]
 pub struct Rotary<B: Backend> {
+    pub heads: Heads,
     /// Of queries and of keys. They come first. A norm with a head's length takes each head alone,
     /// and a longer one takes all of a token's queries, or all of its keys, together.
     pub norms: Option<[Norm<B>; 2]>,
+    /// With norms of each head: whether the values have one too, without weights.
+    pub normalizes_values: bool,
     /// Turns the head's two halves against each other.
     pub rotation: Rotation<B>,
 }
@@ -67,6 +73,7 @@ impl Heads {
 /// How one layer weighs the keys that a query may see.
 #[derive(Clone, Debug)]
 pub struct Attention<B: Backend> {
+    pub heads: Heads,
     /// Multiplies the products of queries and keys.
     pub scale: f32,
     /// Whether a query sees only the keys in its batch's [window](crate::Rows::window).
@@ -82,6 +89,32 @@ pub enum Nonlinearity {
     Silu,
     /// GELU in its `tanh` form. The curve is `x · (GELU_LINEAR + GELU_CUBIC · x²)`.
     GeluTanh,
+    /// `sigmoid(x)` alone.
+    Sigmoid,
+    Clamped(Clamp),
+}
+
+/// The gate is at most `limit`, and its curve is `steepness · x`. What it multiplies is kept within
+/// `±limit`, and then raised by 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Clamp {
+    /// These are the bits of floats, since a kernel is compiled for them.
+    steepness: u32,
+    limit: u32,
+}
+
+impl Clamp {
+    pub fn new(steepness: f32, limit: f32) -> Self {
+        Self { steepness: steepness.to_bits(), limit: limit.to_bits() }
+    }
+
+    pub fn steepness(self) -> f32 {
+        f32::from_bits(self.steepness)
+    }
+
+    pub fn limit(self) -> f32 {
+        f32::from_bits(self.limit)
+    }
 }
 
 /// `2 · √(2 / π)`

@@ -27,7 +27,7 @@ pub fn flops_per_second<K: Kernels>(side: usize, device: &K::Device) -> f64 {
     let next = |count| {
         Ok::<_, Infallible>(TensorData::new(unread.by_ref().take(count).collect(), [count]))
     };
-    let Ok(weight) = K::freeze(next, [side, side], None, device);
+    let Ok(weight) = K::freeze(next, [side, side].into(), device);
     let x = K::narrowed(Tensor::from_data(TensorData::new(values, [side, side]), device));
     2.0 * (side as f64).powi(3)
         / seconds(device, || <K as Kernels>::linear(x.clone(), &weight, None).0)

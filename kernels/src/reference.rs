@@ -3,11 +3,12 @@
 use std::f32::consts::FRAC_2_PI;
 use std::ops::Range;
 
-use burn::tensor::activation::{log_softmax, silu, softmax};
+use burn::tensor::activation::{log_softmax, sigmoid, silu, softmax};
 use burn::tensor::backend::Backend;
 use burn::tensor::{Int, Tensor, TensorData};
 
-use crate::{AdapterLayout, Attention, Heads, Matrix, Nonlinearity, Part, Rotation, Run, Target};
+use crate::recurrence::LENGTH_EPSILON;
+use crate::{AdapterLayout, Attention, Heads, Matrix, Nonlinearity, Part, Recurrence, Run, Target};
 
 const HIDDEN: f32 = -1e9;
 
@@ -42,12 +43,12 @@ pub(crate) fn rms_norm<B: Backend>(x: Matrix<B>, weight: Matrix<B>, epsilon: f32
     (runs / rms * weight).reshape(shape)
 }
 
-/// `rotation` has a row for each token.
-pub(crate) fn rope<B: Backend>(x: Matrix<B>, rotation: Rotation<B>) -> Matrix<B> {
-    let ([tokens, cols], half) = (x.dims(), rotation.cos.dims()[1]);
+/// `angles` has a row for each token.
+pub(crate) fn rope<B: Backend>(x: Matrix<B>, angles: Matrix<B>) -> Matrix<B> {
+    let ([tokens, cols], half) = (x.dims(), angles.dims()[1]);
     let heads = x.reshape([tokens, cols / (2 * half), 2 * half]);
     let (low, high) = (heads.clone().narrow(2, 0, half), heads.narrow(2, half, half));
-    let [cos, sin] = [rotation.cos, rotation.sin].map(|angles| angles.unsqueeze_dim::<3>(1));
+    let [cos, sin] = [angles.clone().cos(), angles.sin()].map(|wave| wave.unsqueeze_dim::<3>(1));
     let new_low = low.clone() * cos.clone() - high.clone() * sin.clone();
     Tensor::cat(vec![new_low, high * cos + low * sin], 2).reshape([tokens, cols])
 }
@@ -55,6 +56,7 @@ pub(crate) fn rope<B: Backend>(x: Matrix<B>, rotation: Rotation<B>) -> Matrix<B>
 pub(crate) fn gated<B: Backend>(gate_up: Matrix<B>, nonlinearity: Nonlinearity) -> Matrix<B> {
     let half = gate_up.dims()[1] / 2;
     let gate = gate_up.clone().narrow(1, 0, half);
+    let mut up = gate_up.narrow(1, half, half);
     let opened = match nonlinearity {
         Nonlinearity::Silu => silu(gate),
         Nonlinearity::GeluTanh => {
@@ -62,8 +64,99 @@ pub(crate) fn gated<B: Backend>(gate_up: Matrix<B>, nonlinearity: Nonlinearity) 
             let angle = (gate.clone() + cube * 0.044_715) * FRAC_2_PI.sqrt();
             gate * (angle.tanh() + 1.0) * 0.5
         }
+        Nonlinearity::Sigmoid => sigmoid(gate),
+        Nonlinearity::Clamped(clamp) => {
+            up = up.clamp(-clamp.limit(), clamp.limit()) + 1.0;
+            let gate = gate.clamp_max(clamp.limit());
+            gate.clone() * sigmoid(gate * clamp.steepness())
+        }
     };
-    opened * gate_up.narrow(1, half, half)
+    opened * up
+}
+
+pub(crate) fn pick<B: Backend>(x: Matrix<B>, sources: &[usize]) -> Matrix<B> {
+    Tensor::cat(sources.iter().map(|&column| x.clone().narrow(1, column, 1)).collect(), 1)
+}
+
+/// Each row's shares of the experts that `choices` names for it.
+pub(crate) fn shares<B: Backend>(
+    logits: Matrix<B>,
+    choices: &[Vec<usize>],
+    renormalizes: bool,
+) -> Matrix<B> {
+    let of_row = |(row, chosen): (usize, &Vec<usize>)| {
+        let logits = logits.clone().narrow(0, row, 1);
+        match renormalizes {
+            true => softmax(pick(logits, chosen), 1),
+            false => pick(softmax(logits, 1), chosen),
+        }
+    };
+    Tensor::cat(choices.iter().enumerate().map(of_row).collect(), 0)
+}
+
+/// Every expert takes every row, and the results that were not chosen are dropped. `x` has a row
+/// for each pair, or for each token.
+pub(crate) fn expert_linear<B: Backend>(
+    x: Matrix<B>,
+    choices: &[Vec<usize>],
+    experts: usize,
+    linear: impl Fn(usize, Matrix<B>) -> Matrix<B>,
+) -> Matrix<B> {
+    let choices = choices.concat();
+    let rows = x.dims()[0];
+    let results = Tensor::cat((0..experts).map(|expert| linear(expert, x.clone())).collect(), 0);
+    let place = |(pair, expert): (usize, &usize)| expert * rows + pair * rows / choices.len();
+    let places = Vec::from_iter(choices.iter().enumerate().map(place).map(|at| at as i32));
+    results.select(0, Tensor::from_ints(&places[..], &x.device()))
+}
+
+pub(crate) fn mix<B: Backend>(pairs: Matrix<B>, shares: Matrix<B>) -> Matrix<B> {
+    let [rows, chosen] = shares.dims();
+    let cols = pairs.dims()[1];
+    let weighted = pairs.reshape([rows, chosen, cols]) * shares.unsqueeze_dim::<3>(2);
+    weighted.sum_dim(1).reshape([rows, cols])
+}
+
+/// Token by token. `previous` has the row before each row.
+pub(crate) fn recur<B: Backend>(
+    qkv: Matrix<B>,
+    gates: Matrix<B>,
+    layer: &Recurrence<B>,
+    previous: &[Option<usize>],
+) -> Matrix<B> {
+    let heads = layer.heads;
+    let line = |matrix: &Matrix<B>, row: usize| matrix.clone().narrow(0, row, 1);
+    // `[value heads, 1, key_dim]`
+    let unit_heads = |x: Matrix<B>| {
+        let x = x.reshape([heads.key, 1, heads.key_dim]);
+        let length = ((x.clone() * x.clone()).sum_dim(2) + LENGTH_EPSILON).sqrt();
+        Tensor::cat(vec![x / length; heads.group()], 1).reshape([heads.value, 1, heads.key_dim])
+    };
+    let zeros = Tensor::zeros([heads.value, heads.key_dim, heads.value_dim], &qkv.device());
+    let mut states: Vec<Tensor<B, 3>> = Vec::new();
+    let mut outputs = Vec::new();
+    for (row, before) in previous.iter().enumerate() {
+        let lineage = std::iter::successors(Some(row), |&row| previous[row]);
+        let terms = (0..heads.convolution).zip(lineage);
+        let terms = terms.map(|(tap, source)| line(&layer.taps, tap) * line(&qkv, source));
+        let opened = silu(terms.reduce(Tensor::add).expect("there is a tap"));
+        let query = unit_heads(opened.clone().narrow(1, 0, heads.keys())) * heads.query_length();
+        let key = unit_heads(opened.clone().narrow(1, heads.keys(), heads.keys()));
+        let value = opened.narrow(1, 2 * heads.keys(), heads.values());
+        let value = value.reshape([heads.value, 1, heads.value_dim]);
+
+        let [b, a] = [0, heads.value].map(|first| line(&gates, row).narrow(1, first, heads.value));
+        let softplus = (a + line(&layer.decay, 1)).exp().log1p();
+        let decay = (-line(&layer.decay, 0) * softplus).exp().reshape([heads.value, 1, 1]);
+        let strength = sigmoid(b).reshape([heads.value, 1, 1]);
+
+        let state = before.map_or(&zeros, |before| &states[before]).clone() * decay;
+        let written = (value - key.clone().matmul(state.clone())) * strength;
+        let state = state + key.transpose().matmul(written);
+        outputs.push(query.matmul(state.clone()).reshape([1, heads.values()]));
+        states.push(state);
+    }
+    Tensor::cat(outputs, 0)
 }
 
 /// Queries, keys and values.
@@ -125,6 +218,7 @@ pub(crate) fn temperatures<B: Backend>(targets: &[Target], device: &B::Device) -
 pub(crate) fn score<B: Backend>(
     hidden: Matrix<B>,
     head: Matrix<B>,
+    cap: Option<f32>,
     targets: &[Target],
 ) -> Matrix<B> {
     let device = hidden.device();
@@ -133,7 +227,10 @@ pub(crate) fn score<B: Backend>(
     let tokens = TensorData::new(tokens, [targets.len(), 1]);
     let tokens = Tensor::<B, 2, Int>::from_data(tokens, &device);
 
-    let logits = hidden.matmul(head.transpose());
+    let mut logits = hidden.matmul(head.transpose());
+    if let Some(cap) = cap {
+        logits = (logits / cap).tanh() * cap;
+    }
     let logprobs = log_softmax(logits / temperatures(targets, &device) + bans, 1);
     let entropy = -(logprobs.clone().exp() * logprobs.clone()).sum_dim(1);
     Tensor::cat(vec![logprobs.gather(1, tokens), entropy], 1)

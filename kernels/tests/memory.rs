@@ -11,7 +11,7 @@ use rollcage_kernels::{Derivatives, Kernels, Target};
 fn the_head_never_holds_a_long_sequences_logits() {
     let (rows, vocab, device) = (4096, 150_000, Default::default());
     let halves = |count| Ok::<_, Infallible>(TensorData::new(vec![0.5f32; count], [count]));
-    let Ok(head) = Cpu::freeze(halves, [vocab, 2], None, &device);
+    let Ok(head) = Cpu::freeze(halves, [vocab, 2].into(), &device);
     let targets = vec![Target { token: 7, temperature: 1.0, allowed: None }; rows];
     let scores =
         Cpu::score(Tensor::ones([rows, 2], &device), &head, &targets, Derivatives::Logprob);

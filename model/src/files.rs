@@ -9,13 +9,17 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::checkpoint::Checkpoint;
-use crate::{Architecture, Error, family, hub, inventory, peft_config, tokenizer_files};
+use crate::{Architecture, Error, Quantize, family, hub, inventory, peft_config, tokenizer_files};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 /// The key of `config.json` that names other weight files than those.
 pub(crate) const STATED_WEIGHTS: &str = "transformers_weights";
+
+/// What a wrapper needs to read images and sound. A merged model takes them along.
+pub(crate) const PROCESSOR_FILES: [&str; 3] =
+    ["preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"];
 
 /// A model's folder, whose architecture is known to be supported.
 #[derive(Clone, Debug)]
@@ -51,6 +55,12 @@ impl ModelFiles {
         }
     }
 
+    /// The same files, to be loaded so.
+    pub fn quantized(mut self, quantize: Option<Quantize>) -> Self {
+        self.architecture.is_nf4 = quantize == Some(Quantize::Nf4);
+        self
+    }
+
     /// Whether `folder` holds an adapter and no whole model.
     pub fn is_adapter(folder: &Path) -> bool {
         folder.join(peft_config::CONFIG).exists() && !folder.join(CONFIG).exists()
@@ -58,6 +68,11 @@ impl ModelFiles {
 
     pub fn folder(&self) -> &Path {
         &self.folder
+    }
+
+    /// Files that are the same in this load as the same weights.
+    pub fn identity(&self) -> (&Path, bool) {
+        (&self.folder, self.architecture.is_nf4)
     }
 
     /// Reads the headers of the weight files, to see that all are there and whole.

@@ -7,10 +7,10 @@ use std::sync::{Arc, OnceLock};
 use rollcage_kernels::Nonlinearity;
 use serde_json::{Value, json};
 
-use crate::architecture::{Layer, Norms};
+use crate::architecture::{Layer, Mixer, Norms};
 use crate::checkpoint::Checkpoint;
 use crate::inventory::{EMBEDDING, HEAD};
-use crate::{Architecture, Error, ModelFiles, Module};
+use crate::{Architecture, Error, ModelFiles};
 
 /// A digest of the weights, the vocabulary, and the settings that change outputs. Runs store it, so
 /// what it is for a given model must never change.
@@ -27,30 +27,62 @@ impl fmt::Display for Fingerprint {
     }
 }
 
+/// Adds those of `more` that are not null. So a setting changes no digest of a model that lacks it.
+fn with_present(mut all: Value, more: Value) -> Value {
+    for (key, value) in more.as_object().into_iter().flatten().filter(|(_, it)| !it.is_null()) {
+        all[key] = value.clone();
+    }
+    all
+}
+
+fn layer_settings(model: &Architecture, index: usize) -> Value {
+    let Layer { mixer, mixer_norms, feed, feed_norms } = &model.layers[index];
+    let norms = [mixer_norms, feed_norms].map(|Norms { before, after }| [before, after]);
+    let nonlinearity = match feed.nonlinearity {
+        Nonlinearity::Silu => json!("silu"),
+        Nonlinearity::GeluTanh => json!("gelu_tanh"),
+        Nonlinearity::Sigmoid => json!("sigmoid"),
+        Nonlinearity::Clamped(clamp) => json!([clamp.steepness(), clamp.limit()]),
+    };
+    let usual = match mixer {
+        Mixer::Attention(attention) => json!({
+            "norms": norms,
+            "rope": model.ropes[attention.rope].settings(),
+            "scale": attention.scale,
+            "window": model.window.filter(|_| attention.is_windowed),
+            "nonlinearity": nonlinearity,
+        }),
+        Mixer::Recurrent { .. } => json!({"norms": norms, "nonlinearity": nonlinearity}),
+    };
+    let more = json!({
+        "key_source": Some(model.key_source(index)).filter(|&source| source != index),
+        "renormalizes": feed.experts.map(|experts| experts.renormalizes),
+    });
+    with_present(usual, more)
+}
+
 /// All that outputs depend on, besides the tensors. The context's length only limits them.
 fn settings(model: &Architecture) -> Value {
-    let of_layer = |Layer { mixer, feed }: &Layer| {
-        let norms = [mixer.norms, feed.norms].map(|Norms { before, after }| [before, after]);
-        let nonlinearity = match feed.nonlinearity {
-            Nonlinearity::Silu => "silu",
-            Nonlinearity::GeluTanh => "gelu_tanh",
-        };
-        json!({
-            "norms": norms,
-            "rope": model.ropes[mixer.rope].settings(),
-            "scale": mixer.scale,
-            "window": model.window.filter(|_| mixer.is_windowed),
-            "nonlinearity": nonlinearity,
-        })
-    };
-    json!({
-        "sizes": [model.hidden_size, model.intermediate_size, model.vocab_size],
+    let inner_size = model.layers[0].feed.dense.map(|dense| dense.size);
+    let layers = (0..model.layers.len()).map(|index| layer_settings(model, index));
+    let usual = json!({
+        "sizes": [model.hidden_size, inner_size, model.vocab_size],
         "heads": [model.heads.query, model.heads.key_value, model.heads.dim],
         "embedding_scale": model.embedding_scale,
         "norm_epsilon": model.norm_epsilon,
         "norm_offset": model.norm_offset,
-        "layers": Vec::from_iter(model.layers.iter().map(of_layer)),
-    })
+        "layers": Vec::from_iter(layers),
+    });
+    let unless_one = |scale: f32| (scale != 1.0).then_some(scale);
+    let more = json!({
+        "branch_scale": unless_one(model.branch_scale),
+        "logit_scale": unless_one(model.logit_scale),
+        "logit_cap": model.logit_cap,
+        "recurrent_heads": model.recurrent_heads.map(|heads| [heads.key, heads.value]),
+        "chosen_experts": model.routing.map(|routing| routing.chosen),
+        "quantize": model.is_nf4.then_some("nf4"),
+    });
+    with_present(usual, more)
 }
 
 fn short(hasher: &blake3::Hasher) -> String {
@@ -97,8 +129,8 @@ fn in_format_1(files: &ModelFiles) -> Result<String, Error> {
     }
     for (index, layer) in files.architecture.layers.iter().enumerate() {
         let name = |part: &str, kind: &str| format!("model.layers.{index}.{part}.{kind}");
-        for module in Module::ALL {
-            names.extend(["weight", "bias"].map(|kind| name(module.path(), kind)));
+        for stored in files.architecture.matrices_of(index) {
+            names.extend(["weight", "bias"].map(|kind| format!("{}.{kind}", stored.name)));
         }
         let norms = NORMS.into_iter().filter(|&norm| layer.norm_names().any(|own| own == norm));
         names.extend(norms.map(|norm| name(norm, "weight")));
@@ -106,10 +138,13 @@ fn in_format_1(files: &ModelFiles) -> Result<String, Error> {
     names.push("model.norm.weight".into());
 
     let checkpoint = Checkpoint::open(files)?;
-    let shapes = checkpoint.shapes();
     let mut hasher = blake3::Hasher::new();
-    for (name, shape) in names.iter().filter_map(|name| shapes.get_key_value(name)) {
-        let mut tensor = checkpoint.tensor(name, shape)?;
+    // That format knew no quantised model, so none may pass for the one that it was made from.
+    if files.architecture.is_nf4 {
+        hasher.update(b"nf4");
+    }
+    for (name, entry) in names.iter().filter_map(|name| checkpoint.entries().get_key_value(name)) {
+        let mut tensor = checkpoint.tensor(name, &entry.shape)?;
         while tensor.left > 0 {
             hasher.update(tensor.next(PIECE)?.as_bytes());
         }

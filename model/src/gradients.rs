@@ -2,6 +2,9 @@
 //!
 //! Each `watch_` method takes an operation's input and output, and returns the output. The backward
 //! pass then leaves the gradient of the operation's weights here as it goes by.
+//!
+//! It covers the families whose layers are all plain attention and a dense feed-forward, with no cap
+//! on the logits.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -9,8 +12,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use rollcage_kernels::ops::{self, Activation};
 use rollcage_kernels::{Fused, Heads, Kernels, Matrix, Rotary, Target};
 
+use crate::architecture::Stored;
 use crate::inventory::{EMBEDDING, HEAD};
-use crate::loader::{NamedNorm, Stored};
+use crate::loader::NamedNorm;
 use crate::{Architecture, Transformer};
 
 /// Clones share their sums.
@@ -74,7 +78,7 @@ impl<K: Kernels> WeightGradients<K> {
         ops::watch(output, move |grad| {
             let x = input();
             let mut start = 0;
-            for Stored { name, shape: [outputs, _], is_biased } in &parts {
+            for Stored { name, shape: [outputs, _], is_biased, .. } in &parts {
                 let own = grad.clone().narrow(1, start, *outputs);
                 start += outputs;
                 if *is_biased {
@@ -146,11 +150,12 @@ mod tests {
         let targets = Vec::from_iter(outputs.iter().map(target));
         let batch = &Cpu::packed_batch(model.rows(tokens, &layout, &outputs), model.device());
         let rotations = &model.rotations(len);
-        let pass = Pass { model, adapter: None, batch, rotations, gradients: Some(gradients) };
+        let mut pass = Pass::new(model, None, batch, rotations);
+        pass.gradients = Some(gradients);
 
         let input = Matrix::<Autodiff<Cpu>>::from_inner(pass.embed()).require_grad();
         let layers = 0..model.architecture().layers.len();
-        let first = pass.enter(0, input.clone());
+        let first = pass.enter(0, input.clone().into());
         let hidden =
             layers.fold(first, |stream, index| pass.packed_layer(index, stream)).normed.value;
         let derivatives = Derivatives::LogprobAndEntropy;

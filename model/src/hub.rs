@@ -6,7 +6,7 @@ use rollcage_hub::Error::{NotFound, Offline, Refused};
 use rollcage_hub::{DownloadProgress, Repository};
 
 use crate::Error;
-use crate::files::{self, CONFIG, WEIGHTS, WEIGHTS_INDEX};
+use crate::files::{self, CONFIG, PROCESSOR_FILES, WEIGHTS, WEIGHTS_INDEX};
 use crate::tokenizer_files::{OPTIONAL_FILES, TOKENIZER, has_default_template, template_name};
 
 /// A model's name without its revision, and the revision: `OWNER/NAME@REVISION` names one.
@@ -74,12 +74,14 @@ impl Snapshot<'_> {
     fn complete(&self) -> Result<(), Error> {
         self.require(CONFIG)?;
         // Refuse an unsupported model before fetching gigabytes of it.
-        files::read_architecture(&self.folder)?;
+        let is_wrapped = files::read_architecture(&self.folder)?.is_wrapped;
         self.require(TOKENIZER)?;
         if OPTIONAL_FILES.iter().any(|file| self.repository.has(&self.commit, file).is_none()) {
             self.named_templates()?;
         }
-        for file in OPTIONAL_FILES {
+        for file in
+            OPTIONAL_FILES.into_iter().chain(PROCESSOR_FILES.into_iter().filter(|_| is_wrapped))
+        {
             self.optional(file)?;
         }
         if self.with_weights {

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use crate::architecture::{Kept, Linear, Stored, names};
 use crate::checkpoint::Checkpoint;
-use crate::{Architecture, Error, Module};
+use crate::{Architecture, Error};
 
 pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
 pub(crate) const HEAD: &str = "lm_head.weight";
@@ -14,18 +15,73 @@ pub(crate) fn has_own_head(checkpoint: &Checkpoint, model: &Architecture) -> Res
     Ok(checkpoint.contains(HEAD) && !checkpoint.are_equal([EMBEDDING, HEAD], &table)?)
 }
 
-/// The stored tensors that are no part of the model, in order of name.
+/// A tensor that holds some whole rows of a linear layer.
+pub(crate) struct Piece {
+    pub(crate) name: String,
+    pub(crate) shape: Vec<usize>,
+}
+
+impl Stored {
+    /// In the order of their rows. Experts are stacked in some files, and one by one in others.
+    pub(crate) fn pieces(&self, checkpoint: &Checkpoint) -> Vec<Piece> {
+        let [outputs, inputs] = self.shape;
+        if !self.linear.is_of_experts() {
+            return vec![Piece { name: format!("{}.weight", self.name), shape: self.shape.into() }];
+        }
+        let (experts, _) = self.name.rsplit_once('.').expect("experts are within a layer");
+        if !checkpoint.contains(&format!("{experts}.0.down_proj.weight")) {
+            let shape = vec![self.copies, outputs, inputs];
+            return vec![Piece { name: self.name.clone(), shape }];
+        }
+        let parts = match self.linear {
+            Linear::ExpertsGateUp => &["gate_proj", "up_proj"][..],
+            _ => &["down_proj"],
+        };
+        let of_expert = |expert| {
+            parts.iter().map(move |part| Piece {
+                name: format!("{experts}.{expert}.{part}.weight"),
+                shape: vec![outputs / parts.len(), inputs],
+            })
+        };
+        (0..self.copies).flat_map(of_expert).collect()
+    }
+
+    pub(crate) fn bias(&self) -> Piece {
+        match self.linear.is_of_experts() {
+            true => Piece {
+                name: format!("{}_bias", self.name),
+                shape: vec![self.copies, self.shape[0]],
+            },
+            false => Piece { name: format!("{}.bias", self.name), shape: vec![self.shape[0]] },
+        }
+    }
+}
+
+/// The stored tensors that are no part of the model, in order of name. Those that are known to be
+/// skipped are left out.
 pub(crate) fn unused(checkpoint: &Checkpoint, model: &Architecture) -> Vec<String> {
     let mut used = BTreeSet::from([EMBEDDING, HEAD, "model.norm.weight"].map(String::from));
+    if model.layer_input_size.is_some() {
+        let parts = [names::LAYER_EMBEDDING, names::LAYER_PROJECTION, names::LAYER_PROJECTION_NORM];
+        used.extend(parts.map(|part| format!("{part}.weight")));
+    }
     for (index, layer) in model.layers.iter().enumerate() {
-        let name = |part: &str, kind: &str| format!("model.layers.{index}.{part}.{kind}");
-        used.extend(layer.norm_names().map(|norm| name(norm, "weight")));
-        used.extend(Module::ALL.map(|module| name(module.path(), "weight")));
-        used.extend(model.biased.iter().map(|module| name(module.path(), "bias")));
+        used.extend(model.small_tensors(index).iter().map(|name| names::in_layer(index, name)));
+        // Published files have these even in a layer that reads another's keys and values.
+        if layer.kept() == Kept::Nothing {
+            let spare = ["self_attn.k_proj.weight", "self_attn.v_proj.weight"];
+            used.extend(spare.map(|name| names::in_layer(index, name)));
+        }
+    }
+    for stored in model.matrices() {
+        used.extend(stored.pieces(checkpoint).into_iter().map(|piece| piece.name));
+        used.extend(stored.is_biased.then(|| stored.bias().name));
     }
     // Older checkpoints store the rotary frequencies, which follow from the config.
-    let is_unused = |name: &String| !used.contains(name) && !name.ends_with("rotary_emb.inv_freq");
-    checkpoint.shapes().into_keys().filter(is_unused).collect()
+    let is_unused = |name: &str| !used.contains(name) && !name.ends_with("rotary_emb.inv_freq");
+    let entries = checkpoint.entries().iter();
+    let unused = entries.filter(|(name, entry)| !entry.is_outside && is_unused(name));
+    unused.map(|(_, entry)| entry.stored_name.clone()).collect()
 }
 
 #[cfg(test)]
@@ -40,7 +96,7 @@ mod tests {
 
     use super::*;
     use crate::files::{CONFIG, WEIGHTS, WEIGHTS_INDEX, read_json};
-    use crate::testing::{edited, fingerprint, load, original};
+    use crate::testing::{all_originals, edited, fingerprint, load, original};
     use crate::{Adapter, ModelFiles, Precision};
 
     fn unused_in(files: &ModelFiles) -> Vec<String> {
@@ -90,8 +146,8 @@ mod tests {
     #[test]
     #[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
     fn tensors_that_the_config_has_no_place_for_are_found() {
-        for name in ["llama-biased", "llama-bf16", "qwen2", "qwen3", "smollm3", "olmo2", "gemma3"] {
-            assert_eq!(unused_in(&original(name)), [""; 0], "{name}");
+        for files in all_originals() {
+            assert_eq!(unused_in(&files), [""; 0], "{:?}", files.folder);
         }
         let (_folder, files) = edited("llama-biased", |config, tensors| {
             config["mlp_bias"] = false.into();

@@ -7,6 +7,7 @@
 
 mod adapter;
 mod architecture;
+mod arrangement;
 mod chat_template;
 mod checkpoint;
 mod control_tokens;
@@ -24,6 +25,7 @@ mod merge;
 mod pass;
 mod peft;
 mod peft_config;
+mod peft_tensors;
 mod published;
 mod random;
 mod rope;
@@ -37,7 +39,7 @@ mod tokenizer_files;
 mod transformer;
 
 pub use adapter::{Adapter, AdapterShape};
-pub use architecture::{Architecture, Kept, Module};
+pub use architecture::{Architecture, Kept, Layer, Module, Widths};
 pub use chat_template::{ChatTemplate, TRAINED_TEMPLATE};
 pub use device::Device;
 pub use error::Error;
@@ -46,10 +48,10 @@ pub use fingerprint::Fingerprint;
 pub use gradients::WeightGradients;
 pub use hub::split_revision;
 pub use merge::Precision;
-pub use pass::{Pass, Stream};
+pub use pass::{Cache, Carried, Pass, Stream};
 pub use peft::Base;
 pub use rollcage_hub::DownloadProgress;
-pub use settings::{LoraSettings, ModelSettings};
+pub use settings::{LoraSettings, ModelSettings, Quantize};
 pub use table::{Entry, Table};
 pub use template::Message;
 pub use tokenizer::{FormatSources, Tokenizer};

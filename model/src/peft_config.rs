@@ -6,21 +6,21 @@ use std::path::Path;
 use regex::Regex;
 use serde_json::{Map, Value, json};
 
-use crate::{Error, LoraSettings, Module, files};
+use crate::peft_tensors::wrapped_name;
+use crate::{Error, LoraSettings, files};
 
 pub(crate) const CONFIG: &str = "adapter_config.json";
 
 /// The ways to start an adapter that leave the base weights alone. The others, such as PiSSA and
 /// OLoRA, take their start out of the base, and the adapter is right only for what remains.
 const PLAIN_STARTS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
-const UNSUPPORTED: [&str; 9] = [
+const UNSUPPORTED: [&str; 8] = [
     "lora_bias",
     "fan_in_fan_out",
     "rank_pattern",
     "alpha_pattern",
     "modules_to_save",
     "layer_replication",
-    "target_parameters",
     "trainable_token_indices",
     "alora_invocation_tokens",
 ];
@@ -85,18 +85,24 @@ impl PeftConfig {
         })
     }
 
-    /// The field for which PEFT would not adapt this layer, whatever tensors it has.
-    pub(crate) fn leaves_out(&self, layer: usize, module: Module) -> Option<&'static str> {
-        let name = format!("model.layers.{layer}.{}", module.path());
+    /// The field for which PEFT would not adapt the module of this name, whatever tensors it has.
+    pub(crate) fn leaves_out(&self, layer: usize, name: &str) -> Option<&'static str> {
+        // The adapter may have been made for the model within a wrapper, of either age.
+        let names = [name.into(), wrapped_name(name), format!("language_model.{name}")];
         // `None` if the field is not set, or is a pattern that only Python can read.
         let matches = |key: &str| match self.get(key)? {
             Value::String(all) if all.eq_ignore_ascii_case("all-linear") => Some(true),
             Value::String(pattern) => {
-                Some(Regex::new(&format!("^(?:{pattern})$")).ok()?.is_match(&name))
+                let pattern = Regex::new(&format!("^(?:{pattern})$")).ok()?;
+                Some(names.iter().any(|name| pattern.is_match(name)))
             }
             list => {
+                let is_end = |end: &str, name: &str| {
+                    name.strip_suffix(end)
+                        .is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+                };
                 let mut ends = list.as_array()?.iter().filter_map(Value::as_str);
-                Some(ends.any(|end| name == end || name.ends_with(&format!(".{end}"))))
+                Some(ends.any(|end| names.iter().any(|name| is_end(end, name))))
             }
         };
         let is_other_layer = self.get("layers_to_transform").is_some_and(|layers| {
@@ -145,8 +151,11 @@ mod tests {
             ("exclude_modules", json!(["v_proj"]), json!(".*q_proj")),
             ("layers_to_transform", json!([1]), json!(0)),
         ] {
-            assert_eq!(config(key, keeps).leaves_out(1, Module::Query), None);
-            assert_eq!(config(key, drops).leaves_out(1, Module::Query), Some(key));
+            assert_eq!(config(key, keeps).leaves_out(1, "model.layers.1.self_attn.q_proj"), None);
+            assert_eq!(
+                config(key, drops).leaves_out(1, "model.layers.1.self_attn.q_proj"),
+                Some(key)
+            );
         }
     }
 

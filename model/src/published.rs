@@ -23,7 +23,9 @@ impl Adapter {
 
     /// The one file that it was published as in format 1, whose digest a stored run knows it by.
     pub fn publish_in_format_1(&self, base: &Fingerprint) -> Result<Vec<u8>, Error> {
-        let header = json!({"format": 1, "base": base.in_format(1)?, "lora": self.shape.settings});
+        let LoraSettings { rank, alpha, use_rslora, target_modules, .. } = &self.shape.settings;
+        let lora = json!({"rank": rank, "alpha": alpha, "use_rslora": use_rslora, "target_modules": target_modules});
+        let header = json!({"format": 1, "base": base.in_format(1)?, "lora": lora});
         Ok(self.serialize(HEADER_KEY, &header.to_string()))
     }
 
@@ -41,8 +43,8 @@ impl Adapter {
         let Manifest { format, header, .. } =
             Manifest::<Header>::read(manifest).map_err(Error::Adapter)?;
         if header.base != base.in_format(format)? {
-            let problem = "it was trained on other base weights, or with another config or \
-                           vocabulary; give every role the same model";
+            let problem = "it was trained on other base weights, or with another config, \
+                           vocabulary or model.quantize; give every role the same model";
             return Err(Error::Adapter(problem.into()));
         }
         let adapter = match format {
@@ -59,8 +61,8 @@ impl Adapter {
     ) -> Result<Self, String> {
         settings.validate()?;
         let mut tensors = Tensors::read(parts)?;
-        let shape = AdapterShape::with_sites(model, settings, |layer, module| {
-            factor_names(layer, module).iter().any(|name| tensors.contains(name))
+        let shape = AdapterShape::with_sites(model, settings, |stored| {
+            factor_names(stored).iter().any(|name| tensors.contains(name))
         });
         let values = tensors.take_column("", &shape.table())?;
         tensors.finish()?;

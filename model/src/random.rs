@@ -16,13 +16,39 @@ use crate::{Error, ModelFiles};
 pub(crate) const RANDOM_WEIGHTS: &str = "random-weights";
 
 /// Name, family, then layers, hidden size, MLP size, query heads, key heads, head size, vocabulary.
-const SHAPES: [(&str, &str, [usize; 7]); 5] = [
+const SHAPES: [(&str, &str, [usize; 7]); 9] = [
     ("tiny", "qwen3", [2, 64, 128, 4, 2, 32, 704]),
     ("SmolLM2-135M", "llama", [30, 576, 1536, 9, 3, 64, 49_152]),
     ("Qwen3-0.6B", "qwen3", [28, 1024, 3072, 16, 8, 128, 151_936]),
     ("Qwen3-1.7B", "qwen3", [28, 2048, 6144, 16, 8, 128, 151_936]),
     ("Qwen3-4B", "qwen3", [36, 2560, 9728, 32, 8, 128, 151_936]),
+    ("Qwen3-32B", "qwen3", [64, 5120, 25_600, 64, 8, 128, 151_936]),
+    ("Qwen3-30B-A3B", "qwen3_moe", [48, 2048, 6144, 32, 4, 128, 151_936]),
+    ("Qwen3.5-0.8B", "qwen3_5_text", [24, 1024, 3584, 8, 2, 256, 248_320]),
+    ("Granite-1B-A400M", "granitemoe", [24, 1024, 512, 16, 8, 64, 49_155]),
 ];
+
+/// What else is in the config of the shape of this name.
+fn own_settings(name: &str) -> Value {
+    match name {
+        "Qwen3-32B" => json!({"tie_word_embeddings": false}),
+        "Qwen3-30B-A3B" => json!({
+            "tie_word_embeddings": false,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768,
+            "norm_topk_prob": true,
+        }),
+        "Qwen3.5-0.8B" => json!({"linear_num_value_heads": 16}),
+        "Granite-1B-A400M" => json!({
+            "num_local_experts": 32,
+            "num_experts_per_tok": 8,
+            "residual_multiplier": 0.22,
+            "attention_multiplier": 0.015_625,
+        }),
+        _ => json!({}),
+    }
+}
 
 /// A tensor's values, without end. They keep the variance of a layer's input, and are bf16, as
 /// most checkpoints' are.
@@ -38,17 +64,17 @@ impl RandomValues {
         name.hash(&mut seed);
         Self {
             random: SmallRng::seed_from_u64(seed.finish()),
-            width: shape.get(1).map(|&inputs| (12.0 / inputs as f32).sqrt()),
+            width: shape[1..].last().map(|&inputs| (12.0 / inputs as f32).sqrt()),
         }
     }
 
     pub(crate) fn take(&mut self, count: usize) -> Vec<bf16> {
         let Some(width) = self.width else { return vec![bf16::ONE; count] };
-        let draw = |_| {
-            let value = (self.random.random::<f32>() - 0.5) * width;
-            bf16::from_bits((value.to_bits() >> 16) as u16)
-        };
-        (0..count).map(draw).collect()
+        let mut draws = vec![0i16; count];
+        self.random.fill(&mut draws[..]);
+        let step = width / 65_536.0;
+        let value = |draw| bf16::from_bits(((f32::from(draw) * step).to_bits() >> 16) as u16);
+        draws.into_iter().map(value).collect()
     }
 }
 
@@ -72,9 +98,9 @@ impl ModelFiles {
     /// Describes a model of the named shape in `folder`. Its weights are made up as they load.
     pub fn random(shape: &str, folder: &Path) -> Result<Self, Error> {
         let known = SHAPES.into_iter().find(|known| known.0.eq_ignore_ascii_case(shape));
-        let (_, family, [layers, hidden, mlp, query, key_value, dim, vocab]) =
+        let (name, family, [layers, hidden, mlp, query, key_value, dim, vocab]) =
             known.ok_or_else(|| Error::file(Path::new(shape), "no model has this shape"))?;
-        let config = json!({
+        let mut config = json!({
             "model_type": family,
             "num_hidden_layers": layers,
             "hidden_size": hidden,
@@ -87,6 +113,9 @@ impl ModelFiles {
             "dtype": "bfloat16",
             "tie_word_embeddings": true,
         });
+        for (key, value) in own_settings(name).as_object().into_iter().flatten() {
+            config[key] = value.clone();
+        }
         for (name, json) in
             [(CONFIG, config), ("tokenizer.json", tokenizer()), (RANDOM_WEIGHTS, json!({}))]
         {

@@ -1,11 +1,38 @@
 //! The `[model]` and `[lora]` sections of a recipe.
 
 use std::num::NonZeroUsize;
+use std::str::FromStr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Device, Module};
+use crate::architecture::Stored;
+use crate::{Architecture, Device, Module};
+
+/// How the frozen weights are kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Quantize {
+    None,
+    Nf4,
+}
+
+impl Quantize {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::None => "none",
+            Self::Nf4 => "nf4",
+        }
+    }
+}
+
+impl FromStr for Quantize {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        serde_json::from_value(text.into()).map_err(|_| format!("`{text}` is neither nf4 nor none"))
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -18,6 +45,10 @@ pub struct ModelSettings {
     /// `auto`, `cpu`, `cuda`, `cuda:N` or `wgpu`.
     #[serde(default)]
     pub device: Device,
+    /// `nf4` shrinks the layers' frozen weights to 4.5 bits as they load, and `none` does not. Unless
+    /// set, it is as `adapter` was trained.
+    #[serde(default)]
+    pub quantize: Option<Quantize>,
     /// A Jinja file in place of the model's own chat template, or `plain`: the messages' texts,
     /// joined. A model that has no template uses `plain`.
     #[serde(default)]
@@ -36,8 +67,11 @@ pub struct LoraSettings {
     pub alpha: f64,
     /// Scale by `alpha / sqrt(rank)` instead of `alpha / rank`.
     pub use_rslora: bool,
-    /// The linear layers that are adapted. The embedding and the head stay frozen.
-    pub target_modules: Vec<Module>,
+    /// The linear layers that are adapted, such as `["q_proj", "v_proj"]`. Unless set, all that the
+    /// model has. The embedding, the head and routers stay frozen.
+    pub target_modules: Option<Vec<Module>>,
+    /// Also adapt the matrices of every routed expert.
+    pub experts: bool,
 }
 
 impl Default for LoraSettings {
@@ -46,7 +80,8 @@ impl Default for LoraSettings {
             rank: const { NonZeroUsize::new(16).unwrap() },
             alpha: 32.0,
             use_rslora: false,
-            target_modules: Module::ALL.into(),
+            target_modules: None,
+            experts: false,
         }
     }
 }
@@ -68,9 +103,33 @@ impl LoraSettings {
         if !(self.alpha.is_finite() && self.alpha > 0.0) {
             return Err(format!("lora.alpha is {}; use a positive number, such as 32", self.alpha));
         }
-        if self.target_modules.is_empty() {
+        if self.target_modules.as_ref().is_some_and(Vec::is_empty) && !self.experts {
             return Err("lora.target_modules is empty; name a module, such as \"q_proj\"".into());
         }
         Ok(())
+    }
+
+    pub(crate) fn adapts(&self, stored: &Stored) -> bool {
+        match stored.module {
+            Some(module) => self.target_modules.as_ref().is_none_or(|all| all.contains(&module)),
+            None => self.experts && stored.linear.is_of_experts(),
+        }
+    }
+
+    /// Refuses what the model has no place for, since less would be trained than was meant.
+    pub fn check_against(&self, model: &Architecture) -> Result<(), String> {
+        if self.experts && model.routing.is_none() {
+            return Err("lora.experts is on, but this model has no experts; leave it out".into());
+        }
+        let modules = model.modules();
+        let mut named = self.target_modules.iter().flatten();
+        let Some(absent) = named.find(|module| !modules.contains(module)) else { return Ok(()) };
+        let names = Vec::from_iter(modules.iter().map(|module| module.name()));
+        let experts = model.routing.map_or("", |_| ", and lora.experts = true adapts its experts");
+        Err(format!(
+            "lora.target_modules names {}, which this model lacks; it has {}{experts}",
+            absent.name(),
+            names.join(", ")
+        ))
     }
 }

@@ -21,6 +21,11 @@ pub(crate) fn original(name: &str) -> ModelFiles {
     ModelFiles::open(&Path::new(&models).join(name)).unwrap()
 }
 
+pub(crate) fn all_originals() -> impl Iterator<Item = ModelFiles> {
+    let models = fs::read_dir(original("qwen3").folder.parent().unwrap()).unwrap();
+    models.map(|entry| ModelFiles::open(&entry.unwrap().path()).unwrap())
+}
+
 pub(crate) fn tensors_in(path: &Path) -> Tensors {
     let bytes = fs::read(path).unwrap();
     let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter();

@@ -60,9 +60,10 @@ impl TokenizerFiles {
         let mut stop_tokens = Vec::from_iter(end.and_then(|token| tokenizer.token_to_id(token)));
         for file in [CONFIG, GENERATION] {
             let config = read_optional_json::<Value>(&folder.join(file))?.unwrap_or_default();
-            let declared = &config["eos_token_id"];
-            let ids = declared.as_array().map_or(std::slice::from_ref(declared), Vec::as_slice);
-            stop_tokens.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
+            for declared in [&config["eos_token_id"], &config["text_config"]["eos_token_id"]] {
+                let ids = declared.as_array().map_or(std::slice::from_ref(declared), Vec::as_slice);
+                stop_tokens.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
+            }
         }
 
         let keys = ["response_template", "response_schema"];

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use rollcage_kernels::{Kernels, Layout, Rotation, Rows};
 
-use crate::loader::{LayerWeights, Loader, NamedNorm};
+use crate::loader::{LayerInputs, LayerWeights, Loader, NamedNorm};
 use crate::tokenizer_files::TokenizerFiles;
 use crate::{Architecture, Error, Fingerprint, ModelFiles};
 
@@ -31,6 +31,7 @@ pub struct Transformer<K: Kernels> {
     device: K::Device,
     fingerprint: Fingerprint,
     pub(crate) embedding: K::Frozen,
+    pub(crate) layer_inputs: Option<LayerInputs<K>>,
     pub(crate) layers: Vec<LayerWeights<K>>,
     pub(crate) norm: NamedNorm<K>,
     head: K::Frozen,
@@ -50,6 +51,7 @@ impl<K: Kernels> Transformer<K> {
         Ok(Self {
             head,
             embedding,
+            layer_inputs: loader.layer_inputs()?,
             layers: (0..architecture.layers.len())
                 .map(|index| loader.layer(index))
                 .collect::<Result<_, _>>()?,
@@ -84,8 +86,14 @@ impl<K: Kernels> Transformer<K> {
         layout: &'a Arc<Layout>,
         outputs: &'a [usize],
     ) -> Rows<'a> {
-        let Architecture { heads, window, .. } = self.architecture;
-        Rows { tokens, layout, outputs, heads, window, window_pages: None }
+        let model = &self.architecture;
+        Rows {
+            window: model.window,
+            window_heads: model.window_heads,
+            routing: model.routing,
+            convolution: model.recurrent_heads.map(|heads| heads.convolution),
+            ..Rows::new(tokens, layout, outputs, model.heads)
+        }
     }
 
     /// Tables of angles for at least this many positions.

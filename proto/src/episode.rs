@@ -44,12 +44,21 @@ impl Trajectory {
     /// Adds a turn that goes on from the last: the tokens that the policy was `given`, and then
     /// the one reply that it `sampled`.
     pub fn append(&mut self, given: &[u32], sampled: Trajectory) {
-        let Self { tokens, logprobs, mask, kept, turns, .. } = self;
+        let Self { tokens, logprobs, mask, kept, turns, routes, .. } = self;
         if turns.is_empty() && !tokens.is_empty() {
             turns.push(Turn::default());
         }
         let weights_step = sampled.turns.first().and_then(|turn| turn.weights_step);
         turns.push(Turn { start: tokens.len() as u32, branches_at: None, weights_step });
+
+        if tokens.is_empty() {
+            *routes = sampled.routes;
+        } else if !routes.is_empty() || !sampled.routes.is_empty() {
+            let added = given.len() + sampled.tokens.len();
+            let known = sampled.routes.len();
+            routes.extend(vec![Vec::new(); added.saturating_sub(known)]);
+            routes.extend(sampled.routes.into_iter().skip(known.saturating_sub(added)));
+        }
 
         mask.resize(tokens.len(), true);
         tokens.extend(given);
@@ -76,6 +85,21 @@ impl Turn {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn routes_stay_with_their_tokens_from_turn_to_turn() {
+        let reply = |tokens: &[u32], routes: &[u8]| Trajectory {
+            tokens: tokens.into(),
+            routes: routes.iter().map(|&route| vec![route]).collect(),
+            ..Default::default()
+        };
+        let mut episode = Trajectory::default();
+        episode.append(&[], reply(&[3, 4], &[2, 3, 4]));
+        episode.append(&[5], reply(&[6], &[0, 0, 0, 5, 6]));
+        episode.append(&[7], reply(&[8], &[8]));
+        let expected: [&[u8]; 7] = [&[2], &[3], &[4], &[5], &[6], &[], &[8]];
+        assert_eq!(episode.routes, expected);
+    }
 
     #[test]
     #[expect(clippy::single_range_in_vec_init, reason = "a branch may have one ancestor")]

@@ -18,6 +18,7 @@ pub mod format;
 mod group;
 pub mod judge;
 pub mod openai;
+mod routes;
 pub mod thinking;
 pub mod weights;
 
@@ -29,6 +30,7 @@ pub mod v1 {
 pub use coverage::{Coverage, floor_of};
 pub use episode::Branch;
 pub use group::{GroupLimits, InvalidGroup, ValidGroup};
+pub use routes::{MAX_PROMPT_ROUTES, MAX_ROUTES_BYTES, RouteRoom, fit_routes};
 
 /// The `.proto` files, compiled, for gRPC reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

@@ -8,7 +8,9 @@ mod value_head;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use burn::tensor::{Tensor, TensorData};
-use rollcage_kernels::{AdapterLayout, Derivatives, Kernels, Matrix, MemoryPeaks, ops, read};
+use rollcage_kernels::{
+    AdapterLayout, Derivatives, Kernels, Matrix, MemoryPeaks, Routing, ops, read,
+};
 use rollcage_model::{AdapterShape, Table, Transformer};
 
 use self::optimizer::{Optimized, Rates};
@@ -39,6 +41,8 @@ pub(crate) type Slopes<'a> = dyn FnMut(&[Outputs]) -> Vec<Outputs> + Send + 'a;
 pub(crate) trait Learner: Send + Sync {
     /// The adapter's tensors, and after them any others that are trained.
     fn table(&self) -> &Table;
+    /// If the model has experts.
+    fn routing(&self) -> Option<Routing>;
     /// Changes the optimizer's settings, and not its state.
     fn configure(&mut self, settings: &OptimizerSettings, value_rate_multiple: f64);
     /// `None` is the base model.
@@ -135,15 +139,25 @@ impl<K: Kernels> DeviceLearner<K> {
     }
 
     /// With no `parameters`, through the base model.
-    fn pass(&self, batch: &MicroBatch, parameters: Option<&Tensor<K, 1>>) -> TrainingPass<'_, K> {
+    fn pass(
+        &self,
+        batch: &MicroBatch,
+        routes: &[u16],
+        parameters: Option<&Tensor<K, 1>>,
+    ) -> TrainingPass<'_, K> {
         K::release_idle_memory(self.model.device());
         let adapter = parameters.map(|values| K::adapter(&self.layout, values.clone()));
-        TrainingPass::new(&self.model, adapter, batch)
+        TrainingPass::new(&self.model, adapter, batch, routes)
     }
 
-    fn forward(&self, batch: &MicroBatch, parameters: Option<&Tensor<K, 1>>) -> Vec<Outputs> {
+    fn forward(
+        &self,
+        batch: &MicroBatch,
+        routes: &[u16],
+        parameters: Option<&Tensor<K, 1>>,
+    ) -> Vec<Outputs> {
         K::enter(self.model.device(), || {
-            let hidden = self.pass(batch, parameters).hidden_states();
+            let hidden = self.pass(batch, routes, parameters).hidden_states();
             let head = self.model.head();
             let scores = ops::score::<K>(hidden.clone(), head, &batch.targets, Derivatives::None);
             outputs(scores, &hidden, self.value_head().as_ref())
@@ -160,7 +174,7 @@ impl<K: Kernels> DeviceLearner<K> {
         let device = self.model.device();
         let head = self.value_head();
         let mut head_gradient = None;
-        let pass = self.pass(batch, Some(&self.trained.parameters));
+        let pass = self.pass(batch, &batch.routes, Some(&self.trained.parameters));
         let gradient = pass.gradient(recompute, |hidden| {
             let states = hidden.clone().inner();
             let scores = ops::score(hidden.clone(), self.model.head(), &batch.targets, derivatives);
@@ -185,6 +199,10 @@ impl<K: Kernels> Learner for DeviceLearner<K> {
         &self.table
     }
 
+    fn routing(&self) -> Option<Routing> {
+        self.model.architecture().routing
+    }
+
     fn configure(&mut self, settings: &OptimizerSettings, value_rate_multiple: f64) {
         self.settings = settings.clone();
         self.value_rate_multiple = value_rate_multiple;
@@ -195,11 +213,12 @@ impl<K: Kernels> Learner for DeviceLearner<K> {
     }
 
     fn outputs(&self, batch: &MicroBatch) -> Vec<Outputs> {
-        self.forward(batch, Some(&self.trained.parameters))
+        self.forward(batch, &batch.routes, Some(&self.trained.parameters))
     }
 
     fn reference_outputs(&self, batch: &MicroBatch) -> Vec<Outputs> {
-        self.forward(batch, self.reference.as_ref())
+        // The reference is another policy, whose own routers choose.
+        self.forward(batch, &[], self.reference.as_ref())
     }
 
     fn accumulate(

@@ -1,6 +1,6 @@
 //! What a pass holds, worked out before there is a model, and the limits that a plan draws from that.
 
-use rollcage_model::Architecture;
+use rollcage_model::{Architecture, Widths};
 
 use crate::TrainSettings;
 use crate::settings::Recompute;
@@ -30,15 +30,17 @@ impl PassLimits {
 /// What a pass holds for each token, in bytes, if all of them are scored. Idle buffers count.
 pub struct PassCost {
     layers: usize,
-    /// What one layer keeps for its backward pass.
-    layer: usize,
+    /// What the layers keep for the backward pass: all of them, and one of each kind.
+    all_layers: usize,
+    each_kind: usize,
     /// A layer's input, which is all that it keeps if it is to be computed again.
     input: usize,
     /// What lives only while a layer is at work.
     passing: usize,
     /// The last layer goes on with only the scored rows, in passing buffers of their own.
     last_layer: usize,
-    /// The scores' derivatives in f32, and the table of angles, which grows by doubling.
+    /// The scores' derivatives in f32, the table of angles, which grows by doubling, and what all
+    /// layers read.
     wide: usize,
     /// A row of logits, and their derivatives.
     logits: usize,
@@ -49,21 +51,28 @@ impl PassCost {
     /// The device holds the logits of `logit_rows` rows at once.
     pub fn new(model: &Architecture, rank: usize, element_bytes: usize, logit_rows: usize) -> Self {
         let hidden = model.hidden_size;
-        let inner = model.intermediate_size;
-        let queries = model.heads.query * model.heads.dim;
-        let qkv = model.heads.all() * model.heads.dim;
-        let extra_norms = model.extra_norm_inputs();
-        // Two norms' inputs; attention's input and output; the gate's two inputs; and seven
-        // low-rank products.
-        let layer = 2 * hidden + qkv + queries + 2 * inner + 7 * rank + extra_norms;
-        let feed_forward = 5 * hidden + 4 * inner;
+        let kinds = model.distinct_widths();
+        // Two norms' inputs; the mixer's input and output; the gate's two inputs; and the low-rank
+        // products.
+        let kept = |it: &Widths| {
+            let usual = 2 * hidden + it.qkv + it.mixed + 2 * it.inner + it.low_rank_products * rank;
+            (usual + it.more_kept) * element_bytes + model.heads.query * size_of::<f32>()
+        };
+        let after_mixer =
+            |it: &Widths| (5 * hidden + 4 * it.inner + it.mixed + it.more_passing) * element_bytes;
+        let passing = |it: &Widths| {
+            let of_mixer = (2 * it.qkv + it.more_kept) * element_bytes;
+            after_mixer(it) + of_mixer + it.training_floats * size_of::<f32>()
+        };
+        let wide = (6 * hidden + 2 * model.angles_per_token()) * size_of::<f32>();
         Self {
             layers: model.layers.len(),
-            layer: layer * element_bytes + model.heads.query * size_of::<f32>(),
+            all_layers: model.widths().iter().map(kept).sum(),
+            each_kind: kinds.iter().map(kept).sum(),
             input: hidden * element_bytes,
-            passing: (feed_forward + queries + 2 * qkv + extra_norms) * element_bytes,
-            last_layer: (feed_forward + queries) * element_bytes,
-            wide: (6 * hidden + 2 * model.angles_per_token()) * size_of::<f32>(),
+            passing: kinds.iter().map(passing).sum(),
+            last_layer: kinds.iter().map(after_mixer).max().unwrap_or(0),
+            wide: wide + model.carried_width() * element_bytes,
             logits: model.vocab_size * (size_of::<f32>() + element_bytes),
             logit_rows,
         }
@@ -71,8 +80,8 @@ impl PassCost {
 
     fn bytes(&self, tokens: usize, recomputes: bool) -> u64 {
         let (kept, passing) = match recomputes {
-            true => (self.layers * self.input + self.layer, self.passing + self.input * 2),
-            false => (self.layers * self.layer, self.passing + self.last_layer),
+            true => (self.layers * self.input + self.each_kind, self.passing + self.input * 2),
+            false => (self.all_layers, self.passing + self.last_layer),
         };
         let logits = tokens.min(self.logit_rows) * self.logits;
         (tokens * (kept + self.wide) + logits.max(tokens * passing)) as u64

@@ -5,7 +5,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use rollcage_kernels::{Extent, Layout, Run, Target};
+use rollcage_kernels::{Extent, Layout, Routing, Run, Target, UNROUTED};
+use rollcage_proto::v1::Trajectory;
 
 use crate::TrainSettings;
 use crate::objective::Example;
@@ -18,6 +19,8 @@ pub(crate) struct MicroBatch {
     pub(crate) targets: Vec<Target>,
     /// The row that predicts each target.
     pub(crate) target_rows: Vec<usize>,
+    /// The experts that each row went to when it was sampled. Empty if none is known.
+    pub(crate) routes: Vec<u16>,
 }
 
 impl MicroBatch {
@@ -30,6 +33,7 @@ impl MicroBatch {
             examples: Vec::new(),
             targets: vec![Target { token: 0, temperature: 1.0, allowed: None }],
             target_rows: vec![0],
+            routes: Vec::new(),
         }
     }
 
@@ -48,6 +52,8 @@ struct Sequence {
     /// Where the branch's own tokens begin: in `inputs`, and in the episode.
     own_start: usize,
     first_position: usize,
+    /// The episode's tokens that follow the prompt in it, the last trained one included.
+    stretches: Vec<Range<usize>>,
 }
 
 impl Sequence {
@@ -75,7 +81,9 @@ impl<'a> Tree<'a> {
             let targets = index_of(branch.own.start)..index_of(branch.own.end);
             let Some(&last) = positions[targets.clone()].last() else { continue };
             let mut inputs = group.prompt.clone();
-            inputs.extend(branch.before.into_iter().flat_map(|range| &trajectory.tokens[range]));
+            let mut stretches = branch.before;
+            inputs.extend(stretches.iter().flat_map(|range| &trajectory.tokens[range.clone()]));
+            stretches.push(branch.own.start..last + 1);
             let own_start = inputs.len();
             inputs.extend(&trajectory.tokens[branch.own.start..last]);
             sequences.push(Sequence {
@@ -83,6 +91,7 @@ impl<'a> Tree<'a> {
                 targets,
                 own_start,
                 first_position: branch.own.start,
+                stretches,
             });
         }
         sequences.sort_by(|a, b| a.inputs.cmp(&b.inputs));
@@ -97,6 +106,17 @@ impl<'a> Tree<'a> {
         self.example.positions.len()
     }
 
+    /// For each of a sequence's inputs, the route by which the sampler went on from it.
+    fn routes(&self, sequence: &Sequence) -> impl Iterator<Item = Option<&'a Vec<u8>>> {
+        let Trajectory { tokens, routes, .. } = self.example.trajectory;
+        let prompt = self.prompt().len();
+        let of_episode = sequence.stretches.iter().cloned().flatten().map(move |at| prompt + at);
+        // A route belongs to the token that it led to, and the last route to the last token.
+        let from_end =
+            (0..prompt).chain(of_episode).skip(1).map(move |at| prompt + tokens.len() - at);
+        from_end.map(|back| routes.get(routes.len().checked_sub(back)?))
+    }
+
     /// The tokens that it adds to a micro-batch.
     fn cost_after(&self, previous: Option<&Self>) -> usize {
         let mut previous = previous.and_then(|tree| tree.sequences.last());
@@ -109,7 +129,11 @@ impl<'a> Tree<'a> {
 /// Groups stay whole where their tokens, and their targets, fit the budget. A larger one spans
 /// several micro-batches, repeating its prompt. These exceed the budget rather than cut an episode
 /// or, as far as memory allows, be more than half prompt.
-pub(crate) fn pack(examples: &[Example], settings: &TrainSettings) -> Vec<MicroBatch> {
+pub(crate) fn pack(
+    examples: &[Example],
+    settings: &TrainSettings,
+    routing: Option<Routing>,
+) -> Vec<MicroBatch> {
     let trees = examples.iter().enumerate().map(|(index, example)| Tree::new(index, example));
     let mut trees = Vec::from_iter(trees);
     trees.sort_by(|a, b| {
@@ -135,7 +159,7 @@ pub(crate) fn pack(examples: &[Example], settings: &TrainSettings) -> Vec<MicroB
                 tokens_fit && targets + tree.targets() <= room.max(tokens)
             };
             if !fits && !current.is_empty() {
-                batches.push(build(&std::mem::take(&mut current)));
+                batches.push(build(&std::mem::take(&mut current), routing));
                 tokens = 0;
                 targets = 0;
             }
@@ -145,7 +169,7 @@ pub(crate) fn pack(examples: &[Example], settings: &TrainSettings) -> Vec<MicroB
         }
     }
     if !current.is_empty() {
-        batches.push(build(&current));
+        batches.push(build(&current, routing));
     }
     batches
 }
@@ -160,7 +184,10 @@ fn targets_of<'a>(example: &'a Example) -> impl Iterator<Item = Target> + 'a {
     })
 }
 
-fn build(trees: &[&Tree]) -> MicroBatch {
+fn build(trees: &[&Tree], routing: Option<Routing>) -> MicroBatch {
+    let routing =
+        routing.filter(|_| trees.iter().any(|it| !it.example.trajectory.routes.is_empty()));
+    let mut routes = Vec::new();
     let mut tokens = Vec::new();
     let mut runs = Vec::new();
     let mut target_rows = Vec::new();
@@ -180,6 +207,13 @@ fn build(trees: &[&Tree]) -> MicroBatch {
                 let context = stretches.map(|rows| Extent { slot: rows[0], len: rows.len() });
                 runs.push(Run { rows: own.len(), context: context.collect() });
             }
+            if let Some(routing) = routing {
+                let len = routing.per_row();
+                routes.resize(tokens.len() * len, UNROUTED);
+                for (row, route) in path.iter().zip(tree.routes(sequence)) {
+                    route.inspect(|route| routing.fill(&mut routes[row * len..][..len], route));
+                }
+            }
             for target in sequence.targets.clone() {
                 let into_branch = tree.example.positions[target] - sequence.first_position;
                 rows[target] = path[sequence.own_start + into_branch - 1];
@@ -193,12 +227,13 @@ fn build(trees: &[&Tree]) -> MicroBatch {
         examples: trees.iter().map(|tree| tree.index).collect(),
         targets: trees.iter().flat_map(|tree| targets_of(tree.example)).collect(),
         target_rows,
+        routes,
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use rollcage_proto::v1::{ScoredDataGroup, Trajectory};
+    use rollcage_proto::v1::ScoredDataGroup;
     use rollcage_proto::{GroupLimits, ValidGroup};
 
     use super::*;
@@ -229,7 +264,7 @@ mod tests {
     fn rows(groups: &[ValidGroup], limits: PassLimits) -> Vec<usize> {
         let examples = GrpoSettings::default().examples(groups, &mut Alone).unwrap();
         let settings = TrainSettings { limits, ..Default::default() };
-        pack(&examples, &settings).iter().map(MicroBatch::rows).collect()
+        pack(&examples, &settings, None).iter().map(MicroBatch::rows).collect()
     }
 
     #[test]

@@ -27,6 +27,7 @@ impl Trainer {
         let target = |row| Target { token: token(row + 1), temperature: 1.0, allowed: None };
         let runs = vec![Run { rows: len, context: vec![Extent { slot: 0, len }] }];
         let batch = MicroBatch {
+            routes: Vec::new(),
             tokens: (0..len).map(token).collect(),
             layout: Arc::new(Layout::new(&runs)),
             examples: Vec::new(),

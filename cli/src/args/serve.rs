@@ -83,6 +83,9 @@ pub(crate) struct InferenceWorker {
     /// A Jinja file, or `plain` [default: the one that the adapter was trained with, or else the model's]
     #[arg(long, value_name = "FILE", env = "ROLLCAGE_CHAT_TEMPLATE")]
     pub(crate) chat_template: Option<String>,
+    /// `nf4` shrinks the frozen weights as they load, and `none` does not [default: as the adapter was trained]
+    #[arg(long, value_name = "HOW", env = "ROLLCAGE_QUANTIZE")]
+    pub(crate) quantize: Option<rollcage_model::Quantize>,
     /// Where to serve gRPC
     #[arg(long, value_name = "ADDR", env = "ROLLCAGE_GRPC", default_value = "127.0.0.1:50052")]
     pub(crate) grpc: SocketAddr,

@@ -16,7 +16,7 @@ use crate::args::{self, Drain};
 use crate::devices::{Model, Work};
 use crate::hosting::host;
 use crate::recipe::Recipe;
-use crate::roles::{self, WorkerParts};
+use crate::roles::WorkerParts;
 use crate::served::Served;
 use crate::terminal::Terminal;
 use crate::{adapters, advertise, local_services};
@@ -98,11 +98,13 @@ pub(crate) async fn inference_worker(
     client::worker(&url)?;
     let named = match &args.recipe {
         Some(recipe) => Recipe::load(recipe, &args.overrides.all()?)?.policy(),
-        None => Served { base: args.model.unwrap_or_default(), adapter: None, chat_template: None },
+        None => Served { base: args.model.unwrap_or_default(), ..Served::default() },
     };
     let chat_template = args.chat_template.or(named.chat_template);
-    let served = Served { chat_template, ..Served::named(&named.base, args.adapter.as_deref())? };
-    let files = roles::fetch(&served.base, terminal)?;
+    let quantize = args.quantize.or(named.quantize);
+    let served =
+        Served { chat_template, quantize, ..Served::named(&named.base, args.adapter.as_deref())? };
+    let files = served.fetch(terminal)?;
     let settings = WorkerSettings {
         device: Some(args.device),
         kv_cache_mib: args.kv_cache_mib,

@@ -1,6 +1,6 @@
 //! What work of given sizes takes of a device's memory.
 
-use rollcage_inference_worker::{WorkerSizes, least_cache_layers};
+use rollcage_inference_worker::{WorkerSizes, cache_bytes, least_cache_layers};
 use rollcage_kernels::REPLAYED_ROWS;
 use rollcage_model::{AdapterShape, Architecture, Device};
 use rollcage_trainer::{PassCost, PassLimits};
@@ -73,9 +73,9 @@ impl Costs<'_> {
     pub(super) fn cache_mib(&self, tokens: usize) -> usize {
         // A prompt and its reply each end in a page that is partly empty.
         let slots = tokens + 2 * rollcage_kernels::PAGE_TOKENS;
-        let numbers =
-            self.work.workers.iter().map(|files| files.architecture.kv_numbers_per_token());
-        (slots * numbers.max().unwrap_or(0) * self.place.stored_bytes).div_ceil(1 << 20)
+        let models = self.work.workers.iter().map(|files| &files.architecture);
+        let bytes = models.map(|model| cache_bytes(model, slots, self.place.stored_bytes));
+        bytes.max().unwrap_or(0).div_ceil(1 << 20)
     }
 
     /// The largest cache whose buffers the device allows. Each layer has two.
@@ -111,12 +111,18 @@ impl Costs<'_> {
     }
 
     fn weights(&self) -> u64 {
-        let bytes = |model: &Architecture, count: usize| count * self.place.weight_bytes(model);
+        let is_cpu = self.place.device == Device::Cpu;
+        let bytes = |model: &Architecture| {
+            // A GPU widens a shrunk matrix for each product with many rows, in any of two roles.
+            let widened = if is_cpu { 0 } else { 2 * model.widened_weights() };
+            model.weight_bytes(self.place.weight_bytes(model)) + widened * self.place.element_bytes
+        };
         let models = self.work.models().into_iter().map(|files| &files.architecture);
-        let mut total: usize = models.map(|model| bytes(model, model.parameters())).sum();
-        if let (Some((files, _)), Device::Cpu) = (self.work.trainer, self.place.device) {
+        let mut total: usize = models.map(bytes).sum();
+        if let Some((files, _)) = self.work.trainer.filter(|_| is_cpu) {
             // The CPU keeps a transposed copy of the head for the backward pass.
-            total += bytes(&files.architecture, files.architecture.matrix_parameters()[1]);
+            let model = &files.architecture;
+            total += model.matrix_parameters()[1] * self.place.weight_bytes(model);
         }
         total as u64
     }

@@ -94,10 +94,10 @@ impl Model {
             tracing::info!("{plan}");
             let mut copies = HashMap::new();
             for files in work.models() {
-                copies.insert(files.folder(), load(files, &plan.place)?);
+                copies.insert(files.identity(), load(files, &plan.place)?);
             }
             models.extend(work.roles().map(|files| Self {
-                loaded: copies[files.folder()].clone(),
+                loaded: copies[&files.identity()].clone(),
                 worker_sizes: plan.worker_sizes(),
                 pass_limits: plan.pass_limits(),
             }));

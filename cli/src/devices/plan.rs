@@ -124,14 +124,15 @@ impl Plan {
             Ok(())
         };
         for model in costs.work.models().iter().map(|files| &files.architecture) {
-            let head = model.matrix_parameters()[1] * stored_bytes;
-            check("weights", head as u64, "choose a smaller model.name")?;
+            let largest = model.largest_matrix() * stored_bytes;
+            check("weights", largest as u64, "choose a smaller model.name")?;
         }
         for model in costs.work.workers.iter().map(|files| &files.architecture) {
             let WorkerSizes { kv_cache_mib, batch_tokens } = self.sizes.worker;
             let cache = ((kv_cache_mib as u64) << 20) / (2 * least_cache_layers(model) as u64);
             check("KV cache", cache, "lower worker.kv_cache_mib")?;
-            let widest = batch_tokens * 2 * model.intermediate_size * element_bytes;
+            let widths = model.widths().into_iter().map(|it| it.qkv.max(2 * it.inner));
+            let widest = batch_tokens * widths.max().unwrap_or(0) * element_bytes;
             check("sampling", widest as u64, "lower worker.batch_tokens")?;
         }
         if let Some((files, _)) = costs.work.trainer {
@@ -163,10 +164,14 @@ impl Plan {
         let cures = cures.iter().filter(|(applies, ..)| *applies);
         let is_curable = cures.clone().map(|(_, bytes, _)| bytes).sum::<u64>() > excess;
         let would_fit_all = self.place.memory.is_some_and(|memory| self.bytes() <= memory.usable);
+        let can_shrink = costs.work.roles().any(|files| !files.architecture.is_nf4);
         // The model is the last thing that anyone would change.
         let fix = match cures.max_by_key(|(_, bytes, _)| bytes) {
             Some((.., fix)) if is_curable => fix,
             _ if would_fit_all => "raise --memory-share",
+            _ if can_shrink => {
+                "set model.quantize = \"nf4\", choose a smaller model.name, or give it more memory"
+            }
             _ => "choose a smaller model.name, or give it more memory",
         };
         bail!("this cannot fit in {self}; {fix}")

@@ -95,8 +95,8 @@ impl<'a> Work<'a> {
     /// Each model once, since its roles share one copy of the weights.
     pub(super) fn models(&self) -> Vec<&'a ModelFiles> {
         let mut models = Vec::from_iter(self.roles());
-        models.sort_by_key(|files| files.folder());
-        models.dedup_by_key(|files| files.folder());
+        models.sort_by_key(|files| files.identity());
+        models.dedup_by_key(|files| files.identity());
         models
     }
 }

@@ -152,7 +152,7 @@ mod tests {
             ("envs.math.num_choices", "it is an option of other types: pairwise_judgement"),
             ("envs.math.train_min_tokens", "`envctl show TYPE` lists a type's options"),
             ("envs.math.length_weight", "`envctl show TYPE` lists a type's options"),
-            ("lora.colour", "the keys there are rank, alpha, use_rslora, target_modules"),
+            ("lora.colour", "the keys there are rank, alpha, use_rslora, target_modules, experts"),
             ("envs.math.reward_weight", "`envs.NAME.extra_rewards`"),
             ("envs.math.reward_wieghts", "`envs.NAME.extra_rewards`"),
             ("envs.math.num_generations", "`envs.NAME.group_size`"),

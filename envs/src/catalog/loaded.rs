@@ -1,6 +1,7 @@
 //! Any type's environment, with the options that all types have applied to it.
 
 use rollcage_proto::errand::FINGERPRINT;
+use rollcage_proto::fit_routes;
 use rollcage_proto::v1::{Errand, Profile, Report, Scored};
 use rollcage_proto::{FrozenModel, weights};
 use serde_json::Value;
@@ -40,7 +41,8 @@ impl Environment for Loaded {
             min_batch_allocation: *min_batch_allocation,
             max_groups: own.training_items.saturating_mul(epochs),
             // Each token's advantage takes less room than all else about it.
-            max_group_bytes: own.max_group_bytes * if is_taught { 2 } else { 1 },
+            max_group_bytes: own.max_group_bytes * if is_taught { 2 } else { 1 }
+                + self.context.routes_bytes(&own),
             drop_flat_groups: own.drop_flat_groups && !is_taught,
             steps_per_eval: self.options.steps_per_eval().unwrap_or(0),
             ..own
@@ -81,6 +83,9 @@ impl Environment for Loaded {
             self.inner.train(number, self.logged(&policy, Purpose::Training, number)).await?;
         if let Some(teacher) = &self.options.teacher {
             teacher.mark(&mut scored, &policy).await?;
+        }
+        if let Some(group) = &mut scored.group {
+            fit_routes(&mut group.trajectories, self.context.routes_bytes(&self.inner.profile()));
         }
         let is_dropped =
             self.profile().drop_flat_groups && scored.report.iter().all(Report::is_flat);

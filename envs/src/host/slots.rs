@@ -122,7 +122,7 @@ impl Slots {
                     true => of_recipe.clone(),
                     false => held_out(forerunners(view, &name, revision), true, plan, settings),
                 };
-                let context = Context::new(plan.seed, plan.context_length);
+                let context = Context::of_run(plan);
                 let loading = load(
                     environment,
                     context,

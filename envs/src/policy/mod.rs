@@ -37,6 +37,8 @@ pub(crate) struct Policy {
     weights: Option<Version>,
     template_kwargs: Map<String, Value>,
     is_in_training: bool,
+    /// Whether what it samples is trained on, by a trainer that takes the same experts.
+    wants_routes: bool,
     seed: u64,
     calls: u64,
     /// What to call this rollout in the log, if its requests are logged.
@@ -78,6 +80,9 @@ impl Policy {
             workers,
             steps: Steps { taken, last: ticket.last_step },
             wants_conversations: plan.wants_conversations && id.work() == Work::Training,
+            wants_routes: plan.route_bytes > 0
+                && !plan.evaluates_only
+                && id.work() == Work::Training,
             weights: ticket.weights.clone(),
             template_kwargs: serde_json::from_str(&plan.template_kwargs_json).unwrap_or_default(),
             seed: derive_seed(&label, &[plan.seed, id.number]),
@@ -102,12 +107,12 @@ impl Policy {
     /// The same workers without the adapter that is being trained.
     pub(crate) fn untrained(&self) -> Self {
         let weights = Version { digest: BASE_WEIGHTS.into(), ..Default::default() };
-        Self { weights: Some(weights), ..self.clone() }
+        Self { weights: Some(weights), wants_routes: false, ..self.clone() }
     }
 
     /// The workers of another model, with whatever adapter they were given.
     pub(crate) fn frozen(&self, model: &FrozenModel) -> Self {
-        Self { pool: model.pool(), weights: None, home: None, ..self.clone() }
+        Self { pool: model.pool(), weights: None, home: None, wants_routes: false, ..self.clone() }
     }
 
     #[cfg(test)]
@@ -240,6 +245,7 @@ impl Policy {
             completions,
             seed: derive_seed("call", &[self.seed, self.calls]),
             first_member: 0,
+            wants_routes: self.wants_routes,
             weights: self.weights.clone(),
         };
         let answer = self

@@ -99,6 +99,7 @@ impl Options {
             ..Default::default()
         };
         GenerateRequest {
+            wants_routes: false,
             prompt: Some(Prompt { kind: Some(prompt) }),
             sampling: Some(sampling),
             completions: self.choices() as u32,

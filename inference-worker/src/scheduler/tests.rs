@@ -2,15 +2,17 @@ use std::collections::BTreeMap;
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use rollcage_kernels::Draw;
+use rollcage_kernels::{Draw, Drawn, Routing};
 
 use super::*;
 use crate::job::Member;
 
+mod states;
 mod windows;
 
 /// The tokens that the model's windowed layer sees.
 const WINDOW: usize = 40;
+const ROUTING: Routing = Routing { layers: 1, experts: 10_007, chosen: 1 };
 
 /// A model whose answer is a hash of the context as the cache holds it, so any mix-up shows.
 #[derive(Default)]
@@ -18,11 +20,13 @@ struct Hasher {
     slots: BTreeMap<usize, u32>,
     /// The cache of its windowed layer, which holds the hashes.
     window_slots: BTreeMap<usize, u32>,
+    /// The slots of its recurrent layer, which hold the hashes too.
+    states: BTreeMap<usize, u32>,
     tokens_computed: usize,
 }
 
 impl Hasher {
-    fn run(&mut self, step: &Step) -> Vec<Drawn> {
+    fn run(&mut self, step: &Step) -> Decoded {
         let in_window = |slot: usize| match &step.window_pages {
             Some(pages) => pages[slot / PAGE_TOKENS] * PAGE_TOKENS + slot % PAGE_TOKENS,
             None => slot,
@@ -30,14 +34,26 @@ impl Hasher {
         let mut tokens = step.tokens.iter();
         // For each row, the slots in its window.
         let mut windows = Vec::new();
-        for run in &step.runs {
+        // A token's route is its hash.
+        let mut routes = Vec::new();
+        states::assert_independent(&step.carries);
+        for (index, run) in step.runs.iter().enumerate() {
+            let carry = step.carries.get(index);
             let slots = Vec::from_iter(run.context.iter().flat_map(|e| e.slot..e.slot + e.len));
             let first = slots.len() - run.rows;
             self.slots.extend(slots[first..].iter().copied().zip(tokens.by_ref().copied()));
             let mut state = 1;
             for (position, &slot) in slots.iter().enumerate() {
+                if let Some(carry) = carry.filter(|_| position == first) {
+                    assert_eq!(carry.from.map_or(1, |from| self.states[&from]), state);
+                    assert_eq!(carry.rows, run.rows);
+                }
                 state = (state * 31 + self.slots[&slot]) % 10_007;
                 if position >= first {
+                    let saves = carry.iter().flat_map(|carry| &carry.saves);
+                    let due = saves.filter(|save| first + save.after == position + 1);
+                    self.states.extend(due.map(|save| (save.slot, state)));
+                    routes.push(state as u16);
                     self.window_slots.insert(in_window(slot), state);
                     windows.push(slots[(position + 1).saturating_sub(WINDOW)..=position].to_vec());
                 }
@@ -55,23 +71,25 @@ impl Hasher {
             };
             Drawn { token, logprob: -((states[*row] + token) as f32), ..Default::default() }
         };
-        step.questions.iter().map(answer).collect()
+        Decoded { drawn: step.questions.iter().map(answer).collect(), routes }
     }
 }
 
 impl From<usize> for Capacity {
     fn from(pages: usize) -> Self {
-        Self { pages, window: None }
+        Self { pages, routing: Some(ROUTING), ..Self::default() }
     }
 }
 
 /// Of a scheduler that has finished all its requests.
 fn assert_kept_to(capacity: Capacity, scheduler: &Scheduler<usize>, model: &Hasher) {
-    let window_pages = capacity.pages_of(Kept::Window);
-    let all = Need { pages: capacity.pages, window_pages };
+    let window_pages = capacity.room(Kept::Window);
+    let states = capacity.room(Kept::State);
+    let all = Need { pages: capacity.pages, window_pages, states };
     assert!(scheduler.pages.can_meet(all), "pages leaked");
     assert!(model.slots.keys().all(|&slot| slot < capacity.pages * PAGE_TOKENS));
     assert!(model.window_slots.keys().all(|&slot| slot < window_pages * PAGE_TOKENS));
+    assert!(model.states.keys().all(|&slot| slot < states));
 }
 
 fn job(prompt_len: usize, members: Vec<Member>, max_new_tokens: usize) -> Job {
@@ -80,6 +98,7 @@ fn job(prompt_len: usize, members: Vec<Member>, max_new_tokens: usize) -> Job {
         members,
         distribution: Draw { temperature: 1.0, ..Default::default() },
         watcher: None,
+        wants_routes: true,
         max_new_tokens,
         stops: Box::new(|tokens| tokens.last() == Some(&0)),
     }
@@ -149,6 +168,20 @@ fn a_groups_prompt_is_computed_once() {
     let (results, computed) = run(vec![group], 100, 64, |_| 0);
     let fed_back: usize = results[&0].iter().map(|trajectory| trajectory.tokens.len() - 1).sum();
     assert_eq!(computed, 200 + fed_back);
+}
+
+#[test]
+fn each_token_has_the_route_that_led_to_it_and_the_first_reply_the_prompt_s_too() {
+    let group = || job(70, sampled(3), 9);
+    let (results, _) = run(vec![group(), group()], 100, 16, |_| 0);
+    for (member, reply) in results.values().flat_map(|replies| replies.iter().enumerate()) {
+        let read = [&group().prompt, &reply.tokens[..reply.tokens.len() - 1]].concat();
+        let hashes = read.iter().scan(1, |hash, token| {
+            *hash = (*hash * 31 + token) % 10_007;
+            Some(ROUTING.encode(&[*hash as u16]))
+        });
+        assert_eq!(reply.routes, Vec::from_iter(hashes.skip(if member == 0 { 0 } else { 69 })));
+    }
 }
 
 #[test]
@@ -271,7 +304,8 @@ fn a_bad_answer_fails_its_own_request_and_a_cancelled_one_frees_its_pages() {
     scheduler.queue[3].kept_ids = MAX_KEPT_IDS;
     let (step, _) = scheduler.plan().unwrap();
     let answer = |logprob| Drawn { token: 1, logprob, kept: Some(vec![1]), ranking: None };
-    scheduler.record(&step, [f32::NAN, -1.0, -1.0, -1.0].map(answer).into());
+    let drawn = [f32::NAN, -1.0, -1.0, -1.0].map(answer).into();
+    scheduler.record(&step, Decoded { drawn, routes: vec![0; step.tokens.len()] });
     assert_eq!(
         scheduler.retire(|&tag| tag == 1),
         [(0, Err(Failure::NotFinite)), (3, Err(Failure::TooManyKept))]

@@ -44,7 +44,7 @@ fn runs(tree: &[(Option<usize>, usize)], mut place: impl FnMut(usize) -> Vec<Ext
     runs
 }
 
-fn packed_runs(tree: &[(Option<usize>, usize)], heads: Heads) -> (Vec<Run>, [usize; 2]) {
+pub(super) fn packed_runs(tree: &[(Option<usize>, usize)], heads: Heads) -> (Vec<Run>, [usize; 2]) {
     let mut tokens = 0;
     let runs = runs(tree, |len| {
         tokens += len;
@@ -65,6 +65,7 @@ impl Layer {
     fn on<B: Backend>(self, device: &B::Device) -> Attention<B> {
         let sinks = Vec::from_iter((0..self.heads.query).map(|head| 2.0 - head as f32));
         Attention {
+            heads: self.heads,
             scale: 0.9 / (self.heads.dim as f32).sqrt(),
             is_windowed: self.window.is_some(),
             sinks: self.has_sinks.then(|| Tensor::from_floats(&sinks[..], device)),
@@ -98,14 +99,8 @@ pub(super) fn packed<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
         let attention = layer.on(&bench.device);
         let (runs, [tokens, _]) = packed_runs(tree, heads);
         let layout = &Arc::new(Layout::new(&runs));
-        let rows = Rows {
-            tokens: &vec![0; tokens],
-            layout,
-            outputs: &[0],
-            heads,
-            window,
-            window_pages: None,
-        };
+        let ids = vec![0; tokens];
+        let rows = Rows { window, ..Rows::new(&ids, layout, &[0], heads) };
         let batch = K::packed_batch(rows, &bench.device);
         bench.compare(
             heads.columns().map(|columns| [tokens, columns.len()]),
@@ -151,8 +146,8 @@ pub(super) fn paged<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
             let len = layout.positions().len();
             let own = bench.projection(&qkv.clone().narrow(0, done, len));
             done += len;
-            let rows =
-                Rows { tokens: &vec![0; len], layout, outputs: &[0], heads, window, window_pages };
+            let ids = vec![0; len];
+            let rows = Rows { window, window_pages, ..Rows::new(&ids, layout, &[0], heads) };
             let batch = K::paged_batch(rows, &bench.device);
             K::paged_attention(own, &turning.rotary, &attention, &mut cache, &batch)
         });

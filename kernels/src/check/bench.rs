@@ -10,7 +10,9 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use crate::cpu::Cpu;
-use crate::{Extent, Heads, Kernels, Layout, Matrix, Norm, Projection, Rows, Run, ops, read};
+use crate::{
+    Extent, Freezing, Heads, Kernels, Layout, Matrix, Norm, Projection, Rows, Run, nf4, ops, read,
+};
 
 pub(super) type Tracked<B> = Matrix<Autodiff<B>>;
 
@@ -44,23 +46,38 @@ pub(super) fn constant(x: &Matrix<Cpu>) -> Tracked<Cpu> {
     Tensor::from_inner(x.clone())
 }
 
-/// The values go in two pieces, and in bf16 where that holds them exactly.
-pub(super) fn freeze<K: Kernels>(
-    weight: &Matrix<Cpu>,
-    bias: Option<Matrix<Cpu>>,
-    device: &K::Device,
-) -> K::Frozen {
+/// A reader for [`Kernels::freeze`]. The values go in two pieces, and in bf16 where that holds them
+/// exactly.
+pub(super) fn pieces(weight: &Matrix<Cpu>) -> impl FnMut(usize) -> Result<TensorData, Infallible> {
     let values = read(weight.clone());
     let is_narrow = values.iter().all(|value| value.to_bits() & !HALF == 0);
     let dtype = if is_narrow { DType::BF16 } else { DType::F32 };
-    let mut unread = &values[..];
-    let next = |most: usize| {
-        let len = most.min(values.len().div_ceil(2));
-        let piece = unread.split_off(..len).expect("no more is asked for than there is");
-        Ok::<_, Infallible>(TensorData::from(piece).convert_dtype(dtype))
-    };
-    let Ok(frozen) = K::freeze(next, weight.dims(), bias.map(read), device);
+    let mut start = 0;
+    move |most: usize| {
+        let piece = &values[start..][..most.min(values.len().div_ceil(2))];
+        start += piece.len();
+        Ok(TensorData::from(piece).convert_dtype(dtype))
+    }
+}
+
+pub(super) fn freeze<K: Kernels>(
+    weight: &Matrix<Cpu>,
+    freezing: Freezing,
+    device: &K::Device,
+) -> K::Frozen {
+    let Ok(frozen) = K::freeze(pieces(weight), freezing, device);
     frozen
+}
+
+/// The numbers that a weight in NF4 stands for.
+pub(super) fn in_nf4(weight: &Matrix<Cpu>) -> Matrix<Cpu> {
+    let mut values = read(weight.clone());
+    nf4::round(&mut values);
+    Tensor::from_data(TensorData::new(values, weight.dims()), &Default::default())
+}
+
+pub(super) fn summed<K: Kernels>(Projection { values, terms }: Projection<K>) -> Matrix<K> {
+    values.chunk(terms, 0).into_iter().reduce(Matrix::add).expect("there is a term")
 }
 
 /// Each input's gradient, and then the output.
@@ -113,7 +130,8 @@ impl<K: Kernels> Bench<K> {
     }
 
     pub(super) fn freeze(&self, weight: &Matrix<Cpu>, bias: Option<Matrix<Cpu>>) -> K::Frozen {
-        freeze::<K>(weight, bias, &self.device)
+        let freezing = Freezing { bias: bias.map(read), ..weight.dims().into() };
+        freeze::<K>(weight, freezing, &self.device)
     }
 
     /// A norm on the device, and its weights as one row.
@@ -137,10 +155,7 @@ impl<K: Kernels> Bench<K> {
     pub(super) fn sequence(&self, tokens: &[u32], outputs: &[usize], heads: Heads) -> K::Batch {
         let run = Run { rows: tokens.len(), context: vec![Extent { slot: 0, len: tokens.len() }] };
         let layout = &Arc::new(Layout::new(&[run]));
-        K::packed_batch(
-            Rows { tokens, layout, outputs, heads, window: None, window_pages: None },
-            &self.device,
-        )
+        K::packed_batch(Rows::new(tokens, layout, outputs, heads), &self.device)
     }
 
     /// The worst error in the output and in each input's gradient.

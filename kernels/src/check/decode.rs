@@ -48,7 +48,7 @@ impl<K: Kernels> Model<K> {
         };
         let hidden = K::embed(&self.table, 1.0, batch);
         let qkv = project(0, K::rms_norm(hidden.clone().into(), &self.norm));
-        let attention = Attention { scale: 0.2, is_windowed: true, sinks: None };
+        let attention = Attention { heads: HEADS, scale: 0.2, is_windowed: true, sinks: None };
         let attended = K::paged_attention(qkv, &self.rotary, &attention, cache, batch);
         let [_, normed] = K::add_and_norm(hidden, project(1, attended), &self.norm);
         K::gated(project(2, normed), Nonlinearity::Silu)
@@ -83,14 +83,7 @@ pub(super) fn replayed<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
         let runs = (0..replies).map(|reply| Run { rows: 1, context: vec![own_page(reply)] });
         let layout = &Arc::new(Layout::new(&Vec::from_iter(runs)));
         let outputs = &Vec::from_iter(0..replies);
-        let rows = Rows {
-            tokens: &tokens,
-            layout,
-            outputs,
-            heads: HEADS,
-            window: Some(4),
-            window_pages: None,
-        };
+        let rows = Rows { window: Some(4), ..Rows::new(&tokens, layout, outputs, HEADS) };
 
         // A recording that still reads a buffer which it gave back now finds NaN there, or nothing.
         K::release_idle_memory(&device);
@@ -99,10 +92,10 @@ pub(super) fn replayed<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
 
         let [cache, plain_cache] = &mut caches;
         let mut forward = |batch: &K::Batch| model.forward(batch, &kept, cache);
-        let drawn = K::decode(&mut replays, rows, &model.table, &draws, &device, &mut forward);
+        let decoded = K::decode(&mut replays, rows, &model.table, &draws, &device, &mut forward);
         let hidden = model.forward(&K::paged_batch(rows, &device), &fresh, plain_cache);
         let expected = K::sample(hidden, &model.table, &draws);
-        errors.extend(drawn.iter().zip(&expected).map(|(a, b)| difference(a, b)));
+        errors.extend(decoded.drawn.iter().zip(&expected).map(|(a, b)| difference(a, b)));
     }
     errors
 }

@@ -59,7 +59,7 @@ fn of_each_kind<K: Kernels>(bench: &mut Bench<K>, [rows, hidden, vocab]: [usize;
     let by_scores = bench.matrix([rows, 2]);
     let of_head = error(
         K::head_gradient(bench.upload(&by_scores), bench.activation(&x), &head, &targets),
-        expected(&weight, &by_scores, |head| reference::score(constant(&x), head, &targets)),
+        expected(&weight, &by_scores, |head| reference::score(constant(&x), head, None, &targets)),
     );
     [of_weight, of_bias, of_norm, of_embedding, of_head]
 }

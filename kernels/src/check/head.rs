@@ -7,7 +7,7 @@ use rand::seq::index;
 
 use super::bench::{Bench, HALF, ONE_HEAD, constant, error, freeze, worst};
 use crate::cpu::Cpu;
-use crate::{Cut, Derivatives, Draw, Drawn, Kernels, Matrix, Target, ops, reference};
+use crate::{Cut, Derivatives, Draw, Drawn, Freezing, Kernels, Matrix, Target, ops, reference};
 
 pub(super) fn targets<K: Kernels>(bench: &mut Bench<K>, rows: usize, vocab: usize) -> Vec<Target> {
     let target = |row: usize| {
@@ -33,11 +33,12 @@ pub(super) fn score<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
             });
         }
         targets.truncate(rows);
-        let frozen = bench.freeze(&head, None);
+        let cap = (rows == 13 || most_allowed > 0).then_some(1.5);
+        let frozen = freeze::<K>(&head, Freezing { cap, ..head.dims().into() }, &bench.device);
         bench.compare(
             [[rows, size]],
             |[hidden]| ops::score(hidden, &frozen, &targets, Derivatives::LogprobAndEntropy),
-            |[hidden]| reference::score(hidden, constant(&head), &targets),
+            |[hidden]| reference::score(hidden, constant(&head), cap, &targets),
         )
     }))
 }
@@ -82,7 +83,7 @@ fn with_vocabulary<K: Kernels>(bench: &mut Bench<K>, vocab: usize) -> Vec<f32> {
     let rows = 30;
     let table = bench.rounded([vocab, 21], HALF);
     let frozen = bench.freeze(&table, None);
-    let on_cpu = freeze::<Cpu>(&table, None, &table.device());
+    let on_cpu = freeze::<Cpu>(&table, table.dims().into(), &table.device());
     let all = targets(bench, rows, vocab);
     let ids: Vec<u32> = all.iter().map(|target| target.token).collect();
     let expected = ids.iter().map(|&id| table.clone().narrow(0, id as usize, 1)).collect();
@@ -107,7 +108,7 @@ fn with_vocabulary<K: Kernels>(bench: &mut Bench<K>, vocab: usize) -> Vec<f32> {
         }
         let logprobs =
             TensorData::new(drawn.iter().map(|drawn| drawn.logprob).collect(), [rows, 1]);
-        let expected = reference::score(hidden, table.clone(), &targets).narrow(1, 0, 1);
+        let expected = reference::score(hidden, table.clone(), None, &targets).narrow(1, 0, 1);
         errors.push(error(Matrix::<Cpu>::from_data(logprobs, &table.device()), expected));
     }
 

@@ -4,10 +4,16 @@ use burn::tensor::Tensor;
 
 use super::bench::{Bench, EPSILON, ONE_HEAD, Tracked, constant, error, worst};
 use crate::cpu::Cpu;
-use crate::{Heads, Kernels, Matrix, Nonlinearity, Rotary, Rotation, ops, reference};
+use crate::{Clamp, Heads, Kernels, Matrix, Nonlinearity, Rotary, Rotation, ops, reference};
 
 pub(super) fn rms_norm<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
-    Vec::from([[1, 5], [9, 96], [70, 577], [3, 2560]].map(|shape| {
+    let (of_heads, weight) = bench.norm(24);
+    let in_runs = bench.compare(
+        [[5, 72]],
+        |[x]| ops::rms_norm(x.into(), &of_heads).value,
+        |[x]| reference::rms_norm(x, constant(&weight), EPSILON),
+    );
+    let whole_rows = [[1, 5], [9, 96], [70, 577], [3, 2560]].map(|shape| {
         let (norm, weight) = bench.norm(shape[1]);
         let plain = |x| reference::rms_norm(x, constant(&weight), EPSILON);
         let alone =
@@ -32,7 +38,8 @@ pub(super) fn rms_norm<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
             error(K::add(bench.activation(&residual), terms.clone()), sum),
             error(K::rms_norm(terms, &norm), plain(constant(&branch)).inner()),
         ])
-    }))
+    });
+    whole_rows.into_iter().chain([in_runs]).collect()
 }
 
 /// What the norms of queries and keys take together.
@@ -40,6 +47,8 @@ pub(super) fn rms_norm<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
 pub(super) enum Normed {
     Nothing,
     EachHead,
+    /// The values too. Queries then also get angles of their own.
+    EveryHead,
     AllHeads,
 }
 
@@ -48,7 +57,6 @@ pub(super) struct Turning<K: Kernels> {
     pub(super) rotary: Rotary<K>,
     angles: Matrix<Cpu>,
     weights: Option<[Matrix<Cpu>; 2]>,
-    heads: Heads,
 }
 
 impl<K: Kernels> Turning<K> {
@@ -58,31 +66,38 @@ impl<K: Kernels> Turning<K> {
         positions: usize,
         normed: Normed,
     ) -> Self {
-        let angles = bench.matrix([positions, heads.dim / 2]) * 3.0;
+        let normalizes_values = matches!(normed, Normed::EveryHead);
+        let query_offset = if normalizes_values { positions } else { 0 };
+        let angles = bench.matrix([positions + query_offset, heads.dim / 2]) * 3.0;
         let cos = bench.upload(&angles.clone().cos());
         let sin = bench.upload(&angles.clone().sin());
         let heads_in_a_norm = match normed {
             Normed::Nothing => None,
-            Normed::EachHead => Some([1, 1]),
+            Normed::EachHead | Normed::EveryHead => Some([1, 1]),
             Normed::AllHeads => Some([heads.query, heads.key_value]),
         };
         let pairs = heads_in_a_norm.map(|counts| counts.map(|count| bench.norm(count * heads.dim)));
         let norms = pairs.clone().map(|pairs| pairs.map(|(norm, _)| norm));
         let weights = pairs.map(|pairs| pairs.map(|(_, weight)| weight));
-        Self { rotary: Rotary { norms, rotation: Rotation { cos, sin } }, angles, weights, heads }
+        let rotation = Rotation { cos, sin, query_offset };
+        Self { rotary: Rotary { heads, norms, normalizes_values, rotation }, angles, weights }
     }
 
     pub(super) fn plain(&self, qkv: Tracked<Cpu>, positions: &[usize]) -> Tracked<Cpu> {
-        let rows = positions.iter().map(|&position| self.angles.clone().narrow(0, position, 1));
-        let angles = constant(&Tensor::cat(rows.collect(), 0));
-        let rotation = Rotation { cos: angles.clone().cos(), sin: angles.sin() };
-        let [mut queries, mut keys, values] = reference::split(qkv, self.heads);
+        let angles = |offset: usize| {
+            let rows = positions.iter().map(|at| self.angles.clone().narrow(0, at + offset, 1));
+            constant(&Tensor::cat(rows.collect(), 0))
+        };
+        let [mut queries, mut keys, mut values] = reference::split(qkv, self.rotary.heads);
         if let Some([of_queries, of_keys]) = &self.weights {
             queries = reference::rms_norm(queries, constant(of_queries), EPSILON);
             keys = reference::rms_norm(keys, constant(of_keys), EPSILON);
+            if self.rotary.normalizes_values {
+                values = reference::rms_norm(values, constant(&of_keys.ones_like()), EPSILON);
+            }
         }
-        let queries = reference::rope(queries, rotation.clone());
-        Tensor::cat(vec![queries, reference::rope(keys, rotation), values], 1)
+        let queries = reference::rope(queries, angles(self.rotary.rotation.query_offset));
+        Tensor::cat(vec![queries, reference::rope(keys, angles(0)), values], 1)
     }
 }
 
@@ -91,6 +106,7 @@ pub(super) fn rotate<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
         (1, ONE_HEAD, Normed::Nothing),
         (5, Heads { query: 3, key_value: 1, dim: 20 }, Normed::EachHead),
         (7, Heads { query: 3, key_value: 1, dim: 20 }, Normed::AllHeads),
+        (6, Heads { query: 2, key_value: 2, dim: 32 }, Normed::EveryHead),
         (33, Heads { query: 3, key_value: 3, dim: 64 }, Normed::Nothing),
         (90, Heads { query: 4, key_value: 2, dim: 128 }, Normed::EachHead),
         (3, Heads { query: 16, key_value: 4, dim: 128 }, Normed::AllHeads),
@@ -125,7 +141,37 @@ pub(super) fn gated<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
             errors.push(error(actual, reference::gated(gate_up, kind)));
         }
     }
+    // The limit is no bf16, so that no input lies just on it.
+    for kind in [Nonlinearity::Sigmoid, Nonlinearity::Clamped(Clamp::new(1.702, 0.601))] {
+        errors.push(bench.compare(
+            [[7, 2 * 37]],
+            |[gate_up]| ops::gated(gate_up.into(), kind).value,
+            |[gate_up]| reference::gated(gate_up, kind),
+        ));
+    }
     errors
+}
+
+pub(super) fn columns<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
+    let sources = [20, 3, 3, 0, 7, 3];
+    let columns = K::columns(&sources, 24, &bench.device);
+    let picked = |x| reference::pick(x, &sources);
+    let x = bench.matrix([5, 24]);
+    let other = bench.matrix([5, 8]);
+    let terms = bench.projection(&x);
+    let joined = K::side_by_side(terms.clone(), bench.activation(&other).into());
+    vec![
+        bench.compare([[5, 24]], |[x]| ops::pick(x.into(), &columns), |[x]| picked(x)),
+        bench.compare([[5, 24]], |[x]| ops::scaled(x.into(), 0.22), |[x]| x * 0.22),
+        bench.compare(
+            [[3, 5], [3, 16]],
+            |[left, right]| ops::side_by_side(left.into(), right.into()),
+            |both| Tensor::cat(both.into(), 1),
+        ),
+        error(K::pick(terms.clone(), &columns), picked(constant(&x)).inner()),
+        error(K::scaled(terms, 0.22), x.clone() * 0.22),
+        error(joined, Tensor::cat(vec![x, other], 1)),
+    ]
 }
 
 pub(super) fn select_outputs<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {

@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::bench::{Bench, HALF, constant, differentiate, error, worst};
+use super::bench::{Bench, HALF, constant, differentiate, error, freeze, in_nf4, summed, worst};
 use crate::cpu::Cpu;
 use crate::ops::Activation;
-use crate::{AdapterLayout, Kernels, Matrix, Part, Projection, Site, Update, ops, reference};
+use crate::{AdapterLayout, Freezing, Kernels, Matrix, Part, Site, Update, ops, read, reference};
 
 /// An adapter for linear layers of these inputs, outputs, and adapted outputs.
 pub(super) fn layout(
@@ -30,10 +30,6 @@ pub(super) fn layout(
     Arc::new(AdapterLayout { rank, scale, sites: sites.collect() })
 }
 
-fn summed<K: Kernels>(Projection { values, terms }: Projection<K>) -> Matrix<K> {
-    values.chunk(terms, 0).into_iter().reduce(Matrix::add).expect("there is a term")
-}
-
 /// The worst error in the output, with a backward pass and without, and in each gradient.
 pub(super) fn adapted<K: Kernels>(
     bench: &mut Bench<K>,
@@ -42,8 +38,19 @@ pub(super) fn adapted<K: Kernels>(
     bias: Option<Matrix<Cpu>>,
     layout: &Arc<AdapterLayout>,
 ) -> f32 {
-    let site = &layout.sites[0];
     let frozen = bench.freeze(weight, bias.clone());
+    compare_adapted(bench, rows, &frozen, weight, bias, layout)
+}
+
+fn compare_adapted<K: Kernels>(
+    bench: &mut Bench<K>,
+    rows: usize,
+    frozen: &K::Frozen,
+    weight: &Matrix<Cpu>,
+    bias: Option<Matrix<Cpu>>,
+    layout: &Arc<AdapterLayout>,
+) -> f32 {
+    let site = &layout.sites[0];
     let x = bench.matrix([rows, site.inputs]);
     let flat = bench.matrix([1, layout.parameters()]);
     let upstream = bench.matrix([rows, site.outputs]);
@@ -56,12 +63,12 @@ pub(super) fn adapted<K: Kernels>(
     let update = Update { adapter: adapter.clone(), site: 0 };
     let x = bench.activation(&x);
     let fused =
-        |[x]: [_; 1]| ops::linear(&Activation::kept(x), &frozen, Some(update.clone())).values;
+        |[x]: [_; 1]| ops::linear(&Activation::kept(x), frozen, Some(update.clone())).values;
     let actual = differentiate([x.clone()], fused, |_| bench.activation(&upstream));
     let mut errors = vec![
         error(actual[0].clone(), expected[0].clone()),
         error(actual[1].clone(), expected[2].clone()),
-        error(summed(K::project(x, &frozen, Some(&update))), expected[2].clone()),
+        error(summed(K::project(x, frozen, Some(&update))), expected[2].clone()),
     ];
     let gradient: Matrix<K> = K::adapter_gradient(adapter).unsqueeze();
     for range in site.parts.iter().flat_map(|part| [&part.a, &part.b]) {
@@ -106,4 +113,17 @@ pub(super) fn linear<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
         }
     }
     errors
+}
+
+pub(super) fn quantized<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
+    // Rows, inputs and outputs. A GPU reads the codes of the last in its kernel for few rows.
+    Vec::from([[1, 32, 1], [101, 288, 37], [9, 192, 128]].map(|[rows, inputs, outputs]| {
+        let weight = bench.matrix([outputs, inputs]);
+        let bias = bench.matrix([1, outputs]);
+        let freezing =
+            Freezing { bias: Some(read(bias.clone())), is_nf4: true, ..weight.dims().into() };
+        let frozen = freeze::<K>(&weight, freezing, &bench.device);
+        let layout = layout(&[(inputs, outputs, std::slice::from_ref(&(0..outputs)))], 4, 0.3);
+        compare_adapted(bench, rows, &frozen, &in_nf4(&weight), Some(bias), &layout)
+    }))
 }

@@ -4,11 +4,13 @@
 mod attention;
 mod bench;
 mod decode;
+mod experts;
 mod gradients;
 mod head;
 mod layers;
 mod linear;
 mod products;
+mod recurrent;
 
 use self::bench::{Bench, worst};
 use crate::Kernels;
@@ -33,14 +35,20 @@ impl Check {
 /// Checks every kernel, in each of the device's modes, and tells `report` as it goes.
 pub fn kernels<K: Kernels>(device: &K::Device, report: &mut dyn FnMut(Check)) {
     type Case<K> = fn(&mut Bench<K>) -> Vec<f32>;
-    let cases: [(&str, Case<K>); 11] = [
+    let cases: [(&str, Case<K>); 17] = [
         ("linear + LoRA", linear::linear),
+        ("linear in NF4", linear::quantized),
         ("residual + RMSNorm", layers::rms_norm),
         ("query and key norms + RoPE", layers::rotate),
-        ("SiLU and GELU gates", layers::gated),
+        ("gates", layers::gated),
+        ("scaling, joining and picking", layers::columns),
         ("selection of outputs", layers::select_outputs),
         ("packed attention", attention::packed),
         ("paged attention", attention::paged),
+        ("recurrence in chunks", recurrent::packed),
+        ("carried recurrence", recurrent::carried),
+        ("routing + mixing of experts", experts::routing),
+        ("grouped product + LoRA", experts::grouped),
         ("head + log-softmax", head::score),
         ("embedding + sampling", head::embed_and_sample),
         ("gradients of weights", gradients::of_weights),
@@ -77,7 +85,7 @@ mod tests {
     fn every_cpu_kernel_equals_its_plain_version() {
         let mut checks = Vec::new();
         kernels::<Cpu>(&Default::default(), &mut |check| checks.push(check));
-        assert!(checks.len() == 12 && checks.iter().all(Check::passed), "{checks:#?}");
+        assert!(checks.len() == 18 && checks.iter().all(Check::passed), "{checks:#?}");
     }
 
     #[test]

@@ -27,7 +27,7 @@ pub(super) fn large<K: Kernels>(bench: &mut Bench<K>) -> f32 {
     let head = bench.compare(
         [[ROWS, INPUTS]],
         |[hidden]| ops::score(hidden, &frozen, &targets, Derivatives::LogprobAndEntropy),
-        |[hidden]| reference::score(hidden, constant(&weight), &targets),
+        |[hidden]| reference::score(hidden, constant(&weight), None, &targets),
     );
     worst([linear, head])
 }

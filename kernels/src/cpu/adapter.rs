@@ -41,14 +41,20 @@ impl Adapter {
         for (index, part) in self.layout.sites[site].parts.iter().enumerate() {
             let own = index * rank..(index + 1) * rank;
             let grad = grad.cols(part.outputs.clone());
-            let [a, b] = update_grads(x, reduced_x.cols(own.clone()), grad, reduced_grad.cols(own));
-            let mut gradient = self.gradient.lock().unwrap_or_else(PoisonError::into_inner);
-            if gradient.is_empty() {
-                *gradient = vec![0.0; self.layout.parameters()];
-            }
-            gradient[part.a.clone()].copy_from_slice(&a);
-            gradient[part.b.clone()].copy_from_slice(&b);
+            let grads = update_grads(x, reduced_x.cols(own.clone()), grad, reduced_grad.cols(own));
+            self.keep_part(site, index, grads);
         }
+    }
+
+    /// Keeps the gradients of one part's `a` and `b`. Those of a part that has none are zero.
+    pub(super) fn keep_part(&self, site: usize, index: usize, [a, b]: [Vec<f32>; 2]) {
+        let part = &self.layout.sites[site].parts[index];
+        let mut gradient = self.gradient.lock().unwrap_or_else(PoisonError::into_inner);
+        if gradient.is_empty() {
+            *gradient = vec![0.0; self.layout.parameters()];
+        }
+        gradient[part.a.clone()].copy_from_slice(&a);
+        gradient[part.b.clone()].copy_from_slice(&b);
     }
 
     pub(super) fn take_gradient(&self) -> Vec<f32> {

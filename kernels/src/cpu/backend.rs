@@ -1,44 +1,28 @@
 //! [`Kernels`] for the CPU.
 
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
 use burn::tensor::{IndexingUpdateOp, Tensor, TensorData};
 
 use super::adapter::Adapter;
 use super::attention::Pattern;
+use super::batch::Batch;
 use super::buffer::{View, fill_rows};
 use super::dense::{Dense, map_rows, matrix};
 use super::kv_cache::KvCache;
 use super::linear::Weight;
-use super::{Cpu, attention, bf16, head, is_bf16, pool, rotary, rowwise, sampling};
+use super::recurrent::{self, States};
+use super::routing::{self, Choices};
+use super::{Cpu, attention, bf16, experts, head, is_bf16, pool, rotary, rowwise, sampling};
 use crate::{
-    AdapterLayout, Attention, Derivatives, Draw, Drawn, Heads, Kernels, Layout, Matrix,
-    Nonlinearity, Norm, Projection, Rotary, Rows, Scores, Target, Update,
+    AdapterLayout, Attention, Derivatives, Draw, Drawn, Freezing, Heads, Kernels, Matrix,
+    Nonlinearity, Norm, Projection, Recurrence, RecurrentHeads, Rotary, Router, Rows, Scores,
+    Target, Update,
 };
 
-pub struct Batch {
-    tokens: Vec<u32>,
-    layout: Arc<Layout>,
-    windowed: Option<Layout>,
-    /// `None` if they are just the rows.
-    outputs: Option<Vec<u32>>,
-    heads: Heads,
-}
-
-impl Batch {
-    fn layout_of(&self, attention: &Attention<Cpu>) -> &Layout {
-        self.windowed.as_ref().filter(|_| attention.is_windowed).unwrap_or(&self.layout)
-    }
-
-    fn with_pattern<T>(&self, attention: &Attention<Cpu>, work: impl FnOnce(Pattern) -> T) -> T {
-        let sinks = attention.sinks.clone().map(Dense::new);
-        work(Pattern {
-            layout: self.layout_of(attention),
-            heads: self.heads,
-            scale: attention.scale,
-            sinks: sinks.as_ref().map(Dense::values),
-        })
-    }
+pub struct Columns {
+    sources: Vec<usize>,
+    of: usize,
 }
 
 /// Rounds the columns from `first` on as the KV cache and the head's product do, for the paths
@@ -62,9 +46,13 @@ fn split(qkv: &Dense, heads: Heads) -> [View<'_>; 3] {
 /// Every [`Projection`] here has one term.
 impl Kernels for Cpu {
     type Frozen = Arc<Weight>;
+    type Experts = Arc<[Weight]>;
     type Adapter = Adapter;
     type Batch = Arc<Batch>;
     type KvCache = KvCache;
+    type States = States;
+    type Choices = Arc<Choices>;
+    type Columns = Arc<Columns>;
     type Attended = ();
     type Replays = ();
 
@@ -89,19 +77,25 @@ impl Kernels for Cpu {
     }
 
     fn freeze<Error>(
-        mut next: impl FnMut(usize) -> Result<TensorData, Error>,
-        shape: [usize; 2],
-        bias: Option<Vec<f32>>,
+        next: impl FnMut(usize) -> Result<TensorData, Error>,
+        freezing: Freezing,
         _: &Self::Device,
     ) -> Result<Arc<Weight>, Error> {
-        const BLOCK_VALUES: usize = 1 << 16;
-        let len = shape[0] * shape[1];
-        let mut values = Vec::with_capacity(len);
-        while values.len() < len {
-            let block = next(BLOCK_VALUES.min(len - values.len()))?.convert::<f32>();
-            values.extend_from_slice(block.as_slice().expect("it was just converted"));
-        }
-        Ok(Arc::new(Weight::new(&values, shape, bias)))
+        Weight::read(next, freezing).map(Arc::new)
+    }
+
+    fn freeze_experts<Error>(
+        mut next: impl FnMut(usize) -> Result<TensorData, Error>,
+        count: usize,
+        Freezing { shape: [rows, inputs], bias, is_nf4, cap }: Freezing,
+        _: &Self::Device,
+    ) -> Result<Arc<[Weight]>, Error> {
+        let outputs = rows / count;
+        let expert = |index: usize| {
+            let bias = bias.as_ref().map(|all| all[index * outputs..][..outputs].to_vec());
+            Weight::read(&mut next, Freezing { shape: [outputs, inputs], bias, is_nf4, cap })
+        };
+        (0..count).map(expert).collect()
     }
 
     fn adapter(layout: &Arc<AdapterLayout>, values: Tensor<Cpu, 1>) -> Adapter {
@@ -117,14 +111,7 @@ impl Kernels for Cpu {
     }
 
     fn packed_batch(rows: Rows, _: &Self::Device) -> Arc<Batch> {
-        let outputs = || rows.outputs.iter().map(|&row| row as u32).collect();
-        Arc::new(Batch {
-            tokens: rows.tokens.to_vec(),
-            layout: rows.layout.clone(),
-            windowed: rows.windowed(),
-            outputs: (!rows.are_all_outputs()).then(outputs),
-            heads: rows.heads,
-        })
+        Arc::new(Batch::new(rows))
     }
 
     fn paged_batch(rows: Rows, device: &Self::Device) -> Arc<Batch> {
@@ -195,6 +182,45 @@ impl Kernels for Cpu {
         })
     }
 
+    fn scaled(x: Projection<Cpu>, factor: f32) -> Matrix<Cpu> {
+        let x = Dense::new(x.values);
+        let rows = x.rows();
+        map_rows(x.shape(), |row, out| rowwise::add_multiple(out, factor, rows(row)))
+    }
+
+    fn side_by_side(left: Projection<Cpu>, right: Projection<Cpu>) -> Matrix<Cpu> {
+        let [left, right] = [left.values, right.values].map(Dense::new);
+        map_rows([left.shape()[0], left.cols + right.cols], |row, out| {
+            out[..left.cols].copy_from_slice(left.view().row(row));
+            out[left.cols..].copy_from_slice(right.view().row(row));
+        })
+    }
+
+    fn columns(sources: &[usize], of: usize, _: &Self::Device) -> Arc<Columns> {
+        Arc::new(Columns { sources: sources.to_vec(), of })
+    }
+
+    fn pick(x: Projection<Cpu>, columns: &Arc<Columns>) -> Matrix<Cpu> {
+        let x = Dense::new(x.values);
+        let rows = x.rows();
+        map_rows([x.shape()[0], columns.sources.len()], |row, out| {
+            let x = rows(row);
+            for (out, &source) in out.iter_mut().zip(&columns.sources) {
+                *out = x[source];
+            }
+        })
+    }
+
+    fn pick_backward(grad: Matrix<Cpu>, columns: &Arc<Columns>) -> Matrix<Cpu> {
+        let grad = Dense::new(grad);
+        let rows = grad.rows();
+        map_rows([grad.shape()[0], columns.of], |row, out| {
+            for (slope, &source) in rows(row).iter().zip(&columns.sources) {
+                out[source] += slope;
+            }
+        })
+    }
+
     fn add(residual: Matrix<Cpu>, branch: Projection<Cpu>) -> Matrix<Cpu> {
         residual + branch.values
     }
@@ -226,7 +252,7 @@ impl Kernels for Cpu {
     }
 
     fn rotate(qkv: Projection<Cpu>, rotary: &Rotary<Cpu>, batch: &Arc<Batch>) -> Matrix<Cpu> {
-        rotary::forward(qkv.values, rotary, batch.heads, batch.layout.positions())
+        rotary::forward(qkv.values, rotary, batch.layout.positions())
     }
 
     fn rotate_backward(
@@ -235,7 +261,7 @@ impl Kernels for Cpu {
         rotary: &Rotary<Cpu>,
         batch: &Arc<Batch>,
     ) -> Matrix<Cpu> {
-        rotary::backward(grad, qkv, rotary, batch.heads, batch.layout.positions())
+        rotary::backward(grad, qkv, rotary, batch.layout.positions())
     }
 
     fn gated(gate_up: Projection<Cpu>, nonlinearity: Nonlinearity) -> Matrix<Cpu> {
@@ -263,7 +289,7 @@ impl Kernels for Cpu {
         layer: &Attention<Cpu>,
         batch: &Arc<Batch>,
     ) -> (Matrix<Cpu>, ()) {
-        let heads = batch.heads;
+        let heads = layer.heads;
         let qkv = as_stored(qkv, heads.query * heads.dim);
         let [queries, keys, values] = split(&qkv, heads);
         let memory = attention::Batch::new(keys, values, heads);
@@ -279,7 +305,7 @@ impl Kernels for Cpu {
         layer: &Attention<Cpu>,
         batch: &Arc<Batch>,
     ) -> Matrix<Cpu> {
-        let heads = batch.heads;
+        let heads = layer.heads;
         let grad = Dense::new(grad);
         let qkv = as_stored(qkv, heads.query * heads.dim);
         let [queries, keys, values] = split(&qkv, heads);
@@ -305,10 +331,98 @@ impl Kernels for Cpu {
         batch: &Arc<Batch>,
     ) -> Matrix<Cpu> {
         let qkv = Dense::new(Self::rotate(qkv, rotary, batch));
-        let [queries, keys, values] = split(&qkv, batch.heads);
+        let [queries, keys, values] = split(&qkv, layer.heads);
         cache.append(keys, values, &batch.layout_of(layer).slots);
         let out = batch.with_pattern(layer, |pattern| attention::forward(queries, cache, pattern));
         matrix(out, queries.shape()[1])
+    }
+
+    fn route(
+        logits: Projection<Cpu>,
+        router: Router,
+        batch: &Arc<Batch>,
+    ) -> (Arc<Choices>, Matrix<Cpu>) {
+        let logits = Dense::new(logits.values);
+        let choices = Choices::new(&logits, router, batch);
+        let shares = choices.shares(&logits, router);
+        (Arc::new(choices), shares)
+    }
+
+    fn route_backward(
+        grad: Matrix<Cpu>,
+        logits: Matrix<Cpu>,
+        router: Router,
+        choices: &Arc<Choices>,
+    ) -> Matrix<Cpu> {
+        choices.shares_backward(&Dense::new(grad), &Dense::new(logits), router)
+    }
+
+    fn routes_taken(batch: &Arc<Batch>) -> Vec<u16> {
+        batch.routes_taken.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    fn expert_linear(
+        x: Matrix<Cpu>,
+        weights: &Arc<[Weight]>,
+        choices: &Arc<Choices>,
+        update: Option<&Update<Cpu>>,
+    ) -> (Matrix<Cpu>, Option<Matrix<Cpu>>) {
+        experts::forward(&Dense::new(x), weights, choices, update)
+    }
+
+    fn expert_linear_backward(
+        grad: Matrix<Cpu>,
+        weights: &Arc<[Weight]>,
+        choices: &Arc<Choices>,
+        update: Option<(&Update<Cpu>, [Matrix<Cpu>; 2])>,
+    ) -> Matrix<Cpu> {
+        let saved = update.map(|(update, inputs)| (update, inputs.map(Dense::new)));
+        experts::backward(&Dense::new(grad), weights, choices, saved)
+    }
+
+    fn mix(pairs: Matrix<Cpu>, shares: Matrix<Cpu>) -> Matrix<Cpu> {
+        routing::mix(&Dense::new(pairs), &Dense::new(shares))
+    }
+
+    fn mix_backward(
+        grad: Matrix<Cpu>,
+        pairs: Matrix<Cpu>,
+        shares: Matrix<Cpu>,
+    ) -> [Matrix<Cpu>; 2] {
+        routing::mix_backward(&Dense::new(grad), &Dense::new(pairs), &Dense::new(shares))
+    }
+
+    fn recur(
+        qkv: Matrix<Cpu>,
+        gates: Matrix<Cpu>,
+        layer: &Recurrence<Cpu>,
+        batch: &Arc<Batch>,
+    ) -> Matrix<Cpu> {
+        recurrent::Inputs::new(qkv, gates, layer).forward(&batch.layout)
+    }
+
+    fn recur_backward(
+        grad: Matrix<Cpu>,
+        qkv: Matrix<Cpu>,
+        gates: Matrix<Cpu>,
+        layer: &Recurrence<Cpu>,
+        batch: &Arc<Batch>,
+    ) -> [Matrix<Cpu>; 2] {
+        recurrent::Inputs::new(qkv, gates, layer).backward(&Dense::new(grad), &batch.layout)
+    }
+
+    fn states(heads: RecurrentHeads, slots: usize, _: &Self::Device) -> States {
+        States::new(heads, slots)
+    }
+
+    fn carried_recur(
+        qkv: Projection<Cpu>,
+        gates: Projection<Cpu>,
+        layer: &Recurrence<Cpu>,
+        states: &mut States,
+        batch: &Arc<Batch>,
+    ) -> Matrix<Cpu> {
+        states.carry(&recurrent::Inputs::new(qkv.values, gates.values, layer), &batch.carries)
     }
 
     fn score(

@@ -5,6 +5,7 @@ use rayon::prelude::*;
 use super::buffer::{View, fill_rows};
 use super::gemm;
 use super::linear::Weight;
+use super::rowwise::soft_cap;
 use super::simd::{EXP_FLOOR, dot, vectorize};
 use super::softmax::{log_softmax, scaled_probabilities};
 use crate::{Derivatives, Target};
@@ -81,14 +82,22 @@ pub(super) fn chunks<'a>(
                 fill_rows([tokens.len(), size], |i, [out]| head.copy_row(tokens[i], out));
             let pairs =
                 rows.iter().flat_map(|&row| weights.chunks_exact(size).map(move |w| (row, w)));
-            let values =
+            let mut values: Vec<f32> =
                 pairs.map(|(row, w)| vectorize!(|simd| dot(simd, row_of(row), w))).collect();
+            if let Some(cap) = head.cap {
+                soft_cap(&mut values, cap);
+            }
             return Chunk { rows, values, few: Some((tokens, weights)) };
         }
         let inputs: Vec<f32> = rows.iter().flat_map(|&row| row_of(row)).copied().collect();
         let values = head.apply(View::new(&inputs, size), &[]).0;
         let mut chunk = Chunk { rows, values, few: None };
-        chunk.map(|row, logits| allowed[row].map(|tokens| ban_others(logits.values, tokens)));
+        chunk.map(|row, logits| {
+            if let Some(cap) = head.cap {
+                soft_cap(logits.values, cap);
+            }
+            allowed[row].map(|tokens| ban_others(logits.values, tokens))
+        });
         chunk
     })
 }
@@ -114,6 +123,7 @@ pub(super) fn score(
     let mut values = vec![0.0; 2 * targets.len()];
     let mut derivatives = vec![vec![0.0; hidden.len()]; wanted as usize];
     for mut chunk in chunks(hidden, head, &allowed) {
+        let capped = head.cap.map(|cap| (cap, chunk.values.clone()));
         let scored = chunk.map(|row, logits| {
             let entropy = log_softmax(logits.values, targets[row].temperature);
             let index = logits.index(targets[row].token);
@@ -134,6 +144,12 @@ pub(super) fn score(
                 } else {
                     let surprises = logprobs.iter().map(|logprob| logprob.max(EXP_FLOOR) + entropy);
                     out.iter_mut().zip(surprises).for_each(|(out, surprise)| *out *= surprise);
+                }
+                if let Some((cap, logits)) = &capped {
+                    for (out, logit) in out.iter_mut().zip(&logits[i * width..]) {
+                        // A banned token's logit is -∞.
+                        *out *= 1.0 - (logit / cap).max(-1.0).powi(2);
+                    }
                 }
             });
             let by_hidden = chunk.pull_back(&by_logits, head);

@@ -4,11 +4,14 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::OnceLock;
 
+use burn::tensor::TensorData;
 use rayon::prelude::*;
 
 use super::buffer::{Output, View, share};
-use super::panels::{Format, Panels, Transposed};
+use super::codes::Codes;
+use super::panels::{Format, Packed, Panels, Transposed};
 use super::{bf16, gemm, is_bf16};
+use crate::Freezing;
 
 /// Rows of the input that stay in the second-level cache while panels pass over them.
 const BLOCK_ROWS: usize = 96;
@@ -17,11 +20,13 @@ const TASKS_PER_THREAD: usize = 12;
 /// A weight matrix packed for the CPU.
 pub struct Weight {
     /// `Wᵀ`
-    forward: Panels,
+    forward: Box<dyn Packed>,
     /// `W`, for the head alone. It is packed when first needed, so a process that only samples
     /// never pays.
     backward: OnceLock<Panels>,
     bias: Option<Vec<f32>>,
+    /// See [`Freezing::cap`].
+    pub(super) cap: Option<f32>,
 }
 
 impl fmt::Debug for Weight {
@@ -41,24 +46,45 @@ pub(super) struct LowRank<'a> {
     pub(super) scale: f32,
 }
 
+/// The narrowest format that suits these values.
+fn format_of(values: &[f32]) -> Format {
+    let is_exact = || values.iter().fold(0, |bits, value| bits | value.to_bits()) & 0xffff == 0;
+    if is_bf16() && bf16::has_dot_products() {
+        Format::Pairs
+    } else if is_bf16() || is_exact() {
+        Format::Halves
+    } else {
+        Format::Floats
+    }
+}
+
 impl Weight {
-    pub(super) fn new(
-        values: &[f32],
-        [outputs, inputs]: [usize; 2],
-        bias: Option<Vec<f32>>,
-    ) -> Self {
+    /// See [`crate::Kernels::freeze`].
+    pub(super) fn read<Error>(
+        mut next: impl FnMut(usize) -> Result<TensorData, Error>,
+        freezing: Freezing,
+    ) -> Result<Self, Error> {
+        const BLOCK_VALUES: usize = 1 << 16;
+        let len = freezing.shape[0] * freezing.shape[1];
+        let mut values = Vec::with_capacity(len);
+        while values.len() < len {
+            let block = next(BLOCK_VALUES.min(len - values.len()))?.convert::<f32>();
+            values.extend_from_slice(block.as_slice().expect("it was just converted"));
+        }
+        Ok(Self::new(&values, freezing))
+    }
+
+    pub(super) fn new(values: &[f32], freezing: Freezing) -> Self {
+        let Freezing { shape: [outputs, inputs], bias, is_nf4, cap } = freezing;
         assert_eq!(values.len(), outputs * inputs);
-        let is_exact = || values.iter().fold(0, |bits, value| bits | value.to_bits()) & 0xffff == 0;
-        let format = if is_bf16() && bf16::has_dot_products() {
-            Format::Pairs
-        } else if is_bf16() || is_exact() {
-            Format::Halves
+        let forward: Box<dyn Packed> = if is_nf4 {
+            Box::new(Codes::new(values, [inputs, outputs]))
         } else {
-            Format::Floats
+            let format = format_of(values);
+            let source = Transposed { values: View::new(values, inputs), format };
+            Box::new(Panels::new([inputs, outputs], format, &source))
         };
-        let source = Transposed { values: View::new(values, inputs), format };
-        let forward = Panels::new([inputs, outputs], format, &source);
-        Self { forward, backward: OnceLock::new(), bias }
+        Self { forward, backward: OnceLock::new(), bias, cap }
     }
 
     pub(super) fn inputs(&self) -> usize {
@@ -71,14 +97,12 @@ impl Weight {
 
     pub(super) fn copy_row(&self, row: u32, out: &mut [f32]) {
         assert!((row as usize) < self.outputs(), "token {row} is outside the vocabulary");
-        for (k, value) in out.iter_mut().enumerate() {
-            *value = self.forward.get(k, row as usize);
-        }
+        self.forward.copy_column(row as usize, out);
     }
 
     /// The output, and each update's `scale * x · a` side by side.
     pub(super) fn apply(&self, x: View, updates: &[LowRank]) -> (Vec<f32>, Vec<f32>) {
-        multiply(&self.forward, x, self.bias.as_deref(), updates)
+        multiply(&*self.forward, x, self.bias.as_deref(), updates)
     }
 
     /// `grad · W`, for a caller that comes back often with few rows.
@@ -112,7 +136,7 @@ impl Weight {
 }
 
 impl LowRank<'_> {
-    fn rank(&self) -> usize {
+    pub(super) fn rank(&self) -> usize {
         self.a.shape()[1]
     }
 
@@ -127,7 +151,7 @@ impl LowRank<'_> {
 
 /// `bias + x · panels` and the updates, on all threads. Also returns each update's `scale * x · a`.
 fn multiply(
-    panels: &Panels,
+    panels: &dyn Packed,
     x: View,
     bias: Option<&[f32]>,
     updates: &[LowRank],
@@ -139,7 +163,9 @@ fn multiply(
     let row_parts = rows.div_ceil(BLOCK_ROWS);
     // Many tasks, so that threads of unequal speed finish together, but none too small to pay.
     let wanted = (TASKS_PER_THREAD * rayon::current_num_threads()).div_ceil(row_parts.max(1));
-    let col_parts = wanted.max(panels.count() / 64).min(panels.count().div_ceil(3));
+    let width = gemm::panel_width();
+    let count = cols.div_ceil(width);
+    let col_parts = wanted.max(count / 64).min(count.div_ceil(3));
     // For each block of rows, a cell for each update.
     let cells = vec![vec![OnceLock::new(); updates.len()]; row_parts];
     let mut output = Output::new([rows, cols]);
@@ -147,7 +173,8 @@ fn multiply(
     (0..row_parts * col_parts).into_par_iter().with_max_len(1).for_each(|task| {
         let row_part = task / col_parts;
         let rows = share(rows, row_parts, row_part);
-        let [own, cols] = panels.share(col_parts, task % col_parts);
+        let own = share(count, col_parts, task % col_parts);
+        let cols = own.start * width..cols.min(own.end * width);
         let reduced = |index: usize| {
             let update = &updates[index];
             let values = cells[row_part][index].get_or_init(|| update.reduce(x.rows(rows.clone())));

@@ -6,14 +6,14 @@ use pulp::Simd;
 use rayon::prelude::*;
 
 use super::bf16;
-use super::buffer::{Cursor, View, share};
+use super::buffer::{Cursor, View};
 use super::gemm::{self, Destination, Floats, Halves, Upcoming};
 use super::simd::vectorize;
 use super::transpose::transpose;
 
 /// A tile's sums stay in registers for this many steps. A multiple of twice any panel's width.
 const BLOCK_DEPTH: usize = 768;
-const WIDEST_PANEL: usize = 32;
+pub(super) const WIDEST_PANEL: usize = 32;
 const HIGH: u32 = 0xffff_0000;
 
 #[derive(Clone, Copy)]
@@ -41,7 +41,27 @@ pub(super) struct Panels {
 }
 
 /// A column in each row. As many rows are in use as two vectors have lanes.
-type Square<S> = [[<S as Simd>::f32s; 2]; WIDEST_PANEL];
+pub(super) type Square<S> = [[<S as Simd>::f32s; 2]; WIDEST_PANEL];
+
+/// An `[inputs, cols]` matrix that a product takes a panel of columns at a time.
+pub(super) trait Packed: Send + Sync {
+    fn shape(&self) -> [usize; 2];
+
+    fn copy_column(&self, col: usize, out: &mut [f32]);
+
+    fn transposed(&self) -> Panels;
+
+    /// What the words of a left-hand matrix are, if they are not its floats.
+    fn words_of(&self, _x: View) -> Option<Vec<f32>> {
+        None
+    }
+
+    /// `x · self` for the columns of `panels`, on this thread. `x` is as [`Self::words_of`] has it.
+    ///
+    /// # Safety
+    /// As [`gemm::multiply_at`], for those columns.
+    unsafe fn multiply_at(&self, out: Cursor, x: View, panels: Range<usize>, accumulate: bool);
+}
 
 /// A matrix to pack.
 pub(super) trait Source: Sync {
@@ -171,14 +191,6 @@ impl Panels {
         }
     }
 
-    pub(super) fn shape(&self) -> [usize; 2] {
-        [self.inputs, self.cols]
-    }
-
-    pub(super) fn transposed(&self) -> Self {
-        Self::new([self.cols, self.inputs], self.format, self)
-    }
-
     /// The words from where a panel holds an input's values.
     #[inline(always)]
     fn words_from(&self, input: usize, panel: usize) -> &[u32] {
@@ -197,7 +209,7 @@ impl Panels {
     }
 
     #[inline]
-    pub(super) fn get(&self, input: usize, col: usize) -> f32 {
+    fn get(&self, input: usize, col: usize) -> f32 {
         let (panel, lane) = (col >> self.width.trailing_zeros(), col & (self.width - 1));
         let word = self.words_from(input, panel)[lane & (self.row_words() - 1)];
         let is_low = match self.format {
@@ -208,29 +220,52 @@ impl Panels {
         f32::from_bits(if is_low { word << 16 } else { word & HIGH })
     }
 
-    /// What the words of a left-hand matrix are, if they are not its floats.
-    pub(super) fn words_of(&self, x: View) -> Option<Vec<f32>> {
+    #[inline(always)]
+    fn count(&self) -> usize {
+        (self.cols + self.width - 1) >> self.width.trailing_zeros()
+    }
+
+    #[inline(always)]
+    fn row_words(&self) -> usize {
+        self.width >> usize::from(self.format == Format::Halves)
+    }
+
+    #[inline(always)]
+    fn block_at(&self, start: usize) -> Range<usize> {
+        start..self.depth.min(start + BLOCK_DEPTH)
+    }
+
+    fn blocks(&self) -> impl Iterator<Item = Range<usize>> {
+        (0..self.depth).step_by(BLOCK_DEPTH).map(|start| self.block_at(start))
+    }
+
+    /// In words.
+    #[inline(always)]
+    fn offset(&self, block: &Range<usize>, panel: usize) -> usize {
+        (block.start * self.count() + panel * block.len()) * self.row_words()
+    }
+}
+
+impl Packed for Panels {
+    fn shape(&self) -> [usize; 2] {
+        [self.inputs, self.cols]
+    }
+
+    fn copy_column(&self, col: usize, out: &mut [f32]) {
+        for (input, value) in out.iter_mut().enumerate() {
+            *value = self.get(input, col);
+        }
+    }
+
+    fn transposed(&self) -> Self {
+        Self::new([self.cols, self.inputs], self.format, self)
+    }
+
+    fn words_of(&self, x: View) -> Option<Vec<f32>> {
         (self.format == Format::Pairs).then(|| bf16::paired(x))
     }
 
-    /// Panels and columns, cut into `parts`; these are of number `index`.
-    pub(super) fn share(&self, parts: usize, index: usize) -> [Range<usize>; 2] {
-        let panels = share(self.count(), parts, index);
-        let cols = panels.start * self.width..self.cols.min(panels.end * self.width);
-        [panels, cols]
-    }
-
-    /// `x · self` for the columns of `panels`, on this thread. `x` is as [`Self::words_of`] has it.
-    ///
-    /// # Safety
-    /// As [`gemm::multiply_at`], for those columns.
-    pub(super) unsafe fn multiply_at(
-        &self,
-        out: Cursor,
-        x: View,
-        panels: Range<usize>,
-        accumulate: bool,
-    ) {
+    unsafe fn multiply_at(&self, out: Cursor, x: View, panels: Range<usize>, accumulate: bool) {
         assert_eq!(x.shape()[1], self.depth);
         let words = self.lines.as_ptr().cast::<u32>();
         for block in self.blocks() {
@@ -266,30 +301,5 @@ impl Panels {
                 }
             }
         }
-    }
-
-    #[inline(always)]
-    pub(super) fn count(&self) -> usize {
-        (self.cols + self.width - 1) >> self.width.trailing_zeros()
-    }
-
-    #[inline(always)]
-    fn row_words(&self) -> usize {
-        self.width >> usize::from(self.format == Format::Halves)
-    }
-
-    #[inline(always)]
-    fn block_at(&self, start: usize) -> Range<usize> {
-        start..self.depth.min(start + BLOCK_DEPTH)
-    }
-
-    fn blocks(&self) -> impl Iterator<Item = Range<usize>> {
-        (0..self.depth).step_by(BLOCK_DEPTH).map(|start| self.block_at(start))
-    }
-
-    /// In words.
-    #[inline(always)]
-    fn offset(&self, block: &Range<usize>, panel: usize) -> usize {
-        (block.start * self.count() + panel * block.len()) * self.row_words()
     }
 }

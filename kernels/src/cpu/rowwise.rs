@@ -71,6 +71,28 @@ pub(super) fn add(out: &mut [f32], left: &[f32], right: &[f32]) {
     })
 }
 
+/// `out += factor * x`
+pub(super) fn add_multiple(out: &mut [f32], factor: f32, x: &[f32]) {
+    vectorize!(|_simd| {
+        for (out, x) in out.iter_mut().zip(x) {
+            *out += factor * x;
+        }
+    })
+}
+
+/// `out += left * right`
+pub(super) fn add_products(out: &mut [f32], left: &[f32], right: &[f32]) {
+    vectorize!(|_simd| {
+        for ((out, left), right) in out.iter_mut().zip(left).zip(right) {
+            *out += left * right;
+        }
+    })
+}
+
+pub(super) fn inner(left: &[f32], right: &[f32]) -> f32 {
+    vectorize!(|simd| dot(simd, left, right))
+}
+
 #[inline(always)]
 fn sigmoid<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     let one = simd.splat_f32s(1.0);
@@ -78,19 +100,75 @@ fn sigmoid<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     simd.div_f32s(one, simd.add_f32s(one, exp(simd, negated)))
 }
 
-/// The curve of a [`Nonlinearity`] at `x`, and its slope there.
+/// Each logit becomes `cap * tanh(logit / cap)`.
+pub(super) fn soft_cap(logits: &mut [f32], cap: f32) {
+    vectorize!(|simd| {
+        for at in (0..logits.len()).step_by(lanes(simd)) {
+            let doubled = simd.mul_f32s(load(simd, logits, at, 0.0), simd.splat_f32s(2.0 / cap));
+            let centred = simd.sub_f32s(sigmoid(simd, doubled), simd.splat_f32s(0.5));
+            store(simd, logits, at, simd.mul_f32s(centred, simd.splat_f32s(2.0 * cap)));
+        }
+    })
+}
+
+/// A [`Nonlinearity`] at `x`, and its slope there.
 #[inline(always)]
-fn curve<S: Simd>(simd: S, x: S::f32s, nonlinearity: Nonlinearity) -> [S::f32s; 2] {
-    match nonlinearity {
-        Nonlinearity::Silu => [x, simd.splat_f32s(1.0)],
+fn opened<S: Simd>(simd: S, x: S::f32s, nonlinearity: Nonlinearity) -> [S::f32s; 2] {
+    let one = simd.splat_f32s(1.0);
+    let (gate, curve, curve_slope) = match nonlinearity {
+        Nonlinearity::Silu | Nonlinearity::Sigmoid => (x, x, one),
         Nonlinearity::GeluTanh => {
             let square = simd.mul_f32s(x, x);
             let linear = simd.splat_f32s(GELU_LINEAR);
             let factor = simd.mul_add_e_f32s(square, simd.splat_f32s(GELU_CUBIC), linear);
             let slope = simd.mul_add_e_f32s(square, simd.splat_f32s(3.0 * GELU_CUBIC), linear);
-            [simd.mul_f32s(x, factor), slope]
+            (x, simd.mul_f32s(x, factor), slope)
         }
+        Nonlinearity::Clamped(clamp) => {
+            let gate = simd.min_f32s(simd.splat_f32s(clamp.limit()), x);
+            let steepness = simd.splat_f32s(clamp.steepness());
+            (gate, simd.mul_f32s(gate, steepness), steepness)
+        }
+    };
+    let sigmoid = sigmoid(simd, curve);
+    let rest = simd.sub_f32s(one, sigmoid);
+    if nonlinearity == Nonlinearity::Sigmoid {
+        return [sigmoid, simd.mul_f32s(sigmoid, rest)];
     }
+    let opened = simd.mul_f32s(gate, sigmoid);
+    let slope = simd.mul_add_e_f32s(opened, simd.mul_f32s(rest, curve_slope), sigmoid);
+    [opened, simd.select_f32s(simd.less_than_f32s(gate, x), simd.splat_f32s(0.0), slope)]
+}
+
+/// What a gate multiplies, and the slope of that.
+#[inline(always)]
+fn passed<S: Simd>(simd: S, up: S::f32s, nonlinearity: Nonlinearity) -> [S::f32s; 2] {
+    let one = simd.splat_f32s(1.0);
+    let Nonlinearity::Clamped(clamp) = nonlinearity else { return [up, one] };
+    let limit = simd.splat_f32s(clamp.limit());
+    let within = simd.max_f32s(simd.neg_f32s(limit), simd.min_f32s(limit, up));
+    let slope = simd.select_f32s(simd.equal_f32s(within, up), one, simd.splat_f32s(0.0));
+    [simd.add_f32s(within, one), slope]
+}
+
+pub(super) fn silu(values: &mut [f32]) {
+    vectorize!(|simd| {
+        for at in (0..values.len()).step_by(lanes(simd)) {
+            let [value, _] = opened(simd, load(simd, values, at, 0.0), Nonlinearity::Silu);
+            store(simd, values, at, value);
+        }
+    })
+}
+
+/// In place, for the inputs `x`.
+pub(super) fn silu_backward(grad: &mut [f32], x: &[f32]) {
+    vectorize!(|simd| {
+        for at in (0..grad.len()).step_by(lanes(simd)) {
+            let [_, slope] = opened(simd, load(simd, x, at, 0.0), Nonlinearity::Silu);
+            let product = simd.mul_f32s(load(simd, grad, at, 0.0), slope);
+            store(simd, grad, at, product);
+        }
+    })
 }
 
 /// `gate_up` has twice the length of `out`.
@@ -98,10 +176,9 @@ pub(super) fn gated(out: &mut [f32], gate_up: &[f32], nonlinearity: Nonlinearity
     let (gate, up) = gate_up.split_at(out.len());
     vectorize!(|simd| {
         for at in (0..out.len()).step_by(lanes(simd)) {
-            let gate = load(simd, gate, at, 0.0);
-            let [curve, _] = curve(simd, gate, nonlinearity);
-            let opened = simd.mul_f32s(gate, sigmoid(simd, curve));
-            store(simd, out, at, simd.mul_f32s(opened, load(simd, up, at, 0.0)));
+            let [opened, _] = opened(simd, load(simd, gate, at, 0.0), nonlinearity);
+            let [passed, _] = passed(simd, load(simd, up, at, 0.0), nonlinearity);
+            store(simd, out, at, simd.mul_f32s(opened, passed));
         }
     })
 }
@@ -118,15 +195,10 @@ pub(super) fn gated_backward(
     vectorize!(|simd| {
         for at in (0..grad.len()).step_by(lanes(simd)) {
             let grad = load(simd, grad, at, 0.0);
-            let gate = load(simd, gate, at, 0.0);
-            let [curve, curve_slope] = curve(simd, gate, nonlinearity);
-            let sigmoid = sigmoid(simd, curve);
-            let opened = simd.mul_f32s(gate, sigmoid);
-            let rest = simd.sub_f32s(simd.splat_f32s(1.0), sigmoid);
-            let slope = simd.mul_add_e_f32s(opened, simd.mul_f32s(rest, curve_slope), sigmoid);
-            let through_up = simd.mul_f32s(grad, load(simd, up, at, 0.0));
-            store(simd, by_gate, at, simd.mul_f32s(through_up, slope));
-            store(simd, by_up, at, simd.mul_f32s(grad, opened));
+            let [opened, gate_slope] = opened(simd, load(simd, gate, at, 0.0), nonlinearity);
+            let [passed, up_slope] = passed(simd, load(simd, up, at, 0.0), nonlinearity);
+            store(simd, by_gate, at, simd.mul_f32s(simd.mul_f32s(grad, passed), gate_slope));
+            store(simd, by_up, at, simd.mul_f32s(simd.mul_f32s(grad, opened), up_slope));
         }
     })
 }

@@ -109,7 +109,7 @@ mod tests {
 
     /// A head with one input, whose logits for a hidden value of 1 are `logits`.
     fn sample_from(logits: &[f32], draws: &[Draw]) -> Vec<Drawn> {
-        let head = Weight::new(logits, [logits.len(), 1], None);
+        let head = Weight::new(logits, [logits.len(), 1].into());
         sample(&vec![1.0; draws.len()], &head, draws)
     }
 
@@ -162,7 +162,7 @@ mod tests {
 
     #[test]
     fn a_nan_spoils_only_its_own_row() {
-        let head = Weight::new(&[2.0, 0.0], [2, 1], None);
+        let head = Weight::new(&[2.0, 0.0], [2, 1].into());
         let drawn = sample(&[f32::NAN, 1.0], &head, &[plain(0.1), plain(0.1)]);
         assert!(drawn[0].logprob.is_nan() && drawn[1].logprob.is_finite());
     }

@@ -8,22 +8,30 @@ use super::adapter::Adapter;
 use super::attention::{KvCache, packed};
 use super::batch::{Batch, Sections};
 use super::buffer::Dense;
+use super::columns::{self, Columns};
+use super::experts::{self, Choices, mixing, routing};
 use super::head::{sampling, score};
+use super::recurrent::{Packed, States};
 use super::replay::{self, Forward, Replays};
 use super::values::Terms;
 use super::weight::Weight;
 use super::{Gpu, GpuRuntime, Mode, gated, gather, linear, memory, norm, product, rotary};
 use crate::device::device_failed;
 use crate::{
-    AdapterLayout, Attention, Derivatives, Draw, Drawn, Heads, Kernels, Matrix, MemoryPeaks,
-    Nonlinearity, Norm, Projection, Rotary, Rows, Scores, Target, Update,
+    AdapterLayout, Attention, Decoded, Derivatives, Draw, Drawn, Freezing, Heads, Kernels, Matrix,
+    MemoryPeaks, Nonlinearity, Norm, Projection, Recurrence, RecurrentHeads, Rotary, Router, Rows,
+    Scores, Target, Update,
 };
 
 impl<R: GpuRuntime> Kernels for Gpu<R> {
     type Frozen = Weight<R>;
+    type Experts = Weight<R>;
     type Adapter = Adapter<R>;
     type Batch = Batch<R>;
     type KvCache = KvCache<R>;
+    type States = States<R>;
+    type Choices = Choices<R>;
+    type Columns = Columns<R>;
     /// The output, and the logarithm of each softmax's denominator.
     type Attended = [Dense<R>; 2];
     type Replays = Replays;
@@ -70,11 +78,19 @@ impl<R: GpuRuntime> Kernels for Gpu<R> {
 
     fn freeze<Error>(
         next: impl FnMut(usize) -> Result<TensorData, Error>,
-        shape: [usize; 2],
-        bias: Option<Vec<f32>>,
+        freezing: Freezing,
         device: &Self::Device,
     ) -> Result<Weight<R>, Error> {
-        Weight::read(next, shape, bias, device)
+        Weight::read(next, freezing, device)
+    }
+
+    fn freeze_experts<Error>(
+        next: impl FnMut(usize) -> Result<TensorData, Error>,
+        _: usize,
+        freezing: Freezing,
+        device: &Self::Device,
+    ) -> Result<Weight<R>, Error> {
+        Weight::read(next, freezing, device)
     }
 
     fn adapter(layout: &Arc<AdapterLayout>, values: Tensor<Self, 1>) -> Adapter<R> {
@@ -148,6 +164,26 @@ impl<R: GpuRuntime> Kernels for Gpu<R> {
 
     fn rms_norm(x: Projection<Self>, norm: &Norm<Self>) -> Matrix<Self> {
         norm::forward(&Terms::new(x), norm).matrix()
+    }
+
+    fn scaled(x: Projection<Self>, factor: f32) -> Matrix<Self> {
+        columns::scaled(&Terms::new(x), factor).matrix()
+    }
+
+    fn side_by_side(left: Projection<Self>, right: Projection<Self>) -> Matrix<Self> {
+        columns::side_by_side(&Terms::new(left), &Terms::new(right)).matrix()
+    }
+
+    fn columns(sources: &[usize], of: usize, device: &Self::Device) -> Columns<R> {
+        Columns::new(sources, of, device)
+    }
+
+    fn pick(x: Projection<Self>, columns: &Columns<R>) -> Matrix<Self> {
+        columns.forward.of(&Terms::new(x)).matrix()
+    }
+
+    fn pick_backward(grad: Matrix<Self>, columns: &Columns<R>) -> Matrix<Self> {
+        columns.backward.of(&Terms::new(grad.into())).matrix()
     }
 
     fn add(residual: Matrix<Self>, branch: Projection<Self>) -> Matrix<Self> {
@@ -224,6 +260,96 @@ impl<R: GpuRuntime> Kernels for Gpu<R> {
         cache.attend(&Terms::new(qkv), rotary, layer, batch).matrix()
     }
 
+    fn route(
+        logits: Projection<Self>,
+        router: Router,
+        batch: &Batch<R>,
+    ) -> (Choices<R>, Matrix<Self>) {
+        let (choices, shares) = routing::forward(&Terms::new(logits), router, batch);
+        (choices, shares.matrix())
+    }
+
+    fn route_backward(
+        grad: Matrix<Self>,
+        logits: Matrix<Self>,
+        router: Router,
+        choices: &Choices<R>,
+    ) -> Matrix<Self> {
+        routing::backward(&Dense::new(grad), &Dense::new(logits), router, choices).matrix()
+    }
+
+    fn routes_taken(batch: &Batch<R>) -> Vec<u16> {
+        let words = batch.routes_taken.iter().flat_map(Dense::read_words);
+        words.map(|expert| expert as u16).collect()
+    }
+
+    fn expert_linear(
+        x: Matrix<Self>,
+        weight: &Weight<R>,
+        choices: &Choices<R>,
+        update: Option<&Update<Self>>,
+    ) -> (Matrix<Self>, Option<Matrix<Self>>) {
+        let (output, reduced) = experts::forward(&Dense::new(x), weight, choices, update);
+        (output.matrix(), reduced.map(Dense::matrix))
+    }
+
+    fn expert_linear_backward(
+        grad: Matrix<Self>,
+        weight: &Weight<R>,
+        choices: &Choices<R>,
+        update: Option<(&Update<Self>, [Matrix<Self>; 2])>,
+    ) -> Matrix<Self> {
+        let saved = update.map(|(update, inputs)| (update, inputs.map(Dense::new)));
+        experts::backward(&Dense::new(grad), weight, choices, saved).matrix()
+    }
+
+    fn mix(pairs: Matrix<Self>, shares: Matrix<Self>) -> Matrix<Self> {
+        mixing::forward(&Dense::new(pairs), &Dense::new(shares)).matrix()
+    }
+
+    fn mix_backward(
+        grad: Matrix<Self>,
+        pairs: Matrix<Self>,
+        shares: Matrix<Self>,
+    ) -> [Matrix<Self>; 2] {
+        let [grad, pairs, shares] = [grad, pairs, shares].map(Dense::new);
+        mixing::backward(&grad, &pairs, &shares).map(Dense::matrix)
+    }
+
+    fn recur(
+        qkv: Matrix<Self>,
+        gates: Matrix<Self>,
+        layer: &Recurrence<Self>,
+        batch: &Batch<R>,
+    ) -> Matrix<Self> {
+        Packed::new(Dense::new(qkv), Dense::new(gates), layer, batch).forward().matrix()
+    }
+
+    fn recur_backward(
+        grad: Matrix<Self>,
+        qkv: Matrix<Self>,
+        gates: Matrix<Self>,
+        layer: &Recurrence<Self>,
+        batch: &Batch<R>,
+    ) -> [Matrix<Self>; 2] {
+        let packed = Packed::new(Dense::new(qkv), Dense::new(gates), layer, batch);
+        packed.backward(&Dense::new(grad)).map(Dense::matrix)
+    }
+
+    fn states(heads: RecurrentHeads, slots: usize, device: &Self::Device) -> States<R> {
+        States::new(heads, slots, device)
+    }
+
+    fn carried_recur(
+        qkv: Projection<Self>,
+        gates: Projection<Self>,
+        layer: &Recurrence<Self>,
+        states: &mut States<R>,
+        batch: &Batch<R>,
+    ) -> Matrix<Self> {
+        states.carry(&Terms::new(qkv), &Terms::new(gates), layer, batch).matrix()
+    }
+
     fn score(
         hidden: Matrix<Self>,
         head: &Weight<R>,
@@ -244,17 +370,20 @@ impl<R: GpuRuntime> Kernels for Gpu<R> {
         draws: &[Draw],
         device: &Self::Device,
         forward: &mut Forward<R>,
-    ) -> Vec<Drawn> {
-        if let Some(drawn) = replay::decode(replays, rows, head, draws, forward) {
-            return drawn;
+    ) -> Decoded {
+        if let Some(decoded) = replay::decode(replays, rows, head, draws, forward) {
+            return decoded;
         }
         memory::release::<R>(device);
-        let hidden = Dense::new(forward(&Self::paged_batch(rows, device)));
+        let batch = Self::paged_batch(rows, device);
+        let hidden = Dense::new(forward(&batch));
+        let mut drawn = Vec::new();
         if draws.is_empty() {
             // As after a new adapter, nothing may stay queued.
             hidden.client().flush().unwrap_or_else(|error| device_failed(&error));
-            return Vec::new();
+        } else {
+            drawn = sampling::sample(&hidden, head, draws);
         }
-        sampling::sample(&hidden, head, draws)
+        Decoded { drawn, routes: Self::routes_taken(&batch) }
     }
 }

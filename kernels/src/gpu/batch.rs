@@ -1,11 +1,13 @@
 //! All that a pass needs to know of its rows, in one buffer of words and so in one upload.
 
+use burn::tensor::DType;
 use burn_cubecl::CubeRuntime;
 
 use super::attention::packed::write_reach;
 use super::attention::pages::{Deal, Pages};
 use super::buffer::Dense;
-use crate::{Heads, Rows};
+use super::recurrent::{Carries, Chunks};
+use crate::{Routing, Rows, UNROUTED};
 
 /// A buffer of whole numbers, as the host writes it.
 #[derive(Default)]
@@ -32,6 +34,16 @@ impl Words {
         let start = self.append(values);
         self.0.resize(start + len, padding);
         start
+    }
+
+    /// Appends where each list starts, then where the last ends, and then the lists.
+    pub(super) fn append_lists(&mut self, lists: &[Vec<usize>]) -> usize {
+        let bounds = self.reserve(lists.len() + 1);
+        for (index, list) in lists.iter().enumerate() {
+            let start = self.append(list.iter().copied());
+            self.set(bounds + index, [start, self.len()]);
+        }
+        bounds
     }
 
     /// Appends zeros.
@@ -66,13 +78,18 @@ pub(super) struct Outputs {
 #[derive(Clone, Copy, Debug)]
 pub struct Sections {
     pub(super) rows: usize,
-    pub(super) heads: Heads,
     pub(super) window: Option<usize>,
     pub(super) tokens: usize,
     pub(super) positions: usize,
     /// `None` if they are just the rows.
     pub(super) outputs: Option<Outputs>,
     attention: Attention,
+    pub(super) routing: Option<Routing>,
+    /// The routes that the rows have to take, if any are given.
+    pub(super) routes: Option<usize>,
+    /// If the model has recurrent layers, a packed batch has the first and a paged one the second.
+    pub(super) chunks: Option<Chunks>,
+    pub(super) carries: Option<Carries>,
 }
 
 fn write_outputs(words: &mut Words, rows: Rows) -> Outputs {
@@ -96,22 +113,31 @@ impl Sections {
     ) -> Self {
         Self {
             rows: len,
-            heads: rows.heads,
             window: rows.window,
             tokens: words.append_padded(rows.tokens.iter().map(|&token| token as usize), len, 0),
             positions: words.append_padded(rows.layout.positions().iter().copied(), len, 0),
             outputs: (!rows.are_all_outputs()).then(|| write_outputs(words, rows)),
             attention: attention(words),
+            routing: rows.routing,
+            routes: None,
+            chunks: None,
+            carries: None,
         }
     }
 
     pub(super) fn packed(words: &mut Words, rows: Rows) -> Self {
-        Self::write(words, rows, rows.tokens.len(), |words| {
+        let sections = Self::write(words, rows, rows.tokens.len(), |words| {
             let full = write_reach(words, rows.layout);
             let windowed = rows.windowed();
             let windowed = windowed.map_or(full, |layout| write_reach(words, &layout));
             Attention::Packed { reach: [full, windowed] }
-        })
+        });
+        let routes = rows.routes.iter().map(|&expert| expert.into());
+        Self {
+            routes: (!rows.routes.is_empty()).then(|| words.append(routes)),
+            chunks: rows.convolution.map(|taps| Chunks::write(words, rows.layout, taps)),
+            ..sections
+        }
     }
 
     /// A batch whose outputs are just its rows can be `padded` with rows that see and keep nothing.
@@ -123,15 +149,26 @@ impl Sections {
         device: &R::Device,
     ) -> Self {
         let client = R::client(device);
-        Self::write(words, rows, padded.unwrap_or(rows.tokens.len()), |words| {
+        let len = padded.unwrap_or(rows.tokens.len());
+        // All that has a fixed length comes before the pieces, whose number varies.
+        let carries = rows.convolution.map(|_| Carries::write(words, rows.carries, padded));
+        let sections = Self::write(words, rows, len, |words| {
             let windowed = rows.windowed();
-            // All that has a fixed length comes before the pieces, whose number varies.
-            let mut reserve = |layout| Deal::reserve(words, layout, padded, rows.heads, &client);
-            let full = reserve(&**rows.layout);
-            let windowed = windowed.as_ref().map(reserve);
+            let mut reserve = |layout, heads| Deal::reserve(words, layout, padded, heads, &client);
+            let full = reserve(&**rows.layout, rows.heads);
+            let windowed = windowed.as_ref().map(|layout| reserve(layout, rows.window_heads));
             let full = full.write(words);
             Attention::Paged([full, windowed.map_or(full, |deal| deal.write(words))])
-        })
+        });
+        Self { carries, ..sections }
+    }
+
+    /// The length of the routes that its rows record. Only those of a paged batch do.
+    pub(super) fn recorded_routes(&self) -> usize {
+        match (self.attention, self.routing) {
+            (Attention::Paged(_), Some(routing)) => self.rows * routing.per_row(),
+            _ => 0,
+        }
     }
 
     pub(super) fn reach(&self, is_windowed: bool) -> usize {
@@ -149,13 +186,24 @@ impl Sections {
 pub struct Batch<R: CubeRuntime> {
     pub(super) words: Dense<R>,
     pub(super) sections: Sections,
+    /// Where its routers write their choices.
+    pub(super) routes_taken: Option<Dense<R>>,
 }
 
 impl<R: CubeRuntime> Batch<R> {
+    /// It uploads nothing, so every row has to pass every router.
+    pub(super) fn of_words(words: Dense<R>, sections: Sections) -> Self {
+        let len = sections.recorded_routes();
+        let routes_taken = (len > 0).then(|| words.beside([1, len], DType::U32));
+        Self { words, sections, routes_taken }
+    }
+
     pub(super) fn upload(device: &R::Device, write: impl FnOnce(&mut Words) -> Sections) -> Self {
         let mut words = Words::default();
         let sections = write(&mut words);
-        Self { words: Dense::words(device, &words.0), sections }
+        let unrouted = vec![UNROUTED.into(); sections.recorded_routes()];
+        let routes_taken = (!unrouted.is_empty()).then(|| Dense::words(device, &unrouted));
+        Self { words: Dense::words(device, &words.0), sections, routes_taken }
     }
 }
 

@@ -78,6 +78,13 @@ impl<R: CubeRuntime> Dense<R> {
         self.part(rows.start * self.cols, [rows.len(), self.cols])
     }
 
+    /// The same elements, in rows of `cols`.
+    pub(super) fn in_rows_of(&self, cols: usize) -> Self {
+        let handle = self.tensor.handle.clone();
+        let shape = [self.len() / cols, cols];
+        Self::wrap(self.client().clone(), self.device(), handle, shape, self.dtype())
+    }
+
     /// An empty matrix on the same device.
     pub(super) fn beside(&self, shape: [usize; 2], dtype: DType) -> Self {
         let client = self.client().clone();
@@ -132,6 +139,28 @@ impl<R: CubeRuntime> Dense<R> {
         let widest = self.client().properties().hardware.max_vector_size;
         widest.min(16 / self.dtype().size()).min(1 << run.trailing_zeros())
     }
+}
+
+#[cube(launch)]
+fn place_words_kernel(words: &Array<u32>, out: &mut Array<u32>, start: usize, len: usize) {
+    if ABSOLUTE_POS < len {
+        out[start + ABSOLUTE_POS] = words[ABSOLUTE_POS];
+    }
+}
+
+/// Copies whole numbers into `out`, from its element `start` on.
+pub(super) fn place_words<R: CubeRuntime>(words: &Dense<R>, out: &Dense<R>, start: usize) {
+    let len = words.len();
+    let cubes = spread(len);
+    place_words_kernel::launch(
+        out.client(),
+        cubes,
+        cube(UNITS),
+        words.arg(),
+        out.arg(),
+        start,
+        len,
+    );
 }
 
 /// At least `cubes` cubes, within the limit of an axis. Kernels ignore those that are too many.

@@ -11,6 +11,7 @@ use cubecl::prelude::*;
 
 use super::adapter::Factors;
 use super::buffer::{Dense, cube};
+use super::codes::{Stored, load_weights};
 use super::directive::{await_copies, await_inputs, commit_copies};
 use super::tile::{
     BLOCK_ROWS, Pair, Tiles, Window, blend, column, dot, element, filled, load, row, store, tile,
@@ -44,6 +45,7 @@ struct Shape {
     /// The chunks that are in shared memory, or on their way.
     stages: usize,
     has_bias: bool,
+    is_nf4: bool,
 }
 
 impl Shape {
@@ -69,7 +71,7 @@ fn chunk_of(first: usize, rows: usize, cols: usize, chunk: usize, #[comptime] s:
 fn fetch_weights<E: Float, N: Size>(
     weights: &mut SharedMemory<Vector<E, N>>,
     stage: usize,
-    weight: &Array<Vector<E, N>>,
+    weight: &Stored<E, N>,
     down: &Array<Vector<E, N>>,
     down_row: usize,
     cols: usize,
@@ -78,7 +80,11 @@ fn fetch_weights<E: Float, N: Size>(
 ) {
     let at = stage * comptime!(s.weight_rows());
     let own = chunk_of(CUBE_POS_Y as usize * OUTPUTS, OUTPUTS, cols, chunk, s);
-    load(weights, at, OUTPUTS, weight, own, s.tiles);
+    if s.is_nf4 {
+        load_weights(weights, at, OUTPUTS, weight, own, cols, true, s.tiles);
+    } else {
+        load(weights, at, OUTPUTS, &weight.values, own, s.tiles);
+    }
     if comptime!(s.rank > 0) {
         let own = chunk_of(down_row, s.rank, cols, chunk, s);
         load(weights, at + OUTPUTS, s.rank, down, own, s.tiles);
@@ -90,7 +96,7 @@ fn fetch_weights<E: Float, N: Size>(
 #[cube(launch)]
 fn few_rows_kernel<E: Float, N: Size>(
     x: &Array<Vector<E, N>>,
-    weight: &Array<Vector<E, N>>,
+    weight: &Stored<E, N>,
     down: &Array<Vector<E, N>>,
     up: &Array<Vector<E, N>>,
     bias: &Array<f32>,
@@ -211,7 +217,7 @@ impl<'a, R: GpuRuntime> FewRows<'a, R> {
             Some(update) if !parts.is_empty() => update.adapter.layout().padded_rank(),
             _ => 0,
         };
-        let is_small = x.rows * weight.matrix.len() <= MOST_MULTIPLICATIONS;
+        let is_small = x.len() * outputs <= MOST_MULTIPLICATIONS;
         let are_few = x.rows <= TOKENS || (x.rows <= MOST_ROWS && is_small);
         let fills_tiles = x.cols.is_multiple_of(tiles.dim)
             && outputs.is_multiple_of(OUTPUTS)
@@ -221,7 +227,9 @@ impl<'a, R: GpuRuntime> FewRows<'a, R> {
         }
 
         let tokens = x.rows.next_power_of_two().clamp(BLOCK_ROWS, TOKENS);
-        let mut shape = Shape { tiles, tokens, rank, stages: 1, has_bias: weight.bias.is_some() };
+        let has_bias = weight.bias.is_some();
+        let is_nf4 = weight.scales.is_some();
+        let mut shape = Shape { tiles, tokens, rank, stages: 1, has_bias, is_nf4 };
         if tensor_cores {
             let room = x.client().properties().hardware.max_shared_memory_size;
             let elements = room / CUBES_PER_MULTIPROCESSOR / x.dtype().size();
@@ -268,7 +276,7 @@ impl<'a, R: GpuRuntime> FewRows<'a, R> {
             cube(self.shape.tiles.units()),
             self.shape.tiles.width(),
             self.x.arg(),
-            matrix.arg(),
+            self.weight.stored(),
             down.arg(),
             up.arg(),
             self.weight.bias.as_ref().unwrap_or(matrix).arg(),

@@ -22,12 +22,65 @@ fn steepness<N: Size>(
     cubes: f32,
     #[comptime] nonlinearity: Nonlinearity,
 ) -> Vector<f32, N> {
-    let mut steepness = Vector::new(1f32);
+    let mut steepness = Vector::new(f32::new(comptime!(constant_steepness(nonlinearity))));
     if comptime!(nonlinearity == Nonlinearity::GeluTanh) {
-        let cubic = Vector::new(cubes * f32::new(GELU_CUBIC));
-        steepness = Vector::new(f32::new(GELU_LINEAR)) + cubic * x * x;
+        steepness += Vector::new(cubes * f32::new(GELU_CUBIC)) * x * x;
     }
     steepness
+}
+
+fn constant_steepness(nonlinearity: Nonlinearity) -> f32 {
+    match nonlinearity {
+        Nonlinearity::Silu | Nonlinearity::Sigmoid => 1.0,
+        Nonlinearity::GeluTanh => GELU_LINEAR,
+        Nonlinearity::Clamped(clamp) => clamp.steepness(),
+    }
+}
+
+/// 0 if there is none.
+fn limit(nonlinearity: Nonlinearity) -> f32 {
+    if let Nonlinearity::Clamped(clamp) = nonlinearity { clamp.limit() } else { 0.0 }
+}
+
+/// One of the two factors of the result, and its slope.
+#[derive(CubeType)]
+struct Factor<N: Size> {
+    value: Vector<f32, N>,
+    slope: Vector<f32, N>,
+}
+
+#[cube]
+fn opened<N: Size>(x: Vector<f32, N>, #[comptime] nonlinearity: Nonlinearity) -> Factor<N> {
+    let one = Vector::new(1f32);
+    let mut gate = x;
+    if comptime!(limit(nonlinearity) > 0.0) {
+        gate = x.min(Vector::new(f32::new(comptime!(limit(nonlinearity)))));
+    }
+    let share = sigmoid(gate * steepness(gate, 1f32, nonlinearity));
+    let mut value = share;
+    let mut slope = share * (one - share);
+    if comptime!(nonlinearity != Nonlinearity::Sigmoid) {
+        value = gate * share;
+        slope = share + gate * slope * steepness(gate, 3f32, nonlinearity);
+    }
+    if comptime!(limit(nonlinearity) > 0.0) {
+        slope *= Vector::<f32, N>::cast_from(gate.equal(x));
+    }
+    Factor::<N> { value, slope }
+}
+
+/// What the gate multiplies.
+#[cube]
+fn passed<N: Size>(up: Vector<f32, N>, #[comptime] nonlinearity: Nonlinearity) -> Factor<N> {
+    let mut value = up;
+    let mut slope = Vector::new(1f32);
+    if comptime!(limit(nonlinearity) > 0.0) {
+        let most = Vector::new(f32::new(comptime!(limit(nonlinearity))));
+        let within = up.min(most).max(Vector::new(0f32) - most);
+        value = within + Vector::new(1f32);
+        slope = Vector::<f32, N>::cast_from(within.equal(up));
+    }
+    Factor::<N> { value, slope }
 }
 
 /// Where this unit's gate is, in rows of `half` gates and then as many other values.
@@ -50,8 +103,8 @@ fn gated_kernel<T: Float, E: Float, N: Size>(
     if ABSOLUTE_POS < len {
         let gate = summed(gate_up, own_gate(half), 2 * len, terms);
         let up = summed(gate_up, own_gate(half) + half, 2 * len, terms);
-        let share = sigmoid(gate * steepness(gate, 1f32, nonlinearity));
-        out[ABSOLUTE_POS] = Vector::cast_from(gate * share * up);
+        let product = opened(gate, nonlinearity).value * passed(up, nonlinearity).value;
+        out[ABSOLUTE_POS] = Vector::cast_from(product);
     }
 }
 
@@ -87,14 +140,11 @@ fn gated_backward_kernel<E: Float, N: Size>(
 ) {
     if ABSOLUTE_POS < len {
         let at = own_gate(half);
-        let gate = wide(gate_up[at]);
-        let up = wide(gate_up[at + half]);
-        let one = Vector::new(1f32);
-        let share = sigmoid(gate * steepness(gate, 1f32, nonlinearity));
-        let slope = steepness(gate, 3f32, nonlinearity);
-        let passed = wide(grad[ABSOLUTE_POS]) * share;
-        out[at] = Vector::cast_from(passed * up * (one + gate * (one - share) * slope));
-        out[at + half] = Vector::cast_from(passed * gate);
+        let gate = opened(wide(gate_up[at]), nonlinearity);
+        let up = passed(wide(gate_up[at + half]), nonlinearity);
+        let slope = wide(grad[ABSOLUTE_POS]);
+        out[at] = Vector::cast_from(slope * up.value * gate.slope);
+        out[at + half] = Vector::cast_from(slope * gate.value * up.slope);
     }
 }
 

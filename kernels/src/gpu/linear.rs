@@ -29,12 +29,13 @@ pub(super) fn forward<R: GpuRuntime>(
     weight: &Weight<R>,
     update: Option<&Update<Gpu<R>>>,
 ) -> (Dense<R>, Option<Dense<R>>) {
+    let matrix = weight.widened();
     let (out, reduced) = match update.and_then(|update| update.adapter.factors(update.site)) {
         Some(Factors { down, up }) => {
             let reduced = product(x.plain(), down.transposed(), x.dtype());
-            (sum_of_products(x, weight.matrix.transposed(), &reduced, &up), Some(reduced))
+            (sum_of_products(x, matrix.transposed(), &reduced, &up), Some(reduced))
         }
-        None => (product(x.plain(), weight.matrix.transposed(), x.dtype()), None),
+        None => (product(x.plain(), matrix.transposed(), x.dtype()), None),
     };
     if let Some(bias) = &weight.bias {
         add(&out, bias);
@@ -61,13 +62,14 @@ pub(super) fn backward<R: GpuRuntime>(
     weight: &Weight<R>,
     saved: Option<Saved<R>>,
 ) -> Dense<R> {
+    let matrix = weight.widened();
     let Some((Update { adapter, site }, [x, reduced])) = saved else {
-        return product(grad.plain(), weight.matrix.plain(), grad.dtype());
+        return product(grad.plain(), matrix.plain(), grad.dtype());
     };
     let Factors { down, up } = adapter.factors(*site).expect("only an adapted site saves anything");
     let by_reduced = product(grad.plain(), up.transposed(), grad.dtype());
     let gradients = adapter.gradients(*site);
     write_product(&gradients.down, by_reduced.transposed(), x.plain());
     write_product(&gradients.up, reduced.transposed(), grad.plain());
-    sum_of_products(grad, weight.matrix.plain(), &by_reduced, &down)
+    sum_of_products(grad, matrix.plain(), &by_reduced, &down)
 }

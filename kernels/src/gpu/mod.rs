@@ -6,7 +6,8 @@
 //!
 //! - `backend` is the way in. `batch` and `adapter` put a pass's inputs on the device.
 //! - `linear` takes `product` for many rows and `few_rows` for a decode step, which `replay` records.
-//! - `norm`, `rotary`, `attention`, `gated`, `gather` and `head` are the other operations.
+//! - `norm`, `rotary`, `attention`, `recurrent`, `gated`, `experts`, `gather`, `columns` and `head`
+//!   are the other operations.
 //! - `tile`, `values`, `reduce` and `directive` are what their kernels share.
 
 mod adapter;
@@ -15,9 +16,12 @@ mod backend;
 mod batch;
 mod buffer;
 mod cache;
+mod codes;
+mod columns;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod directive;
+mod experts;
 mod few_rows;
 mod gated;
 mod gather;
@@ -27,6 +31,7 @@ mod memory;
 mod mode;
 mod norm;
 mod product;
+mod recurrent;
 mod reduce;
 mod replay;
 mod rotary;

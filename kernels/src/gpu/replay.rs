@@ -8,13 +8,13 @@ use std::collections::HashMap;
 use burn::tensor::DType;
 
 use super::batch::{Batch, Sections, Words};
-use super::buffer::Dense;
+use super::buffer::{Dense, place_words};
 use super::head::questions::{self, FIELDS, Question, Questions};
 use super::head::{chunk_rows, sampling};
 use super::runtime::Recording;
 use super::weight::Weight;
 use super::{Gpu, GpuRuntime, memory};
-use crate::{Draw, Drawn, Matrix, REPLAYED_ROWS, Rows};
+use crate::{Decoded, Draw, Matrix, REPLAYED_ROWS, Rows};
 
 /// A recording has room for this many times the words of its first step, since contexts grow.
 const GROWTH: usize = 4;
@@ -40,7 +40,7 @@ pub(super) fn decode<R: GpuRuntime>(
     head: &Weight<R>,
     draws: &[Draw],
     forward: &mut Forward<R>,
-) -> Option<Vec<Drawn>> {
+) -> Option<Decoded> {
     let record = R::RECORD.filter(|_| rows.are_all_outputs() && !draws.is_empty())?;
     // All recordings ask for the same buffer for their logits, so that they share one.
     let logit_rows = chunk_rows(head).min(REPLAYED_ROWS[REPLAYED_ROWS.len() - 1]);
@@ -59,15 +59,23 @@ pub(super) fn decode<R: GpuRuntime>(
         return None;
     }
 
+    // Any routes come before the answers, so that one download has both.
+    let routes_len = sections.recorded_routes();
     let mut step = |words: &Dense<R>, logit_rows| {
-        let hidden = Dense::new(forward(&Batch { words: words.clone(), sections }));
+        let batch = Batch::of_words(words.clone(), sections);
+        let hidden = Dense::new(forward(&batch));
         let questions = Questions { words: words.clone(), head: head.clone() };
-        sampling::answer(&hidden, &questions, list_room, logit_rows)
+        let answers = sampling::answer(&hidden, &questions, list_room, logit_rows);
+        let Some(routes) = &batch.routes_taken else { return answers };
+        let both = answers.beside([1, routes_len + answers.len()], DType::U32);
+        place_words(routes, &both, 0);
+        place_words(&answers, &both, routes_len);
+        both
     };
     let answer_len = sampling::answer_len(list_room);
     let key = [padded, list_room];
     let answers = match replays.0.get(&key).filter(|replay| replay.most_words >= words.len()) {
-        Some(replay) => replay.recording.replay(&words.0, draws.len() * answer_len),
+        Some(replay) => replay.recording.replay(&words.0, routes_len + draws.len() * answer_len),
         None => {
             // The first step runs plainly, so that all compiling and tuning is over.
             memory::release::<R>(device);
@@ -84,7 +92,11 @@ pub(super) fn decode<R: GpuRuntime>(
             answers
         }
     };
-    let rows = answers.chunks(answer_len).zip(draws).zip(&asked);
+    let routes = &answers[..routes_len / padded * draws.len()];
+    let rows = answers[routes_len..].chunks(answer_len).zip(draws).zip(&asked);
     let read = |((answer, draw), question)| sampling::read_answer(answer, draw, question, |id| id);
-    Some(rows.map(read).collect())
+    Some(Decoded {
+        drawn: rows.map(read).collect(),
+        routes: routes.iter().map(|&expert| expert as u16).collect(),
+    })
 }

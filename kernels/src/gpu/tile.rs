@@ -45,7 +45,7 @@ impl Tiles {
     }
 
     /// Vectors from one row of a tile to the next. The extra one spreads rows over the banks.
-    fn stride(self) -> usize {
+    pub(super) fn stride(self) -> usize {
         self.padded() / self.width() + 1
     }
 

@@ -44,6 +44,27 @@ pub(super) fn summed<T: Float, N: Size>(
     sum
 }
 
+/// The same for one element.
+#[cube]
+pub(super) fn summed_element<T: Float>(
+    terms: &Array<T>,
+    at: usize,
+    len: usize,
+    #[comptime] count: usize,
+) -> f32 {
+    let mut sum = 0f32;
+    #[unroll]
+    for term in 0..count {
+        sum += f32::cast_from(terms[term * len + at]);
+    }
+    sum
+}
+
+#[cube]
+pub(super) fn logistic(x: f32) -> f32 {
+    1f32 / (1f32 + (-x).min(80f32).exp())
+}
+
 /// A [`Projection`], as the kernels take it.
 #[derive(Clone)]
 pub(super) struct Terms<R: CubeRuntime> {

@@ -1,29 +1,60 @@
 //! The description of a model: what its layers do, with no word of devices.
+//!
+//! - `layer` has a layer's parts, and `linear` its matrices.
+//! - `sizes` counts weights, caches and activations.
 
+mod layer;
 mod linear;
+pub(crate) mod names;
+mod sizes;
 
-use rollcage_kernels::{Heads, Nonlinearity};
+use rollcage_kernels::{Heads, RecurrentHeads, Routing};
 
-pub(crate) use self::linear::Linear;
+pub(crate) use self::layer::{
+    Attention, Dense, Experts, Feed, Mixer, Norms, Projections, QueryKeyNorms,
+};
+pub use self::layer::{Kept, Layer};
 pub use self::linear::Module;
+pub(crate) use self::linear::{Linear, Stored, distinct};
+pub use self::sizes::Widths;
 use crate::rope::Rope;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Architecture {
     pub layers: Vec<Layer>,
     pub hidden_size: usize,
-    pub intermediate_size: usize,
     /// Rows of the head, which can be more than the tokenizer has tokens.
     pub vocab_size: usize,
     pub context_length: usize,
+    /// Of the layers that see all tokens.
     pub heads: Heads,
     /// In a windowed layer, a token sees this many of the latest tokens, itself included.
     pub window: Option<usize>,
+    pub(crate) window_heads: Heads,
+    /// If some layers are recurrent.
+    pub recurrent_heads: Option<RecurrentHeads>,
+    /// If some layers have experts.
+    pub routing: Option<Routing>,
     /// Whether the checkpoint says that its weights are bf16.
     pub is_bf16: bool,
+    /// Whether the layers' large matrices are shrunk as they load.
+    pub is_nf4: bool,
+    /// Whether the checkpoint holds it within a model that also sees or hears.
+    pub is_wrapped: bool,
+    /// The rows and columns of FP8 weights that share a scale, if the config says.
+    pub(crate) fp8_block: Option<[usize; 2]>,
     pub(crate) embedding_scale: f32,
+    /// Multiplies each branch's result.
+    pub(crate) branch_scale: f32,
+    pub(crate) logit_scale: f32,
+    /// Logits are `cap · tanh(logit / cap)`.
+    pub(crate) logit_cap: Option<f32>,
+    /// Each layer has a third branch, which reads an embedding of this size that is the layer's own.
+    pub(crate) layer_input_size: Option<usize>,
+    /// Each layer ends by multiplying the stream by a stored number.
+    pub(crate) has_layer_scales: bool,
     pub(crate) norm_epsilon: f32,
-    /// Is added to the stored weights of every norm.
+    /// Is added to the stored weights of every norm, but for a recurrent layer's own.
     pub(crate) norm_offset: f32,
     pub(crate) tied_head: bool,
     /// The linear layers that have a bias.
@@ -32,114 +63,56 @@ pub struct Architecture {
     pub(crate) ropes: Vec<Rope>,
 }
 
-/// Two branches, each of which adds its result to the residual stream.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Layer {
-    pub(crate) mixer: Mixer,
-    pub(crate) feed: Feed,
-}
+impl Architecture {
+    pub(crate) fn heads_of(&self, attention: &Attention) -> Heads {
+        if attention.is_windowed { self.window_heads } else { self.heads }
+    }
 
-/// The branch that lets tokens see each other.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Mixer {
-    pub(crate) norms: Norms,
-    pub(crate) query_key_norms: Option<QueryKeyNorms>,
-    /// An index into [`Architecture::ropes`].
-    pub(crate) rope: usize,
-    /// Multiplies the products of queries and keys.
-    pub(crate) scale: f32,
-    pub(crate) is_windowed: bool,
-}
-
-/// The branch that treats each token alone.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Feed {
-    pub(crate) norms: Norms,
-    pub(crate) nonlinearity: Nonlinearity,
-}
-
-/// The norms of a branch's input and of its result, by their names within a layer of a checkpoint.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Norms {
-    pub(crate) before: Option<&'static str>,
-    pub(crate) after: Option<&'static str>,
-}
-
-/// What the norm of queries, and that of keys, takes together.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum QueryKeyNorms {
-    EachHead,
-    AllHeads,
-}
-
-impl QueryKeyNorms {
-    pub(crate) const NAMES: [&str; 2] = ["self_attn.q_norm", "self_attn.k_norm"];
-
-    pub(crate) fn lengths(self, heads: Heads) -> [usize; 2] {
-        match self {
-            Self::EachHead => [heads.dim; 2],
-            Self::AllHeads => [heads.query * heads.dim, heads.key_value * heads.dim],
+    /// Of a layer that attends.
+    pub(crate) fn attention(&self, layer: usize) -> Option<&Attention> {
+        match &self.layers[layer].mixer {
+            Mixer::Attention(attention) => Some(attention),
+            Mixer::Recurrent { .. } => None,
         }
     }
-}
 
-/// What a layer has to keep of a sequence, to go on with it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kept {
-    /// The keys and values of every token.
-    All,
-    /// Those of the tokens in the model's [window](Architecture::window).
-    Window,
-}
-
-impl Layer {
-    pub fn kept(&self) -> Kept {
-        if self.mixer.is_windowed { Kept::Window } else { Kept::All }
+    /// Each with its layer's index.
+    pub(crate) fn attentions_mut(&mut self) -> impl Iterator<Item = (usize, &mut Attention)> {
+        self.layers.iter_mut().enumerate().filter_map(|(index, layer)| match &mut layer.mixer {
+            Mixer::Attention(attention) => Some((index, attention)),
+            Mixer::Recurrent { .. } => None,
+        })
     }
 
-    pub(crate) fn norm_names(&self) -> impl Iterator<Item = &'static str> {
-        let around = [self.mixer.norms, self.feed.norms].map(|norms| [norms.before, norms.after]);
-        let inside = self.mixer.query_key_norms.map(|_| QueryKeyNorms::NAMES);
-        around.into_iter().flatten().flatten().chain(inside.into_iter().flatten())
-    }
-}
-
-impl Architecture {
-    /// The keys' and values' elements of one token, over all layers.
-    pub fn kv_numbers_per_token(&self) -> usize {
-        self.layers.len() * 2 * self.heads.key_value * self.heads.dim
+    /// The layer whose keys and values this one attends over. Mostly that is itself.
+    pub(crate) fn key_source(&self, layer: usize) -> usize {
+        match self.attention(layer).map(|attention| attention.projections) {
+            Some(Projections::QueriesOnly { source }) => source,
+            _ => layer,
+        }
     }
 
-    pub fn layers_that_keep(&self, kept: Kept) -> usize {
-        self.layers.iter().filter(|layer| layer.kept() == kept).count()
+    /// Whether a later layer attends over this one's keys and values.
+    pub(crate) fn lends_keys(&self, layer: usize) -> bool {
+        (layer + 1..self.layers.len()).any(|later| self.key_source(later) == layer)
     }
 
-    /// The cosines and sines of one position, over all tables of angles.
-    pub fn angles_per_token(&self) -> usize {
-        self.ropes.len() * self.heads.dim
-    }
-
-    /// The most elements that a layer's optional norms read for one token: those of queries and
-    /// keys, and those of a branch's result.
-    pub fn extra_norm_inputs(&self) -> usize {
-        let of_layer = |Layer { mixer, feed }: &Layer| {
-            let qkv = mixer.query_key_norms.map_or(0, |_| self.heads.all() * self.heads.dim);
-            let results = mixer.norms.after.iter().chain(&feed.norms.after).count();
-            qkv + results * self.hidden_size
-        };
-        self.layers.iter().map(of_layer).max().unwrap_or(0)
-    }
-
-    /// The weights of the blocks' linear layers, and those of the head.
-    pub fn matrix_parameters(&self) -> [usize; 2] {
-        let block: usize =
-            Module::ALL.iter().map(|m| m.shape(self).iter().product::<usize>()).sum();
-        [self.layers.len() * block, self.vocab_size * self.hidden_size]
-    }
-
-    /// All weights but the norms' and the biases.
-    pub fn parameters(&self) -> usize {
-        let [blocks, head] = self.matrix_parameters();
-        blocks + head * if self.tied_head { 1 } else { 2 }
+    /// The names of a layer's tensors other than its matrices and their biases.
+    pub(crate) fn small_tensors(&self, index: usize) -> Vec<String> {
+        let layer = &self.layers[index];
+        let mut names = Vec::from_iter(layer.norm_names().map(|norm| format!("{norm}.weight")));
+        let mut more = Vec::new();
+        match &layer.mixer {
+            Mixer::Attention(attention) => more.extend(attention.has_sinks.then_some(names::SINKS)),
+            Mixer::Recurrent { .. } => {
+                more.extend([names::TAPS, names::LOG_RATES, names::DECAY_BIASES]);
+                names.push(format!("{}.weight", names::STATE_NORM));
+            }
+        }
+        if self.layer_input_size.is_some() {
+            names.push(format!("{}.weight", names::AFTER_LAYER_INPUT));
+        }
+        more.extend(self.has_layer_scales.then_some(names::LAYER_SCALE));
+        names.into_iter().chain(more.into_iter().map(String::from)).collect()
     }
 }

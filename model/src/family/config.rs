@@ -5,13 +5,20 @@ use std::num::NonZeroUsize;
 use rollcage_kernels::{Heads, Nonlinearity};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use crate::architecture::{Feed, Layer, Mixer, Norms};
+use crate::architecture::{Attention, Dense, Feed, Layer, Mixer, Norms, Projections};
 use crate::rope::{Rope, RopeConfig};
 use crate::{Architecture, Module};
 
 const MOST_LAYERS: usize = 1024;
+pub(super) const MISFIT: &str = "the sizes of its layers and heads do not fit together";
+
+pub(super) fn check_heads(Heads { query, key_value, dim }: Heads) -> Result<(), String> {
+    let are_there = ![query, key_value, dim].contains(&0);
+    let fit = are_there && query.is_multiple_of(key_value) && dim.is_multiple_of(2);
+    if fit { Ok(()) } else { Err(MISFIT.into()) }
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Config<'a>(pub(super) &'a Value);
@@ -25,6 +32,8 @@ pub(super) struct Defaults {
     pub(super) norm_epsilon: f32,
     pub(super) rope_theta: f64,
     pub(super) tied_head: bool,
+    /// The part of each head that is rotated. `None` if the family always rotates it all.
+    pub(super) turned_share: Option<f64>,
 }
 
 impl Defaults {
@@ -34,6 +43,7 @@ impl Defaults {
         norm_epsilon: 1e-6,
         rope_theta: 10_000.0,
         tied_head: false,
+        turned_share: None,
     };
 }
 
@@ -41,10 +51,16 @@ impl Defaults {
 struct Sizes {
     num_hidden_layers: usize,
     hidden_size: usize,
-    intermediate_size: usize,
     vocab_size: usize,
     max_position_embeddings: usize,
     num_attention_heads: usize,
+}
+
+/// The `rope_parameters` of transformers 5, in a family whose kinds of layer rotate differently.
+#[derive(Default, Deserialize)]
+struct Ropes {
+    full_attention: Option<Map<String, Value>>,
+    sliding_attention: Option<RopeConfig>,
 }
 
 #[derive(Deserialize, PartialEq)]
@@ -67,6 +83,32 @@ impl Config<'_> {
     /// A number above zero.
     pub(super) fn count(self, key: &str) -> Result<Option<usize>, String> {
         Ok(self.get(key)?.map(NonZeroUsize::get))
+    }
+
+    /// The same, for a setting that has no default.
+    pub(super) fn required(self, key: &str) -> Result<usize, String> {
+        self.count(key)?.ok_or_else(|| format!("`{key}` is missing"))
+    }
+
+    /// A finite number above zero.
+    pub(super) fn factor(self, key: &str) -> Result<Option<f32>, String> {
+        match self.get::<f32>(key)? {
+            Some(value) if !(value.is_finite() && value > 0.0) => {
+                Err(format!("`{key}` = {value} is not supported; it must be above 0"))
+            }
+            value => Ok(value),
+        }
+    }
+
+    /// With these settings in place of those that are absent.
+    pub(super) fn completed(self, defaults: Value) -> Value {
+        let mut all = defaults;
+        for (key, value) in self.0.as_object().into_iter().flatten() {
+            if !value.is_null() || all.get(key).is_none() {
+                all[key] = value.clone();
+            }
+        }
+        all
     }
 
     /// A list with an entry for each layer.
@@ -116,13 +158,13 @@ impl Config<'_> {
         usually_slides: impl Fn(usize) -> bool,
     ) -> Result<(), String> {
         let types = self.for_each_layer::<LayerType>("layer_types", model)?;
-        for (index, layer) in model.layers.iter_mut().enumerate() {
-            layer.mixer.is_windowed = match &types {
+        for (index, attention) in model.attentions_mut() {
+            attention.is_windowed = match &types {
                 Some(types) => types[index] == LayerType::SlidingAttention,
                 None => window.is_some() && usually_slides(index),
             };
         }
-        if model.layers.iter().any(|layer| layer.mixer.is_windowed) {
+        if model.attentions_mut().any(|(_, attention)| attention.is_windowed) {
             let missing = "`layer_types` has sliding layers, but no `sliding_window` is in use";
             model.window = Some(window.ok_or(missing)?);
         }
@@ -130,16 +172,62 @@ impl Config<'_> {
     }
 
     /// The rotation that `scaling` describes, and the longest context that it is good for.
-    pub(super) fn rope(
+    fn rope(
         self,
         scaling: RopeConfig,
         theta: f64,
-        head_dim: usize,
+        turned_dim: usize,
     ) -> Result<(Rope, usize), String> {
         let stated_length = self.sizes()?.max_position_embeddings;
         let scaling =
             scaling.completed(self.get("original_max_position_embeddings")?, stated_length);
-        Ok((scaling.build(theta, head_dim, stated_length)?, scaling.context_length(stated_length)))
+        let rope = scaling.build(theta, turned_dim, stated_length)?;
+        Ok((rope, scaling.context_length(stated_length)))
+    }
+
+    /// Gives the windowed layers a rotation of their own. The bases are those of the full layers and
+    /// of the windowed ones, for where `rope_parameters` has none.
+    pub(super) fn rotate_by_kind(
+        self,
+        model: &mut Architecture,
+        [theta, window_theta]: [f64; 2],
+    ) -> Result<(), String> {
+        let ropes: Ropes = self.get("rope_parameters")?.unwrap_or_default();
+        if let Some(mut keys) = ropes.full_attention {
+            // As in transformers, a `rope_scaling` beside them changes those of the full layers.
+            keys.extend(self.get::<Map<_, _>>("rope_scaling")?.unwrap_or_default());
+            let scaling = RopeConfig::deserialize(keys)
+                .map_err(|error| format!("`rope_parameters`: {error}"))?;
+            let theta = self.get("rope_theta")?.unwrap_or(theta);
+            (model.ropes[0], model.context_length) = self.rope(scaling, theta, model.heads.dim)?;
+        }
+        let scaling = ropes.sliding_attention.unwrap_or_default();
+        let index = model.ropes.len();
+        model.ropes.push(self.rope(scaling, window_theta, model.window_heads.dim)?.0);
+        for (_, attention) in model.attentions_mut().filter(|(_, it)| it.is_windowed) {
+            attention.rope = index;
+        }
+        Ok(())
+    }
+
+    /// The settings of the rotation. transformers 5 renamed `rope_scaling` to `rope_parameters`.
+    pub(super) fn scaling<T: DeserializeOwned + Default>(self) -> Result<T, String> {
+        let older = self.get("rope_scaling")?.filter(|_| self.0["rope_scaling"] != json!({}));
+        Ok(older.or(self.get("rope_parameters")?).unwrap_or_default())
+    }
+
+    /// The rotation of a model that has just one.
+    fn only_rope(self, defaults: &Defaults, head_dim: usize) -> Result<(Rope, usize), String> {
+        let scaling: RopeConfig = self.scaling()?;
+        let stated_share = scaling.partial_rotary_factor.or(self.get("partial_rotary_factor")?);
+        let share = defaults.turned_share.map_or(1.0, |usual| stated_share.unwrap_or(usual));
+        let turned_dim = (head_dim as f64 * share) as usize;
+        if !(1..=head_dim).contains(&turned_dim) || !turned_dim.is_multiple_of(2) {
+            return Err(format!("`partial_rotary_factor` = {share} does not fit its heads"));
+        }
+        let theta = self.get("rope_theta")?.unwrap_or(defaults.rope_theta);
+        let (rope, context_length) = self.rope(scaling, theta, turned_dim)?;
+        Ok((rope.within(head_dim), context_length))
     }
 
     fn sizes(self) -> Result<Sizes, String> {
@@ -165,48 +253,55 @@ impl Config<'_> {
     pub(super) fn plain(self, defaults: Defaults) -> Result<Architecture, String> {
         let sizes = self.sizes()?;
         let heads = self.heads(&sizes, &defaults)?;
-        let of_layers = [sizes.num_hidden_layers, sizes.hidden_size, sizes.intermediate_size];
-        let others = [sizes.vocab_size, heads.query, heads.key_value, heads.dim];
-        if of_layers.contains(&0)
-            || others.contains(&0)
-            || !heads.query.is_multiple_of(heads.key_value)
-            || !heads.dim.is_multiple_of(2)
-        {
-            return Err("the sizes of its layers and heads do not fit together".into());
+        if [sizes.num_hidden_layers, sizes.hidden_size, sizes.vocab_size].contains(&0) {
+            return Err(MISFIT.into());
         }
+        check_heads(heads)?;
         if sizes.num_hidden_layers > MOST_LAYERS {
             return Err(format!("`num_hidden_layers` can be at most {MOST_LAYERS}"));
         }
+        let (rope, context_length) = self.only_rope(&defaults, heads.dim)?;
 
-        // transformers 5 renamed `rope_scaling` to `rope_parameters`.
-        let older = self.get("rope_scaling")?.filter(|_| self.0["rope_scaling"] != json!({}));
-        let scaling = older.or(self.get("rope_parameters")?).unwrap_or_default();
-        let theta = self.get("rope_theta")?.unwrap_or(defaults.rope_theta);
-        let (rope, context_length) = self.rope(scaling, theta, heads.dim)?;
-
+        let attention = Attention {
+            projections: Projections::Apart,
+            query_key_norms: None,
+            normalizes_values: false,
+            rope: 0,
+            scale: (heads.dim as f32).sqrt().recip(),
+            is_windowed: false,
+            has_sinks: false,
+        };
+        let size = self.count("intermediate_size")?;
         let layer = Layer {
-            mixer: Mixer {
-                norms: Norms { before: Some("input_layernorm"), after: None },
-                query_key_norms: None,
-                rope: 0,
-                scale: (heads.dim as f32).sqrt().recip(),
-                is_windowed: false,
-            },
+            mixer: Mixer::Attention(attention),
+            mixer_norms: Norms { before: Some("input_layernorm"), after: None },
             feed: Feed {
-                norms: Norms { before: Some("post_attention_layernorm"), after: None },
                 nonlinearity: self.nonlinearity("hidden_act")?.unwrap_or(Nonlinearity::Silu),
+                dense: size.map(|size| Dense { size, is_fused: false }),
+                experts: None,
             },
+            feed_norms: Norms { before: Some("post_attention_layernorm"), after: None },
         };
         Ok(Architecture {
             layers: vec![layer; sizes.num_hidden_layers],
             hidden_size: sizes.hidden_size,
-            intermediate_size: sizes.intermediate_size,
             vocab_size: sizes.vocab_size,
             context_length,
             heads,
             window: None,
+            window_heads: heads,
+            recurrent_heads: None,
+            routing: None,
             is_bf16: ["dtype", "torch_dtype"].iter().any(|key| self.0[key] == "bfloat16"),
+            is_nf4: false,
+            is_wrapped: false,
+            fp8_block: None,
             embedding_scale: 1.0,
+            branch_scale: 1.0,
+            logit_scale: 1.0,
+            logit_cap: None,
+            layer_input_size: None,
+            has_layer_scales: false,
             norm_epsilon: self.get("rms_norm_eps")?.unwrap_or(defaults.norm_epsilon),
             norm_offset: 0.0,
             tied_head: self.get("tie_word_embeddings")?.unwrap_or(defaults.tied_head),

@@ -25,9 +25,9 @@ pub(super) fn describe(config: Config) -> Result<Architecture, String> {
     };
     let no_rope = model.ropes.len();
     model.ropes.push(Rope::none(model.heads.dim));
-    for (index, layer) in model.layers.iter_mut().enumerate() {
+    for (index, attention) in model.attentions_mut() {
         if is_unrotated(index) {
-            layer.mixer.rope = no_rope;
+            attention.rope = no_rope;
         }
     }
 

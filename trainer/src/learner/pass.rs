@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use burn::backend::Autodiff;
 use burn::tensor::Tensor;
-use rollcage_kernels::{Fused, Kernels, Matrix, ops};
-use rollcage_model::{Pass, Rotations, Stream, Transformer};
+use rollcage_kernels::{Fused, Kernels, Matrix, Rows, ops};
+use rollcage_model::{Carried, Pass, Rotations, Stream, Transformer};
 
 use crate::packing::MicroBatch;
 
@@ -18,44 +18,63 @@ pub(super) struct TrainingPass<'a, K: Kernels> {
     rotations: Rotations<K>,
 }
 
+fn run<B: Fused>(pass: &Pass<B::Base>, layers: Range<usize>, input: Carried<B>) -> Stream<B> {
+    let stream = pass.enter(layers.start, input);
+    layers.fold(stream, |stream, index| pass.packed_layer(index, stream))
+}
+
+/// Runs `layers` under autodiff, and back from the scalar that `loss` makes of their output.
+/// Returns the gradient of their input, and leaves that of their updates in the adapter.
+fn differentiate<K: Kernels>(
+    pass: &Pass<K>,
+    layers: Range<usize>,
+    Carried { residual, lent }: Carried<K>,
+    loss: impl FnOnce(Stream<Autodiff<K>>) -> Tracked<K>,
+) -> Carried<K> {
+    let track = |value| Tracked::<K>::from_inner(value).require_grad();
+    let lent = lent.into_iter().map(|(lender, keys)| (lender, track(keys))).collect();
+    let input = Carried { residual: track(residual), lent };
+    let grads = loss(run(pass, layers, input.clone())).backward();
+    // Lent keys that no later layer reads have no gradient.
+    let lent = input.lent.iter().filter_map(|(lender, keys)| Some((*lender, keys.grad(&grads)?)));
+    Carried {
+        residual: input.residual.grad(&grads).expect("the input reaches the loss"),
+        lent: lent.collect(),
+    }
+}
+
+/// A scalar whose gradient by `output` is `upstream`.
+fn seed<K: Kernels>(output: Carried<Autodiff<K>>, upstream: Carried<K>) -> Tracked<K> {
+    let mut loss = ops::seed(output.residual, upstream.residual);
+    for (lender, slope) in upstream.lent {
+        let (_, keys) = output.lent.iter().find(|it| it.0 == lender).expect("they were lent");
+        loss = loss + ops::seed(keys.clone(), slope);
+    }
+    loss
+}
+
 impl<'a, K: Kernels> TrainingPass<'a, K> {
+    /// The rows take the experts that `routes` name.
     pub(super) fn new(
         model: &'a Transformer<K>,
         adapter: Option<K::Adapter>,
         batch: &MicroBatch,
+        routes: &[u16],
     ) -> Self {
         let MicroBatch { tokens, layout, target_rows, .. } = batch;
-        let batch = K::packed_batch(model.rows(tokens, layout, target_rows), model.device());
+        let rows = Rows { routes, ..model.rows(tokens, layout, target_rows) };
+        let batch = K::packed_batch(rows, model.device());
         Self { model, adapter, batch, rotations: model.rotations(layout.longest()) }
     }
 
     fn pass(&self) -> Pass<'_, K> {
-        let Self { model, adapter, batch, rotations } = self;
-        Pass { model, adapter: adapter.as_ref(), batch, rotations, gradients: None }
-    }
-
-    fn run<B: Fused<Base = K>>(&self, layers: Range<usize>, input: Matrix<B>) -> Stream<B> {
-        let pass = self.pass();
-        let stream = pass.enter(layers.start, input);
-        layers.fold(stream, |stream, index| pass.packed_layer(index, stream))
+        Pass::new(self.model, self.adapter.as_ref(), &self.batch, &self.rotations)
     }
 
     /// Of the targets, as the head reads them.
     pub(super) fn hidden_states(&self) -> Matrix<K> {
-        self.run::<K>(0..self.model.architecture().layers.len(), self.pass().embed()).normed.value
-    }
-
-    /// Runs `layers` under autodiff, and back from the scalar that `loss` makes of their output.
-    /// Returns the gradient of their input, and leaves that of their updates in the adapter.
-    fn differentiate(
-        &self,
-        layers: Range<usize>,
-        input: Matrix<K>,
-        loss: impl FnOnce(Stream<Autodiff<K>>) -> Tracked<K>,
-    ) -> Matrix<K> {
-        let input = Tracked::<K>::from_inner(input).require_grad();
-        let grads = loss(self.run(layers, input.clone())).backward();
-        input.grad(&grads).expect("the input reaches the loss")
+        let pass = self.pass();
+        run::<K>(&pass, 0..self.model.architecture().layers.len(), pass.embed().into()).normed.value
     }
 
     /// The adapter's gradient, of the scalar that `loss` makes of the targets' hidden states.
@@ -67,23 +86,25 @@ impl<'a, K: Kernels> TrainingPass<'a, K> {
         recompute: bool,
         loss: impl FnOnce(Tracked<K>) -> Tracked<K>,
     ) -> Tensor<K, 1> {
+        let pass = self.pass();
         let layers = self.model.architecture().layers.len();
         let untracked = if recompute { layers - 1 } else { 0 };
-        let mut hidden = self.pass().embed();
+        let mut hidden = Carried::from(pass.embed());
         let mut inputs = Vec::new();
         for index in 0..untracked {
             inputs.push(hidden.clone());
-            hidden = self.run::<K>(index..index + 1, hidden).residual;
+            hidden = run::<K>(&pass, index..index + 1, hidden).carried;
         }
         let mut upstream =
-            self.differentiate(untracked..layers, hidden, |stream| loss(stream.normed.value));
+            differentiate(&pass, untracked..layers, hidden, |stream| loss(stream.normed.value));
         // The last layer's tensors have other sizes than those of the layers before it.
         K::release_idle_memory(self.model.device());
         while let Some(input) = inputs.pop() {
             let index = inputs.len();
-            let loss = |stream: Stream<_>| ops::seed(stream.residual, upstream);
-            upstream = self.differentiate(index..index + 1, input, loss);
+            let loss = |stream: Stream<_>| seed(stream.carried, upstream);
+            upstream = differentiate(&pass, index..index + 1, input, loss);
         }
+        drop(pass);
         K::adapter_gradient(self.adapter.expect("only an adapter is trained"))
     }
 }

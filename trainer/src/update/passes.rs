@@ -75,7 +75,7 @@ impl Survey for Passes<'_> {
 impl Passes<'_> {
     /// As many on every rank: one that has too little work fills up with empty ones.
     fn micro_batches(&mut self, examples: &[Example]) -> Result<Vec<MicroBatch>, Error> {
-        let mut batches = pack(examples, self.settings);
+        let mut batches = pack(examples, self.settings, self.learner.routing());
         let longest = examples.iter().map(Example::len).max().unwrap_or_default();
         let mut most = [batches.len() as f64, longest as f64];
         self.peers.combine(&mut most, f64::max)?;

@@ -21,6 +21,7 @@ use crate::objective::{Alone, Objective, Sft};
 use crate::packing::pack;
 
 mod branches;
+mod experts;
 mod ppo;
 
 const ABSOLUTE: f64 = 2e-4;
@@ -98,7 +99,7 @@ impl Oracle {
             .unwrap()
             .map(|entry| Self::open(&entry.unwrap().path()))
             .collect();
-        assert!(all.len() >= 6);
+        assert!(all.len() >= 30);
         all
     }
 
@@ -217,7 +218,10 @@ fn every_loss_and_gradient_equals_the_reference() {
 #[test]
 #[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn adamw_steps_equal_the_reference() {
-    for oracle in Oracle::all() {
+    let stepped = Oracle::all().into_iter().filter(|oracle| !oracle.expected["adamw"].is_null());
+    let stepped = Vec::from_iter(stepped);
+    assert!(stepped.len() >= 6);
+    for oracle in stepped {
         let adamw = &oracle.expected["adamw"];
         let mut learner = oracle.learner(json!({
             "betas": adamw["betas"], "epsilon": adamw["eps"],
@@ -282,7 +286,8 @@ fn nothing_that_is_not_finite_reaches_the_weights() {
     let mut learner = oracle.learner(json!({}));
     let before = learner.state();
 
-    let batch = &pack(&Sft.examples(&groups, &mut Alone).unwrap()[..1], &Default::default())[0];
+    let batch =
+        &pack(&Sft.examples(&groups, &mut Alone).unwrap()[..1], &Default::default(), None)[0];
     learner.accumulate(batch, Derivatives::Logprob, false, &mut |scores| {
         vec![[f32::NAN, 0.0, 0.0]; scores.len()]
     });

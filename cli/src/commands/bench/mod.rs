@@ -18,7 +18,6 @@ use super::train::whole_loop;
 use crate::args::{self, Workload};
 use crate::devices::{Model, Place, Plan, Work};
 use crate::recipe::Recipe;
-use crate::roles;
 use crate::terminal::Terminal;
 
 /// What one workload did in its best step.
@@ -62,8 +61,7 @@ pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> 
     }
     overrides.extend(args.overrides.all()?);
     let recipe = Recipe::load(source, &overrides)?;
-    let (place, files) =
-        (Place::open(recipe.model.device)?, roles::fetch(&recipe.model.name, terminal)?);
+    let (place, files) = (Place::open(recipe.model.device)?, recipe.served().fetch(terminal)?);
     let measured = match args.workload {
         Workload::Decode => {
             return decode::bench(&recipe, &files, &place, args.with_adapter, terminal).await;

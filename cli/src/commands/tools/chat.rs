@@ -15,8 +15,7 @@ use super::trained;
 use crate::devices::{Model, Work};
 use crate::input;
 use crate::recipe::Recipe;
-use crate::roles::{self, WorkerParts};
-use crate::served::Served;
+use crate::roles::WorkerParts;
 use crate::terminal::Terminal;
 
 const NEW_CONVERSATION: &str = "/new";
@@ -135,12 +134,10 @@ pub(super) async fn chat(args: Args, terminal: &Terminal) -> Result<()> {
     );
     let trained = args.trained.find()?;
     let recipe = trained.run.as_ref().map(|run| &run.recipe);
-    let files = roles::fetch(&trained.model, terminal).context("the base model (see --model)")?;
-    let settings = WorkerSettings { device: Some(args.device), ..Default::default() };
     let served = trained.served();
-    let untrained =
-        Served { adapter: None, chat_template: served.template_setting(), ..served.clone() };
-    let base = WorkerParts::new(&files, &untrained)?;
+    let files = served.fetch(terminal).context("the base model (see --model)")?;
+    let settings = WorkerSettings { device: Some(args.device), ..Default::default() };
+    let base = WorkerParts::new(&files, &served.without_adapter())?;
     let adapted = WorkerParts::new(&files, &served)?;
     let model = Model::for_work(Work::sampling(vec![&files, &files], settings)?)?;
 

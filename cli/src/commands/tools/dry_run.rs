@@ -35,7 +35,7 @@ pub(crate) async fn dry_run(
     };
     passed("recipe", &recipe.outline().join("\n"));
 
-    let files = open(&recipe.model.name, terminal)?;
+    let files = open(&recipe.model.name, terminal)?.quantized(recipe.served().quantize_setting());
     let (tokenizer, shape) = (recipe.policy().tokenizer(&files)?, &files.architecture);
     let (inspections, start) = recipe.check(&files)?;
     let adapter = start.map_or_else(|| AdapterShape::new(shape, &recipe.lora), |start| start.shape);

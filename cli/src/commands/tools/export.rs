@@ -43,13 +43,20 @@ pub(super) fn export(args: Args, terminal: &Terminal) -> Result<()> {
     let precision = args.merge.then_some(if args.bf16 { Precision::Bf16 } else { Precision::F32 });
     let fetch = if args.merge { roles::fetch } else { fetch_without_weights };
     let files = fetch(&trained.model, terminal).context("the base model (see --model)")?;
+    let served = trained.served();
+    let files = files.quantized(served.quantize_setting());
     let adapter = adapters::load(&trained.adapter, &files)?;
     let fingerprint = files.base_fingerprint()?.or(Adapter::base_fingerprint(&trained.adapter)?);
-    let served = trained.served();
     let judge = served.judge()?;
     let chat_template = served.tokenizer(&files)?.foreign_template().map(str::to_owned);
     let base = Base { name: trained.model.clone(), fingerprint, chat_template };
-    let card = model_card::write(&trained, adapter.shape.settings(), precision, judge.as_ref());
+    let card = model_card::write(
+        &trained,
+        &files.architecture,
+        adapter.shape.settings(),
+        precision,
+        judge.as_ref(),
+    );
 
     let bytes = fill(out, |folder| {
         match precision {

@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 
-use rollcage_model::{LoraSettings, Precision};
+use rollcage_model::{Architecture, LoraSettings, Precision};
 use rollcage_proto::judge::Card;
 use rollcage_run_folder::METRICS;
 use serde_json::{Map, Value, json};
@@ -16,6 +16,7 @@ use super::trained::{Run, Trained};
 /// `merged` is absent for an adapter.
 pub(super) fn write(
     trained: &Trained,
+    model: &Architecture,
     lora: &LoraSettings,
     merged: Option<Precision>,
     judge: Option<&Card>,
@@ -26,18 +27,30 @@ pub(super) fn write(
         true => (folder.file_name().unwrap_or_default().to_string_lossy().into(), String::new()),
         false => (trained.model.clone(), format!("base_model: {}\n", json!(repository))),
     };
-    let (library, form, import, class) = match merged {
-        None => ("peft", "a LoRA adapter", "peft", "AutoPeftModelForCausalLM"),
+    let (library, form) = match merged {
+        None => ("peft", "a LoRA adapter"),
         Some(precision) => {
             let form = match precision {
                 Precision::Bf16 => "merged weights, rounded to bfloat16",
                 _ => "merged weights in float32",
             };
-            ("transformers", form, "transformers", "AutoModelForCausalLM")
+            ("transformers", form)
         }
     };
-    let modules = json!(lora.target_modules).to_string().replace(['[', ']'], "");
-    let modules = modules.replace('"', "`").replace(',', ", ");
+    let loading = loading(model, merged.is_some());
+    let modules = lora.target_modules.clone().unwrap_or_else(|| model.modules());
+    let mut modules = Vec::from_iter(modules.iter().map(|module| format!("`{}`", module.name())));
+    modules.extend(lora.experts.then(|| "the experts".to_owned()));
+    let modules = modules.join(", ");
+    let shrunk = match (model.is_nf4, merged) {
+        (false, _) => "",
+        (true, Some(_)) => {
+            " The base was rounded to NF4 for training, and these weights are built on the rounded ones."
+        }
+        (true, None) => {
+            " The base was rounded to NF4 for training. On the unrounded base the adapter behaves a little differently; a merged export does not."
+        }
+    };
     let (rank, alpha, version) = (lora.rank, lora.alpha, env!("CARGO_PKG_VERSION"));
     let serving = match merged {
         Some(Precision::F32) => {
@@ -60,18 +73,16 @@ tags:
 # {base}, post-trained
 
 This is `{base}` after training, as {form}, exported by Rollcage {version}.
-The base model's licence applies. The adapter has rank {rank} and alpha {alpha}, on {modules}.
+The base model's licence applies. The adapter has rank {rank} and alpha {alpha}, on {modules}.{shrunk}
 {judging}
 ## Use
 
 In this folder:
 
 ```python
-from {import} import {class}
 from transformers import AutoTokenizer
-
+{loading}
 tokenizer = AutoTokenizer.from_pretrained(".")
-model = {class}.from_pretrained(".")
 messages = [{{"role": "user", "content": "What is honey?"}}]
 prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
 reply = model.generate(prompt["input_ids"], attention_mask=prompt["attention_mask"], max_new_tokens=32)
@@ -79,6 +90,26 @@ print(tokenizer.decode(reply[0]))
 ```
 {serving}{training}"#
     )
+}
+
+/// The Python lines that give `model`.
+fn loading(model: &Architecture, is_merged: bool) -> String {
+    // `AutoModelForCausalLM` refuses some vision models, and renames the layers of others.
+    let (library, class) = match (is_merged, model.is_wrapped) {
+        (true, false) => ("transformers", "AutoModelForCausalLM"),
+        (true, true) => ("transformers", "AutoModelForImageTextToText"),
+        (false, false) => ("peft", "AutoPeftModelForCausalLM"),
+        (false, true) => {
+            return r#"from transformers import AutoModelForImageTextToText
+from peft import PeftConfig, PeftModel
+
+config = PeftConfig.from_pretrained(".")
+base = AutoModelForImageTextToText.from_pretrained(config.base_model_name_or_path, revision=config.revision)
+model = PeftModel.from_pretrained(base, ".")"#
+                .into();
+        }
+    };
+    format!("from {library} import {class}\n\nmodel = {class}.from_pretrained(\".\")")
 }
 
 fn judging(card: &Card) -> String {

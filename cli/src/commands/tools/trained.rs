@@ -47,7 +47,7 @@ impl Trained {
         Served {
             base: self.model.clone(),
             adapter: Some(self.adapter.clone()),
-            chat_template: None,
+            ..Served::default()
         }
     }
 }

@@ -123,7 +123,7 @@ async fn in_one_process(
     terminal: &Terminal,
     events: &(dyn Fn(Event) + Sync),
 ) -> Result<Summary> {
-    let files = roles::fetch(&recipe.model.name, terminal)?;
+    let files = recipe.served().fetch(terminal)?;
     let (inspections, start) = recipe.check(&files)?;
     let worker = WorkerParts::new(&files, &recipe.policy())?;
     let frozen = FrozenParts::all(recipe, &inspections, |name| roles::fetch(name, terminal))?;

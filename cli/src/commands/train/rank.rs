@@ -100,7 +100,7 @@ async fn train(
     let _serving = if placement.local_rank == 0 { Some(args.monitor.serve().await?) } else { None };
     // Before anything slow, so that the others hear of it if this rank dies while loading.
     let ranks = Ranks::join(&membership(&args.ranks, placement, device)?).await?;
-    let (files, is_lead) = (roles::fetch(&recipe.model.name, terminal)?, placement.rank == 0);
+    let (files, is_lead) = (recipe.served().fetch(terminal)?, placement.rank == 0);
     let _folder =
         if is_lead && !args.supervised { Some(storage.claim(&recipe).await?) } else { None };
     let (events, adapter) = (|event: Event| terminal.event(event), recipe.start(&files)?);

@@ -88,6 +88,7 @@ impl Commands<'_> {
         command.args(
             served.chat_template.as_ref().map(|template| format!("--chat-template={template}")),
         );
+        command.args(served.quantize.map(|quantize| format!("--quantize={}", quantize.name())));
         command.arg("--adapter-root").arg(&self.storage.out).stdout(Stdio::null());
         // The keys of `[worker]` are a worker's flags.
         for (key, value) in toml::Table::try_from(settings)? {
@@ -136,7 +137,7 @@ pub(super) async fn run(
     let DeviceLists { samplers, ranks } = lists;
 
     // What can be checked is checked here, once, before any process starts.
-    let files = roles::fetch(&recipe.model.name, terminal)?;
+    let files = recipe.served().fetch(terminal)?;
     let (inspections, _) = recipe.check(&files)?;
     WorkerParts::new(&files, &recipe.policy())?;
     let frozen = FrozenParts::all(recipe, &inspections, |name| roles::fetch(name, terminal))?;

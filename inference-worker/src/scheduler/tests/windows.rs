@@ -7,7 +7,10 @@ use crate::windows::Windows;
 /// With the fewest window pages that are allowed, and `spare` more.
 fn windowed(pages: usize, batch_tokens: usize, spare: usize) -> Capacity {
     let window_pages = Windows::least_pages(WINDOW, batch_tokens) + spare;
-    Capacity { pages, window: Some(WindowCapacity { tokens: WINDOW, pages: window_pages }) }
+    Capacity {
+        window: Some(WindowCapacity { tokens: WINDOW, pages: window_pages }),
+        ..pages.into()
+    }
 }
 
 /// Their prompts begin alike, and are several windows long.
@@ -35,7 +38,7 @@ fn results_do_not_depend_on_the_window_pages() {
 fn a_long_group_is_computed_once_in_a_few_window_pages() {
     let group = Job { stops: Box::new(|_| false), ..job(3000, sampled(3), 300) };
     let capacity = windowed(130, 64, 0);
-    assert_eq!(capacity.pages_of(Kept::Window), 16);
+    assert_eq!(capacity.room(Kept::Window), 16);
     assert_eq!(run(vec![group], capacity, 64, |_| 0).1, 3000 + 3 * 299);
 }
 

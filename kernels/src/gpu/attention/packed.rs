@@ -198,7 +198,7 @@ pub(in crate::gpu) fn forward<R: CubeRuntime>(
     layer: &Attention<Gpu<R>>,
     batch: &Batch<R>,
 ) -> [Dense<R>; 2] {
-    let heads = batch.heads;
+    let heads = layer.heads;
     let t = Tiling::of_layer(Pass::Forward, layer, batch);
     let out = qkv.beside([qkv.rows, heads.query * heads.dim], qkv.dtype());
     let norms = qkv.beside([qkv.rows, heads.query], DType::F32);
@@ -228,7 +228,7 @@ pub(in crate::gpu) fn backward<R: CubeRuntime>(
     layer: &Attention<Gpu<R>>,
     batch: &Batch<R>,
 ) -> Dense<R> {
-    let heads = batch.heads;
+    let heads = layer.heads;
     let by_qkv = qkv.twin();
     let summaries = qkv.beside([heads.query, 2 * qkv.rows.next_multiple_of(2)], DType::F32);
     let t = Tiling::of_layer(Pass::QueryGradient, layer, batch);

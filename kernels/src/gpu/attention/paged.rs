@@ -211,7 +211,7 @@ impl<R: CubeRuntime> KvCache<R> {
         layer: &Attention<Gpu<R>>,
         batch: &Batch<R>,
     ) -> Dense<R> {
-        let heads = batch.heads;
+        let heads = layer.heads;
         let pages = batch.pages(layer.is_windowed);
         let q = rotary::append(qkv, rotary, batch, pages.slots, &self.keys, &self.values);
         let t = Tiling::of_layer(Pass::Paged, layer, batch);

@@ -59,11 +59,11 @@ impl Tiling {
             scale: layer.scale.to_bits(),
             window: batch.window.filter(|_| layer.is_windowed).unwrap_or(0),
             has_sinks: layer.sinks.is_some(),
-            ..Self::new(pass, batch.heads, batch.words.client())
+            ..Self::new(pass, layer.heads, batch.words.client())
         }
     }
 
-    /// The first sizes that fit in shared memory. They are the same for every layer.
+    /// The first sizes that fit in shared memory. They depend only on the heads.
     pub(super) fn new<R: CubeRuntime>(pass: Pass, heads: Heads, client: &ComputeClient<R>) -> Self {
         let mode = Mode::of::<R>();
         let tensor_cores = mode.tensor_cores && heads.dim.is_multiple_of(16);

@@ -14,12 +14,15 @@ mod summary;
 use std::ops::Range;
 
 use burn::tensor::DType;
+use cubecl::prelude::*;
 
 use self::questions::Questions;
 use super::GpuRuntime;
-use super::buffer::Dense;
+use super::buffer::{Dense, UNITS, cube, spread};
+use super::directive::await_inputs;
 use super::few_rows::FewRows;
 use super::product::write_product;
+use super::values::logistic;
 use super::weight::Weight;
 use crate::gpu_logit_rows;
 
@@ -40,6 +43,15 @@ pub(super) fn chunk_rows<R: GpuRuntime>(head: &Weight<R>) -> usize {
     gpu_logit_rows(vocab).min(1 << rows_in_a_buffer.ilog2())
 }
 
+#[cube(launch)]
+fn cap_kernel(logits: &mut Array<f32>, len: usize, cap: f32) {
+    await_inputs();
+    if ABSOLUTE_POS < len {
+        let tanh = 2f32 * logistic(2f32 * logits[ABSOLUTE_POS] / cap) - 1f32;
+        logits[ABSOLUTE_POS] = cap * tanh;
+    }
+}
+
 /// One chunk after another, in a buffer with `room` for so many rows. Each spoils the last.
 fn chunks<'a, R: GpuRuntime>(
     hidden: &'a Dense<R>,
@@ -55,6 +67,10 @@ fn chunks<'a, R: GpuRuntime>(
         match FewRows::new(&inputs, head, None) {
             Some(product) => product.write(&logits),
             None => write_product(&logits, inputs.plain(), head.matrix.transposed()),
+        }
+        if let Some(cap) = head.cap {
+            let len = logits.len();
+            cap_kernel::launch(logits.client(), spread(len), cube(UNITS), logits.arg(), len, cap);
         }
         let summaries = summary::summarise(&logits, &questions.words, first);
         Chunk { questions, rows, logits, summaries }

@@ -135,6 +135,6 @@ impl<R: CubeRuntime> Questions<R> {
             Some((ids, count)) => gather(&head.matrix, &words, ids, count, 1.0),
             None => head.matrix.clone(),
         };
-        (Self { words, head: Weight { matrix, bias: None } }, tokens)
+        (Self { words, head: Weight { matrix, ..head.clone() } }, tokens)
     }
 }

@@ -46,6 +46,8 @@ fn slope_kernel<E: Float>(
     out: &mut Array<E>,
     first: usize,
     vocab: usize,
+    cap: f32,
+    #[comptime] is_capped: bool,
     #[comptime] of_entropy: bool,
     #[define(E)] _dtype: StorageType,
 ) {
@@ -70,7 +72,13 @@ fn slope_kernel<E: Float>(
             select(column == target, 1f32, 0f32) - logprobs[own].exp()
         };
         if column < vocab {
-            out[row.start + column] = E::cast_from(slope * inverse_temperature);
+            let mut factor = inverse_temperature;
+            if is_capped {
+                // A banned token's logit is far below the cap.
+                let tanh = (logits[row.start + column] / cap).max(f32::new(-1.0));
+                factor *= 1f32 - tanh * tanh;
+            }
+            out[row.start + column] = E::cast_from(slope * factor);
         }
     }
 }
@@ -105,6 +113,8 @@ impl<R: GpuRuntime> Chunk<'_, R> {
             slopes.arg(),
             self.rows.start,
             slopes.cols,
+            self.questions.head.cap.unwrap_or_default(),
+            self.questions.head.cap.is_some(),
             of_entropy,
             slopes.storage(),
         );

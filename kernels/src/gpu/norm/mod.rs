@@ -33,7 +33,10 @@ fn norm_kernel<T: Float, E: Float, N: Size>(
 }
 
 pub(super) fn forward<R: CubeRuntime>(x: &Terms<R>, norm: &Norm<Gpu<R>>) -> Dense<R> {
-    let out = x.output(x.values.cols);
+    let [len] = norm.weight.dims();
+    let cols = x.values.cols;
+    let x = Terms { values: x.values.in_rows_of(len), count: x.count };
+    let out = x.output(len);
     let d = Deal::new(&x.values, out.cols);
     norm_kernel::launch(
         out.client(),
@@ -49,7 +52,7 @@ pub(super) fn forward<R: CubeRuntime>(x: &Terms<R>, norm: &Norm<Gpu<R>>) -> Dens
         d,
         [x.values.storage(), out.storage()],
     );
-    out
+    out.in_rows_of(cols)
 }
 
 #[cube(launch)]
@@ -167,6 +170,7 @@ pub(super) fn backward<R: CubeRuntime>(
     norm: &Norm<Gpu<R>>,
 ) -> Dense<R> {
     let out = x.twin();
+    let x = &x.in_rows_of(norm.weight.dims()[0]);
     let d = Deal::new(x, x.cols);
     norm_backward_kernel::launch(
         x.client(),

@@ -3,15 +3,17 @@
 use burn_cubecl::CubeRuntime;
 use cubecl::prelude::*;
 
-use crate::Heads;
+use crate::gpu::Gpu;
 use crate::gpu::buffer::Dense;
 use crate::gpu::values::{summed, total};
+use crate::{Heads, Rotary};
 
 /// What a kernel is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Shape {
     pub(super) heads: Heads,
     pub(super) has_norms: bool,
+    pub(super) normalizes_values: bool,
     /// Elements in a vector.
     pub(super) width: usize,
     /// Units for each head. They are in one plane.
@@ -19,11 +21,17 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    pub(super) fn new<R: CubeRuntime>(qkv: &Dense<R>, heads: Heads, has_norms: bool) -> Self {
+    pub(super) fn new<R: CubeRuntime>(qkv: &Dense<R>, rotary: &Rotary<Gpu<R>>) -> Self {
+        let Rotary { heads, normalizes_values, .. } = *rotary;
         let width = qkv.width(heads.dim / 2);
         let plane = qkv.client().properties().hardware.plane_size_min as usize;
         let lanes = (heads.dim / 2 / width).next_power_of_two().min(plane.clamp(4, 32));
-        Self { heads, has_norms, width, lanes }
+        Self { heads, has_norms: rotary.norms.is_some(), normalizes_values, width, lanes }
+    }
+
+    /// If there are norms, this many of a token's heads have one.
+    pub(super) fn normed_heads(self) -> usize {
+        self.heads.all() - if self.normalizes_values { 0 } else { self.heads.key_value }
     }
 
     /// Vectors in half a head.

@@ -15,29 +15,26 @@ use super::buffer::{Dense, cube, grid};
 use super::directive::await_inputs;
 use super::norm::projections;
 use super::values::Terms;
-use crate::{Heads, Norm, Rotary};
+use crate::{Norm, Rotary};
 
 /// Fewer than usual, so that a decode step has enough cubes.
 const UNITS: usize = 128;
 
 /// The kernels here hold a head at a time. So norms that span several heads are taken out of
 /// `rotary`, and returned, for a kernel of their own.
-fn take_wide_norms<R: CubeRuntime>(
-    rotary: &mut Rotary<Gpu<R>>,
-    heads: Heads,
-) -> Option<[Norm<Gpu<R>>; 2]> {
-    rotary.norms.take_if(|[queries, _]| queries.weight.dims()[0] > heads.dim)
+fn take_wide_norms<R: CubeRuntime>(rotary: &mut Rotary<Gpu<R>>) -> Option<[Norm<Gpu<R>>; 2]> {
+    let dim = rotary.heads.dim;
+    rotary.norms.take_if(|[queries, _]| queries.weight.dims()[0] > dim)
 }
 
 /// `qkv` after any such norms, and what is left to do of `rotary`.
 fn after_wide_norms<R: CubeRuntime>(
     qkv: &Terms<R>,
     rotary: &Rotary<Gpu<R>>,
-    heads: Heads,
 ) -> (Terms<R>, Rotary<Gpu<R>>) {
     let mut rest = rotary.clone();
-    let qkv = match take_wide_norms(&mut rest, heads) {
-        Some(norms) => Terms { values: projections::forward(qkv, &norms, heads), count: 1 },
+    let qkv = match take_wide_norms(&mut rest) {
+        Some(norms) => Terms { values: projections::forward(qkv, &norms, rest.heads), count: 1 },
         None => qkv.clone(),
     };
     (qkv, rest)
@@ -54,6 +51,7 @@ struct Tables<N: Size> {
     query_epsilon: f32,
     key_epsilon: f32,
     positions: usize,
+    query_offset: usize,
     tokens: usize,
 }
 
@@ -76,6 +74,7 @@ fn tables<R: CubeRuntime, N: Size>(
         query_epsilon,
         key_epsilon,
         batch.positions,
+        rotary.rotation.query_offset,
         batch.rows,
     )
 }
@@ -88,6 +87,7 @@ struct Own<N: Size> {
     is_real: bool,
     /// It is a query's or a key's.
     is_turned: bool,
+    is_normed: bool,
     angles: Halves<N>,
     weights: Halves<N>,
     epsilon: f32,
@@ -98,7 +98,9 @@ fn look_up<N: Size>(tables: &Tables<N>, #[comptime] s: Shape) -> Own<N> {
     let all = comptime!(s.heads.all());
     let index = own_head(tables.tokens, s);
     let is_query = index % all < s.heads.query;
-    let start = tables.words[tables.positions + index / all] as usize * comptime!(s.half());
+    let is_turned = index % all < comptime!(s.heads.query + s.heads.key_value);
+    let position = tables.words[tables.positions + index / all] as usize;
+    let start = (position + select(is_query, tables.query_offset, 0usize)) * comptime!(s.half());
     let angles = Halves::<N> {
         low: read_half(&tables.cos, start, 0usize, 1usize, s),
         high: read_half(&tables.sin, start, 0usize, 1usize, s),
@@ -112,12 +114,17 @@ fn look_up<N: Size>(tables: &Tables<N>, #[comptime] s: Shape) -> Own<N> {
         for turn in 0..turns {
             weights.low[turn] = select(is_query, of_queries.low[turn], of_keys.low[turn]);
             weights.high[turn] = select(is_query, of_queries.high[turn], of_keys.high[turn]);
+            if s.normalizes_values {
+                weights.low[turn] = select(is_turned, weights.low[turn], Vector::new(1f32));
+                weights.high[turn] = select(is_turned, weights.high[turn], Vector::new(1f32));
+            }
         }
     }
     Own::<N> {
         index,
         is_real: ABSOLUTE_POS / s.lanes == index,
-        is_turned: index % all < comptime!(s.heads.query + s.heads.key_value),
+        is_turned,
+        is_normed: index % all < comptime!(s.normed_heads()),
         angles,
         weights,
         epsilon: select(is_query, tables.query_epsilon, tables.key_epsilon),
@@ -135,7 +142,7 @@ fn rotated<T: Float, N: Size>(
     let mut x = read_head(qkv, own.index, tokens * comptime!(s.heads.all()), terms, s);
     if s.has_norms {
         let inverse = 1f32 / (mean_product(&x, &x, s) + own.epsilon).sqrt();
-        if own.is_turned {
+        if own.is_normed {
             weigh(&mut x, &own.weights, inverse, s);
         }
     }
@@ -170,9 +177,9 @@ pub(super) fn forward<R: CubeRuntime>(
     rotary: &Rotary<Gpu<R>>,
     batch: &Batch<R>,
 ) -> Dense<R> {
-    let (qkv, rotary) = &after_wide_norms(qkv, rotary, batch.heads);
+    let (qkv, rotary) = &after_wide_norms(qkv, rotary);
     let out = qkv.output(qkv.values.cols);
-    let s = Shape::new(&qkv.values, batch.heads, rotary.norms.is_some());
+    let s = Shape::new(&qkv.values, rotary);
     rotate_kernel::launch(
         out.client(),
         cubes(out.rows, s),
@@ -231,9 +238,9 @@ pub(super) fn append<R: CubeRuntime>(
     keys: &Dense<R>,
     values: &Dense<R>,
 ) -> Dense<R> {
-    let (qkv, rotary) = &after_wide_norms(qkv, rotary, batch.heads);
-    let queries = qkv.output(batch.heads.query * batch.heads.dim);
-    let s = Shape::new(&qkv.values, batch.heads, rotary.norms.is_some());
+    let (qkv, rotary) = &after_wide_norms(qkv, rotary);
+    let queries = qkv.output(rotary.heads.query * rotary.heads.dim);
+    let s = Shape::new(&qkv.values, rotary);
     append_kernel::launch(
         queries.client(),
         cubes(queries.rows, s),
@@ -269,11 +276,11 @@ fn rotate_backward_kernel<E: Float, N: Size>(
     if s.has_norms {
         let x = read_head(qkv, own.index, 0usize, 1usize, s);
         let inverse = 1f32 / (mean_product(&x, &x, s) + own.epsilon).sqrt();
-        if own.is_turned {
+        if own.is_normed {
             weigh(&mut slopes, &own.weights, inverse, s);
         }
         let along_x = Vector::new(mean_product(&slopes, &x, s) * inverse * inverse);
-        if own.is_turned {
+        if own.is_normed {
             #[unroll]
             for turn in 0..comptime!(s.turns()) {
                 slopes.low[turn] -= x.low[turn] * along_x;
@@ -293,9 +300,9 @@ pub(super) fn backward<R: CubeRuntime>(
     batch: &Batch<R>,
 ) -> Dense<R> {
     let rotary = &mut rotary.clone();
-    let wide_norms = take_wide_norms(rotary, batch.heads);
+    let wide_norms = take_wide_norms(rotary);
     let out = grad.twin();
-    let s = Shape::new(grad, batch.heads, rotary.norms.is_some());
+    let s = Shape::new(grad, rotary);
     rotate_backward_kernel::launch(
         out.client(),
         cubes(out.rows, s),
@@ -309,7 +316,7 @@ pub(super) fn backward<R: CubeRuntime>(
         grad.storage(),
     );
     match wide_norms.zip(qkv) {
-        Some((norms, qkv)) => projections::backward(&out, &qkv, &norms, batch.heads),
+        Some((norms, qkv)) => projections::backward(&out, &qkv, &norms, rotary.heads),
         None => out,
     }
 }

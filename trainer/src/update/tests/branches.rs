@@ -50,17 +50,16 @@ fn paths() -> Vec<Trajectory> {
 #[test]
 #[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 fn a_tree_has_the_gradient_of_its_paths_and_computes_each_token_once() {
-    // One has a window that is shorter than the paths.
-    for name in ["qwen3", "gemma3"] {
-        let oracle = Oracle::open(&Oracle::root().join(name));
-        let run = |trajectories, budget: u32| {
+    for oracle in Oracle::all() {
+        let name = &oracle.expected["name"];
+        let run = |trajectories, recompute: &str| {
             let mut learner = oracle.learner(json!({}));
-            let settings = json!({"micro_batch_tokens": budget});
+            let settings = json!({"micro_batch_tokens": 1, "recompute": recompute});
             let measured = gradient(&mut learner, &Sft, &group(trajectories), settings);
             (measured, learner.take_gradient().unwrap())
         };
-        let (apart, expected) = run(paths(), 1);
-        let (together, actual) = run(vec![tree()], 1);
+        let (apart, expected) = run(paths(), "never");
+        let (together, actual) = run(vec![tree()], "always");
         assert!(apart.micro_batches > 1 && together.micro_batches == 1);
         // The prompt, and the tree but for the last token of each of its four branches.
         assert_eq!(together.packed_tokens, 3 + 14 - 4);

@@ -1,6 +1,12 @@
 //! Reads a model's tensors one at a time, or in pieces, so that no whole file is ever in memory.
+//!
+//! Callers see floats, under the names and in the shapes of a plain language model. `catalog` finds
+//! what the files have for each of those, and `decoding` reads what is not stored just so.
 
-use std::collections::{BTreeMap, HashMap};
+mod catalog;
+mod decoding;
+
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -11,6 +17,8 @@ use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
+pub(crate) use self::catalog::{Entry, plain_name};
+use self::decoding::Decoding;
 use crate::inventory::{EMBEDDING, HEAD};
 use crate::random::{RANDOM_WEIGHTS, RandomValues};
 use crate::{Error, ModelFiles, files};
@@ -20,12 +28,47 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 pub(crate) struct Checkpoint {
     folder: PathBuf,
-    /// Each tensor's file, the offset of that file's data, and its place in the data.
-    tensors: HashMap<String, (PathBuf, u64, TensorInfo)>,
+    tensors: BTreeMap<String, Entry>,
     /// Of each tensor that has been read to its end.
     digests: BTreeMap<String, blake3::Hash>,
     /// There are no weight files, and each tensor is made up from its name.
     is_random: bool,
+}
+
+/// Where a tensor's bytes are.
+#[derive(Clone)]
+pub(crate) struct Place {
+    path: PathBuf,
+    /// Of the file's data.
+    start: u64,
+    pub(crate) info: TensorInfo,
+}
+
+/// A tensor's bytes, from its start on.
+struct Bytes {
+    path: PathBuf,
+    file: File,
+}
+
+impl Place {
+    fn open(&self) -> Result<Bytes, Error> {
+        let failed = |error| Error::file(&self.path, error);
+        let mut file = File::open(&self.path).map_err(failed)?;
+        file.seek(SeekFrom::Start(self.start + self.info.data_offsets.0 as u64)).map_err(failed)?;
+        Ok(Bytes { path: self.path.clone(), file })
+    }
+
+    pub(crate) fn bytes(&self) -> Result<Vec<u8>, Error> {
+        self.open()?.take(self.info.data_offsets.1 - self.info.data_offsets.0)
+    }
+}
+
+impl Bytes {
+    fn take(&mut self, count: usize) -> Result<Vec<u8>, Error> {
+        let mut bytes = vec![0; count];
+        self.file.read_exact(&mut bytes).map_err(|error| Error::file(&self.path, error))?;
+        Ok(bytes)
+    }
 }
 
 /// A tensor that is being read.
@@ -38,7 +81,8 @@ pub(crate) struct OpenTensor {
 }
 
 enum Source {
-    Stored { path: PathBuf, file: File, dtype: DType },
+    Stored { bytes: Bytes, dtype: DType },
+    Decoded(Decoding),
     Random(RandomValues),
 }
 
@@ -49,11 +93,10 @@ impl OpenTensor {
         self.left -= count;
         match &mut self.source {
             Source::Random(values) => Ok(TensorData::new(values.take(count), [count])),
-            Source::Stored { path, file, dtype } => {
-                let mut bytes = vec![0; count * dtype.size()];
-                file.read_exact(&mut bytes).map_err(|error| Error::file(path, error))?;
-                Ok(tensor_data(&bytes, *dtype))
+            Source::Stored { bytes, dtype } => {
+                Ok(tensor_data(&bytes.take(count * dtype.size())?, *dtype))
             }
+            Source::Decoded(decoding) => Ok(TensorData::new(decoding.take(count)?, [count])),
         }
     }
 }
@@ -61,7 +104,7 @@ impl OpenTensor {
 impl Checkpoint {
     pub(crate) fn open(model: &ModelFiles) -> Result<Self, Error> {
         let folder = &model.folder;
-        let mut tensors = HashMap::new();
+        let mut places = BTreeMap::new();
         let is_random = folder.join(RANDOM_WEIGHTS).exists();
         for shard in files::shards(folder)?.into_iter().filter(|_| !is_random) {
             let path = folder.join(shard);
@@ -69,14 +112,18 @@ impl Checkpoint {
                 Error::file(&path, format!("{cause}; a model needs complete safetensors weights"))
             })?;
             for (name, info) in header.tensors() {
-                tensors.insert(name, (path.clone(), start, info.clone()));
+                places.insert(name, Place { path: path.clone(), start, info: info.clone() });
             }
         }
+        let mut tensors = catalog::entries(places, &model.architecture)?;
         // Of two tied tensors, either may be the one that was saved.
         if model.claims_tied_head
             && !tensors.contains_key(EMBEDDING)
-            && let Some(table) = tensors.remove(HEAD)
+            && let Some(mut table) = tensors.remove(HEAD)
         {
+            if table.stored_name == HEAD && !model.architecture.is_wrapped {
+                table.stored_name = EMBEDDING.into();
+            }
             tensors.insert(EMBEDDING.into(), table);
         }
         Ok(Self { folder: folder.to_owned(), tensors, digests: BTreeMap::new(), is_random })
@@ -86,9 +133,9 @@ impl Checkpoint {
         self.tensors.contains_key(name)
     }
 
-    /// Every tensor's shape, by name.
-    pub(crate) fn shapes(&self) -> BTreeMap<String, Vec<usize>> {
-        self.tensors.iter().map(|(name, (.., info))| (name.clone(), info.shape.clone())).collect()
+    /// Every tensor, by name.
+    pub(crate) fn entries(&self) -> &BTreeMap<String, Entry> {
+        &self.tensors
     }
 
     pub(crate) fn read(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>, Error> {
@@ -122,19 +169,21 @@ impl Checkpoint {
     }
 
     fn stored(&self, name: &str, shape: &[usize]) -> Result<Source, Error> {
-        let Some((path, start, info)) = self.tensors.get(name) else {
+        let Some(entry) = self.tensors.get(name) else {
             return Err(Error::file(&self.folder, format!("the weights have no tensor `{name}`")));
         };
-        if info.shape != shape {
+        let Entry { stored_name: name, place, .. } = entry;
+        if entry.shape != shape {
             let problem =
-                format!("`{name}` has shape {:?}, but config.json implies {shape:?}", info.shape);
-            return Err(Error::file(path, problem));
+                format!("`{name}` has shape {:?}, but config.json implies {shape:?}", entry.shape);
+            return Err(Error::file(&place.path, problem));
         }
-        let dtype = float_type(name, info.dtype).map_err(|problem| Error::file(path, problem))?;
-        let mut file = File::open(path).map_err(|error| Error::file(path, error))?;
-        let offset = start + info.data_offsets.0 as u64;
-        file.seek(SeekFrom::Start(offset)).map_err(|error| Error::file(path, error))?;
-        Ok(Source::Stored { path: path.clone(), file, dtype })
+        if let Some(decoding) = Decoding::of(entry)? {
+            return Ok(Source::Decoded(decoding));
+        }
+        let dtype = float_type(name, place.info.dtype);
+        let dtype = dtype.map_err(|problem| Error::file(&place.path, problem))?;
+        Ok(Source::Stored { bytes: place.open()?, dtype })
     }
 
     /// As [`OpenTensor::next`], and the values count towards [`Self::digests`].
@@ -163,10 +212,11 @@ impl Checkpoint {
         const VALUES: usize = 4096;
         let mut hasher = blake3::Hasher::new();
         // A tied head may be stored or not.
-        let mut shapes = self.shapes();
-        shapes.retain(|name, _| name.starts_with("model.") && name.ends_with(".weight"));
-        for (name, shape) in shapes {
-            let values = floats(self.tensor(&name, &shape)?.next(VALUES)?);
+        let is_weight = |name: &str| name.starts_with("model.") && name.ends_with(".weight");
+        for (name, entry) in
+            self.tensors.iter().filter(|(name, it)| is_weight(name) && !it.is_outside)
+        {
+            let values = floats(self.tensor(name, &entry.shape)?.next(VALUES)?);
             hasher.update(bytemuck::cast_slice(&values));
         }
         Ok(hasher.finalize().to_hex()[..32].to_owned())
@@ -195,7 +245,9 @@ fn float_type(name: &str, dtype: Dtype) -> Result<DType, String> {
         Dtype::F32 => Ok(DType::F32),
         Dtype::F16 => Ok(DType::F16),
         Dtype::BF16 => Ok(DType::BF16),
-        other => Err(format!("`{name}` is {other:?}; only f32, f16 and bf16 are supported")),
+        other => Err(format!(
+            "`{name}` is {other:?}; only f32, f16 and bf16 are supported, and FP8 or MXFP4 with their scales"
+        )),
     }
 }
 
