@@ -57,6 +57,7 @@ class Comparison:
     model: str
     precision: str
     repeats: int
+    warm_up: int = 1
 
     def ours(self, workload: str, *settings: str) -> Any:
         given = sets(f"model.name={self.model}", f"train.steps={self.repeats + 1}", *settings)
@@ -64,11 +65,14 @@ class Comparison:
         return rows(self.rollcage, "bench", workload, *flags, *given)[-1]
 
     def step(self, workload: str) -> None:
-        ours = self.ours(workload, f"train.micro_batch_tokens={PASS_TOKENS}")
-        theirs = peer("trl_step.py", workload, self.model, self.precision, str(self.repeats + 1))
-        print(f"{workload}, {self.precision}: {ratio(theirs['steps'][1:], ours['steps'][1:])} as fast as TRL")
+        count = self.warm_up + self.repeats
+        ours = self.ours(workload, f"train.micro_batch_tokens={PASS_TOKENS}", f"train.steps={count}")
+        theirs = peer("trl_step.py", workload, self.model, self.precision, str(count))
+        measured = slice(self.warm_up, None)
+        times = ratio(theirs["steps"][measured], ours["steps"][measured])
+        print(f"{workload}, {self.precision}: {times} as fast as TRL")
         for name, result in [("Rollcage", ours), ("TRL", theirs)]:
-            steps = ", ".join(f"{seconds:.1f}" for seconds in result["steps"][1:])
+            steps = ", ".join(f"{seconds:.1f}" for seconds in result["steps"][measured])
             print(f"  {name:9} steps of {steps} s; peak memory {gigabytes(result['peak_memory_bytes'])}")
         parts = [f"{part} {ours[f'{part}_seconds']:.2f} s" for part in ("sampling", "training", "publishing")]
         peak = ours["yardstick"]
@@ -184,18 +188,23 @@ def main() -> None:
     parser.add_argument("rollcage", help=argparse.SUPPRESS)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: the first two)")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--qwen3.5", dest="is_hybrid", action="store_true", help="its 0.8B shape, as the model")
     parser.add_argument("--precision", choices=["f32", "bf16"], default="f32", help="for both sides")
     parser.add_argument("--repeats", type=int, default=2, help="measured steps, after one to warm up")
+    parser.add_argument("--cold", action="store_true", help="no step to warm up in `judge` and `reason`")
     parser.add_argument("--no-avx512", action="store_true", help="for both sides")
     given = parser.parse_args()
     if unknown := set(given.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}; choose from {', '.join(PARTS)}")
     if given.no_avx512:
         os.environ.update(WITHOUT_AVX512)
-    comparison = Comparison(given.rollcage, given.model, given.precision, max(given.repeats, 1))
-    for part in given.parts or list(PARTS)[:2]:
-        PARTS[part](comparison)
-        sys.stdout.flush()
+    with tempfile.TemporaryDirectory() as folder:
+        model = peer("qwen3_5_shape.py", given.model, folder)["folder"] if given.is_hybrid else given.model
+        warm_up = 0 if given.cold else 1
+        comparison = Comparison(given.rollcage, model, given.precision, max(given.repeats, 1), warm_up)
+        for part in given.parts or list(PARTS)[:2]:
+            PARTS[part](comparison)
+            sys.stdout.flush()
 
 
 if __name__ == "__main__":

@@ -290,13 +290,18 @@ impl Workspace {
 
     /// From transformers: each case's prompt ids, and its log-probabilities without and with `adapter`.
     pub(crate) fn ask_peft(&self, model: &str, adapter: &str, cases: &[Value]) -> Vec<Value> {
+        parse(&self.ask_peft_about_each(&[[model, adapter]], cases)[0])
+    }
+
+    /// The same for several models, each with its adapter or `-`. Python takes seconds to start.
+    pub(crate) fn ask_peft_about_each(&self, models: &[[&str; 2]], cases: &[Value]) -> Vec<Value> {
         self.write("cases.json", &Value::from(cases).to_string());
-        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/peft_logprobs.py");
         let mut python = Command::new(from_test_script("TEST_PYTHON"));
-        serde_json::from_str(
-            &self.launch(python.args([script, model, adapter, "cases.json"])).succeeds().stdout(),
-        )
-        .unwrap()
+        python.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/peft_logprobs.py"));
+        for model in models {
+            python.args(model).arg("cases.json");
+        }
+        json_lines(&self.launch(&mut python).succeeds().stdout())
     }
 
     /// Without the timings.

@@ -12,6 +12,7 @@ mod distillation;
 mod download;
 mod environments;
 mod errors;
+mod families;
 mod faults;
 mod first_hour;
 mod formats;

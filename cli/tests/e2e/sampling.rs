@@ -77,7 +77,7 @@ async fn every_family_agrees_with_transformers_and_peft() {
             );
         }
     }
-    assert!(errors.len() >= 12);
+    assert!(errors.len() >= 60);
     println!("worst error: {:.1e}", errors.into_iter().fold(0.0, f32::max));
 }
 

@@ -98,6 +98,37 @@ fn qwen3_1_7b_keeps_to_its_plan_on_80_gb() {
     fifty_steps_keep_to_the_plan("Qwen3-1.7B", H100, 81_000);
 }
 
+/// A step of each kind, with the longest example in it.
+fn trains_within_its_plan(shape: &str, card: &str, mib: u32, settings: &[&str]) {
+    let workspace = mixed_lengths(shape, 8192);
+    let in_order = [&ONE_STEP_OF_EACH[..], &["--set=envs.sft.shuffle=false"], settings].concat();
+    let said = run(&workspace, card, &mib.to_string(), &in_order).succeeds().stderr();
+    assert_eq!(workspace.series("out", "train/updates").len(), 2);
+    let planned = planned(&said)[0];
+    let peak = numbers_after(&statistics(&workspace), ", peak ")[0];
+    println!("{shape} on {mib} MiB: {planned:.3e} planned, {peak:.3e} held; {said}");
+    let for_gaps = numbers_after(&said, "overhead ")[0] * 1e9 - 0.2e9;
+    assert!(peak + for_gaps <= planned && counts(&workspace, "refusal").is_empty());
+}
+
+#[test]
+#[ignore = "takes minutes; bench/long-tests runs it"]
+fn qwen3_32b_trains_on_48_gb_in_nf4() {
+    trains_within_its_plan("Qwen3-32B", A100, 45_776, &["--set=model.quantize=nf4"]);
+}
+
+#[test]
+#[ignore = "takes minutes; bench/long-tests runs it"]
+fn qwen3_30b_a3b_trains_on_80_gb() {
+    trains_within_its_plan("Qwen3-30B-A3B", H100, 76_293, &[]);
+}
+
+#[test]
+#[ignore = "takes minutes; bench/long-tests runs it"]
+fn a_hybrid_keeps_to_its_plan_on_24_gb() {
+    trains_within_its_plan("Qwen3.5-0.8B", H100, 22_888, &[]);
+}
+
 #[test]
 fn roles_in_processes_of_their_own_leave_each_other_room() {
     let workspace = mixed_lengths("SmolLM2-135M", 2000);
