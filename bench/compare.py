@@ -66,9 +66,10 @@ class Comparison:
 
     def step(self, workload: str) -> None:
         count = self.warm_up + self.repeats
-        ours = self.ours(workload, f"train.micro_batch_tokens={PASS_TOKENS}", f"train.steps={count}")
+        # `rollcage bench` takes at least two steps.
+        ours = self.ours(workload, f"train.micro_batch_tokens={PASS_TOKENS}", f"train.steps={max(count, 2)}")
         theirs = peer("trl_step.py", workload, self.model, self.precision, str(count))
-        measured = slice(self.warm_up, None)
+        measured = slice(self.warm_up, count)
         times = ratio(theirs["steps"][measured], ours["steps"][measured])
         print(f"{workload}, {self.precision}: {times} as fast as TRL")
         for name, result in [("Rollcage", ours), ("TRL", theirs)]:

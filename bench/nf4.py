@@ -12,13 +12,18 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 BLOCK = 64
+# The rows are scored in this many parts, whose spread gives the standard errors.
+PARTS = 8
 # The share of the normal distribution that lies below the last level.
 OUTERMOST = 0.9677083
+
+Rows = list[dict[str, str]]
 
 
 def levels() -> torch.Tensor:
@@ -37,52 +42,53 @@ def rounded(weight: torch.Tensor) -> torch.Tensor:
     return (table[codes] * scales).reshape(weight.shape)
 
 
-def published(name: str, rows: list[dict[str, str]]) -> dict[str, tuple[float, int]]:
-    """By prompt: the mean loss of the completion's tokens, and their number."""
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    for module in model.model.layers.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.weight.copy_(rounded(module.weight))
-    losses = {}
+def in_pytorch(model: Any, tokenizer: Any, rows: Rows) -> float:
+    losses = []
     for row in rows:
         question = [{"role": "user", "content": row["prompt"]}]
         opening = tokenizer.apply_chat_template(question, tokenize=False, add_generation_prompt=True)
         prompt = tokenizer.encode(opening, add_special_tokens=False)
         reply = [*tokenizer.encode(row["completion"], add_special_tokens=False), tokenizer.eos_token_id]
         logits = model(torch.tensor([prompt + reply[:-1]]), logits_to_keep=len(reply)).logits[0]
-        loss = torch.nn.functional.cross_entropy(logits, torch.tensor(reply))
-        losses[row["prompt"]] = (float(loss), len(reply))
-    return losses
+        losses.append(torch.nn.functional.cross_entropy(logits, torch.tensor(reply), reduction="none"))
+    return float(torch.cat(losses).mean())
 
 
-def ours(rollcage: str, name: str, path: str, quantize: str) -> list[float]:
-    """The mean loss of each row, in order."""
+def in_rollcage(rollcage: str, name: str, quantize: str, rows: Rows) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        recipe = Path(folder, "recipe.toml")
-        recipe.write_text(
+        Path(folder, "rows.json").write_text(json.dumps(rows))
+        Path(folder, "recipe.toml").write_text(
             f'model = {{ name = {json.dumps(name)}, device = "cpu", quantize = "{quantize}" }}\n'
-            f"envs.sft.eval_dataset = {json.dumps(str(Path(path).resolve()))}\n"
+            f'envs.sft.eval_dataset = "{folder}/rows.json"\n'
         )
-        subprocess.run([rollcage, "eval", recipe, "--out", f"{folder}/out"], check=True)
-        lines = Path(folder, "out/samples/eval.jsonl").read_text(encoding="utf-8").splitlines()
-    return [-sample["score"] for sample in sorted(map(json.loads, lines), key=lambda it: it["group"])]
+        command = [rollcage, "eval", f"{folder}/recipe.toml", "--out", f"{folder}/out"]
+        subprocess.run(command, check=True, capture_output=True)
+        return float(json.loads(Path(folder, "out/metrics.jsonl").read_text())["eval/loss"])
 
 
 def main() -> None:
     rollcage, name, path = sys.argv[1:]
     rows = [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
-    losses = {"unrounded": ours(rollcage, name, path, "none"), "nf4": ours(rollcage, name, path, "nf4")}
-    with torch.no_grad():
-        theirs = published(name, rows)
-    losses["published"] = [theirs[row["prompt"]][0] for row in rows]
-    print(f"{len(rows)} rows, {sum(tokens for _, tokens in theirs.values())} tokens; mean loss of a row:")
+    parts = [rows[start::PARTS] for start in range(PARTS)]
+    losses = {how: [in_rollcage(rollcage, name, how, part) for part in parts] for how in ("none", "nf4")}
+
+    torch.set_grad_enabled(False)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    unrounded = in_pytorch(model, tokenizer, parts[0])
+    if abs(unrounded - losses["none"][0]) > 1e-4:
+        sys.exit(f"the two sides score other tokens: {losses['none'][0]} against PyTorch's {unrounded}")
+    for module in model.model.layers.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight.copy_(rounded(module.weight))
+    losses["published"] = [in_pytorch(model, tokenizer, part) for part in parts]
+
     for method, own in losses.items():
-        print(f"  {method:10} {statistics.mean(own):.4f}")
-    for method, other in [("nf4", "unrounded"), ("published", "unrounded"), ("nf4", "published")]:
+        print(f"{method:10} {statistics.mean(own):.4f}")
+    for method, other in [("nf4", "none"), ("published", "none"), ("nf4", "published")]:
         gaps = [a - b for a, b in zip(losses[method], losses[other], strict=True)]
-        error = statistics.stdev(gaps) / len(gaps) ** 0.5
-        print(f"  {method} less {other}: {statistics.mean(gaps):+.4f} ± {error:.4f}")
+        error = statistics.stdev(gaps) / PARTS**0.5
+        print(f"{method} less {other}: {statistics.mean(gaps):+.4f} ± {error:.4f}")
 
 
 if __name__ == "__main__":

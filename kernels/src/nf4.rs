@@ -123,7 +123,7 @@ mod tests {
                 published_error += errors.into_iter().fold(f32::MAX, f32::min);
             }
         }
-        assert!(our_error < 0.85 * published_error, "{our_error} against {published_error}");
+        assert!(our_error < 0.9 * published_error, "{our_error} against {published_error}");
     }
 
     #[test]

@@ -33,7 +33,10 @@ async fn train_as_they_sample_and_load_back(runs: &[(&str, &[&str])]) {
         workspace.write("tiny.toml", &sampled_recipe(family));
         workspace.run(&out, settings).succeeds();
         let gaps = workspace.series(&out, "train/sampler_gap_max");
-        assert!(gaps.len() == 2 && gaps.iter().all(|&gap| gap < TOLERANCE.into()), "{family}: {gaps:?}");
+        assert!(
+            gaps.len() == 2 && gaps.iter().all(|&gap| gap < TOLERANCE.into()),
+            "{family}: {gaps:?}"
+        );
 
         let worker = Sampler::new(workspace.worker(&out, &[]));
         let prompt = chat(&messages, "", json!({}));
@@ -64,7 +67,16 @@ async fn train_as_they_sample_and_load_back(runs: &[(&str, &[&str])]) {
 
 #[tokio::test]
 async fn dense_families() {
-    let all = ["mistral", "ministral3", "olmo3", "phi3", "granite", "gemma4", "gemma4-k-is-v", "gemma3-wrapped"];
+    let all = [
+        "mistral",
+        "ministral3",
+        "olmo3",
+        "phi3",
+        "granite",
+        "gemma4",
+        "gemma4-k-is-v",
+        "gemma3-wrapped",
+    ];
     train_as_they_sample_and_load_back(&all.map(|family| (family, &[][..]))).await;
 }
 

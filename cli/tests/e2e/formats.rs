@@ -201,7 +201,7 @@ async fn examples_are_trained_in_the_models_format_and_a_users_tags_are_text() {
         let messages = [
             json!({"role": "user", "content": "a"}),
             json!({"role": "assistant", "reasoning": "hm", "tool_calls": [{"name": "f", "arguments": {"n": 1}}]}),
-            json!({"role": "tool", "content": "RESULT"}),
+            json!({"role": "tool", "content": "OUTCOME"}),
             json!({"role": "assistant", "content": "<think>so</think>4"}),
         ];
         let example = Chat {
@@ -219,7 +219,7 @@ async fn examples_are_trained_in_the_models_format_and_a_users_tags_are_text() {
             texts.push(worker.client.decode(Tokens { ids }).await.unwrap().into_inner().text);
         }
         assert_eq!(texts[0], family.trained.concat());
-        assert_eq!(texts[1].matches("RESULT").count(), 1, "{}", texts[1]);
+        assert_eq!(texts[1].matches("OUTCOME").count(), 1, "{}", texts[1]);
 
         let tag = *family.tokens.last().unwrap();
         let id = model.last_special as u32;

@@ -55,7 +55,7 @@ pub(crate) async fn doctor(args: args::Doctor, terminal: &Terminal) -> Result<()
                 "{mode}: errors against plain burn operations, of at most {tolerance:.1e}\n"
             );
         }
-        text += &format!("  {} {operation:<26} {error:.1e}\n", verdict(check.passed()));
+        text += &format!("  {} {operation:<28} {error:.1e}\n", verdict(check.passed()));
         checks.push(check);
     };
     block_in_place(|| on!(place, |K, device| check::kernels::<K>(device, &mut report)));

@@ -112,8 +112,9 @@ fn route_kernel<T: Float>(
     }
     await_inputs();
 
-    let mut logits = SharedMemory::<f32>::new(experts);
-    let mut chosen = SharedMemory::<u32>::new(count);
+    // The compiler reads four at a time, also at the end.
+    let mut logits = SharedMemory::<f32>::new(comptime!(experts.next_multiple_of(4)));
+    let mut chosen = SharedMemory::<u32>::new(comptime!(count.next_multiple_of(4)));
     for expert in range_stepped(unit, experts, CUBE_DIM as usize) {
         logits[expert] =
             summed_element(terms, CUBE_POS * experts + expert, rows * experts, s.terms);

@@ -145,8 +145,9 @@ fn carried_recur_kernel<T: Float, E: Float>(
     let unit = UNIT_POS as usize;
     let column = unit.min(comptime!(h.value_dim - 1));
     let head_floats = comptime!(h.key_dim * h.value_dim);
-    let mut queries = SharedMemory::<f32>::new(h.key_dim);
-    let mut keys = SharedMemory::<f32>::new(h.key_dim);
+    // The compiler reads four at a time, also at the end.
+    let mut queries = SharedMemory::<f32>::new(comptime!(h.key_dim.next_multiple_of(4)));
+    let mut keys = SharedMemory::<f32>::new(comptime!(h.key_dim.next_multiple_of(4)));
     await_inputs();
     let mut state = filled(h.key_dim, 0f32);
     if run.from != NONE {

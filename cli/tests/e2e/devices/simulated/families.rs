@@ -1,10 +1,13 @@
 //! The families whose layers differ from Llama's, in bf16 on a simulated H100.
 
+use std::collections::BTreeMap;
+
 use rollcage_proto::v1::Trajectory;
+use safetensors::SafeTensors;
 
 use super::*;
 
-const FAMILIES: [&str; 3] = ["smollm3", "olmo2", "gemma3"];
+const FAMILIES: [&str; 4] = ["smollm3", "olmo2", "gemma3", "gemma4"];
 
 /// Rounding to bf16 moves each log-probability a little, and a wrong part moves most of them a lot.
 fn assert_close(what: &str, actual: &[f32], expected: &[f32]) {
@@ -61,5 +64,68 @@ fn gradients_equal_those_on_the_cpu() {
             ["cpu", "cuda"].map(|out| workspace.series(out, "train/grad_norm")[0]);
         println!("{family}: a gradient norm of {on_cuda} against {on_cpu}");
         assert!((on_cuda / on_cpu - 1.0).abs() <= 0.03, "{family}");
+    }
+}
+
+/// After a run's one step, the optimizer's first moments are a multiple of the gradient.
+fn gradient(workspace: &Workspace, out: &str) -> BTreeMap<String, Vec<f32>> {
+    let files = fs::read_dir(workspace.path(out).join("checkpoints")).unwrap();
+    let is_last_part = |name: &str| name.contains("step-00000001") && name.contains(".part-");
+    let mut paths = files.map(|entry| entry.unwrap().path());
+    let bytes = fs::read(paths.find(|path| is_last_part(path.to_str().unwrap())).unwrap()).unwrap();
+    let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter();
+    let floats =
+        |bytes: &[u8]| bytes.as_chunks().0.iter().map(|&it| f32::from_le_bytes(it)).collect();
+    let moments = tensors.filter(|(name, _)| name.starts_with("moment_1/"));
+    moments.map(|(name, view)| (name, floats(view.data()))).collect()
+}
+
+/// The card samples, and then it and the CPU each train on that, by the same routes. Without those,
+/// a router's choice that rounding has tipped would hide all else.
+#[test]
+fn each_kind_samples_and_trains_as_the_cpu_does() {
+    let length = |values: Vec<f32>| values.iter().map(|value| value * value).sum::<f32>().sqrt();
+    for (family, quantize) in [
+        ("gemma4", "none"),
+        ("qwen3_moe-experts", "none"),
+        ("qwen3_5_moe", "none"),
+        ("gpt_oss", "nf4"),
+    ] {
+        let workspace = Workspace::new();
+        let model = tiny_model(family);
+        let recipe = format!(
+            "model = {{ name = '{model}', adapter = '{model}/adapter', quantize = '{quantize}' }}\n\
+             worker.device = 'cuda'\ntrain = {{ steps = 1, batch_size = 8 }}\n\
+             envs.synthetic = {{ group_size = 4, prompt_words = 10, train_max_tokens = 12 }}"
+        );
+        workspace.write("tiny.toml", &recipe);
+        for device in ["cpu", "cuda"] {
+            let trainer = format!("--set=model.device={device}");
+            let words = [ROLLCAGE, "run", "tiny.toml", "--out", device, &trainer];
+            on_card(&workspace, H100, &[("CUDASIM_MEMORY_MIB", "8000")], &words).succeeds();
+            let [mean, largest] = ["train/sampler_gap", "train/sampler_gap_max"]
+                .map(|metric| workspace.series(device, metric)[0]);
+            println!(
+                "{family}, trained on {device}: a gap of {mean:.1e}, and {largest:.3} at most"
+            );
+            assert!(mean <= 0.002 && largest < 0.25, "{family} on {device}");
+        }
+        assert_eq!(
+            workspace.text("cpu/samples/train.jsonl"),
+            workspace.text("cuda/samples/train.jsonl")
+        );
+
+        let [on_cpu, on_cuda] = ["cpu", "cuda"].map(|out| gradient(&workspace, out));
+        assert!(on_cpu.len() > 20);
+        let error = |(name, expected): (&String, &Vec<f32>)| {
+            let differences = on_cuda[name].iter().zip(expected).map(|(a, b)| a - b);
+            length(differences.collect()) / length(expected.clone())
+        };
+        let errors = Vec::from_iter(on_cpu.iter().map(error));
+        println!(
+            "{family}: a gradient is off by {} at most",
+            errors.iter().copied().fold(0.0, f32::max)
+        );
+        assert!(errors.iter().all(|&error| error < 0.15), "{family}: {errors:?}");
     }
 }

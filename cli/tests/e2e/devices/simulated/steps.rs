@@ -32,20 +32,37 @@ fn blocks(line: &str) -> usize {
     grid.split(", ").map(|side| side.parse::<usize>().unwrap()).product()
 }
 
+/// The kernels in a decode step of 64 replies, which has to be one upload, one graph and one wait.
+fn decode_step(workspace: &Workspace, more: &[&str]) -> Vec<String> {
+    let words = [&["decode", "--with-adapter", "--set=train.steps=2"], more].concat();
+    bench(workspace, &[], &words).succeeds();
+    let trace = fs::read_to_string(workspace.path("trace")).unwrap();
+    let steps = Vec::from_iter(trace.split("\ngraph-launch "));
+    // From its launch to the next one's.
+    let step = steps[steps.len() - 2].lines().skip(1).map(str::to_owned);
+    let (kernels, calls): (Vec<_>, Vec<_>) =
+        step.partition(|line| line.starts_with("graph-kernel "));
+    let calls = Vec::from_iter(calls.iter().map(|line| line.split(' ').next().unwrap()));
+    assert_eq!(calls, ["download", "sync", "upload", "launch"], "{more:?}");
+    kernels
+}
+
+#[test]
+fn experts_recurrent_layers_and_nf4_decode_in_one_graph_too() {
+    for more in [
+        ["--shape=Granite-1B-A400M", "--set=lora.experts=true"],
+        ["--shape=Qwen3.5-0.8B", "--set=model.quantize=nf4"],
+    ] {
+        let workspace = Workspace::new();
+        println!("{more:?}: {} kernels", decode_step(&workspace, &more).len());
+        assert_eq!(spilling(&workspace), [""; 0]);
+    }
+}
+
 #[test]
 fn a_decode_step_is_one_upload_one_graph_and_one_wait() {
     let workspace = Workspace::new();
-    let words = ["decode", "--shape=Qwen3-0.6B", "--with-adapter", "--set=train.steps=2"];
-    bench(&workspace, &[], &words).succeeds();
-    let trace = fs::read_to_string(workspace.path("trace")).unwrap();
-    let steps = Vec::from_iter(trace.split("\ngraph-launch "));
-    // A step of 64 replies, from its launch to the next one's.
-    let step = Vec::from_iter(steps[steps.len() - 2].lines().skip(1));
-    let (kernels, calls): (Vec<_>, Vec<_>) =
-        step.into_iter().partition(|line| line.starts_with("graph-kernel "));
-    let calls = Vec::from_iter(calls.iter().map(|line| line.split(' ').next().unwrap()));
-    assert_eq!(calls, ["download", "sync", "upload", "launch"]);
-
+    let kernels = decode_step(&workspace, &["--shape=Qwen3-0.6B"]);
     assert!(kernels.len() <= 12 * LAYERS, "{}", kernels.len());
     let products = kernels.iter().filter(|line| line.contains("few_rows_kernel"));
     let blocks = Vec::from_iter(products.map(|line| blocks(line)));
