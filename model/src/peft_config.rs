@@ -70,7 +70,7 @@ impl PeftConfig {
             };
             if refused {
                 return Err(format!(
-                    "`{key}` = {value} is not supported; use a plain LoRA adapter"
+                    "`{key}` = {value} is not supported; use a plain LoRA adapter, or merge this one in PEFT and give the result as the model"
                 ));
             }
         }

@@ -16,6 +16,15 @@ use crate::peft::transpose;
 use crate::{Adapter, AdapterShape, Architecture, LoraSettings};
 
 const PREFIX: &str = "base_model.model.";
+/// The parts of a wrapper that see or hear.
+const TOWERS: [&str; 6] = [
+    "visual",
+    "vision_tower",
+    "audio_tower",
+    "embed_vision",
+    "embed_audio",
+    "multi_modal_projector",
+];
 
 /// The name of a module of a language model, once that is wrapped in another.
 pub(crate) fn wrapped_name(name: &str) -> String {
@@ -155,8 +164,8 @@ fn language_tensors<'a>(
     for (stored_name, tensor) in file.tensors() {
         let name = stored_name.strip_prefix(PREFIX).unwrap_or(&stored_name);
         let plain = plain_name(name).unwrap_or(name.into());
-        let is_language = ["model.layers.", "model.embed_tokens", "lm_head"];
-        if !model.is_wrapped || is_language.iter().any(|start| plain.starts_with(start)) {
+        let is_of_tower = name.split('.').take(2).any(|part| TOWERS.contains(&part));
+        if !(model.is_wrapped && is_of_tower) {
             tensors.insert(plain, (stored_name, tensor));
         }
     }
@@ -218,10 +227,33 @@ impl Adapter {
         }
         match unused.into_values().next() {
             Some((name, _)) => Err(format!(
-                "tensor `{name}` matches no linear layer of the model that can be adapted"
+                "tensor `{name}` matches no linear layer of the model that can be adapted; train the adapter without that module, or merge it in PEFT and give the result as the model"
             )),
             None if values.is_empty() => Err("it holds no tensors".into()),
             None => Ok(Self { shape, values }),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::original;
+
+    #[test]
+    #[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
+    fn of_a_wrapped_model_s_adapter_only_the_towers_go_unused() {
+        let files = original("gemma4");
+        let bytes = std::fs::read(files.folder.join("adapter/adapter_model.safetensors")).unwrap();
+        let settings = LoraSettings { rank: 4.try_into().unwrap(), ..Default::default() };
+        let load_with = |module: &str| {
+            let mut tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+            tensors.push((format!("{PREFIX}{module}.lora_A.weight"), tensors[0].1.clone()));
+            let bytes = safetensors::serialize(tensors, None).unwrap();
+            Adapter::deserialize(&bytes, &files.architecture, &settings).err()
+        };
+        assert_eq!(load_with("model.vision_tower.encoder.layers.0.mlp.up_proj.linear"), None);
+        let refusal = load_with("model.language_model.per_layer_model_projection").unwrap();
+        assert!(refusal.contains("per_layer_model_projection.lora_A.weight` matches no"));
     }
 }

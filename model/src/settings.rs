@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::str::FromStr;
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::architecture::Stored;
 use crate::{Architecture, Device, Module};
@@ -68,10 +68,18 @@ pub struct LoraSettings {
     /// Scale by `alpha / sqrt(rank)` instead of `alpha / rank`.
     pub use_rslora: bool,
     /// The linear layers that are adapted, such as `["q_proj", "v_proj"]`. Unless set, all that the
-    /// model has. The embedding, the head and routers stay frozen.
+    /// model has, as with `"all-linear"`. The embedding, the head and routers stay frozen.
+    #[serde(deserialize_with = "named_or_all")]
     pub target_modules: Option<Vec<Module>>,
     /// Also adapt the matrices of every routed expert.
     pub experts: bool,
+}
+
+fn named_or_all<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Vec<Module>>, D::Error> {
+    match serde_json::Value::deserialize(input)? {
+        value if value == "all-linear" => Ok(None),
+        value => serde_json::from_value(value).map_err(serde::de::Error::custom),
+    }
 }
 
 impl Default for LoraSettings {

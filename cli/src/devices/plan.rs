@@ -5,7 +5,8 @@ use std::num::NonZeroUsize;
 use std::sync::OnceLock;
 
 use anyhow::{Result, bail, ensure};
-use rollcage_inference_worker::{WorkerSizes, least_cache_layers};
+use rollcage_inference_worker::{WorkerSizes, cache_bytes, least_cache_layers};
+use rollcage_kernels::PAGE_TOKENS;
 use rollcage_model::{Device, LoraSettings};
 use rollcage_trainer::PassLimits;
 
@@ -130,6 +131,11 @@ impl Plan {
         for model in costs.work.workers.iter().map(|files| &files.architecture) {
             let WorkerSizes { kv_cache_mib, batch_tokens } = self.sizes.worker;
             let cache = ((kv_cache_mib as u64) << 20) / (2 * least_cache_layers(model) as u64);
+            let least_mib = cache_bytes(model, 2 * PAGE_TOKENS, stored_bytes).div_ceil(1 << 20);
+            ensure!(
+                model.state_bytes() == 0 || kv_cache_mib >= least_mib,
+                "worker.kv_cache_mib is {kv_cache_mib}, but this model's recurrent states need at least {least_mib} for one reply; raise it, or leave it out"
+            );
             check("KV cache", cache, "lower worker.kv_cache_mib")?;
             let widths = model.widths().into_iter().map(|it| it.qkv.max(2 * it.inner));
             let widest = batch_tokens * widths.max().unwrap_or(0) * element_bytes;

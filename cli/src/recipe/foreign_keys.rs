@@ -33,6 +33,8 @@ pub(super) const ALL: &[ForeignKeys] = &[
         "the template's variables go in `model.chat_template_kwargs`",
     ),
     keys("r lora_r lora_rank", "set `lora.rank`"),
+    keys("load_in_4bit quantization quantization_config", "set `model.quantize = \"nf4\"`"),
+    keys("target_parameters", "set `lora.experts = true`"),
     keys("lora_alpha", "set `lora.alpha`"),
     keys("lora_adapter_path", "set `model.adapter`"),
     keys("max_steps total_steps total_training_steps num_steps", "set `train.steps`"),

@@ -125,4 +125,21 @@ fn what_a_model_has_no_place_for_is_refused() {
     workspace
         .run("out", &["lora.target_modules=['q_proj']"])
         .fails_with(&["names q_proj, which this model lacks", "qkv_proj"]);
+    workspace.rollcage("run tiny.toml --dry-run --set lora.target_modules=all-linear").succeeds();
+
+    std::fs::create_dir(workspace.path("hybrid")).unwrap();
+    rollcage_model::ModelFiles::random("Qwen3.5-0.8B", &workspace.path("hybrid")).unwrap();
+    workspace
+        .rollcage("inference-worker --model hybrid --kv-cache-mib 30 --grpc 127.0.0.1:0 --http 127.0.0.1:0")
+        .fails_with(&["recurrent states need at least 41"]);
+}
+
+#[test]
+fn an_exported_adapter_finds_its_base_from_any_folder() {
+    let workspace = Workspace::new();
+    workspace.copy_model("granite");
+    workspace.rollcage("export model/adapter --model model --out exported").succeeds();
+    let config = read_json(workspace.path("exported/adapter_config.json"));
+    let base = std::path::Path::new(config["base_model_name_or_path"].as_str().unwrap());
+    assert!(base.is_absolute() && base.join("config.json").exists(), "{base:?}");
 }

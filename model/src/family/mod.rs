@@ -108,7 +108,7 @@ pub(crate) fn describe(json: &Value) -> Result<Architecture, String> {
     let family = FAMILIES.into_iter().find(|family| family.0 == name);
     let Some((_, family)) = family.filter(|_| is_language_model) else {
         return Err(format!(
-            "the architecture `{}` is not supported (its model_type is `{model_type}`); use a language model whose model_type is one of {}",
+            "the architecture `{}` is not supported (its model_type is `{model_type}`); use a language model whose model_type is one of {}, or mistral3",
             class.unwrap_or(model_type),
             FAMILIES.map(|(name, _)| name).join(", ")
         ));

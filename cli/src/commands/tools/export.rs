@@ -49,7 +49,12 @@ pub(super) fn export(args: Args, terminal: &Terminal) -> Result<()> {
     let fingerprint = files.base_fingerprint()?.or(Adapter::base_fingerprint(&trained.adapter)?);
     let judge = served.judge()?;
     let chat_template = served.tokenizer(&files)?.foreign_template().map(str::to_owned);
-    let base = Base { name: trained.model.clone(), fingerprint, chat_template };
+    // An export is read from other folders than this one.
+    let name = match Path::new(&trained.model) {
+        folder if folder.is_dir() => std::path::absolute(folder)?.to_string_lossy().into(),
+        _ => trained.model.clone(),
+    };
+    let base = Base { name, fingerprint, chat_template };
     let card = model_card::write(
         &trained,
         &files.architecture,

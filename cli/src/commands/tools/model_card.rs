@@ -104,12 +104,16 @@ fn loading(model: &Architecture, is_merged: bool) -> String {
 from peft import PeftConfig, PeftModel
 
 config = PeftConfig.from_pretrained(".")
-base = AutoModelForImageTextToText.from_pretrained(config.base_model_name_or_path, revision=config.revision)
+base = AutoModelForImageTextToText.from_pretrained(
+    config.base_model_name_or_path, revision=config.revision, dtype="float32"
+)
 model = PeftModel.from_pretrained(base, ".")"#
                 .into();
         }
     };
-    format!("from {library} import {class}\n\nmodel = {class}.from_pretrained(\".\")")
+    // A base would load in the 16 bits of its files, whose rounding can outweigh the adapter.
+    let dtype = if is_merged { "" } else { r#", dtype="float32""# };
+    format!("from {library} import {class}\n\nmodel = {class}.from_pretrained(\".\"{dtype})")
 }
 
 fn judging(card: &Card) -> String {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use rollcage_proto::v1::Trajectory;
 use safetensors::SafeTensors;
+use serde_json::Value;
 
 use super::*;
 
@@ -92,10 +93,16 @@ fn each_kind_samples_and_trains_as_the_cpu_does() {
         ("gpt_oss", "nf4"),
     ] {
         let workspace = Workspace::new();
-        let model = tiny_model(family);
+        let model = workspace.copy_model(family);
+        // A random recurrent head now and then gives almost nothing, which its norm blows up. With
+        // the usual epsilon, one such token can spoil a gradient in bf16, as it does in PyTorch.
+        if family == "qwen3_5_moe" {
+            let soften = |config: &mut Value| config["text_config"]["rms_norm_eps"] = 0.01.into();
+            workspace.edit_json("model/config.json", soften);
+        }
         let recipe = format!(
             "model = {{ name = '{model}', adapter = '{model}/adapter', quantize = '{quantize}' }}\n\
-             worker.device = 'cuda'\ntrain = {{ steps = 1, batch_size = 8 }}\n\
+             worker.device = 'cuda'\noptimizer.max_grad_norm = 1e9\ntrain = {{ steps = 1, batch_size = 8 }}\n\
              envs.synthetic = {{ group_size = 4, prompt_words = 10, train_max_tokens = 12 }}"
         );
         workspace.write("tiny.toml", &recipe);
