@@ -189,7 +189,7 @@ def main() -> None:
     parser.add_argument("rollcage", help=argparse.SUPPRESS)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: the first two)")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--qwen3.5", dest="is_hybrid", action="store_true", help="its 0.8B shape, as the model")
+    parser.add_argument("--qwen3.5", dest="is_hybrid", action="store_true", help="take its 0.8B shape")
     parser.add_argument("--precision", choices=["f32", "bf16"], default="f32", help="for both sides")
     parser.add_argument("--repeats", type=int, default=2, help="measured steps, after one to warm up")
     parser.add_argument("--cold", action="store_true", help="no step to warm up in `judge` and `reason`")
