@@ -80,9 +80,18 @@ impl ModelFiles {
         self.weights().map(drop)
     }
 
+    pub(crate) fn checkpoint(&self) -> Result<Checkpoint, Error> {
+        Checkpoint::open(
+            &self.folder,
+            shards(&self.folder)?,
+            &self.architecture,
+            self.claims_tied_head,
+        )
+    }
+
     /// The weights, with a warning of whatever else the folder holds that seems meant to count.
     pub(crate) fn weights(&self) -> Result<Checkpoint, Error> {
-        let checkpoint = Checkpoint::open(self)?;
+        let checkpoint = self.checkpoint()?;
         let folder = self.folder.display();
         if self.claims_tied_head && !self.architecture.tied_head {
             tracing::warn!(
@@ -108,7 +117,7 @@ impl ModelFiles {
     /// What an adapter knows its base by. `None` if the weights have not been downloaded.
     pub fn base_fingerprint(&self) -> Result<Option<String>, Error> {
         let is_here = shards(&self.folder)?.iter().all(|shard| self.folder.join(shard).exists());
-        is_here.then(|| Checkpoint::open(self)?.sample()).transpose()
+        is_here.then(|| self.checkpoint()?.sample()).transpose()
     }
 
     /// Copies the tokenizer, the chat template and the stop tokens into the existing `folder`.
@@ -129,7 +138,7 @@ impl ModelFiles {
         let claims_tied_head = architecture.tied_head;
         let mut files = Self { folder: folder.to_owned(), architecture, claims_tied_head };
         // Weights that are absent or damaged are reported to whoever needs them.
-        if claims_tied_head && let Ok(checkpoint) = Checkpoint::open(&files) {
+        if claims_tied_head && let Ok(checkpoint) = files.checkpoint() {
             files.architecture.tied_head =
                 !inventory::has_own_head(&checkpoint, &files.architecture)?;
         }

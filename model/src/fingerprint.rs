@@ -7,9 +7,8 @@ use std::sync::{Arc, OnceLock};
 use rollcage_kernels::Nonlinearity;
 use serde_json::{Value, json};
 
+use crate::architecture::names::{EMBEDDING, HEAD};
 use crate::architecture::{Layer, Mixer, Norms};
-use crate::checkpoint::Checkpoint;
-use crate::inventory::{EMBEDDING, HEAD};
 use crate::{Architecture, Error, ModelFiles};
 
 /// A digest of the weights, the vocabulary, and the settings that change outputs. Runs store it, so
@@ -137,7 +136,7 @@ fn in_format_1(files: &ModelFiles) -> Result<String, Error> {
     }
     names.push("model.norm.weight".into());
 
-    let checkpoint = Checkpoint::open(files)?;
+    let checkpoint = files.checkpoint()?;
     let mut hasher = blake3::Hasher::new();
     // That format knew no quantised model, so none may pass for the one that it was made from.
     if files.architecture.is_nf4 {

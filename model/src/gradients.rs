@@ -13,7 +13,7 @@ use rollcage_kernels::ops::{self, Activation};
 use rollcage_kernels::{Fused, Heads, Kernels, Matrix, Rotary, Target};
 
 use crate::architecture::Stored;
-use crate::inventory::{EMBEDDING, HEAD};
+use crate::architecture::names::{EMBEDDING, HEAD};
 use crate::loader::NamedNorm;
 use crate::{Architecture, Transformer};
 

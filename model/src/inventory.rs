@@ -2,12 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use crate::architecture::names::{EMBEDDING, HEAD};
 use crate::architecture::{Kept, Linear, Stored, names};
 use crate::checkpoint::Checkpoint;
 use crate::{Architecture, Error};
-
-pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
-pub(crate) const HEAD: &str = "lm_head.weight";
 
 /// transformers does not tie a head that is stored with values of its own, whatever the config says.
 pub(crate) fn has_own_head(checkpoint: &Checkpoint, model: &Architecture) -> Result<bool, Error> {
@@ -100,7 +98,7 @@ mod tests {
     use crate::{Adapter, ModelFiles, Precision};
 
     fn unused_in(files: &ModelFiles) -> Vec<String> {
-        unused(&Checkpoint::open(files).unwrap(), &files.architecture)
+        unused(&files.checkpoint().unwrap(), &files.architecture)
     }
 
     #[test]

@@ -37,6 +37,7 @@ mod testing;
 mod tokenizer;
 mod tokenizer_files;
 mod transformer;
+mod transpose;
 
 pub use adapter::{Adapter, AdapterShape};
 pub use architecture::{Architecture, Kept, Layer, Module, Widths};

@@ -7,7 +7,7 @@ use crate::architecture::{Attention, Linear, Mixer, QueryKeyNorms, Stored, names
 use crate::arrangement::Arrangement;
 use crate::checkpoint::{Checkpoint, OpenTensor};
 use crate::inventory::Piece;
-use crate::peft::transpose;
+use crate::transpose::transpose;
 use crate::{Architecture, Error};
 
 /// One matrix on the device, with the outputs of several stored layers that have the same inputs.

@@ -15,7 +15,7 @@ use crate::checkpoint::{Checkpoint, Entry};
 use crate::family::{QUANTIZATION, TEXT_CONFIG};
 use crate::files::{self, CONFIG, PROCESSOR_FILES, STATED_WEIGHTS, WEIGHTS, WEIGHTS_INDEX};
 use crate::inventory::Piece;
-use crate::peft::transpose;
+use crate::transpose::transpose;
 use crate::{Adapter, Error, ModelFiles};
 
 /// One shard is in memory at a time.

@@ -28,16 +28,6 @@ pub struct Base {
     pub chat_template: Option<String>,
 }
 
-/// `from` is row-major with `cols` columns.
-pub(crate) fn transpose(from: &[f32], cols: usize, to: &mut [f32]) {
-    let rows = from.len() / cols;
-    for (row, values) in from.chunks_exact(cols).enumerate() {
-        for (out, &value) in to[row..].iter_mut().step_by(rows).zip(values) {
-            *out = value;
-        }
-    }
-}
-
 impl Adapter {
     /// Each file is replaced atomically, so a reader never sees half an adapter.
     pub fn save(&self, folder: &Path, base: &Base) -> Result<(), Error> {

@@ -12,7 +12,7 @@ use safetensors::{Dtype, SafeTensors, View};
 use crate::adapter::Site;
 use crate::architecture::{Linear, Stored, distinct};
 use crate::checkpoint::{plain_name, widen};
-use crate::peft::transpose;
+use crate::transpose::transpose;
 use crate::{Adapter, AdapterShape, Architecture, LoraSettings};
 
 const PREFIX: &str = "base_model.model.";

@@ -1,19 +1,13 @@
 //! Models with random weights, for checks and benchmarks that must need no download.
 
 use std::fs;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 
-use half::bf16;
-use rand::rngs::SmallRng;
-use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 
+use crate::checkpoint::RANDOM_WEIGHTS;
 use crate::files::CONFIG;
 use crate::{Error, ModelFiles};
-
-/// A model's folder that has this file has no weights of its own.
-pub(crate) const RANDOM_WEIGHTS: &str = "random-weights";
 
 /// Name, family, then layers, hidden size, MLP size, query heads, key heads, head size, vocabulary.
 const SHAPES: [(&str, &str, [usize; 7]); 9] = [
@@ -47,34 +41,6 @@ fn own_settings(name: &str) -> Value {
             "attention_multiplier": 0.015_625,
         }),
         _ => json!({}),
-    }
-}
-
-/// A tensor's values, without end. They keep the variance of a layer's input, and are bf16, as
-/// most checkpoints' are.
-pub(crate) struct RandomValues {
-    random: SmallRng,
-    /// Of their range. `None` for a norm's weights, which are all 1.
-    width: Option<f32>,
-}
-
-impl RandomValues {
-    pub(crate) fn new(name: &str, shape: &[usize]) -> Self {
-        let mut seed = DefaultHasher::new();
-        name.hash(&mut seed);
-        Self {
-            random: SmallRng::seed_from_u64(seed.finish()),
-            width: shape[1..].last().map(|&inputs| (12.0 / inputs as f32).sqrt()),
-        }
-    }
-
-    pub(crate) fn take(&mut self, count: usize) -> Vec<bf16> {
-        let Some(width) = self.width else { return vec![bf16::ONE; count] };
-        let mut draws = vec![0i16; count];
-        self.random.fill(&mut draws[..]);
-        let step = width / 65_536.0;
-        let value = |draw| bf16::from_bits(((f32::from(draw) * step).to_bits() >> 16) as u16);
-        draws.into_iter().map(value).collect()
     }
 }
 

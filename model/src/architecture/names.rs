@@ -17,3 +17,7 @@ pub(crate) const LAYER_PROJECTION_NORM: &str = "model.per_layer_projection_norm"
 pub(crate) fn in_layer(layer: usize, part: &str) -> String {
     format!("model.layers.{layer}.{part}")
 }
+
+/// These two are whole names.
+pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
+pub(crate) const HEAD: &str = "lm_head.weight";

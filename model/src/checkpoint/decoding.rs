@@ -3,7 +3,7 @@
 use super::catalog::{Encoding, Entry};
 use super::{Bytes, widen};
 use crate::Error;
-use crate::peft::transpose;
+use crate::transpose::transpose;
 
 /// The weights that share a scale in MXFP4.
 pub(super) const MXFP4_BLOCK: usize = 32;

@@ -5,8 +5,9 @@
 
 mod catalog;
 mod decoding;
+mod random_values;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -19,10 +20,12 @@ use safetensors::tensor::{Metadata, TensorInfo};
 
 pub(crate) use self::catalog::{Entry, plain_name};
 use self::decoding::Decoding;
-use crate::inventory::{EMBEDDING, HEAD};
-use crate::random::{RANDOM_WEIGHTS, RandomValues};
-use crate::{Error, ModelFiles, files};
+use self::random_values::RandomValues;
+use crate::architecture::names::{EMBEDDING, HEAD};
+use crate::{Architecture, Error};
 
+/// A model's folder that has this file has no weights of its own.
+pub(crate) const RANDOM_WEIGHTS: &str = "random-weights";
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
@@ -102,11 +105,16 @@ impl OpenTensor {
 }
 
 impl Checkpoint {
-    pub(crate) fn open(model: &ModelFiles) -> Result<Self, Error> {
-        let folder = &model.folder;
+    /// `shards` are the names of the weight files in `folder`.
+    pub(crate) fn open(
+        folder: &Path,
+        shards: BTreeSet<String>,
+        model: &Architecture,
+        claims_tied_head: bool,
+    ) -> Result<Self, Error> {
         let mut places = BTreeMap::new();
         let is_random = folder.join(RANDOM_WEIGHTS).exists();
-        for shard in files::shards(folder)?.into_iter().filter(|_| !is_random) {
+        for shard in shards.into_iter().filter(|_| !is_random) {
             let path = folder.join(shard);
             let (start, header) = read_header(&path).map_err(|cause| {
                 Error::file(&path, format!("{cause}; a model needs complete safetensors weights"))
@@ -115,13 +123,13 @@ impl Checkpoint {
                 places.insert(name, Place { path: path.clone(), start, info: info.clone() });
             }
         }
-        let mut tensors = catalog::entries(places, &model.architecture)?;
+        let mut tensors = catalog::entries(places, model)?;
         // Of two tied tensors, either may be the one that was saved.
-        if model.claims_tied_head
+        if claims_tied_head
             && !tensors.contains_key(EMBEDDING)
             && let Some(mut table) = tensors.remove(HEAD)
         {
-            if table.stored_name == HEAD && !model.architecture.is_wrapped {
+            if table.stored_name == HEAD && !model.is_wrapped {
                 table.stored_name = EMBEDDING.into();
             }
             tensors.insert(EMBEDDING.into(), table);
