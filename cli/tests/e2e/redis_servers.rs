@@ -210,11 +210,18 @@ impl Sentinels {
 
     /// A planned one, which is over when the new master has `replicas`.
     fn fail_over(&self, replicas: usize) {
-        let switches = || self.process.stdout().matches("+switch-master").count();
-        let before = switches();
-        // It refuses while another is under way.
-        wait_until("a failover to begin", || self.ask::<()>("failover queue").ok());
-        wait_until("the failover", || (switches() > before).then_some(()));
+        let count = |event| self.process.stdout().matches(event).count();
+        let switches = count("+switch-master");
+        // Sentinel gives one up if it has not heard from a replica lately, as on a busy machine.
+        while count("+switch-master") == switches {
+            let aborts = count("-failover-abort");
+            // It refuses while another is under way.
+            wait_until("a failover to begin", || self.ask::<()>("failover queue").ok());
+            wait_until("the failover", || {
+                (count("+switch-master") > switches || count("-failover-abort") > aborts)
+                    .then_some(())
+            });
+        }
         wait_until("the replicas", || {
             (Self::online_replicas(&self.servers[self.master()]) == replicas).then_some(())
         });
