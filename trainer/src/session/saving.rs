@@ -167,7 +167,7 @@ impl Session<'_> {
 
     /// Deletes what a recovery could need neither with the new commit nor with the one it `replaced`.
     async fn prune(&mut self, replaced: Committed) -> Result<(), Error> {
-        let oldest = replaced.checkpoint.step().saturating_sub(self.config.plan.max_staleness);
+        let oldest = replaced.checkpoint.step();
         let wanted = [replaced.snapshots, self.position().snapshots()].concat();
         // In this order, so that nothing of a trainer that has taken over can be among them.
         let names = self.checkpoints.names().await?;
