@@ -1,8 +1,10 @@
-// The driver's API, and cuBLASLt on top of it. One lock guards it all, and work runs on the thread that waits for it.
+// The driver's API, with cuBLASLt and NCCL on top. One lock guards it all, and work runs on the thread that waits for
+// it.
 //   driver.cc   the card, its context, statistics    allocations.cc  device, pool and pinned memory
 //   streams.cc  queues, waits and events             copies.cc       copies and memsets
 //   graphs.cc   capture and replay                   kernels.cc      modules and launches
 //   cublaslt.cc cuBLASLt's API; product.cc its sums  tensor_maps.cc  descriptors for TMA
+//   nccl.cc     NCCL's API; mail.cc its transport
 #pragma once
 #include <deque>
 #include <memory>
@@ -102,6 +104,7 @@ struct Work {
     std::string detail = {};  // For the trace, and empty without one.
     CUfunction function = nullptr;
     bool starts_early = false;
+    std::function<bool()> can_end = {};  // See `Task`.
 };
 
 // The kernels of a stream or a graph that may still be running when the next one starts.
@@ -125,6 +128,8 @@ struct Task {
     std::vector<Point> after = {};
     u64 held = 0;  // Bytes that the host keeps until it has run.
     u64 ticket = 0;
+    // For work that needs other processes. It is asked once all earlier work has run, and then until it is true.
+    std::function<bool()> can_end = {};
 };
 struct Capture {
     CUstreamCaptureMode mode;

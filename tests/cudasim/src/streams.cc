@@ -22,14 +22,25 @@ CUstream_st& legacy = new_stream();
 
 Point end_of(CUstream_st& stream) { return {stream.shared_from_this(), stream.issued}; }
 
+void reach(const Point& point, bool host_waits, bool is_query = false);
+
+// Runs what comes before the task, and waits for any other process that it needs. A query does not wait for those.
+void make_ready(const Task& task, bool host_waits, bool is_query) {
+    for (const Point& earlier : task.after) reach(earlier, host_waits, is_query);
+    while (task.can_end && !driver.sticky && !task.can_end()) {
+        if (is_query) throw Fault{CUDA_ERROR_NOT_READY, {}};
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+}
+
 // Runs what the point depends on, and no more. The host learns of it only if it asked.
-void reach(const Point& point, bool host_waits) {
+void reach(const Point& point, bool host_waits, bool is_query) {
     CUstream_st& stream = *point.stream;
     while (!stream.queue.empty() && stream.queue.front().ticket <= point.ticket) {
+        make_ready(stream.queue.front(), host_waits, is_query);
         Task task = std::move(stream.queue.front());
         stream.queue.pop_front();
         stream.held -= task.held;
-        for (const Point& earlier : task.after) reach(earlier, host_waits);
         if (task.run) task.run();
     }
     if (host_waits) stream.observed = std::max(stream.observed, point.ticket);
@@ -69,7 +80,7 @@ void poll(const Point& point) {
         stream.polled = point.ticket;
         throw Fault{CUDA_ERROR_NOT_READY, {}};
     }
-    reach(point, true);
+    reach(point, true, true);
 }
 
 CUstream create_stream(unsigned flags) {
@@ -232,7 +243,7 @@ void submit(CUstream_st& stream, Work work) {
     note(work.event, work.bytes, work.detail);
     if (work.kind == Work::KERNEL) work.function->launches++;
     if (work.kind == Work::PRODUCT) note("cublaslt", 0, work.detail);
-    Task task = {.held = work.staged};
+    Task task = {.held = work.staged, .can_end = work.can_end};
     if (work.run)
         task.run = [&stream, work = std::move(work), ticket = stream.issued + 1, observed = stream.observed] {
             stream.in_flight.run(work, ticket, observed);

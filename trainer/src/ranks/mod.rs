@@ -6,7 +6,6 @@
 //! - `meeting` connects each follower to the lead, by a `link` whose break raises the `alarm`.
 //! - `peers` carries the lead's orders, and `collectives` what all ranks compute together.
 //! - `library` moves their tensors, through `nccl` or `mpi`. Without one, the links do.
-//! - `nccl_advice` says what to do when NCCL fails.
 
 mod alarm;
 mod collectives;
@@ -15,8 +14,6 @@ mod link;
 mod meeting;
 mod mpi;
 mod nccl;
-#[cfg(any(test, feature = "cuda"))]
-mod nccl_advice;
 mod peers;
 mod wire;
 

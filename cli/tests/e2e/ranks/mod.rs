@@ -59,7 +59,7 @@ fn values(file: &Path, part: &str) -> Vec<f32> {
 }
 
 /// AdamW's first moment: a weighted sum of the gradients that the ranks summed at each step.
-fn summed_gradients(workspace: &Workspace, out: &str) -> Vec<f32> {
+pub(crate) fn summed_gradients(workspace: &Workspace, out: &str) -> Vec<f32> {
     let files = fs::read_dir(workspace.path(out).join("checkpoints")).unwrap();
     let is_part_of_a_step = |name: &str| name.starts_with("step-") && name.contains(".part-");
     let steps =
@@ -69,11 +69,11 @@ fn summed_gradients(workspace: &Workspace, out: &str) -> Vec<f32> {
 }
 
 /// The half of the adapter that starts at zero, and so is the sum of all steps.
-fn summed_steps(workspace: &Workspace, out: &str) -> Vec<f32> {
+pub(crate) fn summed_steps(workspace: &Workspace, out: &str) -> Vec<f32> {
     values(&workspace.path(out).join("adapter/adapter_model.safetensors"), "lora_B")
 }
 
-fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {
+pub(crate) fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {
     assert_eq!(actual.len(), expected.len());
     let error: f64 = actual.iter().zip(expected).map(|(a, e)| f64::from(a - e).powi(2)).sum();
     (error / expected.iter().map(|&e| f64::from(e).powi(2)).sum::<f64>()).sqrt()
@@ -159,7 +159,7 @@ fn has_left_a_child(parent: &Process) -> bool {
 }
 
 /// A rollout server with a queue of its own, a worker and a host.
-fn services(workspace: &Workspace, queue: &str) -> (String, [Process; 3]) {
+pub(crate) fn services(workspace: &Workspace, queue: &str) -> (String, [Process; 3]) {
     let mut server = workspace.start(&[
         "rollout-server",
         "--grpc",

@@ -4,6 +4,7 @@ mod compilers;
 mod families;
 mod kernels;
 mod memory;
+mod nccl;
 mod real_model;
 mod steps;
 
