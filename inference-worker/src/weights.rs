@@ -9,7 +9,7 @@ use rollcage_model::{Adapter, Architecture, Fingerprint};
 use rollcage_proto::client::Server;
 use rollcage_proto::judge::Card;
 use rollcage_proto::v1::{Version, WatchWeightsRequest, Worker};
-use rollcage_proto::{BASE_WEIGHTS, rpc, weights};
+use rollcage_proto::{BASE_WEIGHTS, Downloads, rpc, weights};
 use rollcage_transport::client::{Backoff, is_transient};
 use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
@@ -47,6 +47,7 @@ pub(crate) struct Library {
     is_led: AtomicBool,
     /// Locked during a fetch, so that many requests for one version download it once.
     recent: Mutex<VecDeque<Arc<Weights>>>,
+    downloads: Mutex<Downloads>,
 }
 
 impl Weights {
@@ -71,6 +72,7 @@ impl Library {
             has_first_weights: AtomicBool::new(true),
             is_led: AtomicBool::new(false),
             recent: Mutex::default(),
+            downloads: Mutex::default(),
             pool: String::new(),
             architecture,
             fingerprint,
@@ -161,10 +163,11 @@ impl Library {
 
     async fn download(&self, server: &Server, version: &Version) -> Result<Adapter, Status> {
         let unfit = |error: rollcage_model::Error| Status::failed_precondition(error.to_string());
-        let manifest = server.get_weights(version.manifest()).await?;
+        let mut downloads = self.downloads.lock().await;
+        let manifest = downloads.get(server, version.manifest()).await?;
         let mut parts = Vec::new();
         for digest in Adapter::published_parts(&manifest).map_err(unfit)? {
-            parts.push(server.get_weights(version.part(digest)).await?);
+            parts.push(downloads.get(server, version.part(digest)).await?);
         }
         let read =
             || Adapter::from_published(&manifest, &parts, &self.architecture, &self.fingerprint);

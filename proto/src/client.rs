@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use backon::Retryable;
 use futures::FutureExt;
+use prost::Message;
 use rollcage_transport::client::{
     BadAddress, Channel, channel, connect, is_transient, pauses, remedy,
 };
@@ -14,6 +15,7 @@ use tonic::{Code, Status};
 use crate::MAX_MESSAGE_BYTES;
 use crate::v1::inference_client::InferenceClient;
 use crate::v1::rollout_client::RolloutClient;
+use crate::v1::{Round, StoredResult, TicketResult};
 
 /// For one call to the rollout server.
 const CALL_DEADLINE: Duration = Duration::from_secs(120);
@@ -85,6 +87,21 @@ impl Server {
             Err(status) if is_transient(&status) => Err(Status::unavailable(self.problem(&status))),
             answer => answer.map(tonic::Response::into_inner),
         }
+    }
+
+    /// The results of a cut batch, or of a finished evaluation or errand.
+    pub async fn read_round(&self, round: Round) -> Result<Vec<TicketResult>, Status> {
+        self.call(round, |mut client, round| async move {
+            let mut stream = client.read_round(round).await?.into_inner();
+            let mut results = Vec::new();
+            while let Some(StoredResult { encoded }) = stream.message().await? {
+                let damaged =
+                    |error| Status::data_loss(format!("a result in the queue is damaged: {error}"));
+                results.push(TicketResult::decode(&encoded[..]).map_err(damaged)?);
+            }
+            Ok(tonic::Response::new(results))
+        })
+        .await
     }
 
     /// For a failure that may pass.

@@ -7,15 +7,17 @@
 //! - [`format`](mod@format) knows each model's way of writing its thinking and its tool calls.
 //! - [`openai`] reads OpenAI's requests; [`judge`] says how a judge is asked.
 //! - [`errand`] is what the trainer and an environment say to each other outside batches.
-//! - [`client`] calls the two services, and [`weights`] moves adapters.
+//! - [`client`] calls the two services, [`weights`] moves adapters, and [`Downloads`] fetches them.
 
 pub mod client;
 pub mod conversation;
 mod coverage;
+mod downloads;
 mod episode;
 pub mod errand;
 pub mod format;
 mod group;
+mod heartbeat;
 pub mod judge;
 pub mod openai;
 mod routes;
@@ -28,6 +30,7 @@ pub mod v1 {
 }
 
 pub use coverage::{Coverage, floor_of};
+pub use downloads::Downloads;
 pub use episode::Branch;
 pub use group::{GroupLimits, InvalidGroup, ValidGroup};
 pub use routes::{MAX_PROMPT_ROUTES, MAX_ROUTES_BYTES, RouteRoom, fit_routes};

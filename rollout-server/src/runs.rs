@@ -18,7 +18,7 @@ fn apply<T>(
     store: &RedisStore,
     operation: impl Fn(&mut ledger::Ledger) -> Result<T, Error>,
 ) -> Result<T, Error> {
-    ledger::apply(store, QueueSettings::default(), operation).map(|(answer, _)| answer)
+    ledger::apply(store, QueueSettings::default(), operation)
 }
 
 /// By name.

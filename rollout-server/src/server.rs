@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use rollcage_proto::MAX_MESSAGE_BYTES;
 use rollcage_proto::v1::rollout_server::RolloutServer as GrpcService;
 use rollcage_storage::{Location, Storage, StorageError};
@@ -108,7 +109,13 @@ impl RolloutServer {
 
     /// Runs until it is dropped, or `listeners` are stopped. All that was acknowledged is already
     /// in the store.
-    pub async fn serve(self, listeners: Listeners) -> Result<(), Error> {
+    // A future's code is compiled where it is awaited. Boxed here, it is as optimised as this crate.
+    #[inline(never)]
+    pub fn serve(self, listeners: Listeners) -> BoxFuture<'static, Result<(), Error>> {
+        Box::pin(self.run(listeners))
+    }
+
+    async fn run(self, listeners: Listeners) -> Result<(), Error> {
         let Self { queue, weights, atropos } = self;
         let service = Service { queue: queue.clone(), weights, stop: listeners.stop_token() };
         let service = GrpcService::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES);

@@ -15,6 +15,9 @@ use crate::queue::{Cue, Queue};
 use crate::weights::WeightStore;
 use crate::{Error, changes};
 
+/// Read from the store ahead of the trainer, so that they share a transaction.
+const RESULTS_AT_ONCE: usize = 8;
+
 pub(crate) struct Service {
     pub(crate) queue: Queue,
     pub(crate) weights: WeightStore,
@@ -87,7 +90,7 @@ async fn attend(
 impl Rollout for Service {
     type WatchWeightsStream = Replies<Head>;
     type GetWeightsStream = Replies<WeightsChunk>;
-    type ReadRoundStream = Replies<TicketResult>;
+    type ReadRoundStream = Replies<StoredResult>;
 
     async fn register(&self, request: Request<Environment>) -> Reply<Done> {
         let caller = changes::caller(&request);
@@ -140,7 +143,8 @@ impl Rollout for Service {
     }
 
     async fn heartbeat(&self, request: Request<HeartbeatRequest>) -> Reply<HeartbeatResponse> {
-        self.apply(move |ledger| ledger.heartbeat(request.get_ref())).await.map(Response::new)
+        let heartbeat = move |ledger: &mut Ledger| ledger.heartbeat(request.get_ref());
+        Ok(Response::new(self.queue.apply_unhurried(heartbeat).await?))
     }
 
     async fn take(&self, request: Request<TakeRequest>) -> Reply<TakeResponse> {
@@ -190,7 +194,7 @@ impl Rollout for Service {
     }
 
     async fn join(&self, request: Request<Worker>) -> Reply<Done> {
-        self.apply(move |ledger| ledger.join(request.get_ref())).await.map(done)
+        Ok(done(self.queue.apply_unhurried(move |ledger| ledger.join(request.get_ref())).await?))
     }
 
     async fn watch_weights(&self, _: Request<WatchWeightsRequest>) -> Reply<Replies<Head>> {
@@ -211,6 +215,10 @@ impl Rollout for Service {
         let chunks =
             weights::chunks(bytes).inspect(|chunk| WEIGHTS_SENT.add([], chunk.data.len() as f64));
         Ok(Response::new(stream::iter(chunks.map(Ok)).boxed()))
+    }
+
+    async fn locate_weights(&self, request: Request<WeightsFile>) -> Reply<WeightsLink> {
+        Ok(Response::new(WeightsLink { url: self.weights.link(request.get_ref()).await? }))
     }
 
     async fn attach(&self, request: Request<Plan>) -> Reply<AttachResponse> {
@@ -294,14 +302,17 @@ impl Rollout for Service {
         self.progress(move |ledger, explain| ledger.send_on_errand(&request, explain)).await
     }
 
-    async fn read_round(&self, request: Request<Round>) -> Reply<Replies<TicketResult>> {
+    async fn read_round(&self, request: Request<Round>) -> Reply<Replies<StoredResult>> {
         let keys = self.apply(move |ledger| ledger.result_keys(request.get_ref())).await?;
         let queue = self.queue.clone();
-        let results = stream::iter(keys).then(move |key| {
+        let results = stream::iter(keys).map(move |key| {
             let queue = queue.clone();
-            async move { Ok(queue.apply(move |ledger| ledger.read_result(&key)).await?) }
+            async move {
+                let encoded = queue.apply(move |ledger| ledger.encoded_result(&key)).await?;
+                Ok(StoredResult { encoded })
+            }
         });
-        Ok(Response::new(results.boxed()))
+        Ok(Response::new(results.buffered(RESULTS_AT_ONCE).boxed()))
     }
 
     async fn commit(&self, request: Request<CommitRequest>) -> Reply<Done> {

@@ -89,6 +89,11 @@ impl WeightStore {
         cell.get_or_try_init(read).await.cloned().or_else(|unfit| unfit)
     }
 
+    /// `None` unless the weights are in an object store.
+    pub(crate) async fn link(&self, file: &WeightsFile) -> Result<Option<String>, Error> {
+        self.storage.link(&name_of(file)?).await.map_err(Error::storage)
+    }
+
     /// Fails unless the version is stored.
     pub(crate) async fn check(&self, version: &Version) -> Result<(), Error> {
         let name = name_of(&version.manifest())?;

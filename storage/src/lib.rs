@@ -1,6 +1,7 @@
 //! Where large files are kept: in a folder, or in S3 as the standard `AWS_*` variables say.
 
 mod files;
+mod link;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -9,15 +10,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key};
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key};
 use object_store::buffered::BufWriter;
 use object_store::local::LocalFileSystem;
 use object_store::prefix::PrefixStore;
+use object_store::signer::Signer;
 use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
 pub use self::files::{WriteError, replace_file};
+pub use self::link::read_link;
 
 /// S3 takes larger files in parts of this size.
 const PART_BYTES: usize = 16 << 20;
@@ -105,9 +108,11 @@ pub struct Storage {
     store: Arc<dyn ObjectStore>,
     /// The same store with no limit on silence, since S3 says nothing for as long as an upload takes.
     uploads: Arc<dyn ObjectStore>,
+    /// `None` for a folder.
+    signer: Option<Arc<dyn Signer>>,
 }
 
-fn s3(settings: AmazonS3Builder, prefix: &str) -> object_store::Result<Arc<dyn ObjectStore>> {
+fn s3(settings: AmazonS3Builder, prefix: &str) -> object_store::Result<Arc<PrefixStore<AmazonS3>>> {
     let endpoint =
         settings.get_config_value(&Key::S3Endpoint).or(settings.get_config_value(&Key::Endpoint));
     // An endpoint that says `http` needs no second permission, as with AWS's own tools.
@@ -169,7 +174,7 @@ impl Storage {
                 let store =
                     LocalFileSystem::new_with_prefix(folder).map_err(|error| lasting(&error))?;
                 let store = Arc::new(store.with_fsync(true));
-                Ok(Self { location: location.clone(), uploads: store.clone(), store })
+                Ok(Self { location: location.clone(), uploads: store.clone(), store, signer: None })
             }
             Location::S3 { bucket, prefix } => {
                 let settings = settings.with_bucket_name(bucket);
@@ -177,9 +182,11 @@ impl Storage {
                     Key::Client(ClientConfigKey::ReadTimeout),
                     format!("{}ms", silence.as_millis()),
                 );
+                let store = s3(watchful, prefix).map_err(|error| lasting(&error))?;
                 Ok(Self {
                     location: location.clone(),
-                    store: s3(watchful, prefix).map_err(|error| lasting(&error))?,
+                    signer: Some(store.clone()),
+                    store,
                     uploads: s3(settings, prefix).map_err(|error| lasting(&error))?,
                 })
             }

@@ -11,7 +11,7 @@ use rollcage_proto::v1::*;
 use rollcage_telemetry::traces;
 use rollcage_transport::client::Backoff;
 use tokio::task::JoinSet;
-use tonic::{Response, Status};
+use tonic::Status;
 
 use crate::attachment::attend;
 use crate::headline::Headline;
@@ -121,7 +121,7 @@ impl Queue {
         let request = LeaseRequest { token: self.token.clone(), step, history: history.into() };
         match wait(|| rpc!(self.server, lease, request.clone()), waiting).await? {
             State::Ready(digest) => {
-                let results = self.read(Round::training(step)).await?;
+                let results = self.server.read_round(Round::training(step)).await?;
                 results.iter().for_each(|result| link_to_step(result, step));
                 Ok(Leased::Batch { digest, results })
             }
@@ -180,7 +180,7 @@ impl Queue {
 
     /// For results that are about to be written down, which a trainer that was replaced must not do.
     async fn read_as_trainer(&self, round: Round) -> Result<Vec<TicketResult>, Status> {
-        let results = self.read(round).await?;
+        let results = self.server.read_round(round).await?;
         self.confirm().await.map(|_| results)
     }
 
@@ -208,19 +208,6 @@ impl Queue {
             stage: Some(stage),
         };
         rpc!(self.server, commit, request).await.map(drop)
-    }
-
-    async fn read(&self, round: Round) -> Result<Vec<TicketResult>, Status> {
-        self.server
-            .call(round, |mut client, round| async move {
-                let (mut stream, mut results) =
-                    (client.read_round(round).await?.into_inner(), Vec::new());
-                while let Some(result) = stream.message().await? {
-                    results.push(result);
-                }
-                Ok(Response::new(results))
-            })
-            .await
     }
 }
 

@@ -156,13 +156,17 @@ impl Host {
             revision: self.settings.only.is_none().then_some(self.view.revision),
             capacity: self.capacity() as u32,
             activities: self.slots.activities(),
+            edition: self.view.edition.clone(),
         };
-        let Some(mut view) = unless_transient(rpc!(self.server, heartbeat, request).await)? else {
+        let Some(mut answer) = unless_transient(rpc!(self.server, heartbeat, request).await)?
+        else {
             return Ok(false);
         };
-        for lost in std::mem::take(&mut view.lost) {
+        for lost in std::mem::take(&mut answer.lost) {
             handles.get(lost as usize).inspect(|handle| handle.abort());
         }
+        let mut view = self.view.clone();
+        view.update(answer);
         if view == self.view {
             return Ok(false);
         }

@@ -2,7 +2,7 @@
 
 use rollcage_proto::v1::{AttachResponse, Plan, Vacancy};
 
-use super::records::{Presence, RunRecord, key};
+use super::records::{Presence, RunRecord, Subject, key};
 use super::{Ledger, check_name};
 use crate::settings::check_source;
 use crate::{Error, planner};
@@ -72,6 +72,7 @@ impl Ledger<'_> {
         // They are asked again, with their whole time to be answered in.
         self.delete_all(key::QUESTIONS)?;
         self.put(key::PLAN, plan)?;
+        self.announce(Subject::Everything)?;
         self.save(RunRecord { token: token.to_owned(), model: Some(plan.model.clone()), ..run })?;
         self.confirm(token)
     }

@@ -3,7 +3,7 @@
 use rollcage_proto::v1::Plan;
 
 use super::Ledger;
-use super::records::{RoundRecord, key};
+use super::records::{RoundRecord, Subject, key};
 use crate::Error;
 
 pub(super) const FORMAT: u32 = 2;
@@ -29,6 +29,7 @@ impl Ledger<'_> {
         // checked its model against the committed checkpoint. Workers check the published weights.
         run.model = None;
         self.put(key::PLAN, &Plan { model: String::new(), ..self.plan()? })?;
+        self.announce(Subject::Everything)?;
         // Its errands passed for evaluations. A trainer that resumes sends for them again.
         for record in self.all::<RoundRecord>(key::ROUNDS)? {
             if self.has(&key::errand(&record.round))? {

@@ -1,7 +1,7 @@
-//! What hosts are told to load, and what they have made of it.
+//! What hosts have made of the registrations.
 
 use rollcage_proto::v1::loaded::Outcome;
-use rollcage_proto::v1::{HeartbeatRequest, HeartbeatResponse, Loaded, Profile, Registration};
+use rollcage_proto::v1::{HeartbeatRequest, HeartbeatResponse, Loaded, Profile};
 
 use super::Ledger;
 use super::records::{EnvironmentRecord, HostRecord, LoadFailure, key};
@@ -10,20 +10,6 @@ use crate::{Error, planner};
 
 fn odd_hosts_of(name: &str) -> String {
     format!("{}{name}/", key::ODD_HOSTS)
-}
-
-fn registrations(record: EnvironmentRecord) -> impl Iterator<Item = Registration> {
-    let EnvironmentRecord { environment, revision, data_digest, proposal, .. } = record;
-    let proposed = proposal.map(|proposal| Registration {
-        environment: Some(proposal.environment),
-        revision: proposal.revision,
-        is_proposed: true,
-        data_digest: String::new(),
-    });
-    let environment = Some(environment);
-    [Registration { environment, revision, is_proposed: false, data_digest }]
-        .into_iter()
-        .chain(proposed)
 }
 
 impl Ledger<'_> {
@@ -46,19 +32,7 @@ impl Ledger<'_> {
                 lost.push(index);
             }
         }
-        Ok(HeartbeatResponse {
-            plan: Some(self.plan()?),
-            registrations: self
-                .all(key::ENVIRONMENTS)?
-                .into_iter()
-                .flat_map(registrations)
-                .collect(),
-            offered: self.get_or_default(key::OFFERED)?,
-            workers: self.workers()?,
-            frozen: self.frozen_workers()?,
-            lost,
-            revision: self.get_or_default(key::REVISION)?,
-        })
+        Ok(HeartbeatResponse { lost, ..self.news(&request.edition)? })
     }
 
     pub(super) fn odd_hosts(&self, name: &str) -> Result<Vec<String>, Error> {
@@ -100,14 +74,14 @@ impl Ledger<'_> {
         let was_heard = self.is_heard(name)?;
         match (&record.loaded, outcome) {
             (None, Some(Err(error))) => {
-                self.put(&key, &EnvironmentRecord { loaded: Some(Err(error)), ..record })?;
+                self.put_environment(&EnvironmentRecord { loaded: Some(Err(error)), ..record })?;
                 return Ok(true);
             }
             (_, Some(Err(_))) => return Ok(false),
             (_, None) => self.mark_running(name)?,
             (Some(Ok(_)), Some(Ok(_))) if record.data_digest == loaded.data_digest => {
                 if std::mem::take(&mut record.may_change_data) {
-                    self.put(&key, &record)?;
+                    self.put_environment(&record)?;
                 }
                 self.mark_running(name)?;
             }
@@ -141,7 +115,7 @@ impl Ledger<'_> {
         self.mark_running(name)?;
         let loaded = Some(Ok(profile));
         let record = EnvironmentRecord { loaded, data_digest, may_change_data: false, ..record };
-        self.put(&key::of(key::ENVIRONMENTS, name), &record)
+        self.put_environment(&record)
     }
 
     /// Proposed options replace the running ones as soon as they are known to work.
@@ -172,7 +146,7 @@ impl Ledger<'_> {
             Err(problem) => {
                 proposal.problem.get_or_insert(problem);
                 record.proposal = Some(proposal);
-                self.put(&key::of(key::ENVIRONMENTS, name), &record).map(|()| false)
+                self.put_environment(&record).map(|()| false)
             }
         }
     }

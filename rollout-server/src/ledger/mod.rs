@@ -8,11 +8,13 @@
 //! - `admission` checks what a host pushes.
 //! - `training` and `pinned` serve our trainer; `pulling`, an Atropos trainer; `clients`, Atropos environments.
 //! - `feedback` carries questions from rollouts to a person, and `wishes` requests to the trainer.
-//! - `hosts` keeps what hosts say of themselves. `format` opens older stores, and `removal` ends a run.
+//! - `hosts` keeps what hosts say of themselves, and `editions` what they are told.
+//! - `format` opens older stores, and `removal` ends a run.
 
 mod admission;
 mod attendance;
 mod clients;
+mod editions;
 mod feedback;
 mod format;
 mod hosts;
@@ -55,18 +57,24 @@ pub(crate) struct Ledger<'a> {
     settings: QueueSettings,
 }
 
-/// Runs `operation` as one transaction, and says whether the store has changed.
+impl<'a> Ledger<'a> {
+    pub(crate) fn new(records: &'a mut dyn Records, settings: QueueSettings) -> Self {
+        Self { records, settings }
+    }
+}
+
+/// Runs `operation` as a transaction of its own.
 pub(crate) fn apply<T>(
     store: &dyn Store,
     settings: QueueSettings,
     operation: impl Fn(&mut Ledger) -> Result<T, Error>,
-) -> Result<(T, bool), Error> {
+) -> Result<T, Error> {
     let mut answer = None;
-    let changed = store.transact(&mut |records| {
-        answer = Some(operation(&mut Ledger { records, settings })?);
+    store.transact(&mut |records| {
+        answer = Some(operation(&mut Ledger::new(records, settings))?);
         Ok(())
     })?;
-    Ok((answer.expect("a transaction that succeeded ran its operation"), changed))
+    Ok(answer.expect("a transaction that succeeded ran its operation"))
 }
 
 /// Names appear in keys and in the names of metrics.
@@ -88,6 +96,11 @@ impl RunRecord {
 }
 
 impl Ledger<'_> {
+    #[cfg(test)]
+    pub(crate) fn records(&mut self) -> &mut dyn Records {
+        self.records
+    }
+
     /// The name of this store's place for weights. The first to ask sets it to `id`.
     pub(crate) fn claim_weight_store(&mut self, id: &str) -> Result<String, Error> {
         match self.get(key::WEIGHT_STORE)? {

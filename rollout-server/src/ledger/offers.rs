@@ -4,7 +4,7 @@ use rollcage_proto::v1::{Environment, OfferRequest};
 use serde_json::{Map, Value};
 
 use super::Ledger;
-use super::records::{EnvironmentRecord, key};
+use super::records::{EnvironmentRecord, Subject, key};
 use crate::Error;
 
 /// `current`, with the options that differ between `before` and `now` as they are in `now`.
@@ -47,6 +47,7 @@ impl Ledger<'_> {
         }
         if earlier != request.environments {
             self.put(key::OFFERED, &request.environments)?;
+            self.announce(Subject::Everything)?;
             // What one of them holds out is left out of every environment's training.
             self.load_all_again()?;
         }

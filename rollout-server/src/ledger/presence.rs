@@ -5,9 +5,16 @@ use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::Ledger;
-use super::records::{Clock, HostRecord, Presence, WorkerRecord, key};
+use super::records::{Clock, HostRecord, Presence, Subject, WorkerRecord, key};
 use crate::Error;
 use crate::store::Millis;
+
+/// Workers that may be sent work, each list in order of URL.
+#[derive(Default)]
+pub(super) struct WorkerLists {
+    pub(super) of_policy: Vec<String>,
+    pub(super) frozen: Vec<Worker>,
+}
 
 impl Ledger<'_> {
     /// The end of the last time in which no server could have heard anyone.
@@ -66,42 +73,66 @@ impl Ledger<'_> {
     }
 
     pub(crate) fn join(&mut self, worker: &Worker) -> Result<(), Error> {
-        if worker.pool.is_empty() && self.model()?.is_some_and(|model| model != worker.model) {
-            let problem = "this worker's model is not the one being trained; give it the recipe's model.name, or --frozen";
-            return Err(Error::Unworkable(problem.into()));
-        }
         if worker.pool.is_empty()
-            && self.model()?.is_some()
-            && self.plan()?.chat_template != worker.chat_template
+            && let Some(model) = self.model()?
         {
-            let problem = "this worker's chat template is not the run's; give it the recipe's model.chat_template with --chat-template, or use --recipe";
-            return Err(Error::Unworkable(problem.into()));
+            if model != worker.model {
+                let problem = "this worker's model is not the one being trained; give it the recipe's model.name, or --frozen";
+                return Err(Error::Unworkable(problem.into()));
+            }
+            if self.plan()?.chat_template != worker.chat_template {
+                let problem = "this worker's chat template is not the run's; give it the recipe's model.chat_template with --chat-template, or use --recipe";
+                return Err(Error::Unworkable(problem.into()));
+            }
         }
-        self.mark_alive(&key::hashed(key::WORKERS, &worker.url), worker.clone())
+        let key = key::hashed(key::WORKERS, &worker.url);
+        if self.get::<WorkerRecord>(&key)?.is_none_or(|known| known.who != *worker) {
+            self.announce(Subject::Worker(worker.url.clone()))?;
+        }
+        self.mark_alive(&key, worker.clone())
     }
 
     pub(crate) fn leave(&mut self, worker: &Worker) -> Result<(), Error> {
-        self.records.delete(&key::hashed(key::WORKERS, &worker.url))
+        let key = key::hashed(key::WORKERS, &worker.url);
+        if self.has(&key)? {
+            self.announce(Subject::Worker(worker.url.clone()))?;
+        }
+        self.records.delete(&key)
     }
 
-    pub(crate) fn workers(&self) -> Result<Vec<String>, Error> {
+    /// Leaves out those that joined before the run began, and do not suit it.
+    pub(super) fn worker_lists(
+        &self,
+        mut records: Vec<WorkerRecord>,
+    ) -> Result<WorkerLists, Error> {
+        let mut lists = WorkerLists::default();
+        if records.is_empty() {
+            return Ok(lists);
+        }
         let model = self.model()?;
-        let workers = self.all::<WorkerRecord>(key::WORKERS)?.into_iter().map(|record| record.who);
         let template = self.plan()?.chat_template;
         let suits = |worker: &Worker| {
             model
                 .as_ref()
                 .is_none_or(|model| *model == worker.model && template == worker.chat_template)
         };
-        let usable = workers.filter(|worker| worker.pool.is_empty() && suits(worker));
-        let mut urls = Vec::from_iter(usable.map(|worker| worker.url));
-        urls.sort();
-        Ok(urls)
+        records.sort_by(|one, other| one.who.url.cmp(&other.who.url));
+        for Presence { who: worker, .. } in records {
+            if !worker.pool.is_empty() {
+                lists.frozen.push(worker);
+            } else if suits(&worker) {
+                lists.of_policy.push(worker.url);
+            }
+        }
+        Ok(lists)
+    }
+
+    pub(crate) fn workers(&self) -> Result<Vec<String>, Error> {
+        Ok(self.worker_lists(self.all(key::WORKERS)?)?.of_policy)
     }
 
     pub(super) fn frozen_workers(&self) -> Result<Vec<Worker>, Error> {
-        let workers = self.all::<WorkerRecord>(key::WORKERS)?.into_iter().map(|record| record.who);
-        Ok(workers.filter(|worker| !worker.pool.is_empty()).collect())
+        Ok(self.worker_lists(self.all(key::WORKERS)?)?.frozen)
     }
 
     pub(super) fn hosts(&self) -> Result<Vec<String>, Error> {
@@ -118,18 +149,23 @@ impl Ledger<'_> {
         self.delete_all(key::FAILING_HOSTS)?;
         self.delete_all(key::HOST_REPORTS)?;
         self.delete_all(key::HOSTS)?;
-        self.delete_all(key::WORKERS)
+        self.delete_all(key::WORKERS)?;
+        self.announce(Subject::Everything)
     }
 
     pub(super) fn forget_silent_members(&mut self) -> Result<(), Error> {
         let is_silent = self.silence_test()?;
+        for worker in self.all::<WorkerRecord>(key::WORKERS)? {
+            if is_silent(worker.seen) {
+                self.leave(&worker.who)?;
+            }
+        }
         for prefix in [
             key::TRAINERS,
             key::HOSTS,
             key::HOST_REPORTS,
             key::ODD_HOSTS,
             key::FAILING_HOSTS,
-            key::WORKERS,
             key::SEEN,
             key::LISTENERS,
         ] {

@@ -35,6 +35,9 @@ pub(super) mod key {
     pub(crate) const ENVIRONMENTS: &str = "environment/";
     /// The recipe's environments, as its trainer last gave them.
     pub(crate) const OFFERED: &str = "offered";
+    /// The latest changes in what hosts are told, and the number of the last.
+    pub(crate) const EDITIONS: &str = "edition/";
+    pub(crate) const LAST_EDITION: &str = "last-edition";
     pub(crate) const TRAINERS: &str = "trainer/";
     pub(crate) const ODD_HOSTS: &str = "odd-host/";
     pub(crate) const FAILING_HOSTS: &str = "failing-host/";
@@ -154,6 +157,12 @@ pub(super) mod key {
         key.rsplit('/').nth(1).unwrap_or_default()
     }
 
+    /// From the key of an open ticket, all that comes before its environment.
+    pub(crate) fn round_prefix_of(key: &str) -> &str {
+        let slash = key.rmatch_indices('/').nth(1);
+        slash.map_or(key, |(at, _)| &key[..=at])
+    }
+
     pub(crate) fn inbox(source: &str) -> String {
         format!("{INBOXES}{source}/")
     }
@@ -266,6 +275,23 @@ pub(super) struct Presence<T> {
 
 pub(super) type HostRecord = Presence<String>;
 pub(super) type WorkerRecord = Presence<Worker>;
+
+/// One change in what hosts are told.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Edition {
+    pub(super) subject: Subject,
+    /// Tells it from another of the same number, made after the store went back to an old copy.
+    pub(super) stamp: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Subject {
+    /// By name.
+    Environment(String),
+    /// By URL.
+    Worker(String),
+    Everything,
+}
 
 /// What a host last said of itself.
 #[derive(Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use rollcage_proto::v1::{
     Environment, EnvironmentStatus, OutsideSource, Plan, Profile, Stage, TakeRequest,
 };
 
-use super::records::{EnvironmentRecord, Proposal, RunRecord, SourceRecord, key};
+use super::records::{EnvironmentRecord, Proposal, RunRecord, SourceRecord, Subject, key};
 use super::{Ledger, check_name};
 use crate::{Error, planner};
 
@@ -47,6 +47,7 @@ impl Ledger<'_> {
             Some(plan) => self.put(key::PLAN, plan)?,
             None => self.records.delete(key::PLAN)?,
         }
+        self.announce(Subject::Everything)?;
         self.load_all_again()
     }
 
@@ -96,7 +97,7 @@ impl Ledger<'_> {
                 let revision = self.next_revision()?;
                 let proposal =
                     Proposal { environment: environment.clone(), revision, problem: None };
-                self.put(&key, &EnvironmentRecord { proposal: Some(proposal), ..record })
+                self.put_environment(&EnvironmentRecord { proposal: Some(proposal), ..record })
             }
             _ => self.ask_to_load(environment),
         }
@@ -107,8 +108,7 @@ impl Ledger<'_> {
         if matches!(record.loaded, Some(Err(_))) {
             return self.ask_to_load(&record.environment);
         }
-        let key = key::of(key::ENVIRONMENTS, &record.environment.name);
-        self.put(&key, &EnvironmentRecord { may_change_data: true, ..record })
+        self.put_environment(&EnvironmentRecord { may_change_data: true, ..record })
     }
 
     /// Tells hosts that they have something to learn.
@@ -121,7 +121,7 @@ impl Ledger<'_> {
 
     pub(super) fn ask_to_load(&mut self, environment: &Environment) -> Result<(), Error> {
         let record = EnvironmentRecord::new(environment.clone(), self.next_revision()?);
-        self.put(&key::of(key::ENVIRONMENTS, &environment.name), &record)
+        self.put_environment(&record)
     }
 
     /// Its position in its data is kept, in case it comes back.
@@ -129,6 +129,9 @@ impl Ledger<'_> {
         if self.plan()?.outside.iter().any(|source| source.name == name) {
             let problem = format!("`{name}` is part of the trainer's recipe; pause it instead");
             return Err(Error::Unworkable(problem));
+        }
+        if self.has(&key::of(key::ENVIRONMENTS, name))? {
+            self.announce(Subject::Environment(name.into()))?;
         }
         for prefix in [key::ENVIRONMENTS, key::PAUSED, key::SEEN, key::WISHES, key::GRANTED] {
             self.records.delete(&key::of(prefix, name))?;

@@ -11,6 +11,7 @@ use rollcage_proto::{Work, weights};
 use super::Ledger;
 use super::records::{Body, Cursor, HoldRecord, Lane, RoundRecord, RunRecord, TicketRecord, key};
 use crate::Error;
+use crate::store::prefix_end;
 
 /// Errors and lapses after which a ticket fails.
 const MAX_FAILURES: u32 = 3;
@@ -53,24 +54,33 @@ impl Ledger<'_> {
         self.issue(run, round, name, number)
     }
 
-    /// The keys of the first open tickets that a host with `environments` may take.
+    /// The keys of the first open tickets that a host with `environments` may take. It leaps over
+    /// those of other environments, of which there may be thousands.
     fn takeable(&self, environments: &[String], limit: usize) -> Result<Vec<String>, Error> {
-        let paused = self.records.keys(key::PAUSED, usize::MAX)?;
-        let mut names = BTreeSet::from_iter(environments.iter().map(String::as_str));
-        for key in &paused {
-            names.remove(&key[key::PAUSED.len()..]);
+        // Each as it stands in a key, so that they sort as the keys do.
+        let mut wanted = BTreeSet::from_iter(environments.iter().map(|name| format!("{name}/")));
+        for key in self.records.keys(key::PAUSED, usize::MAX)? {
+            wanted.remove(&format!("{}/", &key[key::PAUSED.len()..]));
         }
-        let mut window = limit;
-        loop {
-            let mut keys = self.records.keys(key::OPEN, window)?;
-            let is_all = keys.len() < window;
-            keys.retain(|key| names.contains(key::environment_of(key)));
-            if is_all || keys.len() >= limit {
-                keys.truncate(limit);
-                return Ok(keys);
-            }
-            window *= 8;
+        let mut found = Vec::new();
+        let mut from = key::OPEN.to_owned();
+        let end = prefix_end(key::OPEN);
+        while found.len() < limit
+            && let Some(next) = self.records.keys_in(&from..&end, 1)?.pop()
+        {
+            let round = key::round_prefix_of(&next);
+            let offered = format!("{}/", key::environment_of(&next));
+            from = match wanted.range(offered.clone()..).next() {
+                Some(name) if *name == offered => {
+                    let lane = format!("{round}{name}");
+                    found.extend(self.records.keys(&lane, limit - found.len())?);
+                    prefix_end(&lane)
+                }
+                Some(later) => format!("{round}{later}"),
+                None => prefix_end(round),
+            };
         }
+        Ok(found)
     }
 
     pub(crate) fn take(&mut self, request: &TakeRequest) -> Result<Vec<Ticket>, Error> {

@@ -123,7 +123,7 @@ impl Ledger<'_> {
         self.save(run)
     }
 
-    /// Keys for [`Self::read_result`], by environment and number.
+    /// Keys for [`Self::encoded_result`], by environment and number.
     pub(crate) fn result_keys(&self, round: &Round) -> Result<Vec<String>, Error> {
         match self.get::<RoundRecord>(&key::round(round))? {
             Some(record) if record.unsettled == 0 => {
@@ -133,9 +133,12 @@ impl Ledger<'_> {
         }
     }
 
-    pub(crate) fn read_result(&mut self, key: &str) -> Result<TicketResult, Error> {
-        let body = self.records.body(key)?.ok_or(Error::Diverged)?;
-        TicketResult::decode(&body[..]).map_err(Error::storage)
+    pub(crate) fn encoded_result(&mut self, key: &str) -> Result<Vec<u8>, Error> {
+        self.records.body(key)?.ok_or(Error::Diverged)
+    }
+
+    pub(super) fn read_result(&mut self, key: &str) -> Result<TicketResult, Error> {
+        TicketResult::decode(&self.encoded_result(key)?[..]).map_err(Error::storage)
     }
 
     /// Returns the step below which stored weights are no longer needed.

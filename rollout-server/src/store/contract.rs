@@ -82,6 +82,11 @@ impl TestStore {
         Self { replicas: vec![Box::new(EmbeddedStore::in_memory())], calls: 0.into(), redis: None }
     }
 
+    /// From now on Redis refuses bodies.
+    pub(crate) fn fill(&self) {
+        self.redis.as_ref().unwrap().run("CONFIG SET maxmemory 1");
+    }
+
     pub(crate) fn redis() -> Self {
         let redis = Redis::start();
         let replica = |_| Box::new(redis.open("test")) as _;
@@ -208,7 +213,7 @@ fn a_replica_that_falls_past_the_journal_catches_up_and_namespaces_are_apart() {
 fn a_full_redis_refuses_bodies_whole_and_still_lets_them_be_freed() {
     let store = TestStore::redis();
     run(&store, |r| r.put_body("old", b"x")).unwrap();
-    store.redis.as_ref().unwrap().run("CONFIG SET maxmemory 1");
+    store.fill();
     assert!(matches!(
         run(&store, |r| r.put("a", b"x").and(r.put_body("new", b"x"))),
         Err(Error::StoreFull)

@@ -1,13 +1,14 @@
 //! A store in one local file. Each transaction is on disk before it is acknowledged.
 
 use std::io::ErrorKind;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 
 use redb::{Database, DatabaseError, ReadableTable, StorageError, Table, TableDefinition};
 
-use super::{Millis, Operation, Records, Store, prefix_end};
+use super::{Millis, Operation, Records, Store};
 use crate::Error;
 
 const RECORDS: TableDefinition<&str, &[u8]> = TableDefinition::new("records");
@@ -129,9 +130,8 @@ impl Records for Open<'_> {
         Ok(())
     }
 
-    fn keys(&self, prefix: &str, limit: usize) -> Result<Vec<String>, Error> {
-        let end = prefix_end(prefix);
-        let entries = self.records.range(prefix..end.as_str()).map_err(Error::storage)?.take(limit);
+    fn keys_in(&self, range: Range<&str>, limit: usize) -> Result<Vec<String>, Error> {
+        let entries = self.records.range(range).map_err(Error::storage)?.take(limit);
         entries.map(|entry| Ok(entry.map_err(Error::storage)?.0.value().to_owned())).collect()
     }
 

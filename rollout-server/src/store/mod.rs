@@ -4,9 +4,13 @@
 pub(crate) mod contract;
 mod embedded;
 mod redis;
+mod savepoint;
+
+use std::ops::Range;
 
 pub(crate) use self::embedded::EmbeddedStore;
 pub(crate) use self::redis::RedisStore;
+pub(crate) use self::savepoint::Savepoint;
 use crate::Error;
 
 /// Milliseconds on the store's clock.
@@ -18,8 +22,13 @@ pub(crate) trait Records {
     fn get(&self, key: &str) -> Result<Option<Vec<u8>>, Error>;
     fn put(&mut self, key: &str, value: &[u8]) -> Result<(), Error>;
     fn delete(&mut self, key: &str) -> Result<(), Error>;
-    /// The first `limit` records' keys that start with `prefix`, in order.
-    fn keys(&self, prefix: &str, limit: usize) -> Result<Vec<String>, Error>;
+    /// The first `limit` records' keys in `range`, in order.
+    fn keys_in(&self, range: Range<&str>, limit: usize) -> Result<Vec<String>, Error>;
+
+    /// The same for those that start with `prefix`.
+    fn keys(&self, prefix: &str, limit: usize) -> Result<Vec<String>, Error> {
+        self.keys_in(prefix..&prefix_end(prefix), limit)
+    }
 
     /// Bodies are written once, never changed, and found only through records.
     fn body(&mut self, key: &str) -> Result<Option<Vec<u8>>, Error>;
@@ -39,6 +48,6 @@ pub(crate) trait Store: Send + Sync {
 }
 
 /// The end of the range of keys that start with `prefix`.
-fn prefix_end(prefix: &str) -> String {
+pub(crate) fn prefix_end(prefix: &str) -> String {
     format!("{prefix}{}", char::MAX)
 }

@@ -129,11 +129,7 @@ impl Cluster {
         let Some(progress::State::Ready(history)) = lease.state else {
             anyhow::bail!("step {step} is not ready")
         };
-        let mut results = rpc!(self.server, read_round, Round::training(step)).await?;
-        let mut groups = 0;
-        while results.message().await?.is_some() {
-            groups += 1;
-        }
+        let groups = self.server.read_round(Round::training(step)).await?.len() as u32;
         ensure!(groups == self.load.groups_per_batch, "a batch had {groups} groups");
         self.commit(step, history).await
     }

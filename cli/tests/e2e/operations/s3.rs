@@ -7,7 +7,7 @@ use rollcage_proto::v1::Plan;
 
 use super::fixtures::*;
 use crate::harness::*;
-use crate::services::Redis;
+use crate::services::{Http, Redis, free_port};
 
 #[test]
 fn a_run_keeps_its_newest_checkpoints_in_s3_and_goes_on_from_them_elsewhere() {
@@ -69,4 +69,38 @@ async fn replicas_share_large_weights_through_s3_alone() {
     let refused =
         start("s3://runs/shared", "not-the-secret").fails_with(&["SignatureDoesNotMatch", "AWS_*"]);
     assert!(!refused.stderr().contains("not-the-secret"));
+}
+
+#[test]
+fn a_worker_with_no_keys_reads_the_store_itself_or_else_goes_through_the_server() {
+    let workspace = Workspace::new();
+    let minio = Minio::start(&workspace);
+    workspace.run("single", &["train.steps=6"]).succeeds();
+    let line = format!("rollout-server {ANY_PORTS} --weights s3://runs");
+    let mut server = workspace.start_with(&words(&line), &minio.variables());
+    let address = server.grpc_address();
+    let port = Http::of(&mut server);
+    let _host = workspace.start(&["env-host", "--server", &address]);
+    let train_to = |steps: u32, variables: &[(&str, &str)]| {
+        let model = tiny_model("qwen3");
+        let line = format!("inference-worker {ANY_PORTS} --model {model} --server {address}");
+        let worker = workspace.start_with(&words(&line), variables);
+        let line =
+            format!("trainer tiny.toml --server {address} --out cluster --set train.steps={steps}");
+        workspace.start(&words(&line)).succeeds();
+        worker.signal("TERM");
+        worker.succeeds().stderr()
+    };
+    const WARNING: &str = "cannot read the weights in the object store";
+
+    let said = train_to(3, &[]);
+    assert!(!said.contains(WARNING), "{said}");
+    assert_eq!(metric(&port, "rollcage_weights_sent_bytes_total"), 0.0);
+
+    let closed = format!("http://127.0.0.1:{}", free_port());
+    let said = train_to(6, &[("HTTP_PROXY", &closed), ("NO_PROXY", ""), ("no_proxy", "")]);
+    assert_eq!(said.matches(WARNING).count(), 1, "{said}");
+    assert!(!said.contains("X-Amz"), "{said}");
+    assert!(metric(&port, "rollcage_weights_sent_bytes_total") > 0.0);
+    assert_eq!(workspace.outcome("cluster")[0], workspace.outcome("single")[0]);
 }

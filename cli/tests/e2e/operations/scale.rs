@@ -2,11 +2,12 @@
 //! `TEST_SCALE_ROLES`, `TEST_SCALE_HOSTS`, `TEST_SCALE_ADAPTER_MIB` and `TEST_SCALE_STEPS` change its
 //! size, and it prints the figures of docs/sizing.md.
 
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use rollcage_proto::client::Server;
-use rollcage_proto::rpc;
 use rollcage_proto::v1::*;
+use rollcage_proto::{Downloads, rpc};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -32,15 +33,11 @@ async fn worker(server: Server, number: u64, size: usize, loads: watch::Sender<u
     };
     let following = async {
         let mut heads = rpc!(server, watch_weights, WatchWeightsRequest {}).await.unwrap();
+        let mut downloads = Downloads::default();
         while let Some(head) = heads.message().await.unwrap() {
             let Some(version) = head.version else { continue };
-            let (mut chunks, mut received) =
-                (rpc!(server, get_weights, version.manifest()).await.unwrap(), 0);
-            while let Some(WeightsChunk { data, .. }) = chunks.message().await.unwrap() {
-                assert!(data[0] == version.step as u8 && data[1..] == data[..data.len() - 1]);
-                received += data.len();
-            }
-            assert_eq!(received, size);
+            let bytes = downloads.get(&server, version.manifest()).await.unwrap();
+            assert_eq!((bytes.len(), bytes[0]), (size, version.step as u8));
             loads.send_modify(|loads| *loads += 1);
         }
     };
@@ -68,16 +65,28 @@ async fn host(server: Server, number: u64) {
         outcome,
         ..Default::default()
     });
+    let edition = Mutex::new(String::new());
+    let beat = || async {
+        let known = edition.lock().unwrap().clone();
+        let request = HeartbeatRequest { edition: known, ..heartbeat.clone() };
+        let answer = rpc!(server, heartbeat, request).await.unwrap();
+        *edition.lock().unwrap() = answer.edition;
+    };
     let beating = async {
         loop {
-            rpc!(server, heartbeat, heartbeat.clone()).await.unwrap();
+            beat().await;
             sleep(HEARTBEAT).await;
         }
     };
     let working = async {
         let request = TakeRequest { environments: vec![name.clone()], limit: 32, revision: None };
         loop {
-            for ticket in rpc!(server, take, request.clone()).await.unwrap().tickets {
+            let tickets = rpc!(server, take, request.clone()).await.unwrap().tickets;
+            // As a real host does.
+            if tickets.is_empty() {
+                beat().await;
+            }
+            for ticket in tickets {
                 let outcome = Some(push_request::Outcome::Scored(scored()));
                 rpc!(server, push, PushRequest { ticket: Some(ticket), outcome }).await.unwrap();
             }
@@ -139,12 +148,9 @@ impl Trainer {
                 break digest;
             }
         };
-        let mut results = rpc!(self.server, read_round, Round::training(step)).await.unwrap();
-        let mut groups = 0;
-        while let Some(result) = results.message().await.unwrap() {
-            groups += u64::from(result.outcome() == ticket_result::Outcome::Filled);
-        }
-        groups
+        let mut results = self.server.read_round(Round::training(step)).await.unwrap();
+        results.retain(|result| result.outcome() == ticket_result::Outcome::Filled);
+        results.len() as u64
     }
 
     async fn publish(&mut self, step: u64, size: usize) {
@@ -181,13 +187,27 @@ impl Trainer {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn an_adapter_reaches_hundreds_of_workers_and_the_servers_memory_stays_bounded() {
+    run_cluster(&Workspace::new(), None).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn with_an_object_store_the_server_sends_no_weights() {
+    let workspace = Workspace::new();
+    run_cluster(&workspace, Some(&Minio::start(&workspace))).await;
+}
+
+async fn run_cluster(workspace: &Workspace, minio: Option<&Minio>) {
     let (roles, steps) = (setting("TEST_SCALE_ROLES", 256), setting("TEST_SCALE_STEPS", 2));
     let hosts = setting("TEST_SCALE_HOSTS", roles);
     let adapter_mib = setting("TEST_SCALE_ADAPTER_MIB", 6);
-    let workspace = Workspace::new();
-    let redis = Redis::start(&workspace, &[]);
-    let line = format!("rollout-server {ANY_PORTS} --redis {} --silence-seconds 120", redis.url());
-    let mut process = workspace.start(&words(&line));
+    let redis = Redis::start(workspace, &[]);
+    let line = format!("rollout-server {ANY_PORTS} --redis {}", redis.url());
+    let mut process = match minio {
+        Some(minio) => {
+            workspace.start_with(&words(&format!("{line} --weights s3://runs")), &minio.variables())
+        }
+        None => workspace.start(&words(&line)),
+    };
     let (address, port, meter) =
         (process.grpc_address(), Http::of(&mut process), Meter(process.id()));
     let server = Server::new(&address).unwrap();
@@ -228,9 +248,11 @@ async fn an_adapter_reaches_hundreds_of_workers_and_the_servers_memory_stays_bou
             }
             sleep(HEARTBEAT).await;
         }
-        meter
-            .report(&format!("{roles} workers and {hosts} hosts, idle"), sleep(3 * HEARTBEAT))
-            .await;
+        // By then every host has heard of all the others' environments.
+        sleep(2 * HEARTBEAT).await;
+        // It takes in a round of the signs of life that are written to the store.
+        let idle = sleep(5 * HEARTBEAT);
+        meter.report(&format!("{roles} workers and {hosts} hosts, idle"), idle).await;
         for step in 0..=steps {
             if step > 0 {
                 trainer.commit(trainer.committed.clone(), step).await;
@@ -248,11 +270,12 @@ async fn an_adapter_reaches_hundreds_of_workers_and_the_servers_memory_stays_bou
         () = training => {}
         ended = simulated.join_next() => panic!("a simulated role ended: {ended:?}"),
     }
+    let copies_sent = if minio.is_some() { 0 } else { roles * (steps + 1) };
     for (name, expected) in [
         ("rollcage_workers", roles),
         ("rollcage_hosts", hosts),
         ("rollcage_groups_trained_total", roles * steps),
-        ("rollcage_weights_sent_bytes_total", roles * (steps + 1) * size as u64),
+        ("rollcage_weights_sent_bytes_total", copies_sent * size as u64),
     ] {
         assert_eq!(metric(&port, name), expected as f64, "{name}");
     }

@@ -119,6 +119,7 @@ fn one_trace_follows_each_group_to_its_step_and_every_role_has_metrics() {
                 let mut found = tree(&spans, root, 0);
                 // A request that reaches the worker ahead of its weights fetches them itself.
                 found.remove("3 rollcage-rollout-server rollcage.v1.Rollout/GetWeights");
+                found.remove("3 rollcage-rollout-server rollcage.v1.Rollout/LocateWeights");
                 assert_eq!(found, expected.into_iter().map(str::to_owned).collect());
                 let leased =
                     find(&|span| span["name"] == "leased" && span["trace"] == root["trace"]);

@@ -1,5 +1,6 @@
 //! The ledger's rules, each checked on both stores, and the harness that they share.
 
+mod editions;
 mod episodes;
 mod outside;
 mod planning;
@@ -10,6 +11,7 @@ mod stages;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use rollcage_proto::v1::progress::State;
 use rollcage_proto::v1::push_request::Outcome as Pushed;
@@ -61,8 +63,8 @@ impl Records for At<'_> {
     fn delete(&mut self, key: &str) -> Result<(), Error> {
         self.0.delete(key)
     }
-    fn keys(&self, prefix: &str, limit: usize) -> Result<Vec<String>, Error> {
-        self.0.keys(prefix, limit)
+    fn keys_in(&self, range: Range<&str>, limit: usize) -> Result<Vec<String>, Error> {
+        self.0.keys_in(range, limit)
     }
     fn body(&mut self, key: &str) -> Result<Option<Vec<u8>>, Error> {
         self.0.body(key)

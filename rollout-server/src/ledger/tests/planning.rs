@@ -103,7 +103,27 @@ fn a_full_store_asks_for_a_checkpoint_only_if_that_frees_something(store: NewSto
     );
 }
 
+fn a_host_takes_its_own_tickets_in_order_whatever_the_names(store: NewStore) {
+    // In a key, `a-b` comes before `a`.
+    let names = ["a", "a-b", "a_", "ab", "b"];
+    for subset in 0..1 << names.len() {
+        let queue = Queue::new(store, &names, 1).start(2);
+        let own = names.iter().enumerate().filter(|(at, _)| subset >> at & 1 == 1);
+        let environments = Vec::from_iter(own.map(|(_, name)| name.to_string()));
+        let mut expected = queue.ok(|l| l.records.keys(key::OPEN, usize::MAX));
+        expected.retain(|key| environments.iter().any(|name| name == key::environment_of(key)));
+        assert_eq!(expected.len(), 4 * environments.len());
+        let request = TakeRequest { environments, limit: 3, revision: None };
+        for wanted in expected.chunks(3).chain([&[][..]]) {
+            let tickets = queue.ok(|l| l.take(&request));
+            let taken = tickets.iter().map(|ticket| key::open(ticket.id.as_ref().unwrap()));
+            assert_eq!(Vec::from_iter(taken), wanted);
+        }
+    }
+}
+
 on_both_stores!(
+    a_host_takes_its_own_tickets_in_order_whatever_the_names,
     a_paused_environments_share_passes_on_and_comes_back,
     a_dead_environment_stalls_the_rest_only_for_the_set_time,
     the_servers_own_absence_is_held_against_nobody,

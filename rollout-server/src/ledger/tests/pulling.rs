@@ -117,7 +117,8 @@ fn a_reset_clears_everything_and_lets_our_trainer_in(store: NewStore) {
     assert!(matches!(queue.try_(|l| l.attach(&queue.plan, "t")), Err(Error::Unworkable(_))));
     queue.ok(|l| l.reset());
     let mut left = queue.ok(|l| l.records.keys("", 99));
-    left.retain(|key| !key.starts_with(key::HOSTS) && !key.starts_with(key::HOST_REPORTS));
+    let of_hosts = [key::HOSTS, key::HOST_REPORTS, key::EDITIONS, key::LAST_EDITION];
+    left.retain(|key| !of_hosts.iter().any(|prefix| key.starts_with(prefix)));
     assert_eq!(left, ["clock", "environment/ours", "revision"]);
     assert_eq!(queue.ok(|l| l.records.body(&key::group_body(0))), None);
     queue.start(9).train(1, "");

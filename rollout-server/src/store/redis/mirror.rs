@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound::{Excluded, Included};
+use std::ops::Range;
 
 use redis::{Connection, RedisError};
 
 use crate::Error;
-use crate::store::{Millis, Records, prefix_end};
+use crate::store::{Millis, Records};
 
 /// The records as they were after one transaction.
 #[derive(Default)]
@@ -111,9 +112,9 @@ impl Records for Attempt<'_> {
         Ok(())
     }
 
-    fn keys(&self, prefix: &str, limit: usize) -> Result<Vec<String>, Error> {
-        let (end, written) = (prefix_end(prefix), &self.writes.records);
-        let range = (Included(prefix), Excluded(end.as_str()));
+    fn keys_in(&self, range: Range<&str>, limit: usize) -> Result<Vec<String>, Error> {
+        let written = &self.writes.records;
+        let range = (Included(range.start), Excluded(range.end));
         let old = self.mirror.records.range::<str, _>(range).map(|(key, _)| key);
         let new =
             written.range::<str, _>(range).filter_map(|(key, value)| value.as_ref().and(Some(key)));

@@ -1,23 +1,35 @@
 //! The ledger for async callers: one transaction at a time, and a signal when the store changes.
 
+mod batch;
+#[cfg(test)]
+mod tests;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Mutex, watch};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
+use self::batch::{Line, lock};
 use crate::ledger::{self, Bulletin, Ledger};
 use crate::store::Store;
 use crate::{Error, QueueSettings};
 
 /// How long a call waits for something to happen before it answers anyway.
 const LONG_POLL: Duration = Duration::from_secs(2);
+/// A stream of heads has no answer to give, and looks again only in case it has missed a cue.
+const HEAD_POLL: Duration = Duration::from_secs(20);
+/// How long a call that is in no hurry waits for others to share its transaction.
+const LINGER: Duration = Duration::from_millis(10);
+/// A cue for work has every idle host look for tickets, so the more there are, the rarer it is.
+const REST_FOR_EACH_WOKEN: Duration = Duration::from_micros(250);
 
 #[derive(Clone)]
 pub(crate) struct Queue {
     store: Arc<dyn Store>,
     settings: QueueSettings,
-    /// Callers wait here, in order and with no thread, and one that goes away costs nothing.
+    line: Arc<Line>,
+    /// Whoever holds this serves the line. The others wait for it, in order and with no thread.
     turn: Arc<Mutex<()>>,
     changes: watch::Sender<u64>,
     heads: watch::Sender<u64>,
@@ -40,8 +52,8 @@ fn raise(signal: &watch::Sender<u64>) {
 
 impl Queue {
     pub(crate) fn new(store: Arc<dyn Store>, settings: QueueSettings) -> Self {
-        let (turn, changes, heads, work) = Default::default();
-        Self { store, settings, turn, changes, heads, work }
+        let (line, turn, changes, heads, work) = Default::default();
+        Self { store, settings, line, turn, changes, heads, work }
     }
 
     pub(crate) fn is_shared(&self) -> bool {
@@ -53,31 +65,51 @@ impl Queue {
         *self.changes.borrow()
     }
 
+    /// For a server that does not serve yet.
     pub(crate) fn apply_blocking<T>(
         &self,
         operation: impl Fn(&mut Ledger) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let outcome = ledger::apply(&*self.store, self.settings, operation);
-        if matches!(outcome, Err(Error::StoreFull)) {
-            ledger::apply(&*self.store, self.settings, |ledger| ledger.note_full())?;
-        }
-        // A transaction that failed may still have learned of another server's changes.
-        if !matches!(outcome, Ok((_, false)) | Err(Error::Storage(_))) {
-            raise(&self.changes);
-        }
-        outcome.map(|(answer, _)| answer)
+        ledger::apply(&*self.store, self.settings, operation)
     }
 
     pub(crate) async fn apply<T: Send + 'static>(
         &self,
         operation: impl Fn(&mut Ledger) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let (queue, turn) = (self.clone(), self.turn.clone().lock_owned().await);
-        let transaction = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
-            queue.apply_blocking(operation)
-        });
-        transaction.await.map_err(Error::storage)?
+        self.apply_after(async {}, operation).await
+    }
+
+    /// For what a thousand roles say every second. They share a few transactions.
+    pub(crate) async fn apply_unhurried<T: Send + 'static>(
+        &self,
+        operation: impl Fn(&mut Ledger) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        self.apply_after(sleep(LINGER), operation).await
+    }
+
+    /// Joins the line, and after `pause` serves it, unless another caller has served this call.
+    async fn apply_after<T: Send + 'static>(
+        &self,
+        pause: impl Future<Output = ()>,
+        operation: impl Fn(&mut Ledger) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let call = self.line.join(operation);
+        pause.await;
+        let mut turn = self.turn.clone().lock_owned().await;
+        loop {
+            if let Some(answer) = lock(&call).take_answer() {
+                return answer;
+            }
+            let queue = self.clone();
+            let serving = tokio::task::spawn_blocking(move || {
+                if queue.line.serve(&*queue.store, queue.settings) {
+                    raise(&queue.changes);
+                }
+                turn
+            });
+            turn = serving.await.map_err(Error::storage)?;
+        }
     }
 
     /// Turns changes into the rarer cues, with one transaction for all who wait.
@@ -95,6 +127,7 @@ impl Queue {
             }
             if now.has_open_tickets || now.revision != last.revision {
                 raise(&self.work);
+                sleep(REST_FOR_EACH_WOKEN * self.work.receiver_count() as u32).await;
             }
             last = now;
         }
@@ -107,12 +140,13 @@ impl Queue {
         operation: impl Fn(&mut Ledger) -> Result<T, Error> + Send + Sync + 'static,
         wanted: impl Fn(&T) -> bool,
     ) -> Result<T, Error> {
-        let signal = match cue {
-            Cue::AnyChange => &self.changes,
-            Cue::NewHead => &self.heads,
-            Cue::Work => &self.work,
+        let (signal, patience) = match cue {
+            Cue::AnyChange => (&self.changes, LONG_POLL),
+            Cue::NewHead => (&self.heads, HEAD_POLL),
+            Cue::Work => (&self.work, LONG_POLL),
         };
-        let (deadline, mut changes) = (Instant::now() + LONG_POLL, signal.subscribe());
+        let deadline = Instant::now() + patience;
+        let mut changes = signal.subscribe();
         let operation = Arc::new(operation);
         loop {
             let operation = operation.clone();
