@@ -306,11 +306,8 @@ impl Rollout for Service {
         let keys = self.apply(move |ledger| ledger.result_keys(request.get_ref())).await?;
         let queue = self.queue.clone();
         let results = stream::iter(keys).map(move |key| {
-            let queue = queue.clone();
-            async move {
-                let encoded = queue.apply(move |ledger| ledger.encoded_result(&key)).await?;
-                Ok(StoredResult { encoded })
-            }
+            let reading = queue.apply_apart(move |ledger| ledger.encoded_result(&key));
+            async { Ok(StoredResult { encoded: reading.await? }) }
         });
         Ok(Response::new(results.buffered(RESULTS_AT_ONCE).boxed()))
     }

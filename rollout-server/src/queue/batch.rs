@@ -12,7 +12,7 @@ const MAX_CALLS: usize = 256;
 /// A batch ends with the call that takes its bodies past this.
 pub(super) const MAX_BODY_BYTES: usize = 4 << 20;
 
-pub(super) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

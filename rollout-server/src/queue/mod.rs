@@ -7,10 +7,12 @@ mod tests;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use self::batch::{Line, lock};
+use self::batch::Line;
+pub(crate) use self::batch::lock;
 use crate::ledger::{self, Bulletin, Ledger};
 use crate::store::Store;
 use crate::{Error, QueueSettings};
@@ -78,6 +80,18 @@ impl Queue {
         operation: impl Fn(&mut Ledger) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         self.apply_after(async {}, operation).await
+    }
+
+    /// For a caller that may stop polling, as a stream does whose reader is slow. Under
+    /// [`Self::apply`] it could hold the turn meanwhile, and so stop every other call.
+    pub(crate) fn apply_apart<F, T>(&self, operation: F) -> BoxFuture<'static, Result<T, Error>>
+    where
+        F: Fn(&mut Ledger) -> Result<T, Error> + Send + 'static,
+        T: Send + 'static,
+    {
+        let queue = self.clone();
+        let task = tokio::spawn(async move { queue.apply(operation).await });
+        Box::pin(async { task.await.map_err(Error::storage)? })
     }
 
     /// For what a thousand roles say every second. They share a few transactions.

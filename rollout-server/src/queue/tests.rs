@@ -110,6 +110,16 @@ fn a_call_that_is_given_up_while_it_waits_is_never_run(store: NewStore) {
     assert_eq!(bench.keys(), ["kept"]);
 }
 
+#[tokio::test]
+async fn a_caller_that_stops_polling_holds_up_no_other() {
+    let Bench { queue, .. } = Bench::new(TestStore::embedded);
+    let mut stalled = queue.apply_apart(|_| Ok(()));
+    assert!((&mut stalled).now_or_never().is_none());
+    let other = tokio::time::timeout(Duration::from_secs(60), queue.apply(|_| Ok(())));
+    other.await.expect("the stalled call holds the turn").unwrap();
+    stalled.await.unwrap();
+}
+
 on_both_stores!(
     a_call_that_fails_leaves_nothing_and_the_others_see_each_other,
     large_bodies_make_several_batches_and_each_call_is_applied_once,
