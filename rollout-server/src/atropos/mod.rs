@@ -11,7 +11,7 @@ mod tokenizer_check;
 mod wire;
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rollcage_transport::client::Backoff;
@@ -20,7 +20,7 @@ use tokio::time::{Instant, timeout};
 pub(crate) use self::routes::router;
 use crate::Error;
 use crate::ledger::{Ledger, Outlook};
-use crate::queue::Queue;
+use crate::queue::{Queue, lock};
 
 /// How long a request may wait for the store to come back. The clients wait for five minutes.
 const PATIENCE: Duration = Duration::from_secs(240);
@@ -39,10 +39,6 @@ pub(crate) struct Atropos {
     warned: Mutex<HashMap<String, Instant>>,
     notes: Arc<repeats::Notes>,
     temperatures: temperature::Temperatures,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Atropos {
