@@ -58,7 +58,7 @@ fn two_ranks_train_as_one_does() {
         assert!(nccl == grpc);
         let error = relative_error(&nccl, &single);
         println!("two ranks differ from one by {error:.1e}");
-        // Other batches round otherwise in bf16. Without one rank's share it would be about 0.5.
+        // Other batches round otherwise in bf16.
         assert!(error < 0.02, "{error}");
     }
 }
