@@ -58,9 +58,11 @@ class Comparison:
     precision: str
     repeats: int
     warm_up: int = 1
+    tuning: str = "lora"
 
     def ours(self, workload: str, *settings: str) -> Any:
         given = sets(f"model.name={self.model}", f"train.steps={self.repeats + 1}", *settings)
+        given += sets(f"train.tuning={self.tuning}")
         flags = ["--json", "--device", "cpu", "--precision", self.precision]
         return rows(self.rollcage, "bench", workload, *flags, *given)[-1]
 
@@ -68,10 +70,10 @@ class Comparison:
         count = self.warm_up + self.repeats
         # `rollcage bench` takes at least two steps.
         ours = self.ours(workload, f"train.micro_batch_tokens={PASS_TOKENS}", f"train.steps={max(count, 2)}")
-        theirs = peer("trl_step.py", workload, self.model, self.precision, str(count))
+        theirs = peer("trl_step.py", workload, self.model, self.precision, str(count), self.tuning)
         measured = slice(self.warm_up, count)
         times = ratio(theirs["steps"][measured], ours["steps"][measured])
-        print(f"{workload}, {self.precision}: {times} as fast as TRL")
+        print(f"{workload}, {self.tuning}, {self.precision}: {times} as fast as TRL")
         for name, result in [("Rollcage", ours), ("TRL", theirs)]:
             steps = ", ".join(f"{seconds:.1f}" for seconds in result["steps"][measured])
             print(f"  {name:9} steps of {steps} s; peak memory {gigabytes(result['peak_memory_bytes'])}")
@@ -191,6 +193,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--qwen3.5", dest="is_hybrid", action="store_true", help="take its 0.8B shape")
     parser.add_argument("--precision", choices=["f32", "bf16"], default="f32", help="for both sides")
+    parser.add_argument("--tuning", choices=["lora", "full"], default="lora", help="in `judge` and `reason`")
     parser.add_argument("--repeats", type=int, default=2, help="measured steps, after one to warm up")
     parser.add_argument("--cold", action="store_true", help="no step to warm up in `judge` and `reason`")
     parser.add_argument("--no-avx512", action="store_true", help="for both sides")
@@ -202,7 +205,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = peer("qwen3_5_shape.py", given.model, folder)["folder"] if given.is_hybrid else given.model
         warm_up = 0 if given.cold else 1
-        comparison = Comparison(given.rollcage, model, given.precision, max(given.repeats, 1), warm_up)
+        repeats = max(given.repeats, 1)
+        comparison = Comparison(given.rollcage, model, given.precision, repeats, warm_up, given.tuning)
         for part in given.parts or list(PARTS)[:2]:
             PARTS[part](comparison)
             sys.stdout.flush()

@@ -1,6 +1,6 @@
-"""Seconds per GRPO-LoRA step in TRL, on the CPU, for a workload of `rollcage bench`.
+"""Seconds per GRPO step in TRL, on the CPU, for a workload of `rollcage bench`.
 
-usage: python trl_step.py judge|reason MODEL f32|bf16 STEPS        (the last line printed is JSON)
+usage: python trl_step.py judge|reason MODEL f32|bf16 STEPS lora|full        (the last line printed is JSON)
 """
 
 import ctypes
@@ -62,19 +62,21 @@ def shared_settings(folder: str, precision: str) -> dict[str, Any]:
 
 def main() -> None:
     keep_freed_memory()
-    workload, model, precision, count = sys.argv[1:]
+    workload, model, precision, count, tuning = sys.argv[1:]
     per_step, group, prompt_tokens, new_tokens = WORKLOADS[workload]
     rng = random.Random(0)
     prompts = ["".join(rng.choices(WORDS, k=prompt_tokens)) for _ in range(16)]
     tokenizer = AutoTokenizer.from_pretrained(model)
     assert {len(tokenizer.encode(prompt)) for prompt in prompts} == {prompt_tokens}
     clock = Clock()
+    # Weights that are trained stay in f32 on both sides.
+    dtype = DTYPES[precision] if tuning == "lora" else torch.float32
     with tempfile.TemporaryDirectory() as folder:
         GRPOTrainer(
-            model=AutoModelForCausalLM.from_pretrained(model, dtype=DTYPES[precision]),
+            model=AutoModelForCausalLM.from_pretrained(model, dtype=dtype),
             reward_funcs=lambda completions, **_: [rng.random() for _ in completions],
             train_dataset=Dataset.from_dict({"prompt": prompts}),
-            peft_config=lora(),
+            peft_config=lora() if tuning == "lora" else None,
             callbacks=[clock],
             args=GRPOConfig(
                 **shared_settings(folder, precision),

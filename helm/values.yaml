@@ -67,7 +67,7 @@ modelCache:
   accessMode: ReadWriteMany
   size: 100Gi
 
-# Weights and checkpoints on S3. Only the rollout server and the trainer get its credentials.
+# Weights and checkpoints on S3. Only the rollout server and the trainer's ranks get its credentials.
 objectStore:
   # s3://bucket/prefix
   url: ""

@@ -31,5 +31,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         let derive = "#[derive(serde::Serialize, serde::Deserialize)] #[serde(default)]";
         builder = builder.message_attribute(format!(".rollcage.v1.{message}"), derive);
     }
+    // An adapter's version is stored and printed without these.
+    for field in ["whole_step", "index", "or_newer"] {
+        let skip = r#"#[serde(skip_serializing_if = "crate::is_default")]"#;
+        builder = builder.field_attribute(format!(".rollcage.v1.Version.{field}"), skip);
+    }
     Ok(builder.compile_fds(files)?)
 }

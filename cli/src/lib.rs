@@ -23,6 +23,7 @@ mod served;
 mod services;
 mod subject;
 mod terminal;
+mod whole_weights;
 
 use std::process::ExitCode;
 

@@ -97,7 +97,7 @@ impl LocalServices {
         recipe: &Recipe,
         [server_ports, worker_ports]: [Listeners; 2],
         queue: &Path,
-        models: &[Model],
+        models: Vec<Model>,
         worker: WorkerParts,
         frozen: Vec<FrozenParts>,
     ) -> Result<Self> {

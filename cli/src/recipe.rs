@@ -32,9 +32,10 @@ use toml::{Table, Value};
 pub(crate) use self::lone_environment::{demonstration, environment, trains_on_built_in_items};
 use self::unknown_key::UnknownKey;
 
-const BUILT_IN: [(&str, &str); 28] = [
+const BUILT_IN: [(&str, &str); 31] = [
     ("quickstart", include_str!("../../recipes/quickstart.toml")),
     ("quickstart-free", include_str!("../../recipes/quickstart-free.toml")),
+    ("quickstart-full", include_str!("../../recipes/quickstart-full.toml")),
     ("math", include_str!("../../recipes/math.toml")),
     ("math-tool", include_str!("../../recipes/math-tool.toml")),
     ("code", include_str!("../../recipes/code.toml")),
@@ -59,6 +60,8 @@ const BUILT_IN: [(&str, &str); 28] = [
     ("qwen-judge", include_str!("../../recipes/qwen-judge.toml")),
     ("qwen-math", include_str!("../../recipes/qwen-math.toml")),
     ("qwen-code", include_str!("../../recipes/qwen-code.toml")),
+    ("qwen-8b-full", include_str!("../../recipes/qwen-8b-full.toml")),
+    ("qwen-30b-full", include_str!("../../recipes/qwen-30b-full.toml")),
     ("bench-judge", include_str!("../../recipes/bench-judge.toml")),
     ("bench-reason", include_str!("../../recipes/bench-reason.toml")),
 ];
@@ -72,7 +75,7 @@ pub(crate) struct Recipe {
     pub(crate) seed: u64,
     /// The model that is trained.
     pub(crate) model: ModelSettings,
-    /// The adapter's shape.
+    /// The adapter's shape, unless `train.tuning` is `full`.
     #[serde(default)]
     pub(crate) lora: LoraSettings,
     /// The steps and their batches.
@@ -146,7 +149,7 @@ impl Recipe {
 
     /// The first key that differs from `other` and that a run's queue or checkpoints depend on.
     pub(crate) fn first_conflict(&self, other: &Self) -> Result<Option<String>> {
-        const FIXED: [&str; 10] = [
+        const FIXED: [&str; 11] = [
             "seed",
             "model.name",
             "model.adapter",
@@ -154,6 +157,7 @@ impl Recipe {
             "model.quantize",
             "gate.every",
             "lora.",
+            "train.tuning",
             "train.batch_size",
             "train.max_staleness",
             "envs.",
@@ -333,6 +337,7 @@ mod tests {
             ("lora.rank=4096", "use at most 1024"),
             ("grpo.correction=token_mask", "unless grpo.anchor is \"trainer\""),
             ("optimizer.learning_rate=nan", "optimizer.learning_rate must be"),
+            ("train.tuning=all", "expected `lora` or `full`"),
             ("seed.x=1", "`seed` is a value"),
         ] {
             let message = format!("{:#}", quickstart(&[set]).unwrap_err());

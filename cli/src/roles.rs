@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::{Error, Result, ensure};
+use anyhow::{Error, Result, bail, ensure};
 use rollcage_envs::{EnvironmentOptions, HeldOut, Inspection};
 use rollcage_inference_worker::{InferenceWorker, WorkerSettings};
-use rollcage_model::{Adapter, ModelFiles, Tokenizer};
+use rollcage_model::whole::Handover;
+use rollcage_model::{Adapter, ModelFiles, Pointer, Tokenizer};
 use rollcage_proto::FrozenModel;
 use rollcage_proto::client::Server;
 use rollcage_proto::judge::Card;
@@ -30,24 +31,28 @@ pub(crate) fn fetch(name: &str, terminal: &Terminal) -> Result<ModelFiles> {
 pub(crate) struct WorkerParts {
     pub(crate) tokenizer: Tokenizer,
     pub(crate) adapter: Option<Adapter>,
+    /// See [`InferenceWorker::taking_from`].
+    pub(crate) handover: Option<Handover>,
     judge: Option<Card>,
 }
 
 impl WorkerParts {
     pub(crate) fn new(files: &ModelFiles, served: &Served) -> Result<Self> {
-        let adapter =
-            served.adapter.as_deref().map(|folder| adapters::load(folder, files)).transpose()?;
+        let adapter = served.lora().map(|folder| adapters::load(folder, files)).transpose()?;
         let tokenizer = served.tokenizer(files)?;
         if !tokenizer.has_template() && served.chat_template.is_none() {
             tracing::warn!(
                 "this model has no chat template, so its prompts are plain text. If it is no base model, give its template in model.chat_template or --chat-template"
             );
         }
-        Ok(Self { tokenizer, adapter, judge: served.judge()? })
+        Ok(Self { tokenizer, adapter, handover: None, judge: served.judge()? })
     }
 
     pub(crate) fn build(self, model: Model, server: Option<Server>) -> Result<InferenceWorker> {
-        Ok(model.worker(self.tokenizer, self.adapter, server)?.judging_by(self.judge))
+        Ok(model
+            .worker(self.tokenizer, self.adapter, server)?
+            .judging_by(self.judge)
+            .taking_from(self.handover))
     }
 }
 
@@ -74,7 +79,7 @@ impl FrozenParts {
             if judges.contains(&&model.name[..]) {
                 require_judge(&model.name, &served)?;
             }
-            let files = open(&served.base)?.quantized(served.quantize_setting());
+            let files = served.prepare(open(&served.base)?)?;
             let worker = WorkerParts::new(&files, &served)?;
             Ok(Self { pool: model.pool(), served, files, worker })
         };
@@ -113,12 +118,27 @@ impl Recipe {
     }
 
     pub(crate) fn worker_settings(&self) -> WorkerSettings {
-        WorkerSettings { device: self.worker.device.or(Some(self.model.device)), ..self.worker }
+        let uses_untrained =
+            self.environments.values().any(EnvironmentOptions::uses_untrained_model);
+        let keeps_untrained =
+            self.course.is_full() && self.worker.keep_untrained.unwrap_or(uses_untrained);
+        WorkerSettings {
+            device: self.worker.device.or(Some(self.model.device)),
+            keep_untrained: keeps_untrained.then_some(true),
+            ..self.worker
+        }
     }
 
     /// The weights that training starts from, if they are not new ones.
     pub(crate) fn start(&self, files: &ModelFiles) -> Result<Option<Adapter>> {
-        if self.model.adapter.is_none() {
+        if let Some(folder) = self.model.adapter.as_deref().filter(|folder| Pointer::is_in(folder))
+        {
+            bail!(
+                "{} holds a whole model's weights, and no adapter; make a model of them with `rollcage export`, and give that as model.name",
+                folder.display()
+            );
+        }
+        if self.model.adapter.is_none() && !self.course.is_full() {
             self.lora.check_against(&files.architecture).map_err(Error::msg)?;
         }
         self.model.adapter.as_deref().map(|folder| adapters::load(folder, files)).transpose()

@@ -3,18 +3,22 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rollcage_model::{Adapter, ChatTemplate, ModelFiles, Quantize, TRAINED_TEMPLATE, Tokenizer};
+use rollcage_inference_worker::HttpSettings;
+use rollcage_model::{
+    Adapter, ChatTemplate, ModelFiles, Pointer, Quantize, TRAINED_TEMPLATE, Tokenizer,
+};
 use rollcage_proto::judge::Card;
-use rollcage_run_folder::{ADAPTER, RECIPE, is_marked};
+use rollcage_run_folder::{ADAPTER, RECIPE, WEIGHTS, is_marked};
 
 use crate::recipe::Recipe;
-use crate::roles;
 use crate::terminal::Terminal;
+use crate::{roles, whole_weights};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Served {
     /// A hub name or a model's folder.
     pub(crate) base: String,
+    /// An adapter, or the folder that points at a run's whole weights.
     pub(crate) adapter: Option<PathBuf>,
     /// As `model.chat_template`. Unless set, it is the one that the adapter was trained with.
     pub(crate) chat_template: Option<String>,
@@ -22,12 +26,25 @@ pub(crate) struct Served {
     pub(crate) quantize: Option<Quantize>,
 }
 
-/// A run's folder stands for its `adapter/`.
+/// Where a run keeps its latest weights.
+pub(crate) fn weights_of(run: &Path) -> PathBuf {
+    run.join(if Pointer::is_in(&run.join(WEIGHTS)) { WEIGHTS } else { ADAPTER })
+}
+
+/// The model that the weights in `folder` were trained from, if they say.
+pub(crate) fn base_of(folder: &Path) -> Result<Option<String>> {
+    Ok(match Pointer::is_in(folder) {
+        true => Some(Pointer::read(folder)?.base_model),
+        false => Adapter::base_model_name(folder)?,
+    })
+}
+
+/// A run's folder stands for its latest weights.
 pub(crate) fn adapter_in(folder: &Path) -> Result<PathBuf> {
     if !is_marked(folder) {
         return Ok(folder.to_owned());
     }
-    let adapter = folder.join(ADAPTER);
+    let adapter = weights_of(folder);
     ensure!(
         adapter.exists(),
         "{} has no weights yet; let the run reach a checkpoint",
@@ -48,7 +65,9 @@ pub(crate) fn run_around(folder: &Path) -> Result<Option<(PathBuf, Recipe)>> {
 impl Served {
     pub(crate) fn named(name: &str, adapter: Option<&Path>) -> Result<Self> {
         let folder = Path::new(name);
-        if adapter.is_some() || !(is_marked(folder) || ModelFiles::is_adapter(folder)) {
+        if adapter.is_some()
+            || !(is_marked(folder) || ModelFiles::is_adapter(folder) || Pointer::is_in(folder))
+        {
             return Ok(Self {
                 base: name.into(),
                 adapter: adapter.map(adapter_in).transpose()?,
@@ -56,19 +75,48 @@ impl Served {
             });
         }
         let adapter = adapter_in(folder)?;
-        let base = Adapter::base_model_name(&adapter)?;
+        let base = base_of(&adapter)?;
         let base = base.with_context(|| format!("{name} does not name its base model; give that as the model, and this as its adapter"))?;
         Ok(Self { base, adapter: Some(adapter), ..Self::default() })
     }
 
     /// A fault in the adapter is reported where that is loaded.
     pub(crate) fn quantize_setting(&self) -> Option<Quantize> {
-        self.quantize.or_else(|| Adapter::base_quantization(self.adapter.as_ref()?).ok()?)
+        self.quantize.or_else(|| Adapter::base_quantization(self.lora()?).ok()?)
     }
 
-    /// The base model's files, to be loaded as these weights want them.
+    /// The folder that points at whole weights, if these are such.
+    pub(crate) fn whole(&self) -> Option<&Path> {
+        self.adapter.as_deref().filter(|folder| Pointer::is_in(folder))
+    }
+
+    /// The adapter, if these are one.
+    pub(crate) fn lora(&self) -> Option<&Path> {
+        self.adapter.as_deref().filter(|folder| !Pointer::is_in(folder))
+    }
+
+    /// The `base` model's files, to be loaded as these weights want them.
+    pub(crate) fn prepare(&self, base: ModelFiles) -> Result<ModelFiles> {
+        let files = base.quantized(self.quantize_setting());
+        match self.whole() {
+            Some(folder) => whole_weights::laid_over(folder, files),
+            None => Ok(files),
+        }
+    }
+
     pub(crate) fn fetch(&self, terminal: &Terminal) -> Result<ModelFiles> {
-        Ok(roles::fetch(&self.base, terminal)?.quantized(self.quantize_setting()))
+        self.prepare(roles::fetch(&self.base, terminal)?)
+    }
+
+    /// What a worker calls its models.
+    pub(crate) fn http_settings(&self) -> HttpSettings {
+        HttpSettings {
+            model_name: self
+                .whole()
+                .map_or(self.base.clone(), |folder| folder.display().to_string()),
+            adapter: self.lora().map(Into::into),
+            ..Default::default()
+        }
     }
 
     /// What to give a worker as `--chat-template`.

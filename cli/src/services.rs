@@ -44,12 +44,7 @@ impl Services {
     ) -> Result<()> {
         for (FrozenParts { pool, served, worker, .. }, base) in frozen.into_iter().zip(models) {
             let worker = worker.build(base.clone(), server.cloned())?.frozen(pool.clone());
-            let http = HttpSettings {
-                model_name: served.base,
-                adapter: served.adapter,
-                ..Default::default()
-            };
-            self.add_worker(worker, &pool, Listeners::any().await?, http);
+            self.add_worker(worker, &pool, Listeners::any().await?, served.http_settings());
         }
         Ok(())
     }

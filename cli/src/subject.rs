@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use rollcage_envs::{HeldOut, HostedModel};
-use rollcage_inference_worker::HttpSettings;
+use rollcage_inference_worker::{HttpSettings, WorkerSettings};
 use rollcage_model::ModelFiles;
 use rollcage_proto::client::Server;
 use rollcage_proto::v1::{Plan, Worker};
@@ -58,7 +58,8 @@ fn load(
     if files.is_empty() {
         return Ok(Vec::new());
     }
-    Model::for_roles(&[Work::sampling(files, recipe.worker_settings())?])
+    let settings = WorkerSettings { keep_untrained: None, ..recipe.worker_settings() };
+    Model::for_roles(&[Work::sampling(files, settings)?])
 }
 
 async fn keep_joining(server: Server, worker: Worker) -> Result<()> {

@@ -5,7 +5,7 @@
 {{- fail (printf "recipe must be a TOML file's text, as from --set-file recipe=FILE: %s" .) -}}
 {{- end -}}
 {{- $settings := dict -}}
-{{- range $section := list "model" "worker" "queue" "envs" -}}
+{{- range $section := list "model" "train" "worker" "queue" "envs" -}}
 {{- include "rollcage.flatten" (list $settings $section (get $recipe $section | default dict)) -}}
 {{- end -}}
 {{- range .Values.recipeOverrides -}}
@@ -35,4 +35,25 @@
   value: {{ replace "_" "" . | quote }}
 {{- end }}
 {{- end }}
+{{- end -}}
+
+{{/* Not empty if the policy's workers need the untrained weights beside those of a run that trains them all. */}}
+{{- define "rollcage.keepsUntrained" -}}
+{{- $settings := include "rollcage.settings" . | fromJson -}}
+{{- $isNeeded := false -}}
+{{- range $key, $value := $settings -}}
+{{- if hasPrefix "envs." $key -}}
+{{- $name := index (splitList "." $key) 1 -}}
+{{- $kind := get $settings (printf "envs.%s.type" $name) | default $name -}}
+{{- $hasOwnJudge := false -}}
+{{- range list "judge_url" "judge_model" "judge_worker" -}}
+{{- $hasOwnJudge = or $hasOwnJudge (hasKey $settings (printf "envs.%s.%s" $name .)) -}}
+{{- end -}}
+{{- $isJudged := and (has $kind (list "rubric" "refine")) (not $hasOwnJudge) -}}
+{{- $isExtra := and (contains ".extra_rewards" $key) (regexMatch "rubric|ranked" $value) -}}
+{{- $isNeeded = or $isNeeded $isJudged $isExtra (has $kind (list "ranked" "verifiers")) (eq $value "untrained") -}}
+{{- end -}}
+{{- end -}}
+{{- $isKept := get $settings "worker.keep_untrained" | default (toString $isNeeded) -}}
+{{- if and (eq (get $settings "train.tuning") "full") (eq $isKept "true") }}true{{ end -}}
 {{- end -}}

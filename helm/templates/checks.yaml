@@ -14,6 +14,9 @@
 {{- fail "checkpoints would be lost with the trainer's pod; set run.persistence.enabled=true, or objectStore.url" -}}
 {{- end -}}
 {{- end -}}
+{{- if and (eq (get $settings "train.tuning") "full") .Values.trainer.enabled (not .Values.run.persistence.enabled) -}}
+{{- fail "the run's folder says which checkpoint has the trained weights; set run.persistence.enabled=true" -}}
+{{- end -}}
 {{- if and .Values.serviceMonitor.enabled .Values.networkPolicy.enabled (not .Values.networkPolicy.monitors) -}}
 {{- fail "the network policies would keep Prometheus out; name its pods in networkPolicy.monitors" -}}
 {{- end -}}

@@ -46,6 +46,9 @@ env:
   - { name: ROLLCAGE_MEMORY_SHARE, value: {{ $pool.memoryShare | default 1 | quote }} }
   {{- if not $pool.frozenModel }}
   {{- include "rollcage.settingsEnv" (list $root "worker.kv_cache_mib" "worker.batch_tokens") | nindent 2 }}
+  {{- if include "rollcage.keepsUntrained" $root }}
+  - { name: ROLLCAGE_KEEP_UNTRAINED, value: "true" }
+  {{- end }}
   {{- end }}
   {{- /* These come later, and so replace the recipe's. */}}
   {{- with $pool.kvCacheMib }}

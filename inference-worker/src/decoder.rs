@@ -1,9 +1,10 @@
 //! Runs a step on the device. Nothing past this file is generic over the back end.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use burn::tensor::{Tensor, TensorData};
 use rollcage_kernels::{AdapterLayout, Decoded, Derivatives, Drawn, Kernels, Layout, Rows, read};
+use rollcage_model::whole::{HostCopy, Shared};
 use rollcage_model::{Adapter, Cache, Kept, Pass, Rotations, Transformer};
 
 use crate::capacity::Capacity;
@@ -16,6 +17,25 @@ pub(crate) trait Decoder: Send {
     fn run(&mut self, step: &Step, weights: &Weights) -> Decoded;
     /// These pages of such layers will be written before they are read again.
     fn discard(&mut self, kept: Kept, pages: &[usize]);
+    /// Takes a version of every weight in place of the last. No request may be under way.
+    fn replace(&mut self, weights: Arrival, keeps_untrained: bool);
+}
+
+/// Where a version of every weight comes from.
+pub(crate) enum Arrival<'a> {
+    Host(&'a HostCopy),
+    /// It is on the device already.
+    Trainer(Shared),
+}
+
+/// The engine runs it, and between requests it may be given other weights.
+#[derive(Clone)]
+pub(crate) struct SharedDecoder(pub(crate) Arc<Mutex<dyn Decoder>>);
+
+impl SharedDecoder {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, dyn Decoder + 'static> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 /// The adapter that is on the device.
@@ -27,7 +47,9 @@ struct Loaded<K: Kernels> {
 }
 
 pub(crate) struct DeviceDecoder<K: Kernels> {
-    model: Arc<Transformer<K>>,
+    /// The untrained weights. It is hollow once they have given way to `trained`.
+    model: Transformer<K>,
+    trained: Option<(Transformer<K>, K::Replays)>,
     caches: Vec<Cache<K>>,
     rotations: Rotations<K>,
     loaded: Option<Loaded<K>>,
@@ -36,11 +58,12 @@ pub(crate) struct DeviceDecoder<K: Kernels> {
 }
 
 impl<K: Kernels> DeviceDecoder<K> {
-    pub(crate) fn new(model: Arc<Transformer<K>>, capacity: Capacity) -> Self {
+    pub(crate) fn new(model: Transformer<K>, capacity: Capacity) -> Self {
         Self {
             caches: model.caches(|kept| capacity.room(kept)),
             rotations: model.rotations(0),
             model,
+            trained: None,
             loaded: None,
             base_replays: Default::default(),
         }
@@ -78,9 +101,12 @@ impl<K: Kernels> DeviceDecoder<K> {
         if let Some(loaded) = &mut self.loaded {
             loaded.replays = Default::default();
         }
+        if let Some((_, replays)) = &mut self.trained {
+            *replays = Default::default();
+        }
     }
 
-    fn answer(&mut self, step: &Step, is_adapted: bool) -> Decoded {
+    fn answer(&mut self, step: &Step, weights: &Weights) -> Decoded {
         let mut draws = Vec::new();
         let mut draw_rows = Vec::new();
         let mut targets = Vec::new();
@@ -107,12 +133,14 @@ impl<K: Kernels> DeviceDecoder<K> {
         if layout.longest() > self.rotations.positions() {
             self.lengthen_rotations(layout.longest());
         }
-        let model = &*self.model;
-        let device = model.device();
-        let (adapter, replays) = match &mut self.loaded {
-            Some(loaded) if is_adapted => (Some(&loaded.adapter), &mut loaded.replays),
-            _ => (None, &mut self.base_replays),
+        let (model, adapter, replays) = match (&mut self.trained, &mut self.loaded) {
+            (Some((model, replays)), _) if weights.whole.is_some() => (&*model, None, replays),
+            (_, Some(loaded)) if weights.adapter.is_some() => {
+                (&self.model, Some(&loaded.adapter), &mut loaded.replays)
+            }
+            _ => (&self.model, None, &mut self.base_replays),
         };
+        let device = model.device();
         let mut forward = |batch: &K::Batch| {
             Pass::new(model, adapter, batch, &self.rotations).paged(&mut self.caches)
         };
@@ -154,7 +182,26 @@ impl<K: Kernels> Decoder for DeviceDecoder<K> {
             self.load(&weights.digest, adapter);
         }
         let device = self.model.device().clone();
-        K::enter(&device, || self.answer(step, weights.adapter.is_some()))
+        K::enter(&device, || self.answer(step, weights))
+    }
+
+    fn replace(&mut self, weights: Arrival, keeps_untrained: bool) {
+        // Two copies of a large model do not fit, so the old one goes first, with the steps that read it.
+        self.trained = None;
+        self.loaded = None;
+        if !keeps_untrained {
+            self.model = self.model.hollowed();
+            self.base_replays = Default::default();
+        }
+        let model = &self.model;
+        K::release_idle_memory(model.device());
+        let trained = match weights {
+            Arrival::Host(copy) => K::enter(model.device(), || copy.load(model)),
+            Arrival::Trainer(shared) => {
+                shared.downcast_ref::<Transformer<K>>().expect("they are on one device").clone()
+            }
+        };
+        self.trained = Some((trained, Default::default()));
     }
 
     fn discard(&mut self, kept: Kept, pages: &[usize]) {

@@ -8,11 +8,11 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tonic::Status;
 
 use crate::capacity::Capacity;
-use crate::decoder::Decoder;
+use crate::decoder::SharedDecoder;
 use crate::job::Job;
 use crate::metrics::{self, COMPUTED_TOKENS, IN_FLIGHT, PAGES_USED, TOKENS};
 use crate::scheduler::{self, Failure, Scheduler};
-use crate::weights::Weights;
+use crate::weights::Lease;
 
 /// Requests in the scheduler; as many again may wait for a place.
 const MAX_REQUESTS: usize = 512;
@@ -21,7 +21,7 @@ const MAX_HELD_SEQUENCES: usize = 1 << 18;
 
 struct Caller {
     /// Held until the request ends, so it finishes on the weights that it started with.
-    weights: Arc<Weights>,
+    weights: Arc<Lease>,
     reply: oneshot::Sender<Result<Vec<Trajectory>, Failure>>,
     _places: OwnedSemaphorePermit,
 }
@@ -36,7 +36,7 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn start(
-        decoder: Box<dyn Decoder>,
+        decoder: SharedDecoder,
         capacity: Capacity,
         batch_tokens: usize,
     ) -> std::io::Result<Self> {
@@ -55,7 +55,7 @@ impl Engine {
     pub(crate) fn submit(
         &self,
         jobs: Vec<Job>,
-        weights: Arc<Weights>,
+        weights: Arc<Lease>,
     ) -> Result<impl Future<Output = Result<Vec<Trajectory>, Status>> + use<>, Status> {
         for job in &jobs {
             let needed = scheduler::least_pages(job);
@@ -112,7 +112,7 @@ fn status_of(failure: Failure) -> Status {
 fn work(
     mut inbox: mpsc::Receiver<(Vec<Job>, Caller)>,
     mut scheduler: Scheduler<Caller>,
-    mut decoder: Box<dyn Decoder>,
+    decoder: SharedDecoder,
 ) {
     let mut available = scheduler.available_pages();
     loop {
@@ -130,13 +130,13 @@ fn work(
         let Some((step, caller)) = scheduler.plan() else {
             // A trainer in this process needs the most memory just when nothing is sampled.
             for kept in [Kept::All, Kept::Window] {
-                decoder.discard(kept, scheduler.free_pages(kept));
+                decoder.lock().discard(kept, scheduler.free_pages(kept));
             }
             let Some((jobs, caller)) = inbox.blocking_recv() else { return };
             scheduler.add(jobs, &caller.weights.clone().digest, caller);
             continue;
         };
-        let answers = decoder.run(&step, &caller.weights);
+        let answers = decoder.lock().run(&step, &caller.weights);
         COMPUTED_TOKENS.add([], step.tokens.len() as f64);
         scheduler.record(&step, answers);
     }

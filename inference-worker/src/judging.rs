@@ -11,7 +11,7 @@ use tonic::Status;
 use crate::InferenceWorker;
 use crate::ending::TextOptions;
 use crate::request::{Sampled, completion, invalid, require};
-use crate::weights::Weights;
+use crate::weights::Lease;
 
 /// A greedy judge that gave no verdict would give none again.
 const TEMPERATURES: [f32; 3] = [0.0, 0.7, 0.7];
@@ -20,7 +20,7 @@ pub(crate) struct Showing<'a> {
     pub(crate) card: &'a Card,
     pub(crate) question: &'a str,
     pub(crate) answers: &'a [&'a str],
-    pub(crate) weights: &'a Arc<Weights>,
+    pub(crate) weights: &'a Arc<Lease>,
 }
 
 impl InferenceWorker {

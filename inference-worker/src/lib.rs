@@ -4,7 +4,7 @@
 //!   stop. `service` is the gRPC shell, `http` the other. `judging` asks the model for a verdict.
 //! - `scheduler` decides what runs next and hands out KV `pages` and recurrent `states`. It touches no tensor.
 //! - `decoder` runs one step on the device; `engine` is the thread that alternates the two.
-//! - `weights` fetches adapters and follows the trainer.
+//! - `weights` fetches adapters and follows the trainer. `whole` has one version of every weight at a time.
 
 mod cached;
 mod capacity;
@@ -29,6 +29,7 @@ mod settings;
 mod states;
 mod transcript;
 mod weights;
+mod whole;
 mod windows;
 
 pub use capacity::{cache_bytes, least_cache_layers};

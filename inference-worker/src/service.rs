@@ -1,8 +1,9 @@
 //! The gRPC shell.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use rollcage_kernels::Kernels;
+use rollcage_model::whole::Handover;
 use rollcage_model::{Adapter, Tokenizer, Transformer};
 use rollcage_proto::client::Server;
 use rollcage_proto::judge::Card;
@@ -14,7 +15,7 @@ use tokio::task::block_in_place;
 use tonic::{Request, Response, Status};
 
 use crate::capacity::Capacity;
-use crate::decoder::DeviceDecoder;
+use crate::decoder::{DeviceDecoder, SharedDecoder};
 use crate::ending::TextOptions;
 use crate::engine::Engine;
 use crate::judging::Showing;
@@ -22,6 +23,7 @@ use crate::limits::{self, MAX_DECODED_TOKENS};
 use crate::recall::Temperatures;
 use crate::request::{Reader, Sampled, completion, invalid, require};
 use crate::weights::Library;
+use crate::whole::Whole;
 use crate::{WorkerSizes, reply_format};
 
 #[derive(Debug, thiserror::Error)]
@@ -50,7 +52,7 @@ pub struct InferenceWorker {
 impl InferenceWorker {
     /// Serves `adapter`, or the base model, until `server` has weights to follow.
     pub fn new<K: Kernels>(
-        model: Arc<Transformer<K>>,
+        model: Transformer<K>,
         mut tokenizer: Tokenizer,
         adapter: Option<Adapter>,
         server: Option<Server>,
@@ -62,9 +64,11 @@ impl InferenceWorker {
         let format = reply_format::adopt(&mut tokenizer)?;
         let chat_template = tokenizer.chosen_template_digest();
         let fingerprint = model.fingerprint().clone();
+        let table = model.table().clone();
+        let decoder = SharedDecoder(Arc::new(Mutex::new(DeviceDecoder::new(model, capacity))));
+        let whole = Whole::new(decoder.clone(), table, fingerprint.to_string());
         let library =
-            Library::new(architecture.clone(), fingerprint, chat_template, adapter, server);
-        let decoder = Box::new(DeviceDecoder::new(model, capacity));
+            Library::new(architecture.clone(), fingerprint, chat_template, adapter, server, whole);
         let engine = Engine::start(decoder, capacity, sizes.batch_tokens)?;
         Ok(Self {
             reader: Reader { tokenizer: Arc::new(tokenizer), architecture, format },
@@ -78,6 +82,18 @@ impl InferenceWorker {
     /// Says how the weights that it starts with are asked as a judge, if they are one.
     pub fn judging_by(self, card: Option<Card>) -> Self {
         self.library.name_judge(card);
+        self
+    }
+
+    /// Whether the untrained weights stay when a trainer sends a version of every weight.
+    pub fn keeping_untrained(mut self, keeps_untrained: bool) -> Self {
+        self.library.whole.keeps_untrained = keeps_untrained;
+        self
+    }
+
+    /// Such versions come from a trainer in this process, if there is a `handover`.
+    pub fn taking_from(mut self, handover: Option<Handover>) -> Self {
+        self.library.whole.handover = handover;
         self
     }
 
@@ -100,6 +116,7 @@ impl Inference for InferenceWorker {
         limits::check_tokens(&job)?;
         let weights = self.library.get(request.weights.as_ref()).await?;
         let (prompt, weights_digest) = (job.prompt.clone(), weights.digest.clone());
+        let weights_step = weights.whole.as_ref().map(|version| version.step);
         let allowed = job.distribution.allowed.as_deref().unwrap_or_default().to_vec();
         let mut trajectories = self.engine.submit(vec![job], weights)?.await?;
         fit_routes(&mut trajectories, MAX_ROUTES_BYTES);
@@ -111,6 +128,7 @@ impl Inference for InferenceWorker {
             completions,
             allowed,
             weights_digest,
+            weights_step,
             format_json: self.reader.format.to_json(),
         }))
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rollcage_proto::DESCRIPTORS;
 use rollcage_proto::v1::inference_server::InferenceServer;
 use rollcage_transport::server::Listeners;
+use tokio::task::JoinSet;
 
 use crate::limits::MAX_REQUEST_BYTES;
 use crate::{Error, HttpSettings, InferenceWorker, http};
@@ -29,9 +30,14 @@ impl InferenceWorker {
             worker.library.leave(&url).await;
             Ok(())
         };
+        // A task of its own, since loading a large model would keep this one from saying that it is alive.
+        let mut following = JoinSet::new();
+        let follower = worker.clone();
+        following.spawn(async move { follower.library.follow().await });
         tokio::select! {
             result = futures::future::try_join(serving, leaving) => Ok(result.map(drop)?),
-            status = worker.library.follow(&url, &stop) => Err(Error::TurnedAway(status)),
+            Some(Ok(status)) = following.join_next() => Err(Error::TurnedAway(status)),
+            Some(status) = stop.run_until_cancelled(worker.library.offer(&url)) => Err(Error::TurnedAway(status)),
             () = worker.engine.died() => Err(Error::EngineDied),
         }
     }

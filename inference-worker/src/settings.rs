@@ -19,6 +19,9 @@ pub struct WorkerSettings {
     /// The most tokens in one pass through the model. Longer prompts are prefilled in chunks.
     /// Unless set, it follows the free memory: up to 8192 on CUDA, and 768 elsewhere.
     pub batch_tokens: Option<NonZeroU32>,
+    /// With `train.tuning = "full"`, keep the untrained weights as a second copy. Unless set, it is
+    /// true if an environment uses them, as the default judge does.
+    pub keep_untrained: Option<bool>,
 }
 
 /// The sizes of [`WorkerSettings`], once a memory plan has settled those that were not set.

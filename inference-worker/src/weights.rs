@@ -1,6 +1,8 @@
-//! The adapters that the worker can serve, fetched from the rollout server by digest.
+//! The weights that the worker can serve, fetched from the rollout server by digest.
 
 use std::collections::VecDeque;
+use std::future::pending;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -12,12 +14,12 @@ use rollcage_proto::v1::{Version, WatchWeightsRequest, Worker};
 use rollcage_proto::{BASE_WEIGHTS, Downloads, rpc, weights};
 use rollcage_transport::client::{Backoff, is_transient};
 use tokio::sync::{Mutex, watch};
-use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
 use crate::metrics::WEIGHTS_STEP;
+use crate::whole::{Hold, Whole};
 
-/// Versions kept in memory, besides those that running jobs hold.
+/// Adapters kept in memory, besides those that running jobs hold.
 const CACHED_VERSIONS: usize = 3;
 const JOIN_INTERVAL: Duration = Duration::from_secs(1);
 const LEAVE_PATIENCE: Duration = Duration::from_secs(1);
@@ -28,6 +30,22 @@ pub(crate) struct Weights {
     pub(crate) adapter: Option<Adapter>,
     /// How they are asked, if they are a judge's.
     pub(crate) judge: Option<Card>,
+    /// If they are a version of every weight.
+    pub(crate) whole: Option<Version>,
+}
+
+/// Weights that stay on the device for as long as this lives.
+pub(crate) struct Lease {
+    weights: Arc<Weights>,
+    _hold: Hold,
+}
+
+impl Deref for Lease {
+    type Target = Weights;
+
+    fn deref(&self) -> &Weights {
+        &self.weights
+    }
 }
 
 pub(crate) struct Library {
@@ -48,13 +66,18 @@ pub(crate) struct Library {
     /// Locked during a fetch, so that many requests for one version download it once.
     recent: Mutex<VecDeque<Arc<Weights>>>,
     downloads: Mutex<Downloads>,
+    pub(crate) whole: Whole,
 }
 
 impl Weights {
     fn local(adapter: Option<Adapter>, fingerprint: &Fingerprint) -> Self {
         let digest =
             adapter.as_ref().map(|adapter| weights::digest(&adapter.publish(fingerprint).manifest));
-        Self { digest: digest.unwrap_or_default(), adapter, judge: None }
+        Self { digest: digest.unwrap_or_default(), adapter, judge: None, whole: None }
+    }
+
+    fn whole(version: Version) -> Self {
+        Self { digest: version.digest.clone(), adapter: None, judge: None, whole: Some(version) }
     }
 }
 
@@ -65,6 +88,7 @@ impl Library {
         chat_template: String,
         adapter: Option<Adapter>,
         server: Option<Server>,
+        whole: Whole,
     ) -> Self {
         Self {
             current: watch::Sender::new(Weights::local(adapter, &fingerprint).into()),
@@ -78,6 +102,7 @@ impl Library {
             fingerprint,
             chat_template,
             server,
+            whole,
         }
     }
 
@@ -130,32 +155,55 @@ impl Library {
         Ok(())
     }
 
-    /// Exactly the weights that are named, or an error; never a substitute. With none named it
-    /// waits until the worker has the current ones.
-    pub(crate) async fn get(&self, version: Option<&Version>) -> Result<Arc<Weights>, Status> {
-        if version.is_some_and(|version| version.digest == BASE_WEIGHTS) {
-            return Ok(Weights::local(None, &self.fingerprint).into());
-        }
-        if version.is_none_or(|version| version.digest.is_empty()) {
-            self.readiness().wait_for(|&ready| ready).await.ok();
-        }
-        let current = self.current.borrow().clone();
-        let Some(version) = version.filter(|v| !v.digest.is_empty() && v.digest != current.digest)
-        else {
-            return Ok(current);
+    /// Exactly the weights that are named, or an error; never a substitute, unless the version allows
+    /// a newer one. With none named it waits until the worker has the current ones.
+    pub(crate) async fn get(&self, version: Option<&Version>) -> Result<Arc<Lease>, Status> {
+        let named = version.filter(|version| !version.digest.is_empty());
+        let weights = match named {
+            Some(version) if version.digest == BASE_WEIGHTS => {
+                Weights::local(None, &self.fingerprint).into()
+            }
+            Some(version) if version.is_whole() => return self.lease_whole(version).await,
+            Some(version) => self.adapter(version).await?,
+            None => {
+                self.readiness().wait_for(|&ready| ready).await.ok();
+                self.current.borrow().clone()
+            }
         };
+        if let Some(version) = &weights.whole {
+            return self
+                .lease_whole(&Version { or_newer: named.is_none(), ..version.clone() })
+                .await;
+        }
+        Ok(Lease { weights, _hold: self.whole.hold_untrained().await? }.into())
+    }
+
+    async fn lease_whole(&self, asked: &Version) -> Result<Arc<Lease>, Status> {
+        let (version, hold) = self.whole.hold(self.source()?, asked).await?;
+        Ok(Lease { weights: Weights::whole(version).into(), _hold: hold }.into())
+    }
+
+    fn source(&self) -> Result<&Server, Status> {
+        self.server.as_ref().filter(|_| self.pool.is_empty()).ok_or_else(|| {
+            Status::not_found(
+                "this worker does not have those weights; start it with --server, and not --frozen",
+            )
+        })
+    }
+
+    async fn adapter(&self, version: &Version) -> Result<Arc<Weights>, Status> {
+        let current = self.current.borrow().clone();
+        if version.digest == current.digest {
+            return Ok(current);
+        }
         let mut recent = self.recent.lock().await;
         if let Some(weights) = recent.iter().find(|weights| weights.digest == version.digest) {
             return Ok(weights.clone());
         }
-        let server = self.server.as_ref().filter(|_| self.pool.is_empty()).ok_or_else(|| {
-            Status::not_found(
-                "this worker does not have those weights; start it with --server, and not --frozen",
-            )
-        })?;
-        let adapter = self.download(server, version).await?;
+        let adapter = self.download(self.source()?, version).await?;
         let digest = version.digest.clone();
-        let weights = Arc::new(Weights { digest, adapter: Some(adapter), judge: None });
+        let weights =
+            Arc::new(Weights { digest, adapter: Some(adapter), judge: None, whole: None });
         recent.truncate(CACHED_VERSIONS - 1);
         recent.push_front(weights.clone());
         Ok(weights)
@@ -174,49 +222,45 @@ impl Library {
         tokio::task::block_in_place(read).map_err(unfit)
     }
 
-    /// Serves each new head, and offers the worker at `url` from the first until `stop`. Returns
-    /// only if the server turns the worker away.
-    pub(crate) async fn follow(&self, url: &str, stop: &CancellationToken) -> Status {
-        let Some(server) = &self.server else { return std::future::pending().await };
+    /// Serves each new head. Returns only if the server turns the worker away.
+    pub(crate) async fn follow(&self) -> Status {
+        let Ok(server) = self.source() else { return pending().await };
+        let mut backoff = Backoff::default();
+        loop {
+            let outcome = self.watch(server).await;
+            self.whole.forget_head();
+            if let Err(status) = outcome {
+                if status.code() == Code::Unauthenticated {
+                    return status;
+                } else if !is_transient(&status) {
+                    tracing::warn!(
+                        "cannot load the new weights, so the old ones stay: {}",
+                        status.message()
+                    );
+                }
+                if status.code() == Code::FailedPrecondition && !*self.caught_up.borrow() {
+                    return status;
+                }
+            }
+            backoff.pause().await;
+        }
+    }
 
-        let watching = async {
-            let mut backoff = Backoff::default();
-            loop {
-                if let Err(status) = self.watch(server).await {
-                    if status.code() == Code::Unauthenticated {
-                        return status;
-                    } else if !is_transient(&status) {
-                        tracing::warn!(
-                            "cannot load the new weights, so the old ones stay: {}",
-                            status.message()
-                        );
-                    }
-                    if status.code() == Code::FailedPrecondition && !*self.caught_up.borrow() {
-                        return status;
-                    }
-                }
-                backoff.pause().await;
-            }
+    /// Offers the worker at `url`, from its first head on. Returns only if the server turns it away.
+    pub(crate) async fn offer(&self, url: &str) -> Status {
+        let Some(server) = &self.server else { return pending().await };
+        self.readiness().wait_for(|&ready| ready).await.ok();
+        let worker = Worker {
+            url: url.into(),
+            model: self.fingerprint.to_string(),
+            pool: self.pool.clone(),
+            chat_template: self.chat_template.clone(),
         };
-        let joining = async {
-            self.readiness().wait_for(|&ready| ready).await.ok();
-            let worker = Worker {
-                url: url.into(),
-                model: self.fingerprint.to_string(),
-                pool: self.pool.clone(),
-                chat_template: self.chat_template.clone(),
-            };
-            loop {
-                match rpc!(server, join, worker.clone()).await {
-                    Err(status) if !is_transient(&status) => return status,
-                    _ => tokio::time::sleep(JOIN_INTERVAL).await,
-                }
+        loop {
+            match rpc!(server, join, worker.clone()).await {
+                Err(status) if !is_transient(&status) => return status,
+                _ => tokio::time::sleep(JOIN_INTERVAL).await,
             }
-        };
-        tokio::select! {
-            status = watching, if self.pool.is_empty() => status,
-            Some(status) = stop.run_until_cancelled(joining) => status,
-            else => std::future::pending().await,
         }
     }
 
@@ -233,7 +277,12 @@ impl Library {
         while let Some(head) = heads.message().await? {
             self.is_led.store(head.version.is_some(), Ordering::Relaxed);
             if let Some(version) = head.version {
-                self.serve(self.get(Some(&version)).await?);
+                if version.is_whole() {
+                    self.whole.follow(server, &version).await?;
+                    self.serve(Weights::whole(version.clone()).into());
+                } else {
+                    self.serve(self.adapter(&version).await?);
+                }
                 WEIGHTS_STEP.set([], version.step as f64);
             }
             self.caught_up.send_replace(true);

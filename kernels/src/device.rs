@@ -7,8 +7,8 @@ use burn::tensor::backend::Backend;
 use burn::tensor::{Tensor, TensorData};
 
 use crate::{
-    AdapterLayout, Attention, Derivatives, Draw, Drawn, Heads, Nonlinearity, Norm, Recurrence,
-    RecurrentHeads, Rotary, Router, Rows, Scores, Target, gradients,
+    AdamW, AdapterLayout, Attention, Derivatives, Draw, Drawn, Heads, Nonlinearity, Norm,
+    Optimized, Recurrence, RecurrentHeads, RecurrentSlopes, Rotary, Router, Rows, Scores, Target,
 };
 
 /// A two-dimensional tensor; activations have one row per token.
@@ -46,10 +46,26 @@ pub(crate) fn device_failed(cause: &dyn std::fmt::Display) -> ! {
 
 /// The values of `tensor`, once the device has confirmed all its work: after a failed allocation,
 /// a read alone would succeed, with zeros.
+pub fn read_data<B: Backend, const D: usize>(tensor: Tensor<B, D>) -> TensorData {
+    let device = tensor.device();
+    let data = tensor.try_into_data();
+    B::sync(&device).and(data).unwrap_or_else(|error| device_failed(&error))
+}
+
+/// The same in f32.
 pub fn read<B: Backend, const D: usize>(tensor: Tensor<B, D>) -> Vec<f32> {
-    let (device, data) = (tensor.device(), tensor.try_into_data());
-    let data = B::sync(&device).and(data).unwrap_or_else(|error| device_failed(&error));
-    data.convert::<f32>().into_vec().expect("the data was converted to f32")
+    read_data(tensor).convert::<f32>().into_vec().expect("the data was converted to f32")
+}
+
+/// Two buffers on a CUDA device, which stay allocated for as long as this lives. The device's own
+/// work on `target` may go on once the borrower's is known to be over.
+pub struct Loan {
+    pub source: u64,
+    pub target: u64,
+    /// The `CUevent` that the borrower's stream has to wait for.
+    pub ready: usize,
+    #[expect(dead_code, reason = "it is only dropped")]
+    pub(crate) held: Box<dyn Send>,
 }
 
 /// The low-rank updates of one linear layer.
@@ -103,7 +119,7 @@ pub struct Decoded {
 
 /// The fused operations of one device. `grad` is always the gradient of the forward's output.
 pub trait Kernels: Backend {
-    /// A weight matrix that is never trained, in the device's own format.
+    /// A weight matrix that does not change, in the device's own format.
     type Frozen: Clone + Send + Sync + Debug + 'static;
     /// The same for one matrix of each of a layer's experts.
     type Experts: Clone + Send + Sync + 'static;
@@ -187,6 +203,27 @@ pub trait Kernels: Backend {
         device: &Self::Device,
     ) -> Result<Self::Experts, Error>;
 
+    /// In the type that the device computes with weights in. [`Self::adamw`] on `values` leaves the
+    /// result as it is.
+    fn stored(values: Tensor<Self, 1>) -> Tensor<Self, 1>;
+
+    /// As [`Self::freeze`], for a weight that starts some [stored](Self::stored) values. Not in NF4.
+    fn frozen(values: Tensor<Self, 1>, freezing: Freezing) -> Self::Frozen;
+
+    /// The same for [`Self::freeze_experts`].
+    fn frozen_experts(values: Tensor<Self, 1>, count: usize, freezing: Freezing) -> Self::Experts;
+
+    /// Shows `reader` the bytes of `values`, which are copied only if the host cannot reach them.
+    fn with_bytes<T>(values: Tensor<Self, 1>, reader: impl FnOnce(&[u8]) -> T) -> T {
+        reader(read_data(values).as_bytes())
+    }
+
+    /// Lets a library on a stream of its own read `source` and fill `target`. `None` unless the
+    /// device is CUDA's.
+    fn lend(_source: &Tensor<Self, 1>, _target: &Tensor<Self, 1>) -> Option<Loan> {
+        None
+    }
+
     /// `values` start with the flat vector that `layout` describes.
     fn adapter(layout: &Arc<AdapterLayout>, values: Tensor<Self, 1>) -> Self::Adapter;
 
@@ -236,44 +273,49 @@ pub trait Kernels: Backend {
         update: Option<(&Update<Self>, [Matrix<Self>; 2])>,
     ) -> Matrix<Self>;
 
-    /// The gradient of a linear layer's weight, `[outputs, inputs]`. This one and the next four are
-    /// f32, and their defaults are plain burn operations.
-    fn weight_gradient(grad: Matrix<Self>, x: Matrix<Self>) -> Matrix<Self> {
-        gradients::of_weight(grad, x)
-    }
+    /// The gradient of a linear layer's weight, `[outputs, inputs]`, added to `sum` in its own memory.
+    /// This one and the next five are f32.
+    fn weight_gradient(
+        grad: Matrix<Self>,
+        x: Matrix<Self>,
+        sum: Option<Matrix<Self>>,
+    ) -> Matrix<Self>;
 
-    /// `[1, outputs]`
-    fn bias_gradient(grad: Matrix<Self>) -> Matrix<Self> {
-        gradients::of_bias(grad)
-    }
+    /// The same for [`Self::expert_linear`]. `sum` has each expert's rows in turn.
+    fn expert_gradient(
+        grad: Matrix<Self>,
+        x: Matrix<Self>,
+        choices: &Self::Choices,
+        sum: Matrix<Self>,
+    ) -> Matrix<Self>;
 
-    /// `[1, len]`, for a norm that has taken the rows of `x` in runs of its own length.
-    fn norm_gradient(grad: Matrix<Self>, x: Matrix<Self>, norm: &Norm<Self>) -> Matrix<Self> {
-        gradients::of_norm(grad, x, norm)
-    }
-
-    /// `[vocab, hidden]`, for the table that [`Self::embed`] has read.
+    /// The same for the table that [`Self::embed`] has read.
     fn embedding_gradient(
         grad: Matrix<Self>,
         scale: f32,
         tokens: &[u32],
-        vocab: usize,
-    ) -> Matrix<Self> {
-        gradients::of_embedding(grad, scale, tokens, vocab)
-    }
+        sum: Matrix<Self>,
+    ) -> Matrix<Self>;
 
-    /// `[vocab, hidden]`. `grad` has the two columns of [`Scores::values`].
+    /// The same for a head. `grad` has the two columns of [`Scores::values`], of which those count
+    /// that `derivatives` names.
     fn head_gradient(
         grad: Matrix<Self>,
         hidden: Matrix<Self>,
         head: &Self::Frozen,
         targets: &[Target],
-    ) -> Matrix<Self> {
-        gradients::of_head(grad, hidden, head, targets)
-    }
+        derivatives: Derivatives,
+        sum: Matrix<Self>,
+    ) -> Matrix<Self>;
 
-    /// The head's product alone, in f32.
-    fn logits(hidden: Matrix<Self>, head: &Self::Frozen) -> Matrix<Self>;
+    /// `[1, outputs]`
+    fn bias_gradient(grad: Matrix<Self>) -> Matrix<Self>;
+
+    /// `[1, len]`, for a norm that has taken the rows of `x` in runs of its own length.
+    fn norm_gradient(grad: Matrix<Self>, x: Matrix<Self>, norm: &Norm<Self>) -> Matrix<Self>;
+
+    /// Takes one step, in the memory of `state`. A parameter that would not be finite stays as it is.
+    fn adamw(state: Optimized<Self>, gradient: Tensor<Self, 1>, step: AdamW) -> Optimized<Self>;
 
     /// It takes each row in runs of the norm's own length.
     fn rms_norm(x: Projection<Self>, norm: &Norm<Self>) -> Matrix<Self>;
@@ -332,6 +374,14 @@ pub trait Kernels: Backend {
 
     fn attention_backward(
         grad: Matrix<Self>,
+        qkv: Matrix<Self>,
+        attended: &Self::Attended,
+        attention: &Attention<Self>,
+        batch: &Self::Batch,
+    ) -> Matrix<Self>;
+
+    /// What the sinks take of each softmax, `[rows, query heads]` in f32.
+    fn sink_shares(
         qkv: Matrix<Self>,
         attended: &Self::Attended,
         attention: &Attention<Self>,
@@ -406,14 +456,15 @@ pub trait Kernels: Backend {
         batch: &Self::Batch,
     ) -> Matrix<Self>;
 
-    /// The gradients of both inputs. The states are computed again.
+    /// The states are computed again.
     fn recur_backward(
         grad: Matrix<Self>,
         qkv: Matrix<Self>,
         gates: Matrix<Self>,
         layer: &Recurrence<Self>,
         batch: &Self::Batch,
-    ) -> [Matrix<Self>; 2];
+        wants_taps: bool,
+    ) -> RecurrentSlopes<Self>;
 
     fn states(heads: RecurrentHeads, slots: usize, device: &Self::Device) -> Self::States;
 

@@ -1,73 +1,36 @@
-//! The gradients of a model's own weights, in plain burn operations. They are the defaults of
-//! [`Kernels`], which gives their shapes.
+//! The gradients of a few small weights, in plain burn operations on what the kernels have found.
+//! Each is one row of f32.
 
-use burn::tensor::activation::log_softmax;
-use burn::tensor::{DType, IndexingUpdateOp, Tensor, TensorData};
+use burn::tensor::activation::sigmoid;
+use burn::tensor::{DType, Tensor};
 
-use crate::{Kernels, Matrix, Norm, Target, reference};
+use crate::{Heads, Kernels, Matrix, Recurrence};
 
-/// The rows whose logits exist at once.
-const LOGIT_ROWS: usize = 96;
+/// Below this, a softplus is as good as its own slope, and neither can be told from rounding.
+const LEAST_GATE: f32 = -10.0;
 
-pub(crate) fn of_weight<K: Kernels>(grad: Matrix<K>, x: Matrix<K>) -> Matrix<K> {
-    grad.cast(DType::F32).transpose().matmul(x.cast(DType::F32))
-}
-
-pub(crate) fn of_bias<K: Kernels>(grad: Matrix<K>) -> Matrix<K> {
-    grad.cast(DType::F32).sum_dim(0)
-}
-
-pub(crate) fn of_norm<K: Kernels>(grad: Matrix<K>, x: Matrix<K>, norm: &Norm<K>) -> Matrix<K> {
-    let [len] = norm.weight.dims();
-    let [grad, x] = [grad, x].map(|rows| rows.cast(DType::F32).reshape([-1, len as i32]));
-    let rms = (x.clone().square().mean_dim(1) + norm.epsilon).sqrt();
-    (grad * x / rms).sum_dim(0)
-}
-
-pub(crate) fn of_embedding<K: Kernels>(
+/// A sink that rises takes its share from the rest of the softmax, and so from the `output`.
+pub(crate) fn of_sinks<K: Kernels>(
     grad: Matrix<K>,
-    scale: f32,
-    tokens: &[u32],
-    vocab: usize,
+    output: Matrix<K>,
+    shares: Matrix<K>,
+    heads: Heads,
 ) -> Matrix<K> {
-    let device = grad.device();
-    let zeros = Matrix::zeros([vocab, grad.dims()[1]], &device);
-    let rows = Tensor::from_ints(tokens, &device);
-    zeros.select_assign(0, rows, grad.cast(DType::F32) * scale, IndexingUpdateOp::Add)
+    let rows = grad.dims()[0];
+    let products = grad.cast(DType::F32) * output.cast(DType::F32);
+    let overlaps = products.reshape([rows * heads.query, heads.dim]).sum_dim(1);
+    -K::bias_gradient(overlaps.reshape([rows, heads.query]) * shares)
 }
 
-pub(crate) fn of_head<K: Kernels>(
-    grad: Matrix<K>,
-    hidden: Matrix<K>,
-    head: &K::Frozen,
-    targets: &[Target],
-) -> Matrix<K> {
-    let of_chunk = |(index, targets): (usize, &[Target])| {
-        let own_rows = |all: &Matrix<K>| all.clone().narrow(0, index * LOGIT_ROWS, targets.len());
-        let hidden = own_rows(&hidden);
-        let by_logits = by_logits(own_rows(&grad), K::logits(hidden.clone(), head), targets);
-        K::weight_gradient(K::narrowed(by_logits), hidden)
-    };
-    let chunks = targets.chunks(LOGIT_ROWS).enumerate().map(of_chunk);
-    chunks.reduce(Tensor::add).expect("a batch has a target")
-}
-
-/// Takes the gradient of each target's log-probability and entropy back to its logits.
-fn by_logits<K: Kernels>(grad: Matrix<K>, logits: Matrix<K>, targets: &[Target]) -> Matrix<K> {
-    let device = logits.device();
-    let [rows, vocab] = logits.dims();
-    let temperatures = reference::temperatures(targets, &device);
-    let bans = reference::bans(targets, vocab, &device);
-    let logprobs = log_softmax(logits / temperatures.clone() + bans, 1);
-    let probabilities = logprobs.clone().exp();
-    let entropy = -(probabilities.clone() * logprobs.clone()).sum_dim(1);
-
-    let mut chosen = vec![0f32; rows * vocab];
-    for (row, target) in targets.iter().enumerate() {
-        chosen[row * vocab + target.token as usize] = 1.0;
-    }
-    let chosen = Matrix::from_data(TensorData::new(chosen, [rows, vocab]), &device);
-    let of_logprob = (chosen - probabilities.clone()) * grad.clone().narrow(1, 0, 1);
-    let of_entropy = -probabilities * (logprobs + entropy) * grad.narrow(1, 1, 1);
-    (of_logprob + of_entropy) / temperatures
+/// Of the logarithms of a recurrent layer's rates, and of its biases.
+pub(crate) fn of_decay<K: Kernels>(
+    by_gates: Matrix<K>,
+    gates: Matrix<K>,
+    layer: &Recurrence<K>,
+) -> [Matrix<K>; 2] {
+    let heads = layer.heads.value;
+    let [by_a, a] = [by_gates, gates].map(|both| both.narrow(1, heads, heads).cast(DType::F32));
+    let a: Tensor<K, 2> = (a + layer.decay.clone().narrow(0, 1, 1)).clamp_min(LEAST_GATE);
+    let softplus = a.clone().clamp_min(0.0) + (-a.clone().abs()).exp().log1p();
+    [by_a.clone() * softplus / sigmoid(a), by_a].map(K::bias_gradient)
 }

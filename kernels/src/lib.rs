@@ -10,6 +10,7 @@
 //! - [`check`] compares an implementation with the same maths in plain burn operations.
 //! - [`peak`] measures what a device can do at best.
 
+mod adamw;
 mod adapter;
 mod autodiff;
 pub mod check;
@@ -29,16 +30,17 @@ mod reference;
 mod routing;
 mod rows;
 
+pub use adamw::{AdamW, Optimized};
 pub use adapter::{AdapterLayout, Part, Site};
 pub use autodiff::Fused;
 pub use burn::tensor::Device as DeviceOf;
 pub use device::{
-    DEVICE_FAILURE, Decoded, Freezing, Kernels, Matrix, MemoryPeaks, PRODUCTS, Projection,
-    REPLAYED_ROWS, Update, gpu_logit_rows, read,
+    DEVICE_FAILURE, Decoded, Freezing, Kernels, Loan, Matrix, MemoryPeaks, PRODUCTS, Projection,
+    REPLAYED_ROWS, Update, gpu_logit_rows, read, read_data,
 };
 pub use draw::{Cut, Derivatives, Draw, Drawn, Ranking, Scores, Target};
 pub use layout::{Extent, Layout, PAGE_TOKENS, Run};
 pub use parts::{Attention, Clamp, Heads, Nonlinearity, Norm, Rotary, Rotation};
-pub use recurrence::{Carry, Recurrence, RecurrentHeads, Save};
+pub use recurrence::{Carry, Recurrence, RecurrentHeads, RecurrentSlopes, Save};
 pub use routing::{Router, Routing, UNROUTED};
 pub use rows::Rows;

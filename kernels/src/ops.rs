@@ -6,7 +6,7 @@ use burn::tensor::Tensor;
 
 use crate::{
     Attention, Derivatives, Fused, Kernels, Matrix, Nonlinearity, Norm, Projection, Recurrence,
-    Rotary, Router, Target, Update,
+    Rotary, Router, Target, Update, gradients,
 };
 
 type Frozen<B> = <<B as Fused>::Base as Kernels>::Frozen;
@@ -162,35 +162,52 @@ pub fn gated<B: Fused>(gate_up: Projection<B>, nonlinearity: Nonlinearity) -> Ac
     Activation { value, again: Arc::new(forward) }
 }
 
+/// Is shown the gradients of an operation's own weights, in a backward pass.
+pub type Watcher<T> = Box<dyn Fn(T) + Send + Sync>;
+
 /// See [`Kernels::attention`].
 pub fn attention<B: Fused>(
     qkv: Matrix<B>,
     attention: &Attention<B::Base>,
     batch: &Batch<B>,
+    of_sinks: Option<Watcher<Matrix<B::Base>>>,
 ) -> Matrix<B> {
     let saved = B::untracked(qkv.clone());
     let (output, attended) = <B::Base as Kernels>::attention(saved.clone(), attention, batch);
+    let of_sinks = of_sinks.map(|watcher| (watcher, output.clone()));
     let attention = attention.clone();
     let batch = batch.clone();
     B::track([qkv], output, move |grad| {
+        if let Some((watcher, output)) = &of_sinks {
+            let shares = B::Base::sink_shares(saved.clone(), &attended, &attention, &batch);
+            watcher(gradients::of_sinks(grad.clone(), output.clone(), shares, attention.heads));
+        }
         [B::Base::attention_backward(grad, saved.clone(), &attended, &attention, &batch)]
     })
 }
 
-/// See [`Kernels::recur`].
+/// See [`Kernels::recur`]. The watcher gets the gradients of the taps, of the logarithms of the
+/// rates, and of the biases.
 pub fn recur<B: Fused>(
     qkv: Matrix<B>,
     gates: Matrix<B>,
     layer: &Recurrence<B::Base>,
     batch: &Batch<B>,
+    watcher: Option<Watcher<[Matrix<B::Base>; 3]>>,
 ) -> Matrix<B> {
-    let saved_qkv = B::untracked(qkv.clone());
-    let saved_gates = B::untracked(gates.clone());
-    let output = B::Base::recur(saved_qkv.clone(), saved_gates.clone(), layer, batch);
+    let saved = [&qkv, &gates].map(|input| B::untracked(input.clone()));
+    let output = B::Base::recur(saved[0].clone(), saved[1].clone(), layer, batch);
     let layer = layer.clone();
     let batch = batch.clone();
     B::track([qkv, gates], output, move |grad| {
-        B::Base::recur_backward(grad, saved_qkv.clone(), saved_gates.clone(), &layer, &batch)
+        let [qkv, gates] = saved.clone();
+        let slopes =
+            B::Base::recur_backward(grad, qkv, gates.clone(), &layer, &batch, watcher.is_some());
+        if let Some((watcher, taps)) = watcher.as_ref().zip(slopes.taps) {
+            let [rates, biases] = gradients::of_decay(slopes.gates.clone(), gates, &layer);
+            watcher([taps, rates, biases]);
+        }
+        [slopes.qkv, slopes.gates]
     })
 }
 

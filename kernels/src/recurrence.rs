@@ -90,6 +90,14 @@ pub struct Recurrence<B: Backend> {
     pub decay: Matrix<B>,
 }
 
+/// The gradients that a layer's backward pass finds.
+pub struct RecurrentSlopes<B: Backend> {
+    pub qkv: Matrix<B>,
+    pub gates: Matrix<B>,
+    /// In f32, if they were wanted.
+    pub taps: Option<Matrix<B>>,
+}
+
 /// What a run of a paged batch does with the cache's states. No run reads a slot that another writes.
 #[derive(Clone, Debug)]
 pub struct Carry {

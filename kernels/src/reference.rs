@@ -199,7 +199,7 @@ pub(crate) fn attention<B: Backend>(
 }
 
 /// What takes a logit out of its target's distribution when it is added, `[targets, vocab]`.
-pub(crate) fn bans<B: Backend>(targets: &[Target], vocab: usize, device: &B::Device) -> Matrix<B> {
+fn bans<B: Backend>(targets: &[Target], vocab: usize, device: &B::Device) -> Matrix<B> {
     let bans = targets.iter().flat_map(|target| {
         (0..vocab as u32).map(|token| match &target.allowed {
             Some(allowed) if allowed.binary_search(&token).is_err() => HIDDEN,
@@ -210,7 +210,7 @@ pub(crate) fn bans<B: Backend>(targets: &[Target], vocab: usize, device: &B::Dev
 }
 
 /// `[targets, 1]`
-pub(crate) fn temperatures<B: Backend>(targets: &[Target], device: &B::Device) -> Matrix<B> {
+fn temperatures<B: Backend>(targets: &[Target], device: &B::Device) -> Matrix<B> {
     let temperatures = targets.iter().map(|target| target.temperature).collect();
     Matrix::from_data(TensorData::new(temperatures, [targets.len(), 1]), device)
 }

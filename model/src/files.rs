@@ -2,18 +2,25 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rollcage_hub::{DownloadProgress, stays_inside};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::checkpoint::Checkpoint;
-use crate::{Architecture, Error, Quantize, family, hub, inventory, peft_config, tokenizer_files};
+use crate::architecture::names::{EMBEDDING, HEAD};
+use crate::checkpoint::{Checkpoint, Overlay};
+use crate::inventory::Piece;
+use crate::{
+    Architecture, Error, ModelTable, Quantize, family, hub, inventory, peft_config, tokenizer_files,
+};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+/// See [`crate::Pointer`].
+pub(crate) const POINTER: &str = "trained.json";
 /// The key of `config.json` that names other weight files than those.
 pub(crate) const STATED_WEIGHTS: &str = "transformers_weights";
 
@@ -28,6 +35,8 @@ pub struct ModelFiles {
     pub architecture: Architecture,
     /// What `config.json` says, which the weights can overrule.
     pub(crate) claims_tied_head: bool,
+    /// Weights that stand in place of the folder's.
+    pub(crate) trained: Option<Arc<Overlay>>,
 }
 
 impl ModelFiles {
@@ -72,7 +81,8 @@ impl ModelFiles {
 
     /// Files that are the same in this load as the same weights.
     pub fn identity(&self) -> (&Path, bool) {
-        (&self.folder, self.architecture.is_nf4)
+        let weights = self.trained.as_ref().map_or(&self.folder, |overlay| &overlay.path);
+        (weights, self.architecture.is_nf4)
     }
 
     /// Reads the headers of the weight files, to see that all are there and whole.
@@ -81,12 +91,18 @@ impl ModelFiles {
     }
 
     pub(crate) fn checkpoint(&self) -> Result<Checkpoint, Error> {
-        Checkpoint::open(
-            &self.folder,
-            shards(&self.folder)?,
-            &self.architecture,
-            self.claims_tied_head,
-        )
+        let model = &self.architecture;
+        let mut checkpoint =
+            Checkpoint::open(&self.folder, shards(&self.folder)?, model, self.claims_tied_head)?;
+        let Some(overlay) = &self.trained else { return Ok(checkpoint) };
+        for (Piece { name, shape }, place) in ModelTable::new(model).pieces(&checkpoint) {
+            checkpoint.replace(&name, &shape, overlay.clone(), place.start);
+            // A tied head that the files have too has to stay the same as the embedding.
+            if name == EMBEDDING && model.tied_head {
+                checkpoint.replace(HEAD, &shape, overlay.clone(), place.start);
+            }
+        }
+        Ok(checkpoint)
     }
 
     /// The weights, with a warning of whatever else the folder holds that seems meant to count.
@@ -129,6 +145,8 @@ impl ModelFiles {
         if !folder.join(CONFIG).exists() {
             let problem = if folder.join(peft_config::CONFIG).exists() {
                 "there is no config.json here, but an adapter; give it as model.adapter, and its base as the model"
+            } else if folder.join(POINTER).exists() {
+                "there is no config.json here, but a run's weights; make a model of them with `rollcage export`"
             } else {
                 "there is no config.json here; give the folder of a Hugging Face model"
             };
@@ -136,7 +154,8 @@ impl ModelFiles {
         }
         let architecture = read_architecture(folder)?;
         let claims_tied_head = architecture.tied_head;
-        let mut files = Self { folder: folder.to_owned(), architecture, claims_tied_head };
+        let mut files =
+            Self { folder: folder.to_owned(), architecture, claims_tied_head, trained: None };
         // Weights that are absent or damaged are reported to whoever needs them.
         if claims_tied_head && let Ok(checkpoint) = files.checkpoint() {
             files.architecture.tied_head =

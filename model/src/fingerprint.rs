@@ -9,14 +9,14 @@ use serde_json::{Value, json};
 
 use crate::architecture::names::{EMBEDDING, HEAD};
 use crate::architecture::{Layer, Mixer, Norms};
-use crate::{Architecture, Error, ModelFiles};
+use crate::{Architecture, Error, ModelFiles, TensorDigests};
 
 /// A digest of the weights, the vocabulary, and the settings that change outputs. Runs store it, so
 /// what it is for a given model must never change.
 #[derive(Clone, Debug)]
 pub struct Fingerprint {
     digest: String,
-    files: Arc<ModelFiles>,
+    pub(crate) files: Arc<ModelFiles>,
     in_format_1: Arc<OnceLock<String>>,
 }
 
@@ -92,14 +92,14 @@ impl Fingerprint {
     /// `tensors` has the digest of each tensor that the model uses.
     pub(crate) fn new(
         files: &ModelFiles,
-        tensors: &BTreeMap<String, blake3::Hash>,
+        tensors: &TensorDigests,
         vocabulary: impl IntoIterator<Item = (String, u32)>,
     ) -> Self {
         let mut hasher = blake3::Hasher::new();
         hasher.update(settings(&files.architecture).to_string().as_bytes());
         hasher.update(json!(BTreeMap::from_iter(vocabulary)).to_string().as_bytes());
         for (name, digest) in tensors {
-            hasher.update(name.as_bytes()).update(digest.as_bytes());
+            hasher.update(name.as_bytes()).update(digest);
         }
         Self { digest: short(&hasher), files: Arc::new(files.clone()), in_format_1: Arc::default() }
     }

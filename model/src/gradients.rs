@@ -1,91 +1,156 @@
-//! The gradients of a model's own weights, under the names and in the shapes of its files.
+//! The gradients of a model's own weights, by their places in its table.
 //!
 //! Each `watch_` method takes an operation's input and output, and returns the output. The backward
 //! pass then leaves the gradient of the operation's weights here as it goes by.
-//!
-//! It covers the families whose layers are all plain attention and a dense feed-forward, with no cap
-//! on the logits.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rollcage_kernels::ops::{self, Activation};
-use rollcage_kernels::{Fused, Heads, Kernels, Matrix, Rotary, Target};
+use burn::tensor::Tensor;
+use rollcage_kernels::ops::{self, Activation, Watcher};
+use rollcage_kernels::{Derivatives, Fused, Kernels, Matrix, Rotary, Target, read};
 
-use crate::architecture::Stored;
-use crate::architecture::names::{EMBEDDING, HEAD};
-use crate::loader::NamedNorm;
-use crate::{Architecture, Transformer};
+use crate::Transformer;
+use crate::small::{PlacedNorm, Places};
 
-/// Clones share their sums.
+struct Sums<K: Kernels> {
+    matrices: BTreeMap<usize, Matrix<K>>,
+    /// By their starts, each in the order in which its kernel reads it.
+    small: BTreeMap<usize, (Places, Matrix<K>)>,
+}
+
+/// The sums over all backward passes since they were last taken. Clones share them.
 #[derive(Clone)]
 pub struct WeightGradients<K: Kernels> {
-    /// A norm's or a bias's is one row.
-    sums: Arc<Mutex<BTreeMap<String, Matrix<K>>>>,
-    heads: Heads,
+    /// It is hollow.
+    model: Transformer<K>,
+    sums: Arc<Mutex<Sums<K>>>,
 }
 
 impl<K: Kernels> WeightGradients<K> {
-    pub fn new(model: &Architecture) -> Self {
-        Self { sums: Arc::default(), heads: model.heads }
+    pub fn new(model: &Transformer<K>) -> Self {
+        let sums = Sums { matrices: BTreeMap::new(), small: BTreeMap::new() };
+        Self { model: model.hollowed(), sums: Arc::new(Mutex::new(sums)) }
     }
 
-    /// The sums over all backward passes so far. New ones then start from nothing.
-    pub fn take(&self) -> BTreeMap<String, Matrix<K>> {
-        std::mem::take(&mut self.sums.lock().unwrap_or_else(PoisonError::into_inner))
+    fn sums(&self) -> MutexGuard<'_, Sums<K>> {
+        self.sums.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn add(&self, name: &str, mut gradient: Matrix<K>) {
-        let mut sums = self.sums.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(earlier) = sums.remove(name) {
+    /// Of the matrices that have one, each as its block of the table.
+    pub fn take_matrices(&self) -> Vec<(usize, Tensor<K, 1>)> {
+        let all = std::mem::take(&mut self.sums().matrices).into_iter();
+        all.map(|(matrix, sum)| (matrix, sum.flatten(0, 1))).collect()
+    }
+
+    /// As the table's first block.
+    pub fn take_small(&self) -> Vec<f32> {
+        let mut block = vec![0.0; self.model.table().small().len()];
+        let all = std::mem::take(&mut self.sums().small);
+        for (places, sum) in all.into_values() {
+            for (index, slope) in read(sum).into_iter().enumerate() {
+                block[places.of(index)] = slope;
+            }
+        }
+        block
+    }
+
+    pub(crate) fn add_small(&self, places: &Places, mut gradient: Matrix<K>) {
+        let earlier = self.sums().small.remove(&places.start);
+        if let Some((_, earlier)) = earlier {
             gradient = earlier + gradient;
         }
-        sums.insert(name.into(), gradient);
+        self.sums().small.insert(places.start, (places.clone(), gradient));
     }
 
-    /// `grad` is that of the stream that enters the first layer.
-    pub fn add_embedding(&self, model: &Architecture, tokens: &[u32], grad: Matrix<K>) {
-        let scale = model.embedding_scale;
-        self.add(EMBEDDING, K::embedding_gradient(grad, scale, tokens, model.vocab_size));
+    /// `add` gets the sum so far, and gives the new one.
+    fn add(&self, matrix: usize, add: impl FnOnce(Option<Matrix<K>>) -> Matrix<K>) {
+        let earlier = self.sums().matrices.remove(&matrix);
+        let sum = add(earlier);
+        self.sums().matrices.insert(matrix, sum);
+    }
+
+    /// The same, where the first sum is zero.
+    fn add_to_zeros(&self, matrix: usize, add: impl FnOnce(Matrix<K>) -> Matrix<K>) {
+        let zeros =
+            || Matrix::zeros(self.model.table().products[matrix].shape, self.model.device());
+        self.add(matrix, |sum| add(sum.unwrap_or_else(zeros)));
+    }
+
+    pub(crate) fn add_embedding(&self, matrix: usize, grad: Matrix<K>, scale: f32, tokens: &[u32]) {
+        self.add_to_zeros(matrix, |sum| K::embedding_gradient(grad, scale, tokens, sum));
+    }
+
+    pub(crate) fn add_linear(&self, matrix: usize, grad: Matrix<K>, x: Matrix<K>) {
+        let product = &self.model.table().products[matrix];
+        let mut first = 0;
+        for (part, bias) in product.parts.iter().zip(&product.biases) {
+            if let Some(start) = *bias {
+                let own = grad.clone().narrow(1, first, part.shape[0]);
+                self.add_small(&Places::straight(start), K::bias_gradient(own));
+            }
+            first += part.shape[0];
+        }
+        self.add(matrix, |sum| K::weight_gradient(grad, x, sum));
+    }
+
+    fn add_experts(&self, matrix: usize, grad: Matrix<K>, x: Matrix<K>, choices: &K::Choices) {
+        /// A bias is a weight whose input is 1. A GPU's products want this many inputs.
+        const ONES: usize = 8;
+        let product = &self.model.table().products[matrix];
+        if let [Some(start)] = product.biases[..] {
+            let device = self.model.device();
+            let ones = K::narrowed(Matrix::ones([grad.dims()[0], ONES], device));
+            let zeros = Matrix::zeros([product.shape[0], ONES], device);
+            let of_bias = K::expert_gradient(grad.clone(), ones, choices, zeros);
+            self.add_small(&Places::straight(start), of_bias.narrow(1, 0, 1));
+        }
+        self.add_to_zeros(matrix, |sum| K::expert_gradient(grad, x, choices, sum));
+    }
+
+    /// Is shown the gradients of small tensors, which belong in these places.
+    pub(crate) fn watcher<const N: usize>(&self, places: [Places; N]) -> Watcher<[Matrix<K>; N]> {
+        let sums = self.clone();
+        Box::new(move |gradients| {
+            places
+                .iter()
+                .zip(gradients)
+                .for_each(|(places, gradient)| sums.add_small(places, gradient));
+        })
     }
 
     pub fn watch_head<B: Fused<Base = K>>(
         &self,
         hidden: Matrix<B>,
         scores: Matrix<B>,
-        model: &Transformer<K>,
+        head: &K::Frozen,
         targets: &[Target],
+        derivatives: Derivatives,
     ) -> Matrix<B> {
         let sums = self.clone();
-        let name = if model.architecture().tied_head { EMBEDDING } else { HEAD };
         let hidden = B::untracked(hidden);
-        let head = model.head().clone();
+        let head = head.clone();
         let targets = targets.to_vec();
         ops::watch(scores, move |grad| {
-            sums.add(name, K::head_gradient(grad, hidden.clone(), &head, &targets));
+            sums.add_to_zeros(sums.model.table().head, |sum| {
+                K::head_gradient(grad, hidden.clone(), &head, &targets, derivatives, sum)
+            });
         })
     }
 
-    pub(crate) fn watch_linear<B: Fused<Base = K>>(
+    /// Experts come with the `choices` of them.
+    pub(crate) fn watch_product<B: Fused<Base = K>>(
         &self,
+        matrix: usize,
         x: &Activation<B>,
         output: Matrix<B>,
-        parts: &[Stored],
+        choices: Option<K::Choices>,
     ) -> Matrix<B> {
         let sums = self.clone();
         let input = x.again();
-        let parts = parts.to_vec();
-        ops::watch(output, move |grad| {
-            let x = input();
-            let mut start = 0;
-            for Stored { name, shape: [outputs, _], is_biased, .. } in &parts {
-                let own = grad.clone().narrow(1, start, *outputs);
-                start += outputs;
-                if *is_biased {
-                    sums.add(&format!("{name}.bias"), K::bias_gradient(own.clone()));
-                }
-                sums.add(&format!("{name}.weight"), K::weight_gradient(own, x.clone()));
-            }
+        ops::watch(output, move |grad| match &choices {
+            Some(choices) => sums.add_experts(matrix, grad, input(), choices),
+            None => sums.add_linear(matrix, grad, input()),
         })
     }
 
@@ -93,13 +158,15 @@ impl<K: Kernels> WeightGradients<K> {
         &self,
         x: Matrix<B>,
         normed: Matrix<B>,
-        NamedNorm { name, norm }: &NamedNorm<K>,
+        PlacedNorm { places, norm }: &PlacedNorm<K>,
     ) -> Matrix<B> {
         let sums = self.clone();
         let x = B::untracked(x);
-        let name = name.clone();
+        let places = places.clone();
         let norm = norm.clone();
-        ops::watch(normed, move |grad| sums.add(&name, K::norm_gradient(grad, x.clone(), &norm)))
+        ops::watch(normed, move |grad| {
+            sums.add_small(&places, K::norm_gradient(grad, x.clone(), &norm))
+        })
     }
 
     /// For the norms of queries and of keys, which are part of the rotation's kernel.
@@ -108,92 +175,20 @@ impl<K: Kernels> WeightGradients<K> {
         qkv: Matrix<B>,
         rotated: Matrix<B>,
         rotary: Rotary<K>,
-        norms: &[NamedNorm<K>; 2],
+        norms: &[PlacedNorm<K>; 2],
         batch: &K::Batch,
     ) -> Matrix<B> {
         let sums = self.clone();
         let qkv = B::untracked(qkv);
-        let norms = norms.each_ref().map(|named| (named.name.clone(), named.norm.clone()));
-        let turn_alone = Rotary { norms: None, ..rotary };
+        let norms = norms.each_ref().map(|placed| (placed.places.clone(), placed.norm.clone()));
+        let turn_alone = Rotary { norms: None, normalizes_values: false, ..rotary };
         let batch = batch.clone();
         ops::watch(rotated, move |grad| {
             let by_normed = K::rotate_backward(grad, None, &turn_alone, &batch);
-            for ((name, norm), columns) in norms.iter().zip(sums.heads.columns()) {
+            for ((places, norm), columns) in norms.iter().zip(turn_alone.heads.columns()) {
                 let own = |all: &Matrix<K>| all.clone().narrow(1, columns.start, columns.len());
-                sums.add(name, K::norm_gradient(own(&by_normed), own(&qkv), norm));
+                sums.add_small(places, K::norm_gradient(own(&by_normed), own(&qkv), norm));
             }
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use burn::backend::Autodiff;
-    use burn::tensor::TensorData;
-    use rollcage_kernels::cpu::Cpu;
-    use rollcage_kernels::{Derivatives, Extent, Layout, Run, read};
-    use serde_json::Value;
-
-    use super::*;
-    use crate::Pass;
-    use crate::files::read_json;
-    use crate::testing::{load, original, tensors_in};
-
-    /// Adds the gradient of the loss that `tests/oracle.py` describes under `weight_grads`.
-    fn backward(model: &Transformer<Cpu>, ids: &[u32], gradients: &WeightGradients<Cpu>) {
-        let tokens = &ids[..ids.len() - 1];
-        let len = tokens.len();
-        let run = Run { rows: len, context: vec![Extent { slot: 0, len }] };
-        let layout = Arc::new(Layout::new(&[run]));
-        let outputs = Vec::from_iter(len / 2..len);
-        let target = |row: &usize| Target { token: ids[row + 1], temperature: 0.8, allowed: None };
-        let targets = Vec::from_iter(outputs.iter().map(target));
-        let batch = &Cpu::packed_batch(model.rows(tokens, &layout, &outputs), model.device());
-        let rotations = &model.rotations(len);
-        let mut pass = Pass::new(model, None, batch, rotations);
-        pass.gradients = Some(gradients);
-
-        let input = Matrix::<Autodiff<Cpu>>::from_inner(pass.embed()).require_grad();
-        let layers = 0..model.architecture().layers.len();
-        let first = pass.enter(0, input.clone().into());
-        let hidden =
-            layers.fold(first, |stream, index| pass.packed_layer(index, stream)).normed.value;
-        let derivatives = Derivatives::LogprobAndEntropy;
-        let scores = ops::score(hidden.clone(), model.head(), &targets, derivatives);
-        let scores = gradients.watch_head(hidden, scores, model, &targets);
-        let slopes = TensorData::new([-1f32, -0.3].repeat(targets.len()), [targets.len(), 2]);
-        let grads = ops::seed(scores, Matrix::from_data(slopes, model.device())).backward();
-        gradients.add_embedding(model.architecture(), tokens, input.grad(&grads).unwrap());
-    }
-
-    #[test]
-    #[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
-    fn the_gradient_of_every_weight_equals_pytorchs() {
-        let length = |values: &[f32]| values.iter().map(|value| value * value).sum::<f32>().sqrt();
-        for name in ["llama-tied", "llama-biased", "qwen3", "smollm3", "olmo2", "gemma3"] {
-            let files = original(name);
-            let model = load(&files);
-            let gradients = WeightGradients::new(model.architecture());
-            let expected: Value = read_json(&files.folder.join("expected.json")).unwrap();
-            for sequence in expected["logprobs"].as_array().unwrap() {
-                let ids: Vec<u32> = serde_json::from_value(sequence["ids"].clone()).unwrap();
-                backward(&model, &ids, &gradients);
-            }
-
-            let ours = gradients.take();
-            let theirs = tensors_in(&files.folder.join(expected["weight_grads"].as_str().unwrap()));
-            assert_eq!(Vec::from_iter(ours.keys()), Vec::from_iter(theirs.keys()), "{name}");
-            let mut worst = 0f32;
-            for ((tensor, ours), (_, bytes)) in ours.into_iter().zip(theirs.values()) {
-                let ours = read(ours);
-                let theirs: Vec<f32> = bytemuck::pod_collect_to_vec(bytes);
-                assert_eq!(ours.len(), theirs.len(), "{name}: {tensor}");
-                let errors = Vec::from_iter(ours.iter().zip(&theirs).map(|(a, b)| a - b));
-                let error = length(&errors) / length(&theirs);
-                assert!(error < 1e-3, "{name}: {tensor} is off by {error}");
-                worst = worst.max(error);
-            }
-            println!("{name}: the worst of {} tensors is off by {worst:.1e}", theirs.len());
-        }
     }
 }

@@ -11,14 +11,14 @@ use safetensors::{Dtype, SafeTensors};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Table;
+use crate::{Entry, Table};
 
 /// Of checkpoints and of published weights.
 pub const FORMAT: u32 = 2;
 /// One key holds the whole header: several would be written in no fixed order, changing the digest.
 pub(crate) const HEADER_KEY: &str = "rollcage";
-/// Only a part with a single tensor is larger.
-const PART_BYTES: usize = 64 << 20;
+/// The usual limit on a part.
+pub const PART_BYTES: usize = 64 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub struct Manifest<Header> {
@@ -38,56 +38,62 @@ pub struct Files {
     pub parts: Vec<(String, Bytes)>,
 }
 
-/// One flat vector of a table's values. Its tensors are stored under their names after `prefix`.
-#[derive(Clone, Copy)]
-pub struct Column<'a> {
-    pub prefix: &'a str,
-    pub values: &'a [f32],
-}
+pub(crate) type Named<'a> = (String, TensorView<'a>);
 
-type Named<'a> = (String, TensorView<'a>);
-
-fn serialize(tensors: &[Named], header: Option<String>) -> Bytes {
+pub(crate) fn serialize(tensors: &[Named], header: Option<String>) -> Bytes {
     let metadata = header.map(|header| HashMap::from([(HEADER_KEY.to_owned(), header)]));
     let views = tensors.iter().map(|(name, view)| (name, view));
     safetensors::serialize(views, metadata).expect("the tensors are well formed").into()
 }
 
-impl Files {
-    pub fn new(header: impl Serialize, table: &Table, columns: &[Column]) -> Self {
-        Self::in_parts_of(PART_BYTES, header, table, columns)
-    }
-
-    fn in_parts_of(
-        limit: usize,
-        header: impl Serialize,
-        table: &Table,
-        columns: &[Column],
-    ) -> Self {
-        let mut parts = Vec::new();
-        let mut tensors: Vec<Named> = Vec::new();
-        let mut filled = 0;
-        for Column { prefix, values } in columns {
-            for entry in table.entries() {
-                let bytes: &[u8] = bytemuck::cast_slice(&values[entry.range.clone()]);
-                if filled > 0 && filled + bytes.len() > limit {
-                    parts.push(serialize(&std::mem::take(&mut tensors), None));
-                    filled = 0;
-                }
-                let view = TensorView::new(Dtype::F32, entry.shape.clone(), bytes);
-                tensors.push((format!("{prefix}{}", entry.name), view.expect("the shape fits")));
-                filled += bytes.len();
+/// Deals items to parts in order. Only a part with a single item is larger than `limit`.
+pub fn in_parts<T>(
+    items: impl IntoIterator<Item = T>,
+    limit: usize,
+    size: impl Fn(&T) -> usize,
+) -> Vec<Vec<T>> {
+    let mut parts: Vec<Vec<T>> = Vec::new();
+    let mut filled = 0;
+    for item in items {
+        filled += size(&item);
+        match parts.last_mut() {
+            Some(part) if filled <= limit => part.push(item),
+            _ => {
+                filled = size(&item);
+                parts.push(vec![item]);
             }
         }
-        parts.push(serialize(&tensors, None));
+    }
+    parts
+}
 
+impl Files {
+    /// `values` are the table's flat vector.
+    pub fn new(header: impl Serialize, table: &Table, values: &[f32]) -> Self {
+        Self::in_parts_of(PART_BYTES, header, table, values)
+    }
+
+    fn in_parts_of(limit: usize, header: impl Serialize, table: &Table, values: &[f32]) -> Self {
+        let named = |entry: &Entry| {
+            let bytes = bytemuck::cast_slice(&values[entry.range.clone()]);
+            let view = TensorView::new(Dtype::F32, entry.shape.clone(), bytes);
+            (entry.name.clone(), view.expect("the shape fits"))
+        };
+        let parts =
+            in_parts(table.entries().iter().map(named), limit, |(_, view)| view.data().len());
+        let parts = Vec::from_iter(parts.iter().map(|tensors| serialize(tensors, None)));
         let digests = Vec::from_iter(parts.iter().map(|part| blake3::hash(part).to_string()));
-        let manifest = Manifest { format: FORMAT, header, parts: digests.clone() };
-        let manifest = serde_json::to_string(&manifest).expect("a header has only named fields");
         Self {
-            manifest: serialize(&[], Some(manifest)),
+            manifest: Manifest::write(header, digests.clone()),
             parts: digests.into_iter().zip(parts).collect(),
         }
+    }
+}
+
+impl<Header: Serialize> Manifest<Header> {
+    pub fn write(header: Header, parts: Vec<String>) -> Bytes {
+        let manifest = serde_json::to_string(&Self { format: FORMAT, header, parts });
+        serialize(&[], Some(manifest.expect("a header has only named fields")))
     }
 }
 
@@ -126,12 +132,12 @@ impl<'a> Tensors<'a> {
         self.0.contains_key(name)
     }
 
-    /// Takes out the tensors of the [`Column`] with this prefix, as a flat vector.
-    pub fn take_column(&mut self, prefix: &str, table: &Table) -> Result<Vec<f32>, String> {
+    /// Takes out the table's tensors, as its flat vector.
+    pub fn take(&mut self, table: &Table) -> Result<Vec<f32>, String> {
         let mut values = vec![0.0; table.values()];
         for entry in table.entries() {
-            let name = format!("{prefix}{}", entry.name);
-            let tensor = self.0.remove(&name).ok_or(format!("tensor `{name}` is missing"))?;
+            let name = &entry.name;
+            let tensor = self.0.remove(name).ok_or(format!("tensor `{name}` is missing"))?;
             if tensor.dtype() != Dtype::F32 || tensor.shape() != entry.shape {
                 return Err(format!("`{name}` is not f32 of the shape {:?}", entry.shape));
             }
@@ -160,26 +166,19 @@ mod tests {
             table.push(name.into(), shape);
         }
         let values = Vec::from_iter((0..table.values()).map(|at| at as f32));
-        let doubled = Vec::from_iter(values.iter().map(|value| 2.0 * value));
-        let columns = [("one/", &values), ("two/", &doubled)]
-            .map(|(prefix, values)| Column { prefix, values });
-        for (limit, count) in [(1, 6), (100, 5), (200, 2), (PART_BYTES, 1)] {
-            let files = Files::in_parts_of(limit, json!({"step": 7}), &table, &columns);
+        for (limit, count) in [(1, 3), (170, 2), (PART_BYTES, 1)] {
+            let files = Files::in_parts_of(limit, json!({"step": 7}), &table, &values);
             let manifest = Manifest::<Value>::read(&files.manifest).unwrap();
             assert_eq!(manifest.header, json!({"step": 7}));
             let (digests, parts): (Vec<_>, Vec<_>) = files.parts.into_iter().unzip();
             assert_eq!((manifest.parts, parts.len()), (digests, count), "{limit}");
 
             let mut tensors = Tensors::read(&parts).unwrap();
-            assert_eq!(tensors.take_column("two/", &table).unwrap(), doubled);
-            assert_eq!(tensors.take_column("one/", &table).unwrap(), values);
+            assert_eq!(tensors.take(&table).unwrap(), values);
             assert_eq!(tensors.finish(), Ok(()));
 
             let mut without_first = Tensors::read(&parts[1..]).unwrap();
-            assert_eq!(
-                without_first.take_column("one/", &table).unwrap_err(),
-                "tensor `one/b` is missing"
-            );
+            assert_eq!(without_first.take(&table).unwrap_err(), "tensor `b` is missing");
         }
     }
 

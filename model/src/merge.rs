@@ -16,7 +16,7 @@ use crate::family::{QUANTIZATION, TEXT_CONFIG};
 use crate::files::{self, CONFIG, PROCESSOR_FILES, STATED_WEIGHTS, WEIGHTS, WEIGHTS_INDEX};
 use crate::inventory::Piece;
 use crate::transpose::transpose;
-use crate::{Adapter, Error, ModelFiles};
+use crate::{Adapter, AdapterShape, Error, ModelFiles};
 
 /// One shard is in memory at a time.
 const SHARD_BYTES: usize = 1 << 30;
@@ -110,6 +110,14 @@ fn write_config(base: &ModelFiles, folder: &Path, torch_dtype: &str) -> Result<(
         write(&folder.join(name), files::read_text(&base.folder.join(name))?)?;
     }
     write(&folder.join(CONFIG), format!("{:#}\n", json!(config)))
+}
+
+impl ModelFiles {
+    /// Writes the model as it loads, with any trained weights, into the existing `folder`.
+    pub fn save(&self, folder: &Path, precision: Precision) -> Result<(), Error> {
+        let shape = AdapterShape::with_sites(&self.architecture, &Default::default(), |_| false);
+        Adapter { shape, values: Vec::new() }.merge(self, folder, precision)
+    }
 }
 
 impl Adapter {

@@ -1,11 +1,11 @@
-//! The form in which weights travel from the trainer to the workers.
+//! The form in which an adapter travels from the trainer to the workers.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::adapter::factor_names;
-use crate::manifest::{Column, Files, HEADER_KEY, Manifest, Tensors};
+use crate::manifest::{Files, HEADER_KEY, Manifest, Tensors};
 use crate::{Adapter, AdapterShape, Architecture, Error, Fingerprint, LoraSettings};
 
 #[derive(Serialize, Deserialize)]
@@ -18,7 +18,7 @@ struct Header {
 impl Adapter {
     pub fn publish(&self, base: &Fingerprint) -> Files {
         let header = Header { base: base.to_string(), lora: self.shape.settings.clone() };
-        Files::new(header, &self.shape.table(), &[Column { prefix: "", values: &self.values }])
+        Files::new(header, &self.shape.table(), &self.values)
     }
 
     /// The one file that it was published as in format 1, whose digest a stored run knows it by.
@@ -64,7 +64,7 @@ impl Adapter {
         let shape = AdapterShape::with_sites(model, settings, |stored| {
             factor_names(stored).iter().any(|name| tensors.contains(name))
         });
-        let values = tensors.take_column("", &shape.table())?;
+        let values = tensors.take(&shape.table())?;
         tensors.finish()?;
         // A fold has no early exit, so it is vectorised.
         if !values.iter().fold(true, |finite, value| finite & value.is_finite()) {

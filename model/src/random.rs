@@ -10,12 +10,13 @@ use crate::files::CONFIG;
 use crate::{Error, ModelFiles};
 
 /// Name, family, then layers, hidden size, MLP size, query heads, key heads, head size, vocabulary.
-const SHAPES: [(&str, &str, [usize; 7]); 9] = [
+const SHAPES: [(&str, &str, [usize; 7]); 10] = [
     ("tiny", "qwen3", [2, 64, 128, 4, 2, 32, 704]),
     ("SmolLM2-135M", "llama", [30, 576, 1536, 9, 3, 64, 49_152]),
     ("Qwen3-0.6B", "qwen3", [28, 1024, 3072, 16, 8, 128, 151_936]),
     ("Qwen3-1.7B", "qwen3", [28, 2048, 6144, 16, 8, 128, 151_936]),
     ("Qwen3-4B", "qwen3", [36, 2560, 9728, 32, 8, 128, 151_936]),
+    ("Qwen3-8B", "qwen3", [36, 4096, 12_288, 32, 8, 128, 151_936]),
     ("Qwen3-32B", "qwen3", [64, 5120, 25_600, 64, 8, 128, 151_936]),
     ("Qwen3-30B-A3B", "qwen3_moe", [48, 2048, 6144, 32, 4, 128, 151_936]),
     ("Qwen3.5-0.8B", "qwen3_5_text", [24, 1024, 3584, 8, 2, 256, 248_320]),
@@ -25,7 +26,7 @@ const SHAPES: [(&str, &str, [usize; 7]); 9] = [
 /// What else is in the config of the shape of this name.
 fn own_settings(name: &str) -> Value {
     match name {
-        "Qwen3-32B" => json!({"tie_word_embeddings": false}),
+        "Qwen3-8B" | "Qwen3-32B" => json!({"tie_word_embeddings": false}),
         "Qwen3-30B-A3B" => json!({
             "tie_word_embeddings": false,
             "num_experts": 128,

@@ -10,12 +10,12 @@ use rollcage_transport::client::{
     BadAddress, Channel, channel, connect, is_transient, pauses, remedy,
 };
 use tokio::time::{Instant, timeout};
-use tonic::{Code, Status};
+use tonic::{Code, Response, Status, Streaming};
 
 use crate::MAX_MESSAGE_BYTES;
 use crate::v1::inference_client::InferenceClient;
 use crate::v1::rollout_client::RolloutClient;
-use crate::v1::{Round, StoredResult, TicketResult};
+use crate::v1::{Round, ShareRequest, StoredResult, TicketResult};
 
 /// For one call to the rollout server.
 const CALL_DEADLINE: Duration = Duration::from_secs(120);
@@ -37,6 +37,21 @@ pub struct Server {
     client: RolloutClient<Channel>,
     patience: Duration,
     deadline: Duration,
+}
+
+/// With the `group_bytes` of each.
+async fn results(
+    stream: Response<Streaming<StoredResult>>,
+) -> Result<Response<(Vec<TicketResult>, Vec<Option<u64>>)>, Status> {
+    let damaged = |error| Status::data_loss(format!("a result in the queue is damaged: {error}"));
+    let mut stream = stream.into_inner();
+    let mut results = Vec::new();
+    let mut sizes = Vec::new();
+    while let Some(StoredResult { encoded, group_bytes }) = stream.message().await? {
+        results.push(TicketResult::decode(&encoded[..]).map_err(damaged)?);
+        sizes.push(group_bytes);
+    }
+    Ok(Response::new((results, sizes)))
 }
 
 impl Server {
@@ -91,17 +106,34 @@ impl Server {
 
     /// The results of a cut batch, or of a finished evaluation or errand.
     pub async fn read_round(&self, round: Round) -> Result<Vec<TicketResult>, Status> {
-        self.call(round, |mut client, round| async move {
-            let mut stream = client.read_round(round).await?.into_inner();
-            let mut results = Vec::new();
-            while let Some(StoredResult { encoded }) = stream.message().await? {
-                let damaged =
-                    |error| Status::data_loss(format!("a result in the queue is damaged: {error}"));
-                results.push(TicketResult::decode(&encoded[..]).map_err(damaged)?);
-            }
-            Ok(tonic::Response::new(results))
+        let reading = self.call(round, |mut client, round| async move {
+            results(client.read_round(round).await?).await
+        });
+        Ok(reading.await?.0)
+    }
+
+    /// The results of a cut batch without their groups, and the size of each that has one.
+    pub async fn read_outline(
+        &self,
+        step: u64,
+    ) -> Result<(Vec<TicketResult>, Vec<Option<u64>>), Status> {
+        self.call(Round::training(step), |mut client, round| async move {
+            results(client.read_outline(round).await?).await
         })
         .await
+    }
+
+    /// Those of a cut batch's results that have these `places` among them.
+    pub async fn read_share(
+        &self,
+        step: u64,
+        places: Vec<u64>,
+    ) -> Result<Vec<TicketResult>, Status> {
+        let request = ShareRequest { step, places };
+        let reading = self.call(request, |mut client, request| async move {
+            results(client.read_share(request).await?).await
+        });
+        Ok(reading.await?.0)
     }
 
     /// For a failure that may pass.

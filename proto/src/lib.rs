@@ -7,7 +7,7 @@
 //! - [`format`](mod@format) knows each model's way of writing its thinking and its tool calls.
 //! - [`openai`] reads OpenAI's requests; [`judge`] says how a judge is asked.
 //! - [`errand`] is what the trainer and an environment say to each other outside batches.
-//! - [`client`] calls the two services, [`weights`] moves adapters, and [`Downloads`] fetches them.
+//! - [`client`] calls the two services, [`weights`] moves weights, and [`Downloads`] fetches them.
 
 pub mod client;
 pub mod conversation;
@@ -53,6 +53,10 @@ pub const OUTSIDE_KIND: &str = "atropos";
 
 /// In place of a digest, names the model with no adapter.
 pub const BASE_WEIGHTS: &str = "base";
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
 
 /// A model that is served beside the policy and never trained.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

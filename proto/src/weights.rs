@@ -25,6 +25,11 @@ pub fn is_digest(text: &str) -> bool {
 }
 
 impl Version {
+    /// Whether it is a version of every weight, and not of an adapter.
+    pub fn is_whole(&self) -> bool {
+        self.whole_step.is_some()
+    }
+
     pub fn manifest(&self) -> WeightsFile {
         self.part(String::new())
     }
@@ -83,7 +88,7 @@ pub async fn receive(
 }
 
 impl Server {
-    /// Stores the weights of `step`, each part with its digest. They are not served until they are
+    /// Stores the adapter of `step`, each part with its digest. They are not served until they are
     /// published.
     pub async fn put_weights(
         &self,
@@ -92,7 +97,7 @@ impl Server {
         manifest: Bytes,
         parts: Vec<(String, Bytes)>,
     ) -> Result<Version, Status> {
-        let version = Version { number: 0, step, digest: digest(&manifest) };
+        let version = Version { step, digest: digest(&manifest), ..Default::default() };
         // The manifest goes last, so that the server has the whole version if it has that.
         for (digest, bytes) in parts {
             self.put_file(token, version.part(digest), bytes).await?;
@@ -101,7 +106,12 @@ impl Server {
         Ok(version)
     }
 
-    async fn put_file(&self, token: &str, file: WeightsFile, bytes: Bytes) -> Result<(), Status> {
+    pub async fn put_file(
+        &self,
+        token: &str,
+        file: WeightsFile,
+        bytes: Bytes,
+    ) -> Result<(), Status> {
         let first = WeightsChunk { token: token.into(), file: Some(file), data: Bytes::new() };
         self.with_deadline(TRANSFER_DEADLINE)
             .call((first, bytes), |mut client, (first, bytes)| async move {

@@ -18,8 +18,9 @@ class Run:
 
     @property
     def adapter(self) -> Path:
-        """The folder with the last checkpoint's weights, in PEFT's format."""
-        return self.folder / "adapter"
+        """The last checkpoint's weights: in PEFT's format, or if all were trained, for `export`."""
+        whole = self.folder / "weights"
+        return whole if whole.is_dir() else self.folder / "adapter"
 
     @property
     def metrics(self) -> list[dict[str, float]]:

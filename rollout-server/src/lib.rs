@@ -21,6 +21,7 @@ mod server;
 mod service;
 mod settings;
 mod store;
+mod stored;
 mod weights;
 
 pub use error::{Error, is_disk_full};

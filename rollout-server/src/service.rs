@@ -13,7 +13,7 @@ use crate::ledger::Ledger;
 use crate::metrics::WEIGHTS_SENT;
 use crate::queue::{Cue, Queue};
 use crate::weights::WeightStore;
-use crate::{Error, changes};
+use crate::{Error, changes, stored};
 
 /// Read from the store ahead of the trainer, so that they share a transaction.
 const RESULTS_AT_ONCE: usize = 8;
@@ -26,6 +26,19 @@ pub(crate) struct Service {
 }
 
 impl Service {
+    fn read_results(
+        &self,
+        keys: Vec<String>,
+        form: fn(Vec<u8>) -> Result<StoredResult, Error>,
+    ) -> Response<Replies<StoredResult>> {
+        let queue = self.queue.clone();
+        let results = stream::iter(keys).map(move |key| {
+            let reading = queue.apply_apart(move |ledger| ledger.encoded_result(&key));
+            async move { Ok(form(reading.await?)?) }
+        });
+        Response::new(results.buffered(RESULTS_AT_ONCE).boxed())
+    }
+
     async fn apply<T: Send + 'static>(
         &self,
         operation: impl Fn(&mut Ledger) -> Result<T, Error> + Send + 'static,
@@ -91,6 +104,8 @@ impl Rollout for Service {
     type WatchWeightsStream = Replies<Head>;
     type GetWeightsStream = Replies<WeightsChunk>;
     type ReadRoundStream = Replies<StoredResult>;
+    type ReadOutlineStream = Replies<StoredResult>;
+    type ReadShareStream = Replies<StoredResult>;
 
     async fn register(&self, request: Request<Environment>) -> Reply<Done> {
         let caller = changes::caller(&request);
@@ -280,7 +295,10 @@ impl Rollout for Service {
     async fn publish(&self, request: Request<PublishRequest>) -> Reply<Done> {
         let request = request.into_inner();
         self.check_stored(&request.token, request.weights.as_ref()).await?;
-        self.apply(move |ledger| ledger.publish(&request)).await.map(done)
+        if let Some(needed_from) = self.apply(move |ledger| ledger.publish(&request)).await? {
+            self.weights.delete_before(needed_from).await;
+        }
+        Ok(done(()))
     }
 
     async fn lease(&self, request: Request<LeaseRequest>) -> Reply<Progress> {
@@ -304,12 +322,23 @@ impl Rollout for Service {
 
     async fn read_round(&self, request: Request<Round>) -> Reply<Replies<StoredResult>> {
         let keys = self.apply(move |ledger| ledger.result_keys(request.get_ref())).await?;
-        let queue = self.queue.clone();
-        let results = stream::iter(keys).map(move |key| {
-            let reading = queue.apply_apart(move |ledger| ledger.encoded_result(&key));
-            async { Ok(StoredResult { encoded: reading.await? }) }
-        });
-        Ok(Response::new(results.buffered(RESULTS_AT_ONCE).boxed()))
+        Ok(self.read_results(keys, stored::whole))
+    }
+
+    async fn read_outline(&self, request: Request<Round>) -> Reply<Replies<StoredResult>> {
+        let keys = self.apply(move |ledger| ledger.result_keys(request.get_ref())).await?;
+        Ok(self.read_results(keys, stored::outline))
+    }
+
+    async fn read_share(&self, request: Request<ShareRequest>) -> Reply<Replies<StoredResult>> {
+        let ShareRequest { step, places } = request.into_inner();
+        let all = self.apply(move |ledger| ledger.result_keys(&Round::training(step))).await?;
+        let keys: Option<_> =
+            places.iter().map(|&place| all.get(place as usize).cloned()).collect();
+        let keys = keys.ok_or_else(|| {
+            Status::invalid_argument(format!("the batch has only {} results", all.len()))
+        })?;
+        Ok(self.read_results(keys, stored::whole))
     }
 
     async fn commit(&self, request: Request<CommitRequest>) -> Reply<Done> {
@@ -318,9 +347,7 @@ impl Rollout for Service {
             request.checkpoint.as_ref().and_then(|checkpoint| checkpoint.weights.as_ref());
         self.check_stored(&request.token, weights).await?;
         let needed_from = self.apply(move |ledger| ledger.commit(&request)).await?;
-        if let Err(error) = self.weights.delete_before(needed_from).await {
-            tracing::warn!("old weights stay until the next checkpoint: {error}");
-        }
+        self.weights.delete_before(needed_from).await;
         Ok(done(()))
     }
 }

@@ -1,6 +1,6 @@
 //! Published weights, in a folder or in S3. A file is written whole and never changed.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use bytes::Bytes;
@@ -13,13 +13,15 @@ use crate::Error;
 
 /// Versions kept in memory, besides the files that are being sent.
 const CACHED_VERSIONS: usize = 2;
+/// Of each version of a whole model, which may be larger than the server's memory.
+const CACHED_PARTS: usize = 4;
 
 /// The files of one version that have been asked for.
 struct Cached {
     /// Its step, and its manifest's digest.
     version: (u64, String),
-    /// By name. All workers that ask for a file share one read and one copy.
-    files: HashMap<String, Arc<OnceCell<Bytes>>>,
+    /// Each with its name, the newest first. All workers that ask for one share a read and a copy.
+    files: VecDeque<(String, Arc<OnceCell<Bytes>>)>,
 }
 
 pub(crate) struct WeightStore {
@@ -63,9 +65,17 @@ impl WeightStore {
         let known = recent.iter().position(|cached| cached.version == version);
         if known.is_none() {
             recent.truncate(CACHED_VERSIONS - 1);
-            recent.push_front(Cached { version, files: HashMap::new() });
+            recent.push_front(Cached { version, files: VecDeque::new() });
         }
-        recent[known.unwrap_or(0)].files.entry(name.into()).or_default().clone()
+        let files = &mut recent[known.unwrap_or(0)].files;
+        if let Some((_, cell)) = files.iter().find(|(own, _)| own == name) {
+            return cell.clone();
+        }
+        if file.version.as_ref().is_some_and(Version::is_whole) {
+            files.truncate(CACHED_PARTS - 1);
+        }
+        files.push_front((name.into(), Arc::default()));
+        files[0].1.clone()
     }
 
     pub(crate) async fn put(&self, file: &WeightsFile, bytes: Bytes) -> Result<(), Error> {
@@ -100,10 +110,15 @@ impl WeightStore {
         self.storage.check(&name).await.map_err(|error| failure(version.step, error))
     }
 
-    pub(crate) async fn delete_before(&self, step: u64) -> Result<(), StorageError> {
-        for name in self.storage.list().await?.iter().filter(|name| is_before(name, step)) {
-            self.storage.delete(name).await?;
+    pub(crate) async fn delete_before(&self, step: u64) {
+        let deleting = async {
+            for name in self.storage.list().await?.iter().filter(|name| is_before(name, step)) {
+                self.storage.delete(name).await?;
+            }
+            Ok::<_, StorageError>(())
+        };
+        if let Err(error) = deleting.await {
+            tracing::warn!("old weights stay until the next checkpoint: {error}");
         }
-        Ok(())
     }
 }

@@ -15,6 +15,8 @@ pub const QUEUE: &str = "queue";
 pub const CHECKPOINTS: &str = "checkpoints";
 /// The latest weights that are committed and that the gate has kept, in PEFT's format.
 pub const ADAPTER: &str = "adapter";
+/// The same where every weight is trained. It points at a checkpoint.
+pub const WEIGHTS: &str = "weights";
 /// Holds each [`kept_adapter`].
 pub const KEPT: &str = "kept";
 /// The path of the best of those.
@@ -33,10 +35,11 @@ pub const TENSORBOARD: &str = "tensorboard";
 pub const WANDB: &str = "wandb";
 
 /// All that a run may write at the top of its folder, besides the [`MARKER`].
-pub const CONTENTS: [&str; 13] = [
+pub const CONTENTS: [&str; 14] = [
     QUEUE,
     CHECKPOINTS,
     ADAPTER,
+    WEIGHTS,
     SAMPLES,
     METRICS,
     BATCHES,

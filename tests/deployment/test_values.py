@@ -282,3 +282,34 @@ def test_values_reused_from_a_release_that_lacks_the_newer_keys_give_the_same_po
     lacking = {"auth": {"guest": None}, "singleNode": None, "workerDefaults": pool, "envHosts": hosts}
     shell = {"shell": {"enabled": True}}
     assert templates(lacking | shell) == templates(shell)
+
+
+@pytest.mark.parametrize(
+    ("more", "keeps"),
+    [
+        ("envs.math = {}", False),
+        ("envs.style.type = 'rubric'", True),
+        ("envs.rubric.judge_model = 'b'", False),
+        ("envs.math.extra_rewards = [{ type = 'rubric' }]", True),
+        ("envs.textarena.opponent = 'untrained'", True),
+        ("envs.rubric.rubric = 'r'\nworker.keep_untrained = false", False),
+        ("worker.keep_untrained = true", True),
+    ],
+)
+def test_workers_keep_the_untrained_weights_only_for_a_full_run_that_uses_them(more: str, keeps: bool) -> None:
+    for tuning, expected in [("full", keeps), ("lora", False)]:
+        items = render({"recipe": f"model.name = 'a'\ntrain.tuning = '{tuning}'\n{more}"})
+        assert ("ROLLCAGE_KEEP_UNTRAINED" in pod(items, "worker-policy")["env"]) == expected
+
+
+@pytest.mark.parametrize(("name", "ranks"), [("qwen-8b-full", 8), ("qwen-30b-full", 32)])
+def test_the_values_of_a_sharded_recipe_give_its_ranks_one_store(name: str, ranks: int) -> None:
+    files = [f"-f{CHART / file}" for file in ("values-gpu.yaml", f"values-{name}.yaml")]
+    given = [f"--set-file=recipe={REPOSITORY / 'recipes' / name}.toml", "--set=objectStore.url=s3://b/p"]
+    text = run("helm", "template", "rl", CHART, *files, *given, "--set=objectStore.existingSecret=s3")
+    items = {f"{item['kind']}/{item['metadata']['name']}": item for item in yaml.safe_load_all(text) if item}
+    trainer = pod(items, "trainer")
+    assert int(trainer["env"]["WORLD_SIZE"]) * trainer["resources"]["limits"]["nvidia.com/gpu"] == ranks
+    assert any(word.startswith("--checkpoints=s3://b/p/") for word in trainer["args"])
+    assert trainer["envFrom"] == [{"secretRef": {"name": "s3"}}]
+    assert "envFrom" not in pod(items, "worker-policy")

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use rollcage_model::whole::Handover;
 use rollcage_model::{Adapter, Base, LoraSettings};
 use rollcage_proto::v1::{Environment, Plan, ScoredDataGroup};
 use rollcage_proto::{GroupLimits, ValidGroup};
@@ -28,6 +29,8 @@ pub struct TrainerConfig {
     pub limits: PassLimits,
     /// Start an empty queue from the folder's newest checkpoint.
     pub restore: bool,
+    /// If the only worker is in this process and on this device.
+    pub handover: Option<Handover>,
 }
 
 impl TrainerConfig {

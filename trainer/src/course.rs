@@ -9,7 +9,7 @@ use rollcage_proto::v1::Profile;
 use crate::objective::{Objective, Sft};
 use crate::{
     GateSettings, GrpoSettings, ObjectiveKind, OptimizerSettings, PpoSettings, RefineSettings,
-    TrainSettings,
+    Sharding, TrainSettings, Tuning,
 };
 
 /// A mix of environments with an objective.
@@ -79,6 +79,15 @@ impl Course {
         phase
     }
 
+    /// Whether every weight is trained, and no adapter.
+    pub fn is_full(&self) -> bool {
+        self.phases[0].train.tuning == Tuning::Full
+    }
+
+    pub fn is_sharded(&self) -> bool {
+        self.phases[0].train.sharding == Sharding::Full
+    }
+
     pub(crate) fn has_value_head(&self) -> bool {
         self.phases.iter().any(|phase| phase.objective().needs_value_head())
     }
@@ -103,6 +112,12 @@ impl Course {
 }
 
 impl Phase {
+    /// Whether a KL penalty holds it near the weights that it began with.
+    pub fn needs_reference(&self) -> bool {
+        let is_ppo = self.train.objective == Some(ObjectiveKind::Ppo);
+        self.objective().needs_reference() || (is_ppo && self.ppo.has_penalty())
+    }
+
     pub(crate) fn objective(&self) -> &dyn Objective {
         match self.train.objective.unwrap_or_default() {
             ObjectiveKind::Grpo => &self.grpo,

@@ -26,7 +26,7 @@ pub(crate) fn deal(
 
 /// Within each of the batch's `parts`, the longest group goes first, each to the rank with the fewest
 /// tokens so far. A rank may get none.
-fn by_cost(costs: &[usize], parts: usize, ranks: usize) -> Vec<Vec<usize>> {
+pub(crate) fn by_cost(costs: &[usize], parts: usize, ranks: usize) -> Vec<Vec<usize>> {
     let mut shares = vec![Vec::new(); ranks];
     for part in split(costs.len(), parts) {
         let mut places = Vec::from_iter(part);

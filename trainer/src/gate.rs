@@ -115,7 +115,7 @@ pub struct Decision {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Kept {
     pub(crate) round: u64,
-    /// The stored adapter and optimizer.
+    /// The stored weights and optimizer.
     pub(crate) snapshot: String,
     pub(crate) digest: String,
     pub(crate) evaluation: Evaluation,
@@ -129,6 +129,9 @@ pub(crate) struct Gate {
     pub(crate) decided_at: (u64, u64),
     pub(crate) kept: Kept,
     pub(crate) best_round: u64,
+    /// Where every weight is trained, those of the best round exist only here.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) best_snapshot: Option<String>,
     pub(crate) base_score: f64,
     pub(crate) best_score: f64,
     best_scores: Scores,

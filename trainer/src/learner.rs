@@ -1,55 +1,57 @@
 //! What is trained, and its optimizer, on the device. Nothing past this file is generic over the
 //! back end.
+//!
+//! - A `block` is this rank's shard of a part of the table, which the `optimizer` changes.
+//! - A `policy` is a version of the parameters, in the form that a `pass` computes with. Its `weights`
+//!   are whole, or are gathered from the ranks layer by layer.
+//! - `gradient` takes what the passes leave to the blocks.
 
+mod block;
+mod gradient;
 mod optimizer;
 mod pass;
+mod policy;
+#[cfg(test)]
+mod testing;
 mod value_head;
+mod weights;
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use burn::tensor::{Tensor, TensorData};
-use rollcage_kernels::{
-    AdapterLayout, Derivatives, Kernels, Matrix, MemoryPeaks, Routing, ops, read,
-};
-use rollcage_model::{AdapterShape, Table, Transformer};
+use burn::tensor::Tensor;
+use rollcage_kernels::{AdapterLayout, Derivatives, Kernels, MemoryPeaks, Routing, read};
+use rollcage_model::whole::Shared;
+use rollcage_model::{Adapter, ModelTable, Transformer, WeightGradients, WeightReader};
 
-use self::optimizer::{Optimized, Rates};
-use self::pass::TrainingPass;
-use self::value_head::ValueHead;
+use self::block::Block;
+use self::policy::Policy;
+use self::weights::Weights;
 use crate::packing::MicroBatch;
-use crate::ranks::Peers;
+use crate::ranks::{Operation, Peers, Split};
+use crate::trainee::Trainee;
 use crate::{Error, OptimizerSettings};
-
-/// All that an update changes, as flat vectors of the learner's [`Table`].
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct LearnerState {
-    pub(crate) parameters: Vec<f32>,
-    pub(crate) moments: [Vec<f32>; 2],
-    pub(crate) updates: u64,
-}
-
-impl LearnerState {
-    pub(crate) fn new(parameters: Vec<f32>) -> Self {
-        Self { moments: [(); 2].map(|()| vec![0.0; parameters.len()]), parameters, updates: 0 }
-    }
-}
 
 /// A target's log-probability, entropy and value, or the loss's derivatives by them.
 pub(crate) type Outputs = [f32; 3];
 pub(crate) type Slopes<'a> = dyn FnMut(&[Outputs]) -> Vec<Outputs> + Send + 'a;
 
+/// A method that takes `peers` is a collective. A `column` is one of [`rollcage_model::saved::COLUMNS`].
 pub(crate) trait Learner: Send + Sync {
-    /// The adapter's tensors, and after them any others that are trained.
-    fn table(&self) -> &Table;
     /// If the model has experts.
     fn routing(&self) -> Option<Routing>;
+    fn is_sharded(&self) -> bool;
     /// Changes the optimizer's settings, and not its state.
     fn configure(&mut self, settings: &OptimizerSettings, value_rate_multiple: f64);
-    /// `None` is the base model.
-    fn set_reference(&mut self, parameters: Option<Vec<f32>>);
+    fn memory_peaks(&self) -> Option<MemoryPeaks>;
+
     /// With no gradient.
-    fn outputs(&self, batch: &MicroBatch) -> Vec<Outputs>;
-    fn reference_outputs(&self, batch: &MicroBatch) -> Vec<Outputs>;
+    fn outputs(&self, batch: &MicroBatch, peers: &mut Peers) -> Result<Vec<Outputs>, Error>;
+    fn reference_outputs(
+        &self,
+        batch: &MicroBatch,
+        peers: &mut Peers,
+    ) -> Result<Vec<Outputs>, Error>;
     /// Adds a micro-batch's gradient to the pending one.
     fn accumulate(
         &mut self,
@@ -57,150 +59,135 @@ pub(crate) trait Learner: Send + Sync {
         derivatives: Derivatives,
         recompute: bool,
         slopes: &mut Slopes,
-    );
-    /// Forgets the pending gradient, and returns it.
-    fn take_gradient(&mut self) -> Option<Vec<f32>>;
-    /// A collective: every rank's pending gradient becomes the sum of them all.
+        peers: &mut Peers,
+    ) -> Result<(), Error>;
+    /// The pending gradient becomes the sum of all the ranks'.
     fn sum_gradients(&mut self, peers: &mut Peers) -> Result<(), Error>;
-    /// A collective: every rank takes the lead's state and reference.
-    fn copy_lead(&mut self, peers: &mut Peers) -> Result<(), Error>;
-    /// A collective: clips and applies the pending gradient, and returns its norm before clipping.
-    /// Changes nothing, and returns `None`, if the gradient or the new weights are not finite.
+    fn forget_gradient(&mut self);
+    /// Clips and applies the summed gradient, and returns its norm before clipping. Changes nothing,
+    /// and returns `None`, if the gradient or the new weights would not be finite.
     fn update(&mut self, rate: f64, peers: &mut Peers) -> Result<Option<f64>, Error>;
     fn updates(&self) -> u64;
-    fn parameters(&self) -> Vec<f32>;
-    fn state(&self) -> LearnerState;
-    fn restore(&mut self, state: LearnerState);
-    fn memory_peaks(&self) -> Option<MemoryPeaks>;
+
+    /// The places in the table that this rank has, block by block. Some may be empty.
+    fn shares(&self) -> Vec<Range<usize>>;
+    /// The bytes of some places of one share, in f32.
+    fn saved(&self, column: usize, places: Range<usize>) -> Vec<u8>;
+    /// Shows `reader` some of a matrix's parameters in the type that passes compute with.
+    fn show_stored(&self, places: Range<usize>, reader: &mut dyn FnMut(&[u8]));
+    /// Whether that type has 16 bits.
+    fn stores_bf16(&self) -> bool;
+    /// Replaces all of a share. Passes have to wait for [`Self::settle`].
+    fn put(&mut self, column: usize, share: usize, values: Vec<f32>);
+    /// Unless it is sharded, every rank takes the lead's state. With no `updates`, the optimizer is new.
+    fn settle(&mut self, updates: u64, peers: &mut Peers) -> Result<(), Error>;
+    /// The reference becomes the weights as they are now. If not, it is the model with no adapter.
+    fn set_reference(&mut self, is_current: bool);
+    /// All of an adapter's values, if one is trained.
+    fn adapter(&self) -> Option<Vec<f32>>;
+    /// The weights that passes compute with, for a worker on the same device.
+    fn shared(&self) -> Shared;
+}
+
+impl dyn Learner + '_ {
+    /// Puts in its shares of `adapter`, or with none, of the weights in the model's files.
+    pub(crate) fn put_start(
+        &mut self,
+        trainee: &Trainee,
+        adapter: Option<Adapter>,
+    ) -> Result<(), Error> {
+        let table = ModelTable::new(&trainee.files.architecture);
+        let reader =
+            adapter.is_none().then(|| WeightReader::new(&trainee.files, &table)).transpose()?;
+        for (index, share) in self.shares().into_iter().enumerate() {
+            let is_of_policy = index < trainee.blocks.len();
+            let values = match (&adapter, &reader) {
+                (Some(adapter), _) if is_of_policy => adapter.values[share].into(),
+                (_, Some(reader)) if is_of_policy => reader.read(share)?,
+                // A value head that starts at zero leaves the first advantages to the rewards.
+                _ => vec![0.0; share.len()],
+            };
+            self.put(0, index, values);
+        }
+        Ok(())
+    }
+}
+
+enum Tuned<K: Kernels> {
+    Adapter { layout: Arc<AdapterLayout>, frozen: Weights<K> },
+    Whole(WeightGradients<K>),
 }
 
 pub(crate) struct DeviceLearner<K: Kernels> {
-    model: Arc<Transformer<K>>,
-    layout: Arc<AdapterLayout>,
-    table: Table,
+    /// It is hollow.
+    model: Transformer<K>,
+    tuned: Tuned<K>,
+    split: Split,
+    /// An adapter, or a model's small tensors and then each of its matrices.
+    blocks: Vec<Block<K>>,
+    value_head: Option<Block<K>>,
+    updates: u64,
     settings: OptimizerSettings,
     value_rate_multiple: f64,
-    trained: Optimized<K>,
-    reference: Option<Tensor<K, 1>>,
-    gradient: Option<Tensor<K, 1>>,
-}
-
-fn vector<K: Kernels>(values: Vec<f32>, device: &K::Device) -> Tensor<K, 1> {
-    let len = values.len();
-    Tensor::from_data(TensorData::new(values, [len]), device)
-}
-
-fn outputs<K: Kernels>(
-    scores: Matrix<K>,
-    hidden: &Matrix<K>,
-    head: Option<&ValueHead<K>>,
-) -> Vec<Outputs> {
-    let values = head.map(|head| head.values(hidden.clone()));
-    let values = values.into_iter().flatten().chain(std::iter::repeat(0.0));
-    read(scores)
-        .as_chunks()
-        .0
-        .iter()
-        .zip(values)
-        .map(|(&[logprob, entropy], value)| [logprob, entropy, value])
-        .collect()
+    /// Absent while the parameters are being changed.
+    current: Option<Policy<K>>,
+    reference: Option<Policy<K>>,
 }
 
 impl<K: Kernels> DeviceLearner<K> {
-    /// All its values are zero at first.
+    /// `model` may be hollow, unless an adapter is trained and `split` is whole.
     pub(crate) fn new(
-        model: Arc<Transformer<K>>,
-        shape: &AdapterShape,
-        has_value_head: bool,
-    ) -> Self {
-        let mut table = shape.table();
-        if has_value_head {
-            value_head::add_to(&mut table, model.architecture().hidden_size);
-        }
-        let zeros = Tensor::zeros([table.values()], model.device());
-        Self {
-            layout: shape.layout(model.architecture()),
-            model,
-            table,
+        model: &Transformer<K>,
+        trainee: &Trainee,
+        split: Split,
+    ) -> Result<Self, Error> {
+        let tuned = match &trainee.shape {
+            Some(shape) => Tuned::Adapter {
+                layout: shape.layout(model.architecture()),
+                frozen: Weights::frozen(model, split)?,
+            },
+            None => Tuned::Whole(WeightGradients::new(model)),
+        };
+        let block = |range: &Range<usize>| Block::new(range.clone(), split, model.device());
+        Ok(Self {
+            model: model.hollowed(),
+            tuned,
+            split,
+            blocks: trainee.blocks.iter().map(block).collect(),
+            value_head: trainee.value_head.as_ref().map(block),
+            updates: 0,
             settings: OptimizerSettings::default(),
             value_rate_multiple: 1.0,
-            trained: Optimized {
-                parameters: zeros.clone(),
-                moments: [zeros.clone(), zeros],
-                updates: 0,
-            },
+            current: None,
             reference: None,
-            gradient: None,
-        }
-    }
-
-    fn value_head(&self) -> Option<ValueHead<K>> {
-        ValueHead::of(&self.table, &self.trained.parameters)
-    }
-
-    /// With no `parameters`, through the base model.
-    fn pass(
-        &self,
-        batch: &MicroBatch,
-        routes: &[u16],
-        parameters: Option<&Tensor<K, 1>>,
-    ) -> TrainingPass<'_, K> {
-        K::release_idle_memory(self.model.device());
-        let adapter = parameters.map(|values| K::adapter(&self.layout, values.clone()));
-        TrainingPass::new(&self.model, adapter, batch, routes)
-    }
-
-    fn forward(
-        &self,
-        batch: &MicroBatch,
-        routes: &[u16],
-        parameters: Option<&Tensor<K, 1>>,
-    ) -> Vec<Outputs> {
-        K::enter(self.model.device(), || {
-            let hidden = self.pass(batch, routes, parameters).hidden_states();
-            let head = self.model.head();
-            let scores = ops::score::<K>(hidden.clone(), head, &batch.targets, Derivatives::None);
-            outputs(scores, &hidden, self.value_head().as_ref())
         })
     }
 
-    fn gradient_of(
-        &self,
-        batch: &MicroBatch,
-        derivatives: Derivatives,
-        recompute: bool,
-        slopes: &mut Slopes,
-    ) -> Tensor<K, 1> {
-        let device = self.model.device();
-        let head = self.value_head();
-        let mut head_gradient = None;
-        let pass = self.pass(batch, &batch.routes, Some(&self.trained.parameters));
-        let gradient = pass.gradient(recompute, |hidden| {
-            let states = hidden.clone().inner();
-            let scores = ops::score(hidden.clone(), self.model.head(), &batch.targets, derivatives);
-            let slopes = slopes(&outputs(scores.clone().inner(), &states, head.as_ref()));
-            let by_score = slopes.iter().flat_map(|&[a, b, _]| [a, b]).collect();
-            let loss = ops::seed(scores, vector::<K>(by_score, device).reshape([slopes.len(), 2]));
-            let Some(head) = head else { return loss };
-            let by_value = vector::<K>(slopes.iter().map(|slopes| slopes[2]).collect(), device);
-            let (by_hidden, own) = head.backward(states, by_value);
-            head_gradient = Some(own);
-            loss + ops::seed(hidden, by_hidden)
-        });
-        match head_gradient {
-            Some(of_head) => Tensor::cat(vec![gradient, of_head], 0),
-            None => gradient,
-        }
+    fn all_blocks(&self) -> impl Iterator<Item = &Block<K>> {
+        self.blocks.iter().chain(&self.value_head)
+    }
+
+    fn all_blocks_mut(&mut self) -> impl Iterator<Item = &mut Block<K>> {
+        self.blocks.iter_mut().chain(&mut self.value_head)
+    }
+
+    fn slice(&self, column: usize, places: Range<usize>) -> Tensor<K, 1> {
+        let block = self.all_blocks().find(|block| block.share().contains(&places.start));
+        block.expect("the places are this rank's").slice(column, places)
+    }
+
+    fn current(&self) -> &Policy<K> {
+        self.current.as_ref().expect("the parameters have been settled")
     }
 }
 
 impl<K: Kernels> Learner for DeviceLearner<K> {
-    fn table(&self) -> &Table {
-        &self.table
-    }
-
     fn routing(&self) -> Option<Routing> {
         self.model.architecture().routing
+    }
+
+    fn is_sharded(&self) -> bool {
+        !self.split.is_whole()
     }
 
     fn configure(&mut self, settings: &OptimizerSettings, value_rate_multiple: f64) {
@@ -208,17 +195,22 @@ impl<K: Kernels> Learner for DeviceLearner<K> {
         self.value_rate_multiple = value_rate_multiple;
     }
 
-    fn set_reference(&mut self, parameters: Option<Vec<f32>>) {
-        self.reference = parameters.map(|values| vector(values, self.model.device()));
+    fn memory_peaks(&self) -> Option<MemoryPeaks> {
+        K::memory_peaks(self.model.device())
     }
 
-    fn outputs(&self, batch: &MicroBatch) -> Vec<Outputs> {
-        self.forward(batch, &batch.routes, Some(&self.trained.parameters))
+    fn outputs(&self, batch: &MicroBatch, peers: &mut Peers) -> Result<Vec<Outputs>, Error> {
+        K::enter(self.model.device(), || self.current().outputs(batch, &batch.routes, peers))
     }
 
-    fn reference_outputs(&self, batch: &MicroBatch) -> Vec<Outputs> {
+    fn reference_outputs(
+        &self,
+        batch: &MicroBatch,
+        peers: &mut Peers,
+    ) -> Result<Vec<Outputs>, Error> {
+        let reference = self.reference.as_ref().expect("a phase with a penalty has a reference");
         // The reference is another policy, whose own routers choose.
-        self.forward(batch, &[], self.reference.as_ref())
+        K::enter(self.model.device(), || reference.outputs(batch, &[], peers))
     }
 
     fn accumulate(
@@ -227,82 +219,89 @@ impl<K: Kernels> Learner for DeviceLearner<K> {
         derivatives: Derivatives,
         recompute: bool,
         slopes: &mut Slopes,
-    ) {
+        peers: &mut Peers,
+    ) -> Result<(), Error> {
         // burn holds a global lock during a backward pass. A pool thread that waits inside one
         // picks up other work, which therefore must never be a second learner's pass.
         static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
         let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
-        let pass = || self.gradient_of(batch, derivatives, recompute, slopes);
-        let gradient = K::enter(self.model.device(), pass);
-        self.gradient = Some(match self.gradient.take() {
-            Some(sum) => sum + gradient,
-            None => gradient,
-        });
-    }
-
-    fn take_gradient(&mut self) -> Option<Vec<f32>> {
-        self.gradient.take().map(read)
+        let device = self.model.device().clone();
+        K::enter(&device, || self.add_gradient(batch, derivatives, recompute, slopes, peers))
     }
 
     fn sum_gradients(&mut self, peers: &mut Peers) -> Result<(), Error> {
-        let own = self.gradient.take().expect("every rank has run a pass");
-        self.gradient = Some(peers.sum(own)?);
-        Ok(())
+        self.collect_gradients();
+        self.all_blocks_mut().try_for_each(|block| block.sum_gradient(peers))
     }
 
-    fn copy_lead(&mut self, peers: &mut Peers) -> Result<(), Error> {
-        let Optimized { parameters, moments: [first, second], updates } = &mut self.trained;
-        let mut facts = [*updates as f64, f64::from(u8::from(self.reference.is_some()))];
-        peers.combine(&mut facts, |lead, _| lead)?;
-        let [leads_updates, has_reference] = facts;
-        *updates = leads_updates as u64;
-        let reference = self.reference.take().unwrap_or_else(|| parameters.clone());
-        self.reference = (has_reference > 0.0).then_some(reference);
-        for tensor in [parameters, first, second].into_iter().chain(&mut self.reference) {
-            *tensor = peers.broadcast(tensor.clone())?;
-        }
-        Ok(())
+    fn forget_gradient(&mut self) {
+        self.collect_gradients();
+        self.all_blocks_mut().for_each(Block::forget_gradient);
     }
 
     fn update(&mut self, rate: f64, peers: &mut Peers) -> Result<Option<f64>, Error> {
-        let Some(gradient) = self.gradient.take() else { return Ok(None) };
-        K::release_idle_memory(self.model.device());
-        // A GPU adds in no fixed order, and ranks that clipped by norms of their own would drift apart.
-        let mut norm = [K::norm(gradient.clone())];
-        peers.combine(&mut norm, |lead, _| lead)?;
-        let [norm] = norm;
-        let of_head = value_head::entries(&self.table).into_iter().flatten();
-        let exceptions = of_head.map(|entry| (entry.range.clone(), self.value_rate_multiple));
-        let rates = Rates { usual: rate, exceptions: exceptions.collect() };
-        let is_applied =
-            norm.is_finite() && self.trained.update(gradient, norm, &self.settings, rates);
-        Ok(is_applied.then_some(norm))
+        let device = self.model.device().clone();
+        let norm = K::enter(&device, || self.step(rate, peers));
+        self.all_blocks_mut().for_each(Block::forget_gradient);
+        norm
     }
 
     fn updates(&self) -> u64 {
-        self.trained.updates
+        self.updates
     }
 
-    fn parameters(&self) -> Vec<f32> {
-        read(self.trained.parameters.clone())
+    fn shares(&self) -> Vec<Range<usize>> {
+        self.all_blocks().map(Block::share).collect()
     }
 
-    fn state(&self) -> LearnerState {
-        let moments = self.trained.moments.clone().map(read);
-        LearnerState { parameters: self.parameters(), moments, updates: self.updates() }
+    fn saved(&self, column: usize, places: Range<usize>) -> Vec<u8> {
+        K::with_bytes(self.slice(column, places), <[u8]>::to_vec)
     }
 
-    fn restore(&mut self, state: LearnerState) {
-        let device = self.model.device();
-        self.trained = Optimized {
-            parameters: vector(state.parameters, device),
-            moments: state.moments.map(|moment| vector(moment, device)),
-            updates: state.updates,
+    fn show_stored(&self, places: Range<usize>, reader: &mut dyn FnMut(&[u8])) {
+        K::with_bytes(K::stored(self.slice(0, places)), reader);
+    }
+
+    fn stores_bf16(&self) -> bool {
+        K::stored_bytes() == 2
+    }
+
+    fn put(&mut self, column: usize, share: usize, values: Vec<f32>) {
+        self.current = None;
+        self.all_blocks_mut().nth(share).expect("there is such a share").put(column, values);
+    }
+
+    fn settle(&mut self, updates: u64, peers: &mut Peers) -> Result<(), Error> {
+        self.current = None;
+        self.updates = updates;
+        self.forget_gradient();
+        let is_copied = !self.is_sharded();
+        for block in self.all_blocks_mut() {
+            if updates == 0 {
+                block.forget_moments();
+            }
+            let columns = block.columns.iter_mut().take(if updates == 0 { 1 } else { 3 });
+            for column in columns.filter(|_| is_copied) {
+                *column = peers.collective(Operation::Broadcast, column.clone())?;
+            }
+        }
+        let device = self.model.device().clone();
+        K::enter(&device, || self.renew_policy(peers))
+    }
+
+    fn set_reference(&mut self, is_current: bool) {
+        self.reference = match &self.tuned {
+            _ if is_current => Some(self.current().kept()),
+            Tuned::Adapter { frozen, .. } => Some(frozen.clone().into()),
+            Tuned::Whole(_) => None,
         };
-        self.gradient = None;
     }
 
-    fn memory_peaks(&self) -> Option<MemoryPeaks> {
-        K::memory_peaks(self.model.device())
+    fn adapter(&self) -> Option<Vec<f32>> {
+        self.current().adapter.as_ref().map(|(_, values)| read(values.clone()))
+    }
+
+    fn shared(&self) -> Shared {
+        Arc::new(self.current().weights.model.clone())
     }
 }

@@ -1,4 +1,4 @@
-//! The trainer: leases batches, takes steps on a LoRA adapter, and publishes the result.
+//! The trainer: leases batches, takes steps on an adapter or a whole model, and publishes the result.
 //!
 //! - `objective` maps log-probabilities to their gradients; `packing` shares prefixes. Both are pure.
 //! - `learner` holds the parameters and the optimizer on the device; `update` makes a step of the three.
@@ -6,13 +6,14 @@
 //!   distilled. All are pure, and keep their state in a `position`.
 //! - `checkpoint` stores all that later steps depend on; `report`, `measures` and `evaluation` turn
 //!   results into metrics, `headline` says whose have bare names, and `shortfall` what a batch lacks.
-//! - `memory` says what a pass holds.
-//! - `rank` is one of the trainer's processes, `dealing` gives each its groups, and `ranks` ties them.
+//! - `publishing` sends all of a model's weights to the workers. `memory` says what a pass holds.
+//! - `rank` is one of the trainer's processes, `dealing` gives each its groups of a `batch`, and `ranks` ties them.
 //! - `attachment` takes the trainer's place on the rollout server, and `queue` speaks to it.
 //! - `session` does what the schedule says, with the environments on its `roster`. `trainer` starts
 //!   and restarts it.
 
 mod attachment;
+mod batch;
 mod checkpoint;
 mod config;
 mod course;
@@ -29,6 +30,7 @@ mod memory;
 mod objective;
 mod packing;
 mod position;
+mod publishing;
 mod queue;
 mod rank;
 mod ranks;
@@ -41,6 +43,7 @@ mod session;
 mod settings;
 mod shortfall;
 mod timing;
+mod trainee;
 mod trainer;
 mod update;
 
@@ -57,5 +60,5 @@ pub use queue::evaluate;
 pub use ranks::{Collective, Membership, Ranks};
 pub use refine::RefineSettings;
 pub use report::{EnvironmentEntry, Split};
-pub use settings::{ObjectiveKind, OptimizerSettings, TrainSettings};
+pub use settings::{ObjectiveKind, OptimizerSettings, Sharding, TrainSettings, Tuning};
 pub use trainer::Trainer;

@@ -2,8 +2,8 @@
 
 use rollcage_model::{Architecture, Widths};
 
-use crate::TrainSettings;
 use crate::settings::Recompute;
+use crate::{Sharding, TrainSettings};
 
 /// What a memory plan allows the trainer's passes, in tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,7 +108,7 @@ impl TrainSettings {
     /// Whether a pass of this many tokens computes its layers twice.
     pub(crate) fn recomputes(&self, tokens: usize) -> bool {
         match self.recompute {
-            Recompute::Auto => tokens > self.budget(),
+            Recompute::Auto => tokens > self.budget() || self.sharding == Sharding::Full,
             Recompute::Always => true,
             Recompute::Never => false,
         }

@@ -64,6 +64,7 @@ impl Position {
     }
 
     pub(crate) fn snapshots(&self) -> Vec<String> {
-        self.place.reference.iter().chain([&self.gate.kept.snapshot]).cloned().collect()
+        let of_gate = self.gate.best_snapshot.iter().chain([&self.gate.kept.snapshot]);
+        self.place.reference.iter().chain(of_gate).cloned().collect()
     }
 }

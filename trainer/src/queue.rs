@@ -3,12 +3,10 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use rollcage_model::manifest::Files;
 use rollcage_proto::client::Server;
 use rollcage_proto::rpc;
 use rollcage_proto::v1::progress::State;
 use rollcage_proto::v1::*;
-use rollcage_telemetry::traces;
 use rollcage_transport::client::Backoff;
 use tokio::task::JoinSet;
 use tonic::Status;
@@ -22,10 +20,8 @@ use crate::{EnvironmentEntry, Error, Evaluation, Split};
 const NOTABLE_WAIT: Duration = Duration::from_secs(15);
 
 pub(crate) enum Leased {
-    Batch {
-        digest: String,
-        results: Vec<TicketResult>,
-    },
+    /// With its digest.
+    Batch(String),
     CheckpointFirst,
     /// Somebody has asked for an evaluation.
     EvaluateFirst,
@@ -35,7 +31,7 @@ pub(crate) enum Leased {
 
 pub(crate) struct Queue {
     server: Server,
-    token: String,
+    pub(crate) token: String,
     _attending: JoinSet<()>,
 }
 
@@ -120,11 +116,7 @@ impl Queue {
     ) -> Result<Leased, Status> {
         let request = LeaseRequest { token: self.token.clone(), step, history: history.into() };
         match wait(|| rpc!(self.server, lease, request.clone()), waiting).await? {
-            State::Ready(digest) => {
-                let results = self.server.read_round(Round::training(step)).await?;
-                results.iter().for_each(|result| link_to_step(result, step));
-                Ok(Leased::Batch { digest, results })
-            }
+            State::Ready(digest) => Ok(Leased::Batch(digest)),
             State::Exhausted(_) => Ok(Leased::Exhausted),
             State::EvaluateFirst(_) => Ok(Leased::EvaluateFirst),
             _ => Ok(Leased::CheckpointFirst),
@@ -184,10 +176,6 @@ impl Queue {
         self.confirm().await.map(|_| results)
     }
 
-    pub(crate) async fn store(&self, step: u64, weights: Files) -> Result<Version, Status> {
-        self.server.put_weights(&self.token, step, weights.manifest, weights.parts).await
-    }
-
     pub(crate) async fn publish(&self, weights: &Version) -> Result<(), Status> {
         let request = PublishRequest { token: self.token.clone(), weights: Some(weights.clone()) };
         rpc!(self.server, publish, request).await.map(drop)
@@ -208,16 +196,6 @@ impl Queue {
             stage: Some(stage),
         };
         rpc!(self.server, commit, request).await.map(drop)
-    }
-}
-
-/// Ends a group's trace with a span that points at the current one, the step's, and back.
-fn link_to_step(result: &TicketResult, step: u64) {
-    if !result.traceparent.is_empty() {
-        let outcome = result.outcome().as_str_name();
-        let leased = tracing::info_span!(parent: None, "leased", step = step as i64, outcome);
-        traces::continue_from(&leased, &result.traceparent);
-        traces::link(&leased, &tracing::Span::current());
     }
 }
 

@@ -15,6 +15,11 @@ pub struct TrainSettings {
     /// `grpo`, `ppo` or `sft`. Unless set, `sft` for environments that hold examples, and else
     /// `grpo`.
     pub objective: Option<ObjectiveKind>,
+    /// What is trained: `lora`, an adapter, or `full`, every weight of the model.
+    pub tuning: Tuning,
+    /// `none`: each rank has the whole model. `full`: each has its share of the weights, the
+    /// gradients and the optimizer, and every pass computes its layers twice.
+    pub sharding: Sharding,
     /// In each phase. Fewer if an environment's `epochs` run out.
     pub steps: u64,
     /// How often the phases are gone through.
@@ -58,10 +63,34 @@ pub enum ObjectiveKind {
     Sft,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Tuning {
+    Lora,
+    Full,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Sharding {
+    None,
+    Full,
+}
+
+impl TrainSettings {
+    pub fn validate(&self) -> Result<(), String> {
+        let can_shard = self.sharding == Sharding::None || self.recompute != Recompute::Never;
+        let rule = "not be \"never\" with train.sharding, since a rank keeps no layer's weights; leave it out";
+        first_broken("train", &[("recompute", can_shard, rule)])
+    }
+}
+
 impl Default for TrainSettings {
     fn default() -> Self {
         Self {
             objective: None,
+            tuning: Tuning::Lora,
+            sharding: Sharding::None,
             steps: 2000,
             rounds: NonZeroU64::MIN,
             substeps: NonZeroU32::MIN,
@@ -101,7 +130,7 @@ pub struct OptimizerSettings {
     pub(crate) epsilon: f64,
     /// As in PyTorch's AdamW.
     pub(crate) weight_decay: f64,
-    /// One norm over the whole adapter; `inf` turns clipping off.
+    /// One norm over all that is trained; `inf` turns clipping off.
     pub(crate) max_grad_norm: f64,
     /// `constant`, `linear` or `cosine`, by updates, as in transformers.
     schedule: Schedule,

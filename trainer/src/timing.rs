@@ -6,21 +6,25 @@ use std::time::Instant;
 use rollcage_kernels::{Derivatives, Extent, Kernels, Layout, Run, Target};
 use rollcage_model::{Adapter, AdapterShape, LoraSettings, Transformer};
 
-use crate::learner::{DeviceLearner, Learner, LearnerState};
+use crate::learner::{DeviceLearner, Learner};
 use crate::packing::MicroBatch;
 use crate::ranks::Peers;
-use crate::{TrainSettings, Trainer};
+use crate::trainee::Trainee;
+use crate::{Error, TrainSettings, Trainer, Tuning};
 
 impl Trainer {
     /// Seconds for each of `steps` updates on one sequence of `micro_batch_tokens` tokens, all of
     /// them trained. `stepped` is called after each. `None` if a gradient is not finite.
+    ///
+    /// It holds and computes what the first of `shards` ranks would, and sends nothing.
     #[doc(hidden)]
     pub fn time_updates<K: Kernels>(
-        model: Arc<Transformer<K>>,
+        model: &Transformer<K>,
         lora: &LoraSettings,
         settings: &TrainSettings,
+        shards: usize,
         stepped: &dyn Fn(),
-    ) -> Option<Vec<f64>> {
+    ) -> Result<Option<Vec<f64>>, Error> {
         let (len, recompute) = Self::timed_pass(settings);
         let vocab = model.architecture().vocab_size;
         let token = |position: usize| (position * 7919 % vocab) as u32;
@@ -34,18 +38,22 @@ impl Trainer {
             targets: (0..len).map(target).collect(),
             target_rows: (0..len).collect(),
         };
-        let shape = AdapterShape::new(model.architecture(), lora);
-        let mut learner = DeviceLearner::new(model, &shape, false);
-        learner.restore(LearnerState::new(Adapter::untrained(shape, 0).values));
+        let shape = (settings.tuning == Tuning::Lora)
+            .then(|| AdapterShape::new(model.architecture(), lora));
+        let trainee = Trainee::new(model, shape.clone(), false);
+        let peers = &mut Peers::rehearsal(shards);
+        let learner: &mut dyn Learner = &mut DeviceLearner::new(model, &trainee, peers.split)?;
+        learner.put_start(&trainee, shape.map(|shape| Adapter::untrained(shape, 0)))?;
+        learner.settle(0, peers)?;
         let step = |_| {
-            let (start, slopes) = (Instant::now(), [-1.0 / len as f32, 0.0, 0.0]);
-            learner.accumulate(&batch, Derivatives::Logprob, recompute, &mut |rows| {
-                vec![slopes; rows.len()]
-            });
-            learner.update(1e-5, &mut Peers::default()).ok().flatten()?;
+            let start = Instant::now();
+            let mut slopes = |rows: &[_]| vec![[-1.0 / len as f32, 0.0, 0.0]; rows.len()];
+            learner.accumulate(&batch, Derivatives::Logprob, recompute, &mut slopes, peers)?;
+            learner.sum_gradients(peers)?;
+            let norm = learner.update(1e-5, peers)?;
             let seconds = start.elapsed().as_secs_f64();
             stepped();
-            Some(seconds)
+            Ok(norm.map(|_| seconds))
         };
         (0..settings.steps).map(step).collect()
     }

@@ -111,6 +111,6 @@ fn apply(
     if measured.loss().is_finite() {
         return learner.update(rate, peers);
     }
-    learner.take_gradient();
+    learner.forget_gradient();
     Ok(None)
 }

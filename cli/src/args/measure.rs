@@ -1,5 +1,6 @@
 //! The arguments of `bench` and `doctor`.
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
@@ -37,6 +38,9 @@ pub(crate) struct Bench {
     /// For `decode`: sample with an untrained adapter of the `[lora]` settings, as a run does
     #[arg(long, env = "ROLLCAGE_WITH_ADAPTER", value_parser = BoolishValueParser::new())]
     pub(crate) with_adapter: bool,
+    /// For `long`: hold and compute what one of this many sharded ranks would, and send nothing
+    #[arg(long, value_name = "N", env = "ROLLCAGE_RANKS", default_value = "1")]
+    pub(crate) ranks: NonZeroUsize,
     /// For `queue`: use this Redis, and count its CPU time too
     #[arg(long, value_name = "URL", env = "ROLLCAGE_REDIS", hide_env_values = true)]
     pub(crate) redis: Option<String>,

@@ -113,6 +113,9 @@ pub(crate) struct InferenceWorker {
     /// The most tokens in one pass through the model [default: by the free memory]
     #[arg(long, env = "ROLLCAGE_BATCH_TOKENS")]
     pub(crate) batch_tokens: Option<NonZeroU32>,
+    /// In a run that trains every weight, keep the untrained ones too, for the default judge [default: if --recipe uses them]
+    #[arg(long, value_name = "BOOL", env = "ROLLCAGE_KEEP_UNTRAINED", value_parser = BoolishValueParser::new(), num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub(crate) keep_untrained: Option<bool>,
     #[command(flatten)]
     pub(crate) drain: Drain,
 }

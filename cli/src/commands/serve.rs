@@ -96,8 +96,13 @@ pub(crate) async fn inference_worker(
         (None, _) => listeners.grpc_url(),
     };
     client::worker(&url)?;
-    let named = match &args.recipe {
-        Some(recipe) => Recipe::load(recipe, &args.overrides.all()?)?.policy(),
+    let recipe = args
+        .recipe
+        .as_ref()
+        .map(|recipe| Recipe::load(recipe, &args.overrides.all()?))
+        .transpose()?;
+    let named = match &recipe {
+        Some(recipe) => recipe.policy(),
         None => Served { base: args.model.unwrap_or_default(), ..Served::default() },
     };
     let chat_template = args.chat_template.or(named.chat_template);
@@ -109,6 +114,10 @@ pub(crate) async fn inference_worker(
         device: Some(args.device),
         kv_cache_mib: args.kv_cache_mib,
         batch_tokens: args.batch_tokens,
+        keep_untrained: args
+            .keep_untrained
+            .or_else(|| recipe?.worker_settings().keep_untrained)
+            .filter(|_| !args.frozen),
     };
     let mut worker = WorkerParts::new(&files, &served)?
         .build(Model::for_work(Work::sampling(vec![&files], settings)?)?, server)?;
@@ -118,10 +127,9 @@ pub(crate) async fn inference_worker(
     }
     announce("inference worker", &listeners);
     let http = HttpSettings {
-        model_name: served.base,
-        adapter: served.adapter,
         base_fingerprint: adapters::required_base(&files)?,
         adapter_root: Some(args.adapter_root),
+        ..served.http_settings()
     };
     let stop = listeners.stop_token();
     until_drained(worker.serve(listeners, url, http), stop, args.drain).await

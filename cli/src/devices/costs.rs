@@ -5,6 +5,7 @@ use rollcage_kernels::REPLAYED_ROWS;
 use rollcage_model::{AdapterShape, Architecture, Device};
 use rollcage_trainer::{PassCost, PassLimits};
 
+use super::whole;
 use super::{Place, Work};
 
 /// The adapter, its two moments, a reference, and two gradients with their sum.
@@ -32,14 +33,15 @@ pub(super) struct Parts {
     pub(super) weights: u64,
     pub(super) cache: u64,
     pub(super) sampling: u64,
-    pub(super) adapter: u64,
+    /// What is trained, with its gradient and its optimizer.
+    pub(super) trained: u64,
     pub(super) activations: u64,
     pub(super) overhead: u64,
 }
 
 impl Parts {
     pub(super) fn total(&self) -> u64 {
-        self.weights + self.cache + self.sampling + self.adapter + self.activations + self.overhead
+        self.weights + self.cache + self.sampling + self.trained + self.activations + self.overhead
     }
 }
 
@@ -60,8 +62,9 @@ impl Costs<'_> {
             weights: self.weights(),
             cache: (workers.len() * sizes.worker.kv_cache_mib) as u64 * (1 << 20),
             sampling: sampling.sum(),
-            adapter: ADAPTER_COPIES * trained.unwrap_or(0) + in_a_pass,
-            activations: self.passes(sizes.passes).max(UPDATE_COPIES * trained.unwrap_or(0)),
+            trained: ADAPTER_COPIES * trained.unwrap_or(0) + in_a_pass + whole::state(self),
+            activations: self.passes(sizes.passes).max(UPDATE_COPIES * trained.unwrap_or(0))
+                + whole::passing(self),
             overhead: 0,
         };
         let fixed = if self.place.device == Device::Cpu { PROGRAM_BYTES } else { DRIVER_BYTES };
@@ -86,14 +89,18 @@ impl Costs<'_> {
         buffer_mib.saturating_mul(buffers.unwrap_or(1))
     }
 
-    pub(super) fn adapter_bytes(&self, model: &Architecture) -> u64 {
-        (AdapterShape::new(model, &self.work.lora).parameters() * size_of::<f32>()) as u64
+    fn adapter(&self, model: &Architecture) -> Option<AdapterShape> {
+        self.work.lora.as_ref().map(|lora| AdapterShape::new(model, lora))
+    }
+
+    fn adapter_bytes(&self, model: &Architecture) -> u64 {
+        self.adapter(model).map_or(0, |shape| (shape.parameters() * size_of::<f32>()) as u64)
     }
 
     /// The numbers of an adapter in the device's own layout. A CPU reads the flat vector.
     pub(super) fn laid_out(&self, model: &Architecture) -> u64 {
-        let layout = AdapterShape::new(model, &self.work.lora).layout(model);
-        if self.place.device == Device::Cpu { 0 } else { layout.padded_parameters() as u64 }
+        let shape = self.adapter(model).filter(|_| self.place.device != Device::Cpu);
+        shape.map_or(0, |shape| shape.layout(model).padded_parameters() as u64)
     }
 
     /// What the graphs of decode steps keep for good: one buffer of logits, and the passes of each.
@@ -117,6 +124,10 @@ impl Costs<'_> {
             let widened = if is_cpu { 0 } else { 2 * model.widened_weights() };
             model.weight_bytes(self.place.weight_bytes(model)) + widened * self.place.element_bytes
         };
+        let own = whole::weights(self);
+        if self.work.workers.is_empty() && self.work.trainer_has_own_weights() {
+            return own;
+        }
         let models = self.work.models().into_iter().map(|files| &files.architecture);
         let mut total: usize = models.map(bytes).sum();
         if let Some((files, _)) = self.work.trainer.filter(|_| is_cpu) {
@@ -124,7 +135,7 @@ impl Costs<'_> {
             let model = &files.architecture;
             total += model.matrix_parameters()[1] * self.place.weight_bytes(model);
         }
-        total as u64
+        total as u64 + own
     }
 
     fn sampling(&self, model: &Architecture, sizes: WorkerSizes) -> u64 {
@@ -139,7 +150,7 @@ impl Costs<'_> {
     fn passes(&self, limits: PassLimits) -> u64 {
         let Some((files, course)) = self.work.trainer else { return 0 };
         let model = &files.architecture;
-        let rank = self.work.lora.rank.get().next_multiple_of(16);
+        let rank = self.work.lora.as_ref().map_or(0, |lora| lora.rank.get().next_multiple_of(16));
         let cost =
             PassCost::new(model, rank, self.place.element_bytes, self.place.logit_rows(model));
         course.phases.iter().map(|phase| cost.most_bytes(&phase.train, limits)).max().unwrap_or(0)

@@ -1,7 +1,7 @@
 //! Choosing a device, checking that the work fits on it, and loading a model there.
 //!
 //! - `place` opens a device, and `failure` reports its faults.
-//! - `work` is what a process wants there, `costs` what that takes, and `sizing` what fits.
+//! - `work` is what a process wants there, `costs` and `whole` what that takes, and `sizing` what fits.
 //! - `plan` puts those together, and `sharing` divides a device among processes.
 
 mod costs;
@@ -11,6 +11,7 @@ mod place;
 mod plan;
 mod sharing;
 mod sizing;
+mod whole;
 mod work;
 
 use std::collections::HashMap;
@@ -19,9 +20,11 @@ use std::sync::Arc;
 use anyhow::Result;
 use rollcage_inference_worker::{InferenceWorker, WorkerSizes};
 use rollcage_kernels::Kernels;
-use rollcage_model::{Adapter, Architecture, Fingerprint, ModelFiles, Tokenizer, Transformer};
+use rollcage_model::{
+    Adapter, Architecture, Fingerprint, ModelFiles, TensorDigests, Tokenizer, Transformer,
+};
 use rollcage_proto::client::Server;
-use rollcage_trainer::{PassLimits, Trainer, TrainerConfig};
+use rollcage_trainer::{PassLimits, Ranks, Trainer, TrainerConfig};
 use tokio::task::block_in_place;
 
 pub(crate) use self::place::{Place, cuda_devices, on, resolve};
@@ -35,6 +38,7 @@ use crate::recipe::Recipe;
 pub(crate) struct Model {
     loaded: Arc<dyn Loaded>,
     worker_sizes: WorkerSizes,
+    keeps_untrained: bool,
     pub(crate) pass_limits: PassLimits,
 }
 
@@ -42,14 +46,19 @@ pub(crate) struct Model {
 trait Loaded: Send + Sync {
     fn identity(&self) -> (&Architecture, &Fingerprint);
     fn worker(
-        self: Arc<Self>,
+        &self,
         tokenizer: Tokenizer,
         adapter: Option<Adapter>,
         server: Option<Server>,
         sizes: WorkerSizes,
     ) -> Result<InferenceWorker>;
-    fn trainer(self: Arc<Self>, config: TrainerConfig) -> Trainer;
-    fn time_updates(self: Arc<Self>, recipe: &Recipe, stepped: &dyn Fn()) -> Option<Vec<f64>>;
+    fn trainer(&self, config: TrainerConfig, ranks: Ranks) -> Result<Trainer>;
+    fn time_updates(
+        &self,
+        recipe: &Recipe,
+        shards: usize,
+        stepped: &dyn Fn(),
+    ) -> Result<Option<Vec<f64>>>;
 }
 
 impl<K: Kernels> Loaded for Transformer<K> {
@@ -58,34 +67,56 @@ impl<K: Kernels> Loaded for Transformer<K> {
     }
 
     fn worker(
-        self: Arc<Self>,
+        &self,
         tokenizer: Tokenizer,
         adapter: Option<Adapter>,
         server: Option<Server>,
         sizes: WorkerSizes,
     ) -> Result<InferenceWorker> {
-        Ok(InferenceWorker::new(self, tokenizer, adapter, server, sizes)?)
+        Ok(InferenceWorker::new(self.clone(), tokenizer, adapter, server, sizes)?)
     }
 
-    fn trainer(self: Arc<Self>, config: TrainerConfig) -> Trainer {
-        Trainer::new(self, config)
+    fn trainer(&self, config: TrainerConfig, ranks: Ranks) -> Result<Trainer> {
+        Ok(Trainer::new(self, config, ranks)?)
     }
 
-    fn time_updates(self: Arc<Self>, recipe: &Recipe, stepped: &dyn Fn()) -> Option<Vec<f64>> {
-        Trainer::time_updates(self, &recipe.lora, &recipe.train, stepped)
+    fn time_updates(
+        &self,
+        recipe: &Recipe,
+        shards: usize,
+        stepped: &dyn Fn(),
+    ) -> Result<Option<Vec<f64>>> {
+        Ok(Trainer::time_updates(self, &recipe.lora, &recipe.train, shards, stepped)?)
     }
 }
 
-fn load(files: &ModelFiles, place: &Place) -> Result<Arc<dyn Loaded>> {
+/// With the `digests` of the matrices, none of those is loaded.
+fn load(
+    files: &ModelFiles,
+    digests: Option<TensorDigests>,
+    place: &Place,
+) -> Result<Arc<dyn Loaded>> {
     block_in_place(|| {
         on!(place, |K, device| {
-            Ok(Arc::new(K::enter(device, || Transformer::<K>::load(files, device))?)
-                as Arc<dyn Loaded>)
+            let model = K::enter(device, || match digests {
+                Some(digests) => Transformer::<K>::hollow(files, digests, device),
+                None => Transformer::<K>::load(files, device),
+            });
+            Ok(Arc::new(model?) as Arc<dyn Loaded>)
         })
     })
 }
 
 impl Model {
+    fn new(loaded: Arc<dyn Loaded>, work: &Work, plan: &Plan) -> Self {
+        Self {
+            loaded,
+            worker_sizes: plan.worker_sizes(),
+            keeps_untrained: work.keeps_untrained(),
+            pass_limits: plan.pass_limits(),
+        }
+    }
+
     /// One for each role, in order. No weights load unless every work fits.
     pub(crate) fn for_roles(works: &[Work]) -> Result<Vec<Self>> {
         let plans = works.iter().map(Plan::new).collect::<Result<Vec<_>>>()?;
@@ -94,13 +125,11 @@ impl Model {
             tracing::info!("{plan}");
             let mut copies = HashMap::new();
             for files in work.models() {
-                copies.insert(files.identity(), load(files, &plan.place)?);
+                copies.insert(files.identity(), load(files, None, &plan.place)?);
             }
-            models.extend(work.roles().map(|files| Self {
-                loaded: copies[&files.identity()].clone(),
-                worker_sizes: plan.worker_sizes(),
-                pass_limits: plan.pass_limits(),
-            }));
+            models.extend(
+                work.roles().map(|files| Self::new(copies[&files.identity()].clone(), work, &plan)),
+            );
         }
         Ok(models)
     }
@@ -108,6 +137,19 @@ impl Model {
     /// For work whose roles all have the same model.
     pub(crate) fn for_work(work: Work) -> Result<Self> {
         Ok(Self::for_roles(&[work])?.remove(0))
+    }
+
+    /// For a trainer with no worker. If it reads its own weights, it needs only their `digests`.
+    pub(crate) async fn for_trainer(
+        work: Work<'_>,
+        digests: impl Future<Output = Result<TensorDigests>>,
+    ) -> Result<Self> {
+        let Some((files, _)) = work.trainer.filter(|_| work.trainer_has_own_weights()) else {
+            return Self::for_work(work);
+        };
+        let plan = Plan::new(&work)?;
+        tracing::info!("{plan}");
+        Ok(Self::new(load(files, Some(digests.await?), &plan.place)?, &work, &plan))
     }
 
     pub(crate) fn architecture(&self) -> &Architecture {
@@ -124,15 +166,23 @@ impl Model {
         adapter: Option<Adapter>,
         server: Option<Server>,
     ) -> Result<InferenceWorker> {
-        self.loaded.worker(tokenizer, adapter, server, self.worker_sizes)
+        Ok(self
+            .loaded
+            .worker(tokenizer, adapter, server, self.worker_sizes)?
+            .keeping_untrained(self.keeps_untrained))
     }
 
-    pub(crate) fn trainer(self, config: TrainerConfig) -> Trainer {
-        self.loaded.trainer(config)
+    pub(crate) fn trainer(self, config: TrainerConfig, ranks: Ranks) -> Result<Trainer> {
+        block_in_place(|| self.loaded.trainer(config, ranks))
     }
 
     /// See [`Trainer::time_updates`].
-    pub(crate) fn time_updates(self, recipe: &Recipe, stepped: &dyn Fn()) -> Option<Vec<f64>> {
-        block_in_place(|| self.loaded.time_updates(recipe, stepped))
+    pub(crate) fn time_updates(
+        self,
+        recipe: &Recipe,
+        shards: usize,
+        stepped: &dyn Fn(),
+    ) -> Result<Option<Vec<f64>>> {
+        block_in_place(|| self.loaded.time_updates(recipe, shards, stepped))
     }
 }

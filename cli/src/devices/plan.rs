@@ -33,6 +33,7 @@ pub(crate) struct Plan {
     parts: Parts,
     /// The bytes that it had to fit in, if they are known.
     room: Option<u64>,
+    is_full: bool,
     /// The settings that came of it, in words.
     settings: Vec<String>,
 }
@@ -75,6 +76,7 @@ impl Plan {
             sizes,
             parts: costs.of(sizes),
             room,
+            is_full: work.is_full(),
             settings: describe(work, sizes),
         };
         plan.check_buffers(&costs)?;
@@ -144,6 +146,14 @@ impl Plan {
         if let Some((files, _)) = costs.work.trainer {
             let gradient = costs.laid_out(&files.architecture) * size_of::<f32>() as u64;
             check("adapter", gradient, "lower lora.rank")?;
+            if costs.work.is_full() {
+                let largest = files.architecture.largest_matrix() * size_of::<f32>();
+                check(
+                    "gradient",
+                    largest as u64,
+                    "set train.tuning = \"lora\", or choose a smaller model.name",
+                )?;
+            }
         }
         Ok(())
     }
@@ -158,14 +168,15 @@ impl Plan {
         let mut phases = trainer.iter().flat_map(|(_, course)| &course.phases);
         let has_micro_batch = phases.any(|phase| phase.train.micro_batch_tokens.is_some());
         // A larger adapter also makes passes, updates and its way to a worker larger.
-        let lora = LoraSettings { rank: NonZeroUsize::MIN, ..costs.work.lora.clone() };
+        let lora =
+            costs.work.lora.clone().map(|lora| LoraSettings { rank: NonZeroUsize::MIN, ..lora });
         let narrow = Costs { work: &Work { lora, ..costs.work.clone() }, ..*costs };
         let for_rank = self.bytes() - narrow.of(self.sizes).total();
         let cures = [
             (sampling.kv_cache_mib.is_some(), self.parts.cache, "lower worker.kv_cache_mib"),
             (sampling.batch_tokens.is_some(), self.parts.sampling, "lower worker.batch_tokens"),
             (has_micro_batch, self.parts.activations, "lower train.micro_batch_tokens"),
-            (trainer.is_some(), for_rank, "lower lora.rank"),
+            (trainer.is_some() && !self.is_full, for_rank, "lower lora.rank"),
         ];
         let cures = cures.iter().filter(|(applies, ..)| *applies);
         let is_curable = cures.clone().map(|(_, bytes, _)| bytes).sum::<u64>() > excess;
@@ -175,6 +186,9 @@ impl Plan {
         let fix = match cures.max_by_key(|(_, bytes, _)| bytes) {
             Some((.., fix)) if is_curable => fix,
             _ if would_fit_all => "raise --memory-share",
+            _ if trainer.is_some() && self.is_full => {
+                "divide it among more ranks with train.sharding = \"full\" and --trainer-devices, or set train.tuning = \"lora\""
+            }
             _ if can_shrink => {
                 "set model.quantize = \"nf4\", choose a smaller model.name, or give it more memory"
             }
@@ -201,18 +215,22 @@ fn describe(work: &Work, sizes: Sizes) -> Vec<String> {
         settings.push(format!("train.micro_batch_tokens={tokens}"));
         let longest = sizes.passes.longest.max(tokens).min(files.architecture.context_length);
         settings.push(format!("sequences of up to {longest} tokens"));
+        settings.extend((work.shards > 1).then(|| format!("as one of {} shards", work.shards)));
     }
     settings
 }
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Parts { weights, cache, sampling, adapter, activations, overhead } = self.parts;
+        let Parts { weights, cache, sampling, trained, activations, overhead } = self.parts;
         let parts = [
             ("weights", weights),
             ("KV cache", cache),
             ("sampling", sampling),
-            ("adapter and optimizer", adapter),
+            (
+                if self.is_full { "master weights and optimizer" } else { "adapter and optimizer" },
+                trained,
+            ),
             ("activations", activations),
             ("overhead", overhead),
         ];

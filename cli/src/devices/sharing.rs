@@ -31,10 +31,13 @@ impl DeviceLists {
         let policies = self.samplers.iter().map(|&device| (files, device));
         let mut works = Vec::new();
         for (files, device) in policies.chain(frozen.iter().copied().zip(self.for_frozen())) {
-            let settings = WorkerSettings { device: Some(device), ..recipe.worker_settings() };
+            let mut settings = WorkerSettings { device: Some(device), ..recipe.worker_settings() };
+            if works.len() >= self.samplers.len() {
+                settings.keep_untrained = None;
+            }
             works.push(Work::sampling(vec![files], settings)?);
         }
-        let (workers, training) = (works.len(), Work::training(files, recipe)?);
+        let (workers, training) = (works.len(), Work::training(files, recipe, self.ranks.len())?);
         for &device in &self.ranks {
             works.push(training.clone().on(device)?);
         }

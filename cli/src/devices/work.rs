@@ -23,8 +23,10 @@ pub(crate) struct Work<'a> {
     pub(super) workers: Vec<&'a ModelFiles>,
     pub(super) sampling: WorkerSettings,
     pub(super) trainer: Option<(&'a ModelFiles, &'a Course)>,
-    /// The shape of the adapters that are trained or served.
-    pub(super) lora: LoraSettings,
+    /// The shape of the adapters that are trained or served. `None` in a run that trains every weight.
+    pub(super) lora: Option<LoraSettings>,
+    /// The ranks among which the trainer's weights are divided.
+    pub(crate) shards: usize,
     /// In tokens.
     pub(super) longest_sequence: usize,
     /// Roles that this process knows nothing of may come to the device.
@@ -41,26 +43,34 @@ impl<'a> Work<'a> {
             workers,
             sampling: settings,
             trainer: None,
-            lora: LoraSettings { rank: GENEROUS_RANK, ..Default::default() },
+            lora: Some(LoraSettings { rank: GENEROUS_RANK, ..Default::default() }),
+            shards: 1,
             expects_company: true,
         })
     }
 
-    /// A trainer with no worker.
-    pub(crate) fn training(files: &'a ModelFiles, recipe: &'a Recipe) -> Result<Self> {
+    /// One of a trainer's `ranks`, with no worker.
+    pub(crate) fn training(
+        files: &'a ModelFiles,
+        recipe: &'a Recipe,
+        ranks: usize,
+    ) -> Result<Self> {
         let context = files.architecture.context_length;
         let own = recipe.environments.values().map(|options| {
             options.longest_sequence().map_or(USUAL_SEQUENCE, |tokens| tokens as usize)
         });
         // An Atropos environment may push whatever the model can read.
         let outside = recipe.outside.iter().map(|_| context);
-        let start = recipe.start(files)?;
+        let lora = recipe
+            .start(files)?
+            .map_or(recipe.lora.clone(), |start| start.shape.settings().clone());
         Ok(Self {
             device: resolve(recipe.model.device)?,
             workers: Vec::new(),
-            sampling: recipe.worker,
+            sampling: recipe.worker_settings(),
             trainer: Some((files, &recipe.course)),
-            lora: start.map_or(recipe.lora.clone(), |start| start.shape.settings().clone()),
+            lora: (!recipe.course.is_full()).then_some(lora),
+            shards: if recipe.course.is_sharded() { ranks } else { 1 },
             longest_sequence: own.chain(outside).max().unwrap_or(USUAL_SEQUENCE).min(context),
             expects_company: true,
         })
@@ -73,7 +83,7 @@ impl<'a> Work<'a> {
         frozen: &[&'a ModelFiles],
         recipe: &'a Recipe,
     ) -> Result<Vec<Self>> {
-        let training = Self { expects_company: false, ..Self::training(files, recipe)? };
+        let training = Self { expects_company: false, ..Self::training(files, recipe, 1)? };
         let both = Self { workers: [&[files], frozen].concat(), ..training.clone() };
         let device = resolve(recipe.worker.device.unwrap_or(recipe.model.device))?;
         if device == training.device {
@@ -85,6 +95,19 @@ impl<'a> Work<'a> {
     /// The same work on another device.
     pub(crate) fn on(self, device: Device) -> Result<Self> {
         Ok(Self { device: resolve(device)?, ..self })
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.lora.is_none()
+    }
+
+    /// Whether a trainer computes with other weights than a worker's untrained ones.
+    pub(super) fn trainer_has_own_weights(&self) -> bool {
+        self.is_full() || self.shards > 1
+    }
+
+    pub(super) fn keeps_untrained(&self) -> bool {
+        self.sampling.keep_untrained == Some(true)
     }
 
     /// The model of each role: the workers', then the trainer's.

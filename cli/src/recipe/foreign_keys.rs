@@ -35,6 +35,8 @@ pub(super) const ALL: &[ForeignKeys] = &[
     keys("r lora_r lora_rank", "set `lora.rank`"),
     keys("load_in_4bit quantization quantization_config", "set `model.quantize` to `nf4`"),
     keys("target_parameters", "set `lora.experts` to `true`"),
+    keys("use_peft finetuning_type", "set `train.tuning` to `lora` or `full`"),
+    keys("fsdp fsdp_config deepspeed zero_stage", "set `train.sharding` to `full`"),
     keys("lora_alpha", "set `lora.alpha`"),
     keys("lora_adapter_path", "set `model.adapter`"),
     keys("max_steps total_steps total_training_steps num_steps", "set `train.steps`"),

@@ -1,8 +1,10 @@
 //! `[phases.NAME]` sections, each laid over the recipe's own settings, and the course that they make.
 
 use anyhow::{Result, anyhow, bail, ensure};
+use rollcage_model::Quantize;
 use rollcage_trainer::{
     Course, GrpoSettings, ObjectiveKind, OptimizerSettings, Phase, PpoSettings, TrainSettings,
+    Tuning,
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -11,7 +13,7 @@ use toml::{Table, Value};
 use super::{Recipe, parse};
 
 const SECTIONS: [&str; 4] = ["train", "optimizer", "grpo", "ppo"];
-const OF_THE_RUN: [&str; 3] = ["rounds", "max_staleness", "keep_checkpoints"];
+const OF_THE_RUN: [&str; 5] = ["rounds", "max_staleness", "keep_checkpoints", "tuning", "sharding"];
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
@@ -88,6 +90,16 @@ impl Recipe {
             self.gate.is_none() || has_held_out,
             "the gate needs held-out items; set an environment's eval_dataset or eval_split"
         );
+        if self.train.tuning == Tuning::Full {
+            ensure!(
+                self.model.quantize != Some(Quantize::Nf4),
+                "model.quantize is for frozen weights, and train.tuning = \"full\" trains them all; leave out one of the two"
+            );
+            ensure!(
+                self.model.adapter.is_none(),
+                "train.tuning = \"full\" cannot start from model.adapter; make a model of it with `rollcage export --merge`, and give that as model.name"
+            );
+        }
         self.course = Course {
             phases,
             rounds: self.train.rounds.get(),
@@ -102,6 +114,7 @@ impl Recipe {
         let Settings { envs, mut train, optimizer, grpo, ppo } = parse(&place, table)?;
         optimizer
             .validate()
+            .and(train.validate())
             .and(grpo.validate())
             .and(ppo.validate())
             .map_err(|problem| anyhow!("{place}{problem}"))?;

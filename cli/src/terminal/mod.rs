@@ -14,7 +14,7 @@ use std::time::Duration;
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use rollcage_model::DownloadProgress;
 use rollcage_rollout_server::is_disk_full;
-use rollcage_run_folder::{ADAPTER, METRICS};
+use rollcage_run_folder::METRICS;
 use rollcage_telemetry::LogFormat;
 use rollcage_telemetry::traces::Exporter;
 use rollcage_text::printable;
@@ -23,6 +23,7 @@ use serde_json::{Value, json};
 
 pub(crate) use self::tally::Tally;
 use crate::balance::Balance;
+use crate::served::weights_of;
 
 /// The time left is estimated from this many of the latest steps.
 const RECENT_STEPS: usize = 10;
@@ -332,8 +333,13 @@ impl Terminal {
         }
         let balance = self.balance.lock().unwrap_or_else(PoisonError::into_inner).describe();
         text.extend(balance.map(|balance| format!("\n  time      {balance}")));
-        let (adapter, metrics) = (folder.join(ADAPTER), folder.join(METRICS));
-        text += &format!("\n  adapter   {}\n  metrics   {}", adapter.display(), metrics.display());
+        let adapter = weights_of(folder);
+        let label = adapter.file_name().unwrap_or_default().to_string_lossy();
+        text += &format!(
+            "\n  {label}   {}\n  metrics   {}",
+            adapter.display(),
+            folder.join(METRICS).display()
+        );
         self.say(text, json!({"summary": summary, "adapter": adapter.to_string_lossy(), "seconds": elapsed.as_secs_f64()}));
     }
 }

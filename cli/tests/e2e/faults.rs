@@ -1,6 +1,7 @@
 //! A real cluster under seeded faults. `FAULT_GROUPS` and `FAULT_SEED` make it longer, or another.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
@@ -24,6 +25,8 @@ enum Fault {
     KillWorker,
     KillHost,
     KillTrainer,
+    KillTrainerAsItSaves,
+    KillTrainerAsItPublishes,
     ReplaceFrozenTrainer,
     StartStrayTrainer,
     PauseRole,
@@ -51,6 +54,27 @@ const ON_ANY_STORE: [Fault; 10] = {
     ]
 };
 const ON_REDIS: [Fault; 3] = [Fault::KillRedis, Fault::CutRedisRequests, Fault::CutRedisReplies];
+const ON_SHARDS: [Fault; 2] = [Fault::KillTrainerAsItSaves, Fault::KillTrainerAsItPublishes];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Tuning {
+    /// On one rank.
+    Adapter,
+    /// Every weight on two ranks, in bf16 and at a rate at which both whole copies and differences travel.
+    Shards,
+}
+
+/// Whether `folder` has a part whose manifest is not there yet.
+fn has_loose_part(folder: &Path, earlier: &BTreeSet<String>) -> bool {
+    let names = names_in(folder);
+    let mut stems = names.difference(earlier).filter_map(|name| Some(name.split_once(".part-")?.0));
+    stems.any(|stem| !names.contains(&format!("{stem}.safetensors")))
+}
+
+fn names_in(folder: &Path) -> BTreeSet<String> {
+    let files = folder.read_dir().into_iter().flatten().flatten();
+    files.map(|file| file.file_name().into_string().unwrap()).collect()
+}
 
 /// With Redis there are two servers: the trainer's, and everyone else's.
 struct Cluster {
@@ -59,7 +83,9 @@ struct Cluster {
     servers: Vec<(u16, Proxy, Option<Process>)>,
     workers: [(u16, Option<Process>); 2],
     host: Option<Process>,
-    trainer: Option<Process>,
+    tuning: Tuning,
+    /// The trainer's, with the lead first.
+    ranks: Vec<Process>,
     /// A frozen trainer keeps its folder locked, so its successor works on a copy.
     folder: u32,
     /// By number. Each was told to a host as newly stored.
@@ -69,11 +95,15 @@ struct Cluster {
 }
 
 impl Cluster {
-    fn start(on_redis: bool, steps: u64, staleness: u64) -> Self {
+    fn start(on_redis: bool, tuning: Tuning, steps: u64, staleness: u64) -> Self {
         let workspace = Workspace::new();
+        let (rate, more) = match tuning {
+            Tuning::Adapter => ("1e-3", ""),
+            Tuning::Shards => ("2e-5", ", tuning = 'full', sharding = 'full'"),
+        };
         let recipe = format!(
-            "model.name = {:?}\noptimizer.learning_rate = 1e-3\n\
-             train = {{ steps = {steps}, batch_size = {}, max_staleness = {staleness}, checkpoint_every = 3 }}\n\
+            "model.name = {:?}\noptimizer.learning_rate = {rate}\n\
+             train = {{ steps = {steps}, batch_size = {}, max_staleness = {staleness}, checkpoint_every = 3{more} }}\n\
              envs.synthetic = {{ group_size = 2, prompt_words = 3, train_max_tokens = 3 }}",
             tiny_model("qwen3"),
             2 * GROUPS_PER_STEP
@@ -90,7 +120,8 @@ impl Cluster {
             workers: [(); 2].map(|()| (free_port(), None)),
             workspace,
             host: None,
-            trainer: None,
+            tuning,
+            ranks: Vec::new(),
             folder: 0,
             acknowledged: Vec::new(),
             answers: BTreeMap::new(),
@@ -104,6 +135,10 @@ impl Cluster {
 
     fn address(&self) -> &str {
         &self.servers[self.servers.len() - 1].1.address
+    }
+
+    fn precision(&self) -> &'static str {
+        if self.tuning == Tuning::Shards { "--precision=bf16" } else { "--precision=f32" }
     }
 
     /// Around the proxies.
@@ -144,6 +179,7 @@ impl Cluster {
             self.address(),
             "--threads",
             "1",
+            self.precision(),
         ];
         self.workers[index].1 = Some(self.workspace.start(&args));
     }
@@ -172,30 +208,73 @@ impl Cluster {
     }
 
     fn restart_trainer(&mut self) {
-        self.trainer = None;
+        self.ranks.clear();
         let (server, out) = (&self.servers[0].1.address, self.folder.to_string());
-        self.trainer = Some(self.workspace.start(&[
+        let args = [
             "trainer",
             "faults.toml",
             "--server",
             server,
             "--out",
             &out,
-            "--threads",
-            "1",
-        ]));
+            "--threads=1",
+            self.precision(),
+        ];
+        let size = if self.tuning == Tuning::Shards { 2 } else { 1 };
+        let port = free_port().to_string();
+        for rank in 0..size {
+            let [rank, size] = [rank, size].map(|number| number.to_string());
+            let variables = [
+                ("RANK", &rank[..]),
+                ("WORLD_SIZE", &size),
+                ("MASTER_ADDR", "127.0.0.1"),
+                ("MASTER_PORT", &port),
+            ];
+            self.ranks.push(self.workspace.start_with(&args, &variables));
+        }
+    }
+
+    fn signal_ranks(&self, signal: &str) {
+        self.ranks.iter().for_each(|rank| rank.signal(signal));
+    }
+
+    /// Any one of its ranks. Another then ends by itself.
+    fn kill_trainer(&mut self, random: &mut impl RngExt) {
+        drop(self.ranks.remove(random.random_range(0..self.ranks.len())));
+        for rank in &mut self.ranks {
+            assert!(!rank.exit().success());
+        }
+        self.restart_trainer();
+    }
+
+    /// Kills it between its first part in `folder` and the manifest, and tries again if it was too late.
+    fn kill_trainer_in_the_middle(&mut self, folder: &str) {
+        let folder = self.workspace.path(folder);
+        loop {
+            let earlier = names_in(&folder);
+            while !has_loose_part(&folder, &earlier) {
+                assert!(!self.ranks[0].has_ended(), "{}", self.ranks[0].stderr());
+            }
+            self.ranks.clear();
+            let was_in_time = has_loose_part(&folder, &earlier);
+            self.restart_trainer();
+            if was_in_time {
+                return;
+            }
+        }
     }
 
     fn replace_frozen_trainer(&mut self) {
-        let frozen = self.trainer.take().unwrap();
-        frozen.signal("STOP");
+        self.signal_ranks("STOP");
+        let mut frozen = std::mem::take(&mut self.ranks);
         let [old, new] = [self.folder, self.folder + 1].map(|folder| folder.to_string());
         self.workspace.launch(Command::new("cp").args(["-R", &old, &new])).succeeds();
         self.folder += 1;
         self.restart_trainer();
-        self.trainer.as_mut().unwrap().says("tokens/s");
-        frozen.signal("CONT");
-        frozen.fails_with(&["another trainer has attached"]);
+        self.ranks[0].says("tokens/s");
+        frozen.iter().for_each(|rank| rank.signal("CONT"));
+        frozen.remove(0).fails_with(&["another trainer has attached"]);
+        std::fs::remove_dir_all(self.workspace.path(&old)).unwrap();
     }
 
     fn limit_store(&self, is_full: bool) {
@@ -213,15 +292,22 @@ impl Cluster {
             Fault::KillServer => self.restart_server(random.random_range(0..self.servers.len())),
             Fault::KillWorker => self.restart_worker(random.random_range(0..2)),
             Fault::KillHost => self.restart_host(),
-            Fault::KillTrainer => self.restart_trainer(),
+            Fault::KillTrainer => self.kill_trainer(random),
+            Fault::KillTrainerAsItSaves => {
+                self.kill_trainer_in_the_middle(&format!("{}/checkpoints", self.folder))
+            }
+            Fault::KillTrainerAsItPublishes => {
+                self.kill_trainer_in_the_middle("rollcage-queue/weights")
+            }
             Fault::ReplaceFrozenTrainer => self.replace_frozen_trainer(),
             Fault::StartStrayTrainer => {
                 let line = format!("trainer faults.toml --server {} --out stray", self.address());
                 self.workspace.rollcage(&line).fails_with(&[]);
             }
             Fault::PauseRole => {
-                let roles = [&self.servers[0].2, &self.workers[0].1, &self.host, &self.trainer];
-                let role = roles[random.random_range(0..roles.len())].as_ref().unwrap();
+                let others = [&self.servers[0].2, &self.workers[0].1, &self.host];
+                let roles = Vec::from_iter(others.into_iter().flatten().chain(&self.ranks));
+                let role = roles[random.random_range(0..roles.len())];
                 role.signal("STOP");
                 sleep(3 * pause);
                 role.signal("CONT");
@@ -284,7 +370,7 @@ impl Cluster {
                 assert_eq!(
                     *self.answers.entry(answer.weights_digest).or_insert(values.clone()),
                     values,
-                    "a torn adapter"
+                    "torn weights"
                 );
             }
         }
@@ -296,7 +382,7 @@ impl Cluster {
             let status = rpc!(server, status, StatusRequest {}).await.unwrap();
             let Counts { accepted, queued, leased, trained, dropped, .. } = status.counts.unwrap();
             assert_eq!(accepted, queued + leased + trained + dropped);
-            let trainer = self.trainer.as_mut().unwrap();
+            let trainer = &mut self.ranks[0];
             assert!(
                 !trainer.has_ended() && start.elapsed().as_secs() < 120,
                 "stuck waiting for {}: {}",
@@ -314,17 +400,22 @@ impl Cluster {
     }
 }
 
-async fn survive_faults(on_redis: bool) {
+async fn survive_faults(on_redis: bool, tuning: Tuning) {
     let setting =
         |name, default| std::env::var(name).map_or(default, |value: String| value.parse().unwrap());
     let (steps, seed) = (setting("FAULT_GROUPS", 1600) / GROUPS_PER_STEP, setting("FAULT_SEED", 0));
     let mut random = rand::rngs::StdRng::seed_from_u64(seed);
-    let (mut cluster, mut deck, mut faults) = (Cluster::start(on_redis, steps, 2), Vec::new(), 0);
+    let (mut cluster, mut deck, mut faults) =
+        (Cluster::start(on_redis, tuning, steps, 2), Vec::new(), 0);
     // The last steps are left alone, so that the run does not end in the middle of a fault.
     for step in (1..steps - 20).step_by(STEPS_PER_FAULT as usize) {
         if deck.is_empty() {
             deck = [&ON_ANY_STORE[..], if on_redis { &ON_REDIS } else { &[] }].concat();
             deck.shuffle(&mut random);
+            // These may take several steps, so they come first.
+            deck.extend(
+                ON_SHARDS.into_iter().filter(|_| tuning == Tuning::Shards && step + 60 < steps),
+            );
         }
         cluster.run_until(step).await;
         let fault = deck.pop().unwrap();
@@ -334,7 +425,7 @@ async fn survive_faults(on_redis: bool) {
         faults += 1;
         tokio::time::timeout(Duration::from_secs(60), cluster.push_twice()).await.unwrap();
     }
-    cluster.trainer.take().unwrap().succeeds();
+    cluster.ranks.remove(0).succeeds();
     cluster.stop_host();
 
     let history = json_lines(
@@ -361,7 +452,7 @@ async fn survive_faults(on_redis: bool) {
     assert_eq!([counts.accepted, counts.trained, trained.len() as u64], [total; 3]);
     assert_eq!([counts.queued, counts.leased, counts.dropped], [0; 3]);
 
-    // Besides these, there are only the base model and the untrained adapter.
+    // Besides these, there are only the base model and the weights of step 0.
     let published =
         BTreeSet::from_iter(history.iter().map(|batch| parse::<String>(&batch["weights"])));
     let others =
@@ -371,11 +462,8 @@ async fn survive_faults(on_redis: bool) {
     while !cluster.answers.contains_key(&last) {
         cluster.question_workers().await;
     }
-    let fresh = Sampler::new(
-        cluster
-            .workspace
-            .worker(&tiny_model("qwen3"), &["--adapter", &format!("{}/adapter", cluster.folder)]),
-    );
+    let fresh =
+        Sampler::new(cluster.workspace.worker(&cluster.folder.to_string(), &[cluster.precision()]));
     assert_eq!(fresh.score(ids(&[7]), &[vec![8, 9, 10]]).await.1, cluster.answers[&last]);
     println!(
         "{faults} faults, {total} groups, {} seen acknowledged, {} versions questioned",
@@ -399,12 +487,12 @@ async fn kills_pauses_and_other_trainers_leave_the_adapter_of_an_undisturbed_run
         PauseRole,
     ];
     let (mut cluster, mut random) =
-        (Cluster::start(false, 150, 0), rand::rngs::StdRng::seed_from_u64(0));
+        (Cluster::start(false, Tuning::Adapter, 150, 0), rand::rngs::StdRng::seed_from_u64(0));
     for (step, fault) in (1..).step_by(2).zip(faults) {
         cluster.run_until(step).await;
         block_in_place(|| cluster.inject(fault, &mut random));
     }
-    cluster.trainer.take().unwrap().succeeds();
+    cluster.ranks.remove(0).succeeds();
     let workspace = &cluster.workspace;
     workspace.rollcage("run faults.toml --out calm --threads 1").succeeds();
     let [disturbed, calm] = [cluster.folder.to_string(), "calm".into()].map(|out| {
@@ -415,11 +503,16 @@ async fn kills_pauses_and_other_trainers_leave_the_adapter_of_an_undisturbed_run
 
 #[tokio::test(flavor = "multi_thread")]
 async fn nothing_is_lost_or_trained_twice_on_redis() {
-    survive_faults(true).await;
+    survive_faults(true, Tuning::Adapter).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn nothing_is_lost_or_trained_twice_with_every_weight_on_two_shards() {
+    survive_faults(true, Tuning::Shards).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[cfg(target_os = "linux")]
 async fn nothing_is_lost_or_trained_twice_on_the_embedded_store() {
-    survive_faults(false).await;
+    survive_faults(false, Tuning::Adapter).await;
 }

@@ -37,3 +37,4 @@ mod sampling;
 mod sandbox;
 mod services;
 mod weights;
+mod whole;

@@ -311,6 +311,23 @@ impl EnvironmentOptions {
         self.values_of("judge").filter_map(Value::as_str).collect()
     }
 
+    /// Whether it asks the run's untrained model: as a judge, a rival or an opponent.
+    pub fn uses_untrained_model(&self) -> bool {
+        let rewards = self.extras().map(|extra| (extra.get("type").and_then(Value::as_str), extra));
+        let asks = |(kind, options): (Option<&str>, &Map<String, Value>)| {
+            let is_set = |name: &str| options.get(name).is_some_and(|value| !value.is_null());
+            let is_untrained = |name: &str| options.get(name).is_some_and(|it| it == "untrained");
+            match kind.unwrap_or_default() {
+                "rubric" | "refine" => {
+                    !["judge_url", "judge_model", "judge_worker"].into_iter().any(is_set)
+                }
+                "ranked" | "verifiers" => true,
+                _ => is_untrained("opponent") || is_untrained("eval_opponent"),
+            }
+        };
+        rewards.chain([(Some(self.kind), &self.resolved)]).any(asks)
+    }
+
     /// Whether a group of its holds one reply and nothing else to learn from, so that GRPO cannot use it.
     pub fn has_lone_replies(&self) -> bool {
         self.teacher.is_none()

@@ -254,9 +254,10 @@ impl Policy {
             .await;
         self.logged_as.iter().for_each(|name| log(name, sampling, &answer));
         let mut response = answer?;
-        // A worker uses just the weights that are named.
+        // A worker uses just the weights that are named, unless it says otherwise.
         if let Some(weights) = self.weights.as_ref().filter(|named| is_digest(&named.digest)) {
-            let turn = Turn { weights_step: Some(weights.step), ..Default::default() };
+            let weights_step = response.weights_step.or(Some(weights.step));
+            let turn = Turn { weights_step, ..Default::default() };
             for reply in response.completions.iter_mut().flat_map(|it| &mut it.trajectory) {
                 reply.turns = vec![turn];
             }

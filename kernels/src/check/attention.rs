@@ -5,8 +5,9 @@ use std::sync::Arc;
 use burn::tensor::Tensor;
 use burn::tensor::backend::Backend;
 
-use super::bench::{Bench, constant, error};
+use super::bench::{Bench, Tracked, constant, differentiate, error, watched};
 use super::layers::{Normed, Turning};
+use crate::cpu::Cpu;
 use crate::{Attention, Extent, Heads, Kernels, Layout, PAGE_TOKENS, Rows, Run, ops, reference};
 
 const HEAD_SHAPES: [Heads; 5] = [
@@ -104,11 +105,38 @@ pub(super) fn packed<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
         let batch = K::packed_batch(rows, &bench.device);
         bench.compare(
             heads.columns().map(|columns| [tokens, columns.len()]),
-            |[q, k, v]| ops::attention(Tensor::cat(vec![q * 4.0, k, v], 1), &attention, &batch),
+            |[q, k, v]| {
+                ops::attention(Tensor::cat(vec![q * 4.0, k, v], 1), &attention, &batch, None)
+            },
             |[q, k, v]| layer.plain(Tensor::cat(vec![q * 4.0, k, v], 1), &runs),
         )
     };
     attention_cases().map(case).collect()
+}
+
+pub(super) fn sinks<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
+    let heads = Heads { query: 4, key_value: 2, dim: 32 };
+    let layer = Layer { heads, window: Some(70), has_sinks: true };
+    let (runs, shape) = packed_runs(TREES[1], heads);
+    let layout = &Arc::new(Layout::new(&runs));
+    let ids = vec![0; shape[0]];
+    let rows = Rows { window: layer.window, ..Rows::new(&ids, layout, &[0], heads) };
+    let batch = K::packed_batch(rows, &bench.device);
+    let qkv = bench.matrix(shape);
+    let upstream = bench.matrix([shape[0], heads.query * heads.dim]);
+
+    let actual = watched(|watcher| {
+        let attend =
+            |[qkv]: [_; 1]| ops::attention(qkv, &layer.on(&bench.device), &batch, Some(watcher));
+        differentiate([bench.activation(&qkv)], attend, |_| bench.activation(&upstream));
+    });
+    let sinks = layer.on::<Cpu>(&Default::default()).sinks.expect("the layer has sinks");
+    let plain = |[sinks]: [Tracked<Cpu>; 1]| {
+        let attention =
+            Attention { sinks: Some(sinks.flatten(0, 1)), ..layer.on(&Default::default()) };
+        reference::attention(constant(&qkv), heads, &attention, 70, &runs)
+    };
+    vec![error(actual, differentiate([sinks.unsqueeze()], plain, |_| upstream).remove(0))]
 }
 
 /// Feeds the cache a few segments at a time, with pages handed out backwards. A windowed layer has

@@ -83,7 +83,7 @@ pub(super) fn summed<K: Kernels>(Projection { values, terms }: Projection<K>) ->
 /// Each input's gradient, and then the output.
 pub(super) fn differentiate<B: Kernels, const N: usize>(
     inputs: [Matrix<B>; N],
-    operation: impl Fn([Tracked<B>; N]) -> Tracked<B>,
+    operation: impl FnOnce([Tracked<B>; N]) -> Tracked<B>,
     upstream: impl FnOnce(&Matrix<B>) -> Matrix<B>,
 ) -> Vec<Matrix<B>> {
     let leaves = inputs.map(|input| Tracked::<B>::from_inner(input).require_grad());
@@ -91,6 +91,13 @@ pub(super) fn differentiate<B: Kernels, const N: usize>(
     let grads = ops::seed(output.clone(), upstream(&output.clone().inner())).backward();
     let grads = leaves.map(|leaf| leaf.grad(&grads).expect("every input has a gradient"));
     grads.into_iter().chain([output.inner()]).collect()
+}
+
+/// What a backward pass shows to the watcher that `run` is given.
+pub(super) fn watched<T: Send + 'static>(run: impl FnOnce(ops::Watcher<T>)) -> T {
+    let (sender, seen) = std::sync::mpsc::channel();
+    run(Box::new(move |gradients| drop(sender.send(gradients))));
+    seen.try_recv().expect("the watcher was called")
 }
 
 impl<K: Kernels> Bench<K> {

@@ -148,17 +148,20 @@ impl Case {
         let flat = bench.matrix([1, layout.parameters()]);
         let upstream = bench.matrix([rows * chosen, outputs]);
 
-        let plain = |[x, flat]: [Tracked<Cpu>; 2]| {
+        let plain = |[x, flat, weight]: [Tracked<Cpu>; 3]| {
             reference::expert_linear(x, &choices, experts, |expert, x| {
                 let own = weight.clone().narrow(0, expert * outputs, outputs);
                 let bias = constant(&bias.clone().narrow(0, expert, 1));
                 let parts = vec![layout.sites[0].parts[expert].clone()];
                 let alone =
                     AdapterLayout { sites: vec![Site { inputs, outputs, parts }], ..*layout };
-                reference::linear(x, constant(&own), Some(bias), Some((&alone, flat.clone())))
+                reference::linear(x, own, Some(bias), Some((&alone, flat.clone())))
             })
         };
-        let expected = differentiate([x.clone(), flat.clone()], plain, |_| upstream.clone());
+        let leaves = [x.clone(), flat.clone(), weight.clone()];
+        let expected = differentiate(leaves, plain, |_| upstream.clone());
+        let [grad, input] = [&upstream, &x].map(|it| bench.activation(it));
+        let of_weight = K::expert_gradient(grad, input, &on_device, bench.upload(&weight));
         let adapter = K::adapter(&layout, bench.upload(&flat).flatten(0, 1));
         let update = Update { adapter: adapter.clone(), site: 0 };
         let fused = |[x]: [_; 1]| {
@@ -168,7 +171,8 @@ impl Case {
         worst([
             error(actual[0].clone(), expected[0].clone()),
             error(K::adapter_gradient(adapter).unsqueeze(), expected[1].clone()),
-            error(actual[1].clone(), expected[2].clone()),
+            error(of_weight, expected[2].clone() + weight),
+            error(actual[1].clone(), expected[3].clone()),
         ])
     }
 }

@@ -35,7 +35,7 @@ impl Check {
 /// Checks every kernel, in each of the device's modes, and tells `report` as it goes.
 pub fn kernels<K: Kernels>(device: &K::Device, report: &mut dyn FnMut(Check)) {
     type Case<K> = fn(&mut Bench<K>) -> Vec<f32>;
-    let cases: [(&str, Case<K>); 17] = [
+    let cases: [(&str, Case<K>); 19] = [
         ("linear + LoRA", linear::linear),
         ("linear in NF4", linear::quantized),
         ("residual + RMSNorm", layers::rms_norm),
@@ -52,6 +52,10 @@ pub fn kernels<K: Kernels>(device: &K::Device, report: &mut dyn FnMut(Check)) {
         ("head + log-softmax", head::score),
         ("embedding + sampling", head::embed_and_sample),
         ("gradients of weights", gradients::of_weights),
+        ("gradients of sinks and decays", |bench| {
+            [attention::sinks(bench), recurrent::weights(bench)].concat()
+        }),
+        ("AdamW", gradients::adamw),
         ("replayed decode step", decode::replayed),
     ];
     let mut is_usual_mode = true;

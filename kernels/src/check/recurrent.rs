@@ -5,7 +5,7 @@ use std::sync::Arc;
 use burn::tensor::Tensor;
 
 use super::attention::packed_runs;
-use super::bench::{Bench, ONE_HEAD, constant, error};
+use super::bench::{Bench, ONE_HEAD, Tracked, constant, differentiate, error, watched};
 use crate::cpu::Cpu;
 use crate::{
     Carry, Extent, Kernels, Layout, Matrix, Recurrence, RecurrentHeads, Rows, Run, Save, ops,
@@ -52,12 +52,42 @@ pub(super) fn packed<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
         // Outputs and gradients are judged on a scale of at least 1, so they are made that large.
         bench.compare(
             [[tokens, heads.channels()], [tokens, 2 * heads.value]],
-            |[qkv, gates]| ops::recur(qkv * 2.0, gates * 4.0, &on_device, &batch) * 16.0,
+            |[qkv, gates]| ops::recur(qkv * 2.0, gates * 4.0, &on_device, &batch, None) * 16.0,
             |[qkv, gates]| {
                 reference::recur(qkv * 2.0, gates * 4.0, &plain, &layout.previous) * 16.0
             },
         )
     }))
+}
+
+/// The gradients of the taps, the rates and the biases.
+pub(super) fn weights<K: Kernels>(bench: &mut Bench<K>) -> Vec<f32> {
+    let (tree, heads) = CASES[1];
+    let (on_device, [taps, decay]) = layer(bench, heads);
+    let (runs, [tokens, _]) = packed_runs(tree, ONE_HEAD);
+    let layout = &Arc::new(Layout::new(&runs));
+    let ids = vec![0; tokens];
+    let convolution = Some(heads.convolution);
+    let rows = Rows { convolution, ..Rows::new(&ids, layout, &[0], ONE_HEAD) };
+    let batch = K::packed_batch(rows, &bench.device);
+    let qkv = bench.matrix([tokens, heads.channels()]) * 2.0;
+    let gates = bench.matrix([tokens, 2 * heads.value]) * 4.0;
+    let upstream = bench.matrix([tokens, heads.values()]) * 4.0;
+
+    let actual = watched(|watcher| {
+        let recur =
+            |[qkv, gates]: [_; 2]| ops::recur(qkv, gates, &on_device, &batch, Some(watcher));
+        let inputs = [&qkv, &gates].map(|input| bench.activation(input));
+        differentiate(inputs, recur, |_| bench.activation(&upstream));
+    });
+    let plain = |[taps, log_rates, biases]: [Tracked<Cpu>; 3]| {
+        let layer =
+            Recurrence { heads, taps, decay: Tensor::cat(vec![log_rates.exp(), biases], 0) };
+        reference::recur(constant(&qkv), constant(&gates), &layer, &layout.previous)
+    };
+    let weights = [taps, decay.clone().narrow(0, 0, 1).log(), decay.narrow(0, 1, 1)];
+    let expected = differentiate(weights, plain, |_| upstream);
+    actual.into_iter().zip(expected).map(|(actual, expected)| error(actual, expected)).collect()
 }
 
 /// The first half of a segment goes from its parent's slot to its own, and the rest in place.

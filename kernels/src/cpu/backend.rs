@@ -13,11 +13,14 @@ use super::kv_cache::KvCache;
 use super::linear::Weight;
 use super::recurrent::{self, States};
 use super::routing::{self, Choices};
-use super::{Cpu, attention, bf16, experts, head, is_bf16, pool, rotary, rowwise, sampling};
+use super::stored::{self, Stored};
+use super::{
+    Cpu, adamw, attention, bf16, experts, gradients, head, is_bf16, pool, rotary, rowwise, sampling,
+};
 use crate::{
-    AdapterLayout, Attention, Derivatives, Draw, Drawn, Freezing, Heads, Kernels, Matrix,
-    Nonlinearity, Norm, Projection, Recurrence, RecurrentHeads, Rotary, Router, Rows, Scores,
-    Target, Update,
+    AdamW, AdapterLayout, Attention, Derivatives, Draw, Drawn, Freezing, Heads, Kernels, Matrix,
+    Nonlinearity, Norm, Optimized, Projection, Recurrence, RecurrentHeads, RecurrentSlopes, Rotary,
+    Router, Rows, Scores, Target, Update,
 };
 
 pub struct Columns {
@@ -43,6 +46,20 @@ fn split(qkv: &Dense, heads: Heads) -> [View<'_>; 3] {
     heads.columns().map(|columns| qkv.view().cols(columns))
 }
 
+/// For one of `count` experts, whose rows follow each other in `all`.
+fn of_expert(all: &Freezing, count: usize, index: usize) -> Freezing {
+    let outputs = all.shape[0] / count;
+    let bias = all.bias.as_ref().map(|bias| bias[index * outputs..][..outputs].to_vec());
+    Freezing { shape: [outputs, all.shape[1]], bias, is_nf4: all.is_nf4, cap: all.cap }
+}
+
+/// `sum`, after `add` has changed it in place.
+fn added_to(sum: Matrix<Cpu>, add: impl FnOnce(&mut [f32])) -> Matrix<Cpu> {
+    let mut sum = Dense::new(sum);
+    add(sum.values_mut());
+    sum.into_tensor()
+}
+
 /// Every [`Projection`] here has one term.
 impl Kernels for Cpu {
     type Frozen = Arc<Weight>;
@@ -60,12 +77,9 @@ impl Kernels for Cpu {
         if is_bf16() { 2 } else { 4 }
     }
 
-    /// burn keeps a running sum in f32, which small terms no longer move once there are millions.
     fn norm(vector: Tensor<Self, 1>) -> f64 {
-        let vector = Dense::new(vector);
-        let squares = vector.values().iter().map(|&value| f64::from(value).powi(2));
         // Past f32's range the length is infinite, as on a GPU.
-        f64::from(squares.sum::<f64>() as f32).sqrt()
+        f64::from(adamw::sum_of_squares(Dense::new(vector).values()) as f32).sqrt()
     }
 
     fn in_each_mode(_: &Self::Device, work: &mut dyn FnMut(String)) {
@@ -87,15 +101,34 @@ impl Kernels for Cpu {
     fn freeze_experts<Error>(
         mut next: impl FnMut(usize) -> Result<TensorData, Error>,
         count: usize,
-        Freezing { shape: [rows, inputs], bias, is_nf4, cap }: Freezing,
+        freezing: Freezing,
         _: &Self::Device,
     ) -> Result<Arc<[Weight]>, Error> {
-        let outputs = rows / count;
-        let expert = |index: usize| {
-            let bias = bias.as_ref().map(|all| all[index * outputs..][..outputs].to_vec());
-            Weight::read(&mut next, Freezing { shape: [outputs, inputs], bias, is_nf4, cap })
+        (0..count)
+            .map(|index| Weight::read(&mut next, of_expert(&freezing, count, index)))
+            .collect()
+    }
+
+    fn stored(values: Tensor<Cpu, 1>) -> Tensor<Cpu, 1> {
+        if is_bf16() { stored::in_bf16(values) } else { values }
+    }
+
+    fn frozen(values: Tensor<Cpu, 1>, freezing: Freezing) -> Arc<Weight> {
+        let len = freezing.shape.iter().product();
+        Arc::new(Weight::new(&Stored::new(values).floats(0, len), freezing))
+    }
+
+    fn frozen_experts(values: Tensor<Cpu, 1>, count: usize, freezing: Freezing) -> Arc<[Weight]> {
+        let values = Stored::new(values);
+        let len = freezing.shape.iter().product::<usize>() / count;
+        let expert = |index| {
+            Weight::new(&values.floats(index * len, len), of_expert(&freezing, count, index))
         };
         (0..count).map(expert).collect()
+    }
+
+    fn with_bytes<T>(values: Tensor<Cpu, 1>, reader: impl FnOnce(&[u8]) -> T) -> T {
+        reader(Stored::new(values).bytes())
     }
 
     fn adapter(layout: &Arc<AdapterLayout>, values: Tensor<Cpu, 1>) -> Adapter {
@@ -169,8 +202,61 @@ impl Kernels for Cpu {
         matrix(input, weight.inputs())
     }
 
-    fn logits(hidden: Matrix<Cpu>, head: &Arc<Weight>) -> Matrix<Cpu> {
-        matrix(head.apply(as_stored(hidden, 0).view(), &[]).0, head.outputs())
+    fn weight_gradient(grad: Matrix<Cpu>, x: Matrix<Cpu>, sum: Option<Matrix<Cpu>>) -> Matrix<Cpu> {
+        gradients::of_weight(Dense::new(grad).view(), Dense::new(x).view(), sum)
+    }
+
+    fn expert_gradient(
+        grad: Matrix<Cpu>,
+        x: Matrix<Cpu>,
+        choices: &Arc<Choices>,
+        sum: Matrix<Cpu>,
+    ) -> Matrix<Cpu> {
+        added_to(sum, |sum| experts::add_gradient(sum, &Dense::new(grad), &Dense::new(x), choices))
+    }
+
+    fn embedding_gradient(
+        grad: Matrix<Cpu>,
+        scale: f32,
+        tokens: &[u32],
+        sum: Matrix<Cpu>,
+    ) -> Matrix<Cpu> {
+        added_to(sum, |sum| gradients::add_rows(sum, tokens, scale, Dense::new(grad).view()))
+    }
+
+    fn head_gradient(
+        grad: Matrix<Cpu>,
+        hidden: Matrix<Cpu>,
+        head: &Arc<Weight>,
+        targets: &[Target],
+        derivatives: Derivatives,
+        sum: Matrix<Cpu>,
+    ) -> Matrix<Cpu> {
+        let grad = Dense::new(grad);
+        let hidden = as_stored(hidden, 0);
+        added_to(sum, |sum| {
+            head::add_gradient(sum, grad.values(), hidden.values(), head, targets, derivatives)
+        })
+    }
+
+    fn bias_gradient(grad: Matrix<Cpu>) -> Matrix<Cpu> {
+        let grad = Dense::new(grad);
+        let [rows, cols] = grad.shape();
+        let grad = grad.rows();
+        gradients::summed(rows, cols, |row, sums| rowwise::add_multiple(sums, 1.0, grad(row)))
+    }
+
+    fn norm_gradient(grad: Matrix<Cpu>, x: Matrix<Cpu>, norm: &Norm<Cpu>) -> Matrix<Cpu> {
+        let [grad, x] = [grad, x].map(Dense::new);
+        let rows = x.shape()[0];
+        let [grad, x] = [&grad, &x].map(Dense::rows);
+        gradients::summed(rows, norm.weight.dims()[0], |row, sums| {
+            rowwise::add_norm_gradient(sums, grad(row), x(row), norm.epsilon)
+        })
+    }
+
+    fn adamw(state: Optimized<Cpu>, gradient: Tensor<Cpu, 1>, step: AdamW) -> Optimized<Cpu> {
+        adamw::step(state, gradient, step)
     }
 
     fn rms_norm(x: Projection<Cpu>, norm: &Norm<Cpu>) -> Matrix<Cpu> {
@@ -315,6 +401,24 @@ impl Kernels for Cpu {
         matrix(batch.with_pattern(layer, backward), qkv.cols)
     }
 
+    /// With values that are all 1, a head's result is the share that its keys take.
+    fn sink_shares(
+        qkv: Matrix<Cpu>,
+        (): &(),
+        layer: &Attention<Cpu>,
+        batch: &Arc<Batch>,
+    ) -> Matrix<Cpu> {
+        let heads = layer.heads;
+        let mut qkv = Dense::new(qkv);
+        let [_, _, values] = heads.columns();
+        for row in qkv.values_mut().chunks_exact_mut(values.end) {
+            row[values.clone()].fill(1.0);
+        }
+        let taken = Dense::new(<Self as Kernels>::attention(qkv.into_tensor(), layer, batch).0);
+        let shares = taken.values().iter().step_by(heads.dim).map(|taken| 1.0 - taken);
+        matrix(shares.collect(), heads.query)
+    }
+
     fn kv_cache(heads: Heads, pages: usize, _: &Self::Device) -> KvCache {
         KvCache::new(heads, pages)
     }
@@ -407,8 +511,10 @@ impl Kernels for Cpu {
         gates: Matrix<Cpu>,
         layer: &Recurrence<Cpu>,
         batch: &Arc<Batch>,
-    ) -> [Matrix<Cpu>; 2] {
-        recurrent::Inputs::new(qkv, gates, layer).backward(&Dense::new(grad), &batch.layout)
+        wants_taps: bool,
+    ) -> RecurrentSlopes<Cpu> {
+        let inputs = recurrent::Inputs::new(qkv, gates, layer);
+        inputs.backward(&Dense::new(grad), &batch.layout, wants_taps)
     }
 
     fn states(heads: RecurrentHeads, slots: usize, _: &Self::Device) -> States {

@@ -33,6 +33,16 @@ impl Dense {
         self.view().shape()
     }
 
+    /// They are copied first if another tensor shares them.
+    pub(super) fn values_mut(&mut self) -> &mut [f32] {
+        let (start, end) = self.tensor.layout().contiguous_offsets().expect("it is contiguous");
+        &mut self.tensor.storage_mut()[start..end]
+    }
+
+    pub(super) fn into_tensor<const D: usize>(self) -> Tensor<Cpu, D> {
+        Tensor::from_primitive(TensorPrimitive::Float(self.tensor))
+    }
+
     /// A function from a row's number to its floats.
     pub(super) fn rows<'a>(&'a self) -> impl Fn(usize) -> &'a [f32] + Sync {
         let (values, cols) = (self.values(), self.cols);

@@ -2,11 +2,11 @@
 
 use rayon::prelude::*;
 
-use super::Cpu;
 use super::buffer::{Cursor, Output, View};
 use super::dense::{Dense, matrix};
 use super::linear::{LowRank, Weight, update_grads};
 use super::routing::Choices;
+use super::{Cpu, gradients};
 use crate::{Matrix, Update};
 
 /// The rows of `x` that these pairs read.
@@ -67,6 +67,15 @@ pub(super) fn forward(
     // SAFETY: every pair has an expert.
     let [output, reduced] = [output, reduced].map(|filled| unsafe { filled.finish() });
     (matrix(output, outputs), (rank > 0).then(|| matrix(reduced, rank)))
+}
+
+/// `sum` has each expert's matrix in turn.
+pub(super) fn add_gradient(sum: &mut [f32], grad: &Dense, x: &Dense, choices: &Choices) {
+    let experts = sum.par_chunks_mut(grad.cols * x.cols).zip(&choices.pairs).with_max_len(1);
+    experts.filter(|(_, pairs)| !pairs.is_empty()).for_each(|(sum, pairs)| {
+        let [own_grad, own_x] = [grad, x].map(|all| gather(all, pairs, choices));
+        gradients::add_product(sum, View::new(&own_grad, grad.cols), View::new(&own_x, x.cols));
+    });
 }
 
 /// An update comes with the forward pass's input and its reduced input.

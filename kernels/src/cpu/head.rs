@@ -3,11 +3,11 @@
 use rayon::prelude::*;
 
 use super::buffer::{View, fill_rows};
-use super::gemm;
 use super::linear::Weight;
-use super::rowwise::soft_cap;
+use super::rowwise::{add_multiple, soft_cap};
 use super::simd::{EXP_FLOOR, dot, vectorize};
 use super::softmax::{log_softmax, scaled_probabilities};
+use super::{gemm, gradients};
 use crate::{Derivatives, Target};
 
 /// Rows whose logits exist at once.
@@ -111,6 +111,55 @@ fn ban_others(logits: &mut [f32], allowed: &[u32]) {
     logits[start..].fill(f32::NEG_INFINITY);
 }
 
+/// A chunk whose logits have become log-probabilities.
+struct Scored<'a> {
+    chunk: Chunk<'a>,
+    /// The cap, and the logits as they were.
+    capped: Option<(f32, Vec<f32>)>,
+    /// For each row: its target's place among the logits, and its log-probability and entropy.
+    rows: Vec<(usize, [f32; 2])>,
+}
+
+impl<'a> Scored<'a> {
+    fn new(mut chunk: Chunk<'a>, head: &Weight, targets: &[Target]) -> Self {
+        let capped = head.cap.map(|cap| (cap, chunk.values.clone()));
+        let rows = chunk.map(|row, logits| {
+            let entropy = log_softmax(logits.values, targets[row].temperature);
+            let index = logits.index(targets[row].token);
+            (index, [logits.values[index], entropy])
+        });
+        Self { chunk, capped, rows }
+    }
+
+    /// The derivatives of one column of the scores by the logits.
+    fn slopes(&self, column: usize, targets: &[Target]) -> Vec<f32> {
+        let width = self.chunk.width();
+        let [by_logits] = fill_rows([self.rows.len(), width], |i, [out]| {
+            let logprobs = &self.chunk.values[i * width..][..width];
+            let (index, [_, entropy]) = self.rows[i];
+            let inverse_temperature = 1.0 / targets[self.chunk.rows[i]].temperature;
+            scaled_probabilities(out, logprobs, -inverse_temperature);
+            if column == 0 {
+                out[index] += inverse_temperature;
+            } else {
+                let surprises = logprobs.iter().map(|logprob| logprob.max(EXP_FLOOR) + entropy);
+                out.iter_mut().zip(surprises).for_each(|(out, surprise)| *out *= surprise);
+            }
+            if let Some((cap, logits)) = &self.capped {
+                for (out, logit) in out.iter_mut().zip(&logits[i * width..]) {
+                    // A banned token's logit is -∞.
+                    *out *= 1.0 - (logit / cap).max(-1.0).powi(2);
+                }
+            }
+        });
+        by_logits
+    }
+}
+
+fn allowed(targets: &[Target]) -> Vec<Option<&[u32]>> {
+    targets.iter().map(|target| target.allowed.as_deref()).collect()
+}
+
 /// See [`crate::Scores`].
 pub(super) fn score(
     hidden: &[f32],
@@ -119,44 +168,52 @@ pub(super) fn score(
     wanted: Derivatives,
 ) -> (Vec<f32>, Vec<Vec<f32>>) {
     let size = head.inputs();
-    let allowed: Vec<_> = targets.iter().map(|target| target.allowed.as_deref()).collect();
     let mut values = vec![0.0; 2 * targets.len()];
     let mut derivatives = vec![vec![0.0; hidden.len()]; wanted as usize];
-    for mut chunk in chunks(hidden, head, &allowed) {
-        let capped = head.cap.map(|cap| (cap, chunk.values.clone()));
-        let scored = chunk.map(|row, logits| {
-            let entropy = log_softmax(logits.values, targets[row].temperature);
-            let index = logits.index(targets[row].token);
-            (index, [logits.values[index], entropy])
-        });
-        for (&row, (_, pair)) in chunk.rows.iter().zip(&scored) {
+    for chunk in chunks(hidden, head, &allowed(targets)) {
+        let scored = Scored::new(chunk, head, targets);
+        let chunk = &scored.chunk;
+        for (&row, (_, pair)) in chunk.rows.iter().zip(&scored.rows) {
             values[2 * row..][..2].copy_from_slice(pair);
         }
         for (column, derivative) in derivatives.iter_mut().enumerate() {
-            let width = chunk.width();
-            let [by_logits] = fill_rows([chunk.rows.len(), width], |i, [out]| {
-                let (logprobs, (index, [_, entropy])) =
-                    (&chunk.values[i * width..][..width], scored[i]);
-                let inverse_temperature = 1.0 / targets[chunk.rows[i]].temperature;
-                scaled_probabilities(out, logprobs, -inverse_temperature);
-                if column == 0 {
-                    out[index] += inverse_temperature;
-                } else {
-                    let surprises = logprobs.iter().map(|logprob| logprob.max(EXP_FLOOR) + entropy);
-                    out.iter_mut().zip(surprises).for_each(|(out, surprise)| *out *= surprise);
-                }
-                if let Some((cap, logits)) = &capped {
-                    for (out, logit) in out.iter_mut().zip(&logits[i * width..]) {
-                        // A banned token's logit is -∞.
-                        *out *= 1.0 - (logit / cap).max(-1.0).powi(2);
-                    }
-                }
-            });
-            let by_hidden = chunk.pull_back(&by_logits, head);
+            let by_hidden = chunk.pull_back(&scored.slopes(column, targets), head);
             for (&row, values) in chunk.rows.iter().zip(by_hidden.chunks_exact(size)) {
                 derivative[row * size..][..size].copy_from_slice(values);
             }
         }
     }
     (values, derivatives)
+}
+
+/// See [`crate::Kernels::head_gradient`].
+pub(super) fn add_gradient(
+    sum: &mut [f32],
+    grad: &[f32],
+    hidden: &[f32],
+    head: &Weight,
+    targets: &[Target],
+    wanted: Derivatives,
+) {
+    let size = head.inputs();
+    for chunk in chunks(hidden, head, &allowed(targets)) {
+        let scored = Scored::new(chunk, head, targets);
+        let chunk = &scored.chunk;
+        for column in 0..wanted as usize {
+            let [weighted] = fill_rows([chunk.rows.len(), size], |i, [out]| {
+                let row = chunk.rows[i];
+                add_multiple(out, grad[2 * row + column], &hidden[row * size..]);
+            });
+            let weighted = View::new(&weighted, size);
+            let slopes = scored.slopes(column, targets);
+            let slopes = View::new(&slopes, chunk.width());
+            match &chunk.few {
+                Some((tokens, _)) => {
+                    let own = gemm::multiply(slopes.transposed(), weighted);
+                    gradients::add_rows(sum, tokens, 1.0, View::new(&own, size));
+                }
+                None => gradients::add_product(sum, slopes, weighted),
+            }
+        }
+    }
 }

@@ -48,7 +48,8 @@ pub(super) struct LowRank<'a> {
 
 /// The narrowest format that suits these values.
 fn format_of(values: &[f32]) -> Format {
-    let is_exact = || values.iter().fold(0, |bits, value| bits | value.to_bits()) & 0xffff == 0;
+    let low_bits = |run: &[f32]| run.iter().fold(0, |bits, value| bits | value.to_bits()) & 0xffff;
+    let is_exact = || values.chunks(4096).all(|run| low_bits(run) == 0);
     if is_bf16() && bf16::has_dot_products() {
         Format::Pairs
     } else if is_bf16() || is_exact() {

@@ -4,6 +4,7 @@
 //! on the number of threads.
 #![expect(unsafe_code, reason = "inner loops, and outputs that threads fill together")]
 
+mod adamw;
 mod adapter;
 mod attention;
 mod backend;
@@ -14,6 +15,7 @@ mod codes;
 mod dense;
 mod experts;
 mod gemm;
+mod gradients;
 mod head;
 mod kv_cache;
 mod linear;
@@ -28,6 +30,7 @@ mod sampling;
 mod sheet;
 mod simd;
 mod softmax;
+mod stored;
 mod transpose;
 
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -131,7 +131,28 @@ fn join<S: Simd>(simd: S, low: &mut [S::f32s; 2], high: [S::f32s; 2]) {
 }
 
 impl Panels {
-    pub(super) fn new([inputs, cols]: [usize; 2], format: Format, source: &impl Source) -> Self {
+    pub(super) fn new(shape: [usize; 2], format: Format, source: &impl Source) -> Self {
+        Self::filled(shape, format, |panels, out, start, panel| {
+            vectorize!(|simd| panels.pack(simd, out, start, panel, source));
+        })
+    }
+
+    /// Of a matrix that is row-major already.
+    pub(super) fn upright(values: View) -> Self {
+        Self::filled(values.shape(), Format::Floats, |panels, out, start, panel| {
+            let own = panel * panels.width..panels.cols.min((panel + 1) * panels.width);
+            for (row, out) in (start..).zip(out.chunks_exact_mut(panels.width)) {
+                out[..own.len()].copy_from_slice(&values.row(row)[own.clone()]);
+            }
+        })
+    }
+
+    /// `fill` gets the zeroed words of one panel of a block, the block's start, and the panel.
+    fn filled(
+        [inputs, cols]: [usize; 2],
+        format: Format,
+        fill: impl Fn(&Self, &mut [f32], usize, usize) + Sync,
+    ) -> Self {
         let width = gemm::panel_width();
         let depth = if format == Format::Pairs { inputs.div_ceil(2) } else { inputs };
         let mut panels = Self { lines: Vec::new(), inputs, depth, cols, width, format };
@@ -144,7 +165,7 @@ impl Panels {
             let len = block.len() * panels.row_words();
             // SAFETY: the parts are disjoint and in bounds.
             let out = unsafe { start.at(0, panels.offset(block, panel)).zeroed(len) };
-            vectorize!(|simd| panels.pack(simd, out, block.start, panel, source));
+            fill(&panels, out, block.start, panel);
         });
         // SAFETY: the parts cover `words`, and the rest of the last line is zeroed here.
         unsafe {

@@ -46,6 +46,19 @@ pub(super) fn rms_norm_backward(
     })
 }
 
+/// Adds the gradient of the norm's weights to `sums`, which has their length.
+pub(super) fn add_norm_gradient(sums: &mut [f32], grad: &[f32], x: &[f32], epsilon: f32) {
+    let len = sums.len();
+    vectorize!(|simd| {
+        for (grad, x) in grad.chunks_exact(len).zip(x.chunks_exact(len)) {
+            let scale = inverse_rms(simd, x, epsilon);
+            for i in 0..len {
+                sums[i] += grad[i] * x[i] * scale;
+            }
+        }
+    })
+}
+
 /// In place. `direction` is 1, or -1 to rotate back.
 pub(super) fn rope(x: &mut [f32], cos: &[f32], sin: &[f32], direction: f32) {
     let half = cos.len();

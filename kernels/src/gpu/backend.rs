@@ -14,14 +14,23 @@ use super::head::{sampling, score};
 use super::recurrent::{Packed, States};
 use super::replay::{self, Forward, Replays};
 use super::values::Terms;
-use super::weight::Weight;
-use super::{Gpu, GpuRuntime, Mode, gated, gather, linear, memory, norm, product, rotary};
+use super::weight::{self, Weight};
+use super::{
+    Gpu, GpuRuntime, Mode, adamw, gated, gather, gradients, linear, memory, norm, product, rotary,
+};
 use crate::device::device_failed;
 use crate::{
-    AdapterLayout, Attention, Decoded, Derivatives, Draw, Drawn, Freezing, Heads, Kernels, Matrix,
-    MemoryPeaks, Nonlinearity, Norm, Projection, Recurrence, RecurrentHeads, Rotary, Router, Rows,
-    Scores, Target, Update,
+    AdamW, AdapterLayout, Attention, Decoded, Derivatives, Draw, Drawn, Freezing, Heads, Kernels,
+    Loan, Matrix, MemoryPeaks, Nonlinearity, Norm, Optimized, Projection, Recurrence,
+    RecurrentHeads, RecurrentSlopes, Rotary, Router, Rows, Scores, Target, Update,
 };
+
+/// `sum`, after `add` has changed it in place.
+fn added_to<R: GpuRuntime>(sum: Matrix<Gpu<R>>, add: impl FnOnce(&Dense<R>)) -> Matrix<Gpu<R>> {
+    let sum = Dense::new(sum);
+    add(&sum);
+    sum.matrix()
+}
 
 impl<R: GpuRuntime> Kernels for Gpu<R> {
     type Frozen = Weight<R>;
@@ -93,6 +102,23 @@ impl<R: GpuRuntime> Kernels for Gpu<R> {
         Weight::read(next, freezing, device)
     }
 
+    fn stored(values: Tensor<Self, 1>) -> Tensor<Self, 1> {
+        weight::stored(&Dense::new(values)).vector()
+    }
+
+    fn frozen(values: Tensor<Self, 1>, freezing: Freezing) -> Weight<R> {
+        Weight::of_stored(&Dense::new(values), freezing)
+    }
+
+    fn frozen_experts(values: Tensor<Self, 1>, _: usize, freezing: Freezing) -> Weight<R> {
+        Self::frozen(values, freezing)
+    }
+
+    fn lend(source: &Tensor<Self, 1>, target: &Tensor<Self, 1>) -> Option<Loan> {
+        let [source, target] = [source, target].map(|values| Dense::new(values.clone()).tensor);
+        R::lend(&source.device, [source.handle, target.handle])
+    }
+
     fn adapter(layout: &Arc<AdapterLayout>, values: Tensor<Self, 1>) -> Adapter<R> {
         Adapter::new(layout, &Dense::new(values))
     }
@@ -154,12 +180,66 @@ impl<R: GpuRuntime> Kernels for Gpu<R> {
         linear::backward(&Dense::new(grad), weight, saved).matrix()
     }
 
-    fn weight_gradient(grad: Matrix<Self>, x: Matrix<Self>) -> Matrix<Self> {
-        product::product(Dense::new(grad).transposed(), Dense::new(x).plain(), DType::F32).matrix()
+    fn weight_gradient(
+        grad: Matrix<Self>,
+        x: Matrix<Self>,
+        sum: Option<Matrix<Self>>,
+    ) -> Matrix<Self> {
+        let left = Dense::new(grad).transposed();
+        let right = Dense::new(x).plain();
+        match sum {
+            Some(sum) => added_to(sum, |sum| product::add_product(sum, left, right)),
+            None => product::product(left, right, DType::F32).matrix(),
+        }
     }
 
-    fn logits(hidden: Matrix<Self>, head: &Weight<R>) -> Matrix<Self> {
-        product::product(Dense::new(hidden).plain(), head.matrix.transposed(), DType::F32).matrix()
+    fn expert_gradient(
+        grad: Matrix<Self>,
+        x: Matrix<Self>,
+        choices: &Choices<R>,
+        sum: Matrix<Self>,
+    ) -> Matrix<Self> {
+        added_to(sum, |sum| experts::gradient::add(sum, &Dense::new(grad), &Dense::new(x), choices))
+    }
+
+    fn embedding_gradient(
+        grad: Matrix<Self>,
+        scale: f32,
+        tokens: &[u32],
+        sum: Matrix<Self>,
+    ) -> Matrix<Self> {
+        added_to(sum, |sum| gradients::add_rows(sum, tokens, scale, &Dense::new(grad)))
+    }
+
+    fn head_gradient(
+        grad: Matrix<Self>,
+        hidden: Matrix<Self>,
+        head: &Weight<R>,
+        targets: &[Target],
+        derivatives: Derivatives,
+        sum: Matrix<Self>,
+    ) -> Matrix<Self> {
+        let [grad, hidden] = [grad, hidden].map(Dense::new);
+        let sum = added_to(sum, |sum| {
+            score::add_gradient(sum, &grad, &hidden, head, targets, derivatives)
+        });
+        // The logits take turns with the layers' passing tensors.
+        memory::release::<R>(hidden.device());
+        sum
+    }
+
+    fn bias_gradient(grad: Matrix<Self>) -> Matrix<Self> {
+        gradients::of_bias(&Dense::new(grad)).matrix()
+    }
+
+    fn norm_gradient(grad: Matrix<Self>, x: Matrix<Self>, norm: &Norm<Self>) -> Matrix<Self> {
+        let [len] = norm.weight.dims();
+        let [grad, x] = [grad, x].map(|rows| Dense::new(rows).in_rows_of(len));
+        gradients::of_norm(&grad, &x, norm.epsilon).matrix()
+    }
+
+    fn adamw(state: Optimized<Self>, gradient: Tensor<Self, 1>, step: AdamW) -> Optimized<Self> {
+        adamw::step(state, gradient, step)
     }
 
     fn rms_norm(x: Projection<Self>, norm: &Norm<Self>) -> Matrix<Self> {
@@ -244,6 +324,16 @@ impl<R: GpuRuntime> Kernels for Gpu<R> {
         batch: &Batch<R>,
     ) -> Matrix<Self> {
         packed::backward(&Dense::new(grad), &Dense::new(qkv), attended, layer, batch).matrix()
+    }
+
+    fn sink_shares(
+        _: Matrix<Self>,
+        [_, denominators]: &Self::Attended,
+        layer: &Attention<Self>,
+        _: &Batch<R>,
+    ) -> Matrix<Self> {
+        let sinks = layer.sinks.clone().expect("the layer has sinks");
+        (sinks.unsqueeze() - denominators.in_rows_of(layer.heads.query).matrix()).exp()
     }
 
     fn kv_cache(heads: Heads, pages: usize, device: &Self::Device) -> KvCache<R> {
@@ -331,9 +421,10 @@ impl<R: GpuRuntime> Kernels for Gpu<R> {
         gates: Matrix<Self>,
         layer: &Recurrence<Self>,
         batch: &Batch<R>,
-    ) -> [Matrix<Self>; 2] {
+        wants_taps: bool,
+    ) -> RecurrentSlopes<Self> {
         let packed = Packed::new(Dense::new(qkv), Dense::new(gates), layer, batch);
-        packed.backward(&Dense::new(grad)).map(Dense::matrix)
+        packed.backward(&Dense::new(grad), wants_taps)
     }
 
     fn states(heads: RecurrentHeads, slots: usize, device: &Self::Device) -> States<R> {

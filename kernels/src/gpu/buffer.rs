@@ -110,6 +110,11 @@ impl<R: CubeRuntime> Dense<R> {
         Tensor::from_primitive(TensorPrimitive::Float(self.tensor))
     }
 
+    /// Of a matrix with one row.
+    pub(super) fn vector(self) -> Tensor<Gpu<R>, 1> {
+        self.matrix().flatten(0, 1)
+    }
+
     pub(super) fn arg(&self) -> ArrayArg<R> {
         self.tensor.clone().into_array_arg()
     }

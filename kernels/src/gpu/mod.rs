@@ -7,9 +7,10 @@
 //! - `backend` is the way in. `batch` and `adapter` put a pass's inputs on the device.
 //! - `linear` takes `product` for many rows and `few_rows` for a decode step, which `replay` records.
 //! - `norm`, `rotary`, `attention`, `recurrent`, `gated`, `experts`, `gather`, `columns` and `head`
-//!   are the other operations.
+//!   are the other operations. `gradients` and `adamw` are for weights that are trained.
 //! - `tile`, `values`, `reduce` and `directive` are what their kernels share.
 
+mod adamw;
 mod adapter;
 mod attention;
 mod backend;
@@ -25,6 +26,7 @@ mod experts;
 mod few_rows;
 mod gated;
 mod gather;
+mod gradients;
 mod head;
 mod linear;
 mod memory;

@@ -4,6 +4,7 @@ use burn_cubecl::CubeRuntime;
 use cubecl::server::Handle;
 
 use super::product::Operands;
+use crate::Loan;
 
 /// Launches that can be repeated. It keeps alive all the buffers that they use.
 pub trait Recording: Send {
@@ -20,6 +21,11 @@ pub(super) type Record<Device> = fn(&Device, &mut Work) -> Box<dyn Recording>;
 
 pub trait GpuRuntime: CubeRuntime {
     const RECORD: Option<Record<Self::Device>> = None;
+
+    /// See [`crate::Kernels::lend`].
+    fn lend(_device: &Self::Device, _buffers: [Handle; 2]) -> Option<Loan> {
+        None
+    }
 
     /// Of the device maker's library of products, if that is installed.
     fn library_version() -> Option<usize> {

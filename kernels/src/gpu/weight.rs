@@ -43,6 +43,31 @@ fn place_kernel<S: Float, E: Float, N: Size>(
     }
 }
 
+/// Copies `block` into `out`, from its element `start` on.
+fn place<R: CubeRuntime>(block: &Dense<R>, out: &Dense<R>, start: usize) {
+    let run = start | block.len() | out.len();
+    let width = block.width(run).min(out.width(run));
+    let len = block.len() / width;
+    place_kernel::launch(
+        out.client(),
+        spread(len),
+        cube(UNITS),
+        width,
+        block.arg(),
+        out.arg(),
+        start / width,
+        len,
+        [block.storage(), out.storage()],
+    );
+}
+
+/// See [`crate::Kernels::stored`].
+pub(super) fn stored<R: CubeRuntime>(values: &Dense<R>) -> Dense<R> {
+    let out = values.beside([values.rows, values.cols], Mode::of::<R>().precision.dtype());
+    place(values, &out, 0);
+    out
+}
+
 fn read_plain<R: CubeRuntime, Error>(
     mut next: impl FnMut(usize) -> Result<TensorData, Error>,
     shape: [usize; 2],
@@ -57,19 +82,7 @@ fn read_plain<R: CubeRuntime, Error>(
             values = values.convert::<f32>();
         }
         let block = Dense::upload(device, &values.bytes, [1, values.num_elements()], values.dtype);
-        let width = block.width(start | block.len() | matrix.len());
-        let len = block.len() / width;
-        place_kernel::launch(
-            matrix.client(),
-            spread(len),
-            cube(UNITS),
-            width,
-            block.arg(),
-            matrix.arg(),
-            start / width,
-            len,
-            [block.storage(), matrix.storage()],
-        );
+        place(&block, &matrix, start);
         start += block.len();
     }
     Ok(matrix)
@@ -86,10 +99,23 @@ impl<R: CubeRuntime> Weight<R> {
             true => codes::read(next, shape, device)?,
             false => read_plain(next, shape, device)?.into(),
         };
+        Ok(weight.completed(bias, cap))
+    }
+
+    /// See [`crate::Kernels::frozen`].
+    pub(super) fn of_stored(
+        values: &Dense<R>,
+        Freezing { shape, bias, cap, .. }: Freezing,
+    ) -> Self {
+        Self::from(values.part(0, shape)).completed(bias, cap)
+    }
+
+    fn completed(self, bias: Option<Vec<f32>>, cap: Option<f32>) -> Self {
+        let device = self.matrix.device();
         let upload = |values: Vec<f32>| {
             Dense::upload(device, bytemuck::cast_slice(&values), [1, values.len()], DType::F32)
         };
-        Ok(Self { bias: bias.map(upload), cap, ..weight })
+        Self { bias: bias.map(upload), cap, ..self }
     }
 
     /// In the type of activations. Codes are widened into a passing buffer.

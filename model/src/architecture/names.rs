@@ -9,6 +9,9 @@ pub(crate) const STATE_NORM: &str = "linear_attn.norm";
 pub(crate) const AFTER_LAYER_INPUT: &str = "post_per_layer_input_norm";
 pub(crate) const LAYER_SCALE: &str = "layer_scalar";
 
+/// Before the head.
+pub(crate) const NORM: &str = "model.norm";
+
 /// What makes the layers' own embeddings.
 pub(crate) const LAYER_EMBEDDING: &str = "model.embed_tokens_per_layer";
 pub(crate) const LAYER_PROJECTION: &str = "model.per_layer_model_projection";

@@ -1,16 +1,19 @@
 //! Reads a model's tensors one at a time, or in pieces, so that no whole file is ever in memory.
 //!
 //! Callers see floats, under the names and in the shapes of a plain language model. `catalog` finds
-//! what the files have for each of those, and `decoding` reads what is not stored just so.
+//! what the files have for each of those, and `decoding` reads what is not stored just so. An
+//! `overlay` puts trained weights in their place.
 
 mod catalog;
 mod decoding;
+mod overlay;
 mod random_values;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use burn::tensor::{DType, TensorData};
 use bytemuck::pod_collect_to_vec;
@@ -20,9 +23,10 @@ use safetensors::tensor::{Metadata, TensorInfo};
 
 pub(crate) use self::catalog::{Entry, plain_name};
 use self::decoding::Decoding;
+pub(crate) use self::overlay::{Overlay, Segment};
 use self::random_values::RandomValues;
 use crate::architecture::names::{EMBEDDING, HEAD};
-use crate::{Architecture, Error};
+use crate::{Architecture, Error, TensorDigests};
 
 /// A model's folder that has this file has no weights of its own.
 pub(crate) const RANDOM_WEIGHTS: &str = "random-weights";
@@ -33,7 +37,9 @@ pub(crate) struct Checkpoint {
     folder: PathBuf,
     tensors: BTreeMap<String, Entry>,
     /// Of each tensor that has been read to its end.
-    digests: BTreeMap<String, blake3::Hash>,
+    digests: TensorDigests,
+    /// The tensors that have been trained, each with its start in the overlay.
+    trained: BTreeMap<String, (Arc<Overlay>, usize)>,
     /// There are no weight files, and each tensor is made up from its name.
     is_random: bool,
 }
@@ -87,6 +93,7 @@ enum Source {
     Stored { bytes: Bytes, dtype: DType },
     Decoded(Decoding),
     Random(RandomValues),
+    Trained { overlay: Arc<Overlay>, at: usize },
 }
 
 impl OpenTensor {
@@ -100,7 +107,26 @@ impl OpenTensor {
                 Ok(tensor_data(&bytes.take(count * dtype.size())?, *dtype))
             }
             Source::Decoded(decoding) => Ok(TensorData::new(decoding.take(count)?, [count])),
+            Source::Trained { overlay, at } => {
+                *at += count;
+                Ok(tensor_data(&overlay.read(*at - count..*at)?, DType::F32))
+            }
         }
+    }
+
+    /// Passes over values, without reading them where the files allow that.
+    pub(crate) fn skip(&mut self, count: usize) -> Result<(), Error> {
+        const PIECE: usize = 1 << 20;
+        let left = self.left - count;
+        if let Source::Stored { bytes: Bytes { path, file }, dtype } = &mut self.source {
+            let distance = (count * dtype.size()) as i64;
+            file.seek_relative(distance).map_err(|error| Error::file(path, error))?;
+            self.left = left;
+        }
+        while self.left > left {
+            self.next(PIECE.min(self.left - left))?;
+        }
+        Ok(())
     }
 }
 
@@ -134,11 +160,35 @@ impl Checkpoint {
             }
             tensors.insert(EMBEDDING.into(), table);
         }
-        Ok(Self { folder: folder.to_owned(), tensors, digests: BTreeMap::new(), is_random })
+        let (digests, trained) = Default::default();
+        Ok(Self { folder: folder.to_owned(), tensors, digests, trained, is_random })
     }
 
     pub(crate) fn contains(&self, name: &str) -> bool {
         self.tensors.contains_key(name)
+    }
+
+    /// From now on the tensor is read from `overlay`, where it has the values from `start` on. A bias
+    /// that the files lack is named as its matrix is.
+    pub(crate) fn replace(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        overlay: Arc<Overlay>,
+        start: usize,
+    ) {
+        let matrix = name.strip_suffix(".bias").map(|stem| format!("{stem}.weight"));
+        let matrix = matrix.as_deref().or(name.strip_suffix("_bias"));
+        if let Some(matrix) = matrix.filter(|_| !self.contains(name))
+            && let Some(entry) = self.tensors.get(matrix)
+        {
+            let stem = entry.stored_name.trim_end_matches(".weight");
+            let stored_name = format!("{stem}{}", &name[name.len() - "_bias".len()..]);
+            let entry =
+                Entry { stored_name, shape: shape.into(), is_transposed: false, ..entry.clone() };
+            self.tensors.insert(name.into(), entry);
+        }
+        self.trained.insert(name.into(), (overlay, start));
     }
 
     /// Every tensor, by name.
@@ -168,9 +218,10 @@ impl Checkpoint {
     }
 
     pub(crate) fn tensor(&self, name: &str, shape: &[usize]) -> Result<OpenTensor, Error> {
-        let source = match self.is_random {
-            true => Source::Random(RandomValues::new(name, shape)),
-            false => self.stored(name, shape)?,
+        let source = match self.trained.get(name).cloned() {
+            Some((overlay, at)) => Source::Trained { overlay, at },
+            None if self.is_random => Source::Random(RandomValues::new(name, shape)),
+            None => self.stored(name, shape)?,
         };
         let left = shape.iter().product();
         Ok(OpenTensor { name: name.into(), source, left, hasher: blake3::Hasher::new() })
@@ -204,13 +255,13 @@ impl Checkpoint {
         tensor.hasher.update(values.as_bytes());
         if tensor.left == 0 {
             tensor.hasher.update(values.dtype.name().as_bytes());
-            self.digests.insert(tensor.name.clone(), tensor.hasher.finalize());
+            self.digests.insert(tensor.name.clone(), tensor.hasher.finalize().into());
         }
         Ok(values)
     }
 
     /// Of each tensor that has been read, by name.
-    pub(crate) fn digests(self) -> BTreeMap<String, blake3::Hash> {
+    pub(crate) fn digests(self) -> TensorDigests {
         self.digests
     }
 
@@ -260,7 +311,7 @@ fn float_type(name: &str, dtype: Dtype) -> Result<DType, String> {
 }
 
 /// `bytes` need not be aligned.
-fn tensor_data(bytes: &[u8], dtype: DType) -> TensorData {
+pub(crate) fn tensor_data(bytes: &[u8], dtype: DType) -> TensorData {
     let shape = [bytes.len() / dtype.size()];
     match dtype {
         DType::F16 => TensorData::new(pod_collect_to_vec::<_, f16>(bytes), shape),
@@ -269,7 +320,7 @@ fn tensor_data(bytes: &[u8], dtype: DType) -> TensorData {
     }
 }
 
-fn floats(values: TensorData) -> Vec<f32> {
+pub(crate) fn floats(values: TensorData) -> Vec<f32> {
     values.convert::<f32>().into_vec().expect("the values were just converted")
 }
 

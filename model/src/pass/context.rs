@@ -3,10 +3,9 @@
 use rollcage_kernels::{Attention, Fused, Kernels, Matrix, Projection, Recurrence, Rotary, ops};
 
 use super::Pass;
-use crate::loader::MixerWeights;
-use crate::{Kept, Transformer};
+use crate::small::MixerWeights;
+use crate::{Architecture, Kept, Transformer};
 
-/// `layer` is the one whose keys and values, or whose states, are meant.
 pub(super) trait Context<B: Fused> {
     fn attend(
         &mut self,
@@ -44,22 +43,36 @@ impl<B: Fused> Context<B> for Packed<'_, B::Base> {
     ) -> Matrix<B> {
         let Pass { model, batch, gradients, .. } = *self.0;
         let mut rotated = ops::rotate(qkv.clone(), &rotary, batch);
+        let mut of_sinks: Option<ops::Watcher<_>> = None;
         if let Some(gradients) = gradients
-            && let MixerWeights::Attention { norms: Some(norms), .. } = &model.layers[layer].mixer
+            && let MixerWeights::Attention { norms, sinks } = &model.small.layers[layer].mixer
         {
-            rotated = gradients.watch_rotation(qkv.values, rotated, rotary, norms, batch);
+            if let Some(norms) = norms {
+                rotated = gradients.watch_rotation(qkv.values, rotated, rotary, norms, batch);
+            }
+            if let Some((_, places)) = sinks {
+                let watcher = gradients.watcher([places.clone()]);
+                of_sinks = Some(Box::new(move |gradient| watcher([gradient])));
+            }
         }
-        ops::attention(rotated, attention, batch)
+        ops::attention(rotated, attention, batch, of_sinks)
     }
 
     fn recur(
         &mut self,
-        _: usize,
+        layer: usize,
         qkv: Projection<B>,
         gates: Projection<B>,
         recurrence: &Recurrence<B::Base>,
     ) -> Matrix<B> {
-        ops::recur(whole(qkv), whole(gates), recurrence, self.0.batch)
+        let Pass { model, batch, gradients, .. } = *self.0;
+        let watcher = match (gradients, &model.small.layers[layer].mixer) {
+            (Some(sums), MixerWeights::Recurrent { places, .. }) => {
+                Some(sums.watcher(places.clone()))
+            }
+            _ => None,
+        };
+        ops::recur(whole(qkv), whole(gates), recurrence, batch, watcher)
     }
 }
 
@@ -88,6 +101,7 @@ impl<K: Kernels> Transformer<K> {
 }
 
 pub(super) struct Cached<'a, K: Kernels> {
+    pub(super) model: &'a Architecture,
     pub(super) caches: &'a mut [Cache<K>],
     pub(super) batch: &'a K::Batch,
 }
@@ -101,7 +115,9 @@ impl<K: Kernels> Context<K> for Cached<'_, K> {
         rotary: Rotary<K>,
         attention: &Attention<K>,
     ) -> Matrix<K> {
-        let Cache::Pages(cache) = &mut self.caches[layer] else { panic!("the layer has no pages") };
+        let Cache::Pages(cache) = &mut self.caches[self.model.key_source(layer)] else {
+            panic!("the layer has no pages")
+        };
         K::paged_attention(qkv, &rotary, attention, cache, self.batch)
     }
 

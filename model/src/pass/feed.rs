@@ -20,7 +20,7 @@ impl<K: Kernels> Pass<'_, K> {
         };
         let Some(experts) = feed.experts else { return dense() };
         let routed = self.experts(index, experts, x);
-        let Some(columns) = &self.model.layers[index].arrangement.shared_gate else {
+        let Some(columns) = &self.model.fixed(index).arrangement.shared_gate else {
             return routed.into();
         };
         let shared_gate = ops::pick(self.linear(index, Linear::SharedGate, x), columns);
@@ -35,7 +35,6 @@ impl<K: Kernels> Pass<'_, K> {
         x: &Activation<B>,
     ) -> Matrix<B> {
         let layers = &self.model.architecture().layers;
-        let weights = &self.model.layers[index];
         let router = Router {
             layer: layers[..index].iter().filter(|layer| layer.feed.experts.is_some()).count(),
             renormalizes: experts.renormalizes,
@@ -43,12 +42,21 @@ impl<K: Kernels> Pass<'_, K> {
         };
         let (choices, shares) =
             ops::route(self.linear(index, Linear::Router, x), router, self.batch);
-        let update = self.update(index, Linear::ExpertsGateUp);
-        let gate_up = ops::expert_linear(x, &weights.experts[0], &choices, update);
-        let gate_up = arranged(gate_up.into(), &weights.arrangement.experts);
+        let product = |linear: Linear, x: &Activation<B>| {
+            let matrix = self.model.table().matrix_of(index, linear);
+            let update = self.update(index, linear);
+            let output = ops::expert_linear(x, self.model.experts(matrix), &choices, update);
+            match self.gradients {
+                Some(gradients) => {
+                    gradients.watch_product(matrix, x, output, Some(choices.clone()))
+                }
+                None => output,
+            }
+        };
+        let gate_up = product(Linear::ExpertsGateUp, x);
+        let gate_up = arranged(gate_up.into(), &self.model.fixed(index).arrangement.experts);
         let gated = ops::gated(gate_up, layers[index].feed.nonlinearity);
-        let update = self.update(index, Linear::ExpertsDown);
-        ops::mix(ops::expert_linear(&gated, &weights.experts[1], &choices, update), shares)
+        ops::mix(product(Linear::ExpertsDown, &gated), shares)
     }
 
     /// The branch that reads the layer's own embedding, which is among the `inputs` of all layers.
@@ -56,16 +64,16 @@ impl<K: Kernels> Pass<'_, K> {
         &self,
         index: usize,
         residual: Matrix<B>,
-        inputs: &Matrix<K>,
+        inputs: &Matrix<B>,
     ) -> Projection<B> {
-        let columns = &self.model.layers[index].arrangement.layer_input;
-        let mut own = arranged::<K>(inputs.clone().into(), columns).values;
+        let columns = &self.model.fixed(index).arrangement.layer_input;
+        let mut own = arranged(inputs.clone().into(), columns).values;
         if self.is_last(index) {
-            own = K::select_outputs(own, self.batch);
+            own = ops::select_outputs(own, self.batch);
         }
         let opener = self.linear(index, Linear::InputGate, &Activation::kept(residual));
         let nonlinearity = self.model.architecture().layers[index].feed.nonlinearity;
-        let gated = gate(opener, B::constant(own).into(), nonlinearity);
+        let gated = gate(opener, own.into(), nonlinearity);
         self.linear(index, Linear::InputProjection, &gated)
     }
 }

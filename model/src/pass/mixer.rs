@@ -6,7 +6,7 @@ use rollcage_kernels::{Attention, Fused, Kernels, Matrix, Nonlinearity, Projecti
 use super::context::Context;
 use super::{Pass, arranged};
 use crate::architecture::Linear;
-use crate::loader::MixerWeights;
+use crate::small::MixerWeights;
 
 /// `nonlinearity(gate) * x`
 pub(super) fn gate<B: Fused>(
@@ -26,11 +26,10 @@ impl<K: Kernels> Pass<'_, K> {
         lent: &mut Vec<(usize, Matrix<B>)>,
         context: &mut impl Context<B>,
     ) -> Activation<B> {
-        let weights = &self.model.layers[index];
-        let arrangement = &weights.arrangement;
+        let arrangement = &self.model.fixed(index).arrangement;
         let product = self.linear(index, Linear::Qkv, x);
         let own_gate = arrangement.output_gate.as_ref().map(|it| ops::pick(product.clone(), it));
-        match &weights.mixer {
+        match &self.model.small.layers[index].mixer {
             MixerWeights::Attention { norms, sinks } => {
                 let model = self.model.architecture();
                 let layer = model.attention(index).expect("the weights follow the description");
@@ -45,16 +44,16 @@ impl<K: Kernels> Pass<'_, K> {
                     heads,
                     scale: layer.scale,
                     is_windowed: layer.is_windowed,
-                    sinks: sinks.clone(),
+                    sinks: sinks.as_ref().map(|(sinks, _)| sinks.clone()),
                 };
                 let qkv = self.queries_keys_values(index, product, lent);
-                let attended = context.attend(model.key_source(index), qkv, rotary, &attention);
+                let attended = context.attend(index, qkv, rotary, &attention);
                 match own_gate {
                     Some(own) => gate(own.into(), attended.into(), Nonlinearity::Sigmoid),
                     None => Activation::kept(attended),
                 }
             }
-            MixerWeights::Recurrent { recurrence, norm } => {
+            MixerWeights::Recurrent { recurrence, norm, .. } => {
                 let own_gate =
                     own_gate.map_or_else(|| self.linear(index, Linear::OutputGate, x), Into::into);
                 let gates = self.linear(index, Linear::RecurrenceGates, x);
@@ -74,7 +73,7 @@ impl<K: Kernels> Pass<'_, K> {
         lent: &mut Vec<(usize, Matrix<B>)>,
     ) -> Projection<B> {
         let model = self.model.architecture();
-        let arrangement = &self.model.layers[index].arrangement;
+        let arrangement = &self.model.fixed(index).arrangement;
         let source = model.key_source(index);
         if let Some((_, borrowed)) = lent.iter().find(|(lender, _)| *lender == source) {
             return ops::side_by_side(product, borrowed.clone().into()).into();

@@ -1,9 +1,11 @@
 //! The one interpreter of an [`Architecture`](crate::Architecture), for sampling and for training.
 //!
+//! - `entry` comes before the first layer.
 //! - `mixer` and `feed` are a layer's two branches.
 //! - `context` is where a mixer finds the earlier tokens: in the batch, or in a cache.
 
 mod context;
+mod entry;
 mod feed;
 mod mixer;
 
@@ -13,7 +15,7 @@ use rollcage_kernels::{Fused, Kernels, Matrix, Projection, Update};
 pub use self::context::Cache;
 use self::context::{Cached, Context, Packed};
 use crate::architecture::Linear;
-use crate::loader::NamedNorm;
+use crate::small::PlacedNorm;
 use crate::{Rotations, Transformer, WeightGradients};
 
 /// What goes from layer to layer.
@@ -23,12 +25,8 @@ pub struct Carried<B: Fused> {
     pub residual: Matrix<B>,
     /// The keys and values that later layers read, each with the layer that made them.
     pub lent: Vec<(usize, Matrix<B>)>,
-}
-
-impl<B: Fused> From<Matrix<B>> for Carried<B> {
-    fn from(residual: Matrix<B>) -> Self {
-        Self { residual, lent: Vec::new() }
-    }
+    /// Each layer's own embedding of the tokens, side by side.
+    pub layer_inputs: Option<Matrix<B>>,
 }
 
 pub struct Stream<B: Fused> {
@@ -45,9 +43,7 @@ pub struct Pass<'a, K: Kernels> {
     adapter: Option<&'a K::Adapter>,
     batch: &'a K::Batch,
     rotations: &'a Rotations<K>,
-    /// Each layer's own embedding of the tokens, side by side.
-    layer_inputs: Option<Matrix<K>>,
-    /// Where a backward pass leaves the gradients of the layers' own weights, if those are trained.
+    /// Where a backward pass leaves the gradients of the model's own weights, if those are trained.
     pub gradients: Option<&'a WeightGradients<K>>,
 }
 
@@ -69,25 +65,12 @@ impl<'a, K: Kernels> Pass<'a, K> {
         batch: &'a K::Batch,
         rotations: &'a Rotations<K>,
     ) -> Self {
-        let pass = Self { model, adapter, batch, rotations, layer_inputs: None, gradients: None };
-        let layer_inputs = model.layer_inputs.as_ref().map(|inputs| {
-            let hidden_size = model.architecture().hidden_size as f32;
-            let projected = K::project(pass.embed(), &inputs.projection, None);
-            let projected = K::scaled(projected, hidden_size.sqrt().recip());
-            let looked_up = K::embed(&inputs.table, (inputs.size as f32).sqrt(), batch);
-            let sum = K::add(looked_up, K::rms_norm(projected.into(), &inputs.norm).into());
-            K::scaled(sum.into(), 0.5f32.sqrt())
-        });
-        Self { layer_inputs, ..pass }
-    }
-
-    pub fn embed(&self) -> Matrix<K> {
-        K::embed(&self.model.embedding, self.model.architecture().embedding_scale, self.batch)
+        Self { model, adapter, batch, rotations, gradients: None }
     }
 
     /// The stream that enters layer `index`.
     pub fn enter<B: Fused<Base = K>>(&self, index: usize, carried: Carried<B>) -> Stream<B> {
-        let norm = self.model.layers[index].before_mixer.as_ref();
+        let norm = self.model.small.layers[index].before_mixer.as_ref();
         Stream { normed: self.readied(carried.residual.clone(), norm), carried }
     }
 
@@ -98,9 +81,9 @@ impl<'a, K: Kernels> Pass<'a, K> {
 
     /// Runs the whole model over a paged batch, with each layer's cache. Gives what the head reads.
     pub fn paged(&self, caches: &mut [Cache<K>]) -> Matrix<K> {
-        let context = &mut Cached { caches, batch: self.batch };
-        let first = self.enter::<K>(0, self.embed().into());
-        let layers = 0..self.model.layers.len();
+        let context = &mut Cached { model: self.model.architecture(), caches, batch: self.batch };
+        let first = self.enter::<K>(0, self.embed());
+        let layers = 0..self.model.small.layers.len();
         layers.fold(first, |stream, index| self.layer(index, stream, context)).normed.value
     }
 
@@ -108,10 +91,11 @@ impl<'a, K: Kernels> Pass<'a, K> {
     fn layer<B: Fused<Base = K>>(
         &self,
         index: usize,
-        Stream { carried: Carried { mut residual, mut lent }, normed }: Stream<B>,
+        Stream { carried: Carried { mut residual, mut lent, layer_inputs }, normed }: Stream<B>,
         context: &mut impl Context<B>,
     ) -> Stream<B> {
-        let weights = &self.model.layers[index];
+        let small = &self.model.small;
+        let weights = &small.layers[index];
         let mut mixed = self.mix(index, &normed, &mut lent, context);
         if self.is_last(index) {
             residual = ops::select_outputs(residual, self.batch);
@@ -122,28 +106,29 @@ impl<'a, K: Kernels> Pass<'a, K> {
         let (mut residual, normed) = self.join(residual, branch, weights.before_feed.as_ref());
 
         let mut branch = self.finished(self.feed(index, &normed), weights.after_feed.as_ref());
-        if let Some(inputs) = &self.layer_inputs {
+        if let Some(inputs) = &layer_inputs {
             residual = ops::add(residual, branch);
             branch = self.layer_input(index, residual.clone(), inputs);
             branch = self.finished(branch, weights.after_layer_input.as_ref());
         }
-        let next = self.model.layers.get(index + 1);
-        let next_norm = next.map_or(Some(&self.model.norm), |next| next.before_mixer.as_ref());
-        let (residual, mut normed) = if weights.scale == 1.0 {
+        let next = small.layers.get(index + 1);
+        let next_norm = next.map_or(Some(&small.norm), |next| next.before_mixer.as_ref());
+        let scale = self.model.fixed(index).scale;
+        let (residual, mut normed) = if scale == 1.0 {
             self.join(residual, branch, next_norm)
         } else {
-            let residual = ops::scaled(ops::add(residual, branch).into(), weights.scale);
+            let residual = ops::scaled(ops::add(residual, branch).into(), scale);
             (residual.clone(), self.readied(residual, next_norm))
         };
         let logit_scale = self.model.architecture().logit_scale;
         if self.is_last(index) && logit_scale != 1.0 {
             normed = Activation::kept(ops::scaled(normed.value.into(), logit_scale));
         }
-        Stream { carried: Carried { residual, lent }, normed }
+        Stream { carried: Carried { residual, lent, layer_inputs }, normed }
     }
 
     fn is_last(&self, index: usize) -> bool {
-        index + 1 == self.model.layers.len()
+        index + 1 == self.model.small.layers.len()
     }
 
     fn update(&self, index: usize, linear: Linear) -> Option<Update<K>> {
@@ -156,15 +141,15 @@ impl<'a, K: Kernels> Pass<'a, K> {
         linear: Linear,
         x: &Activation<B>,
     ) -> Projection<B> {
-        let weight = self.model.layers[index].linear(linear);
-        let mut output = ops::linear(x, &weight.frozen, self.update(index, linear));
+        let matrix = self.model.table().matrix_of(index, linear);
+        let mut output = ops::linear(x, self.model.matrix(matrix), self.update(index, linear));
         if let Some(gradients) = self.gradients {
-            output.values = gradients.watch_linear(x, output.values, &weight.parts);
+            output.values = gradients.watch_product(matrix, x, output.values, None);
         }
         output
     }
 
-    fn norm<B: Fused<Base = K>>(&self, x: Projection<B>, norm: &NamedNorm<K>) -> Activation<B> {
+    fn norm<B: Fused<Base = K>>(&self, x: Projection<B>, norm: &PlacedNorm<K>) -> Activation<B> {
         self.watched(&x.values, ops::rms_norm(x.clone(), &norm.norm), norm)
     }
 
@@ -172,7 +157,7 @@ impl<'a, K: Kernels> Pass<'a, K> {
     fn readied<B: Fused<Base = K>>(
         &self,
         residual: Matrix<B>,
-        norm: Option<&NamedNorm<K>>,
+        norm: Option<&PlacedNorm<K>>,
     ) -> Activation<B> {
         match norm {
             Some(norm) => self.norm(residual.into(), norm),
@@ -185,7 +170,7 @@ impl<'a, K: Kernels> Pass<'a, K> {
         &self,
         x: &Matrix<B>,
         mut normed: Activation<B>,
-        norm: &NamedNorm<K>,
+        norm: &PlacedNorm<K>,
     ) -> Activation<B> {
         if let Some(gradients) = self.gradients {
             normed.value = gradients.watch_norm(x.clone(), normed.value, norm);
@@ -197,7 +182,7 @@ impl<'a, K: Kernels> Pass<'a, K> {
     fn finished<B: Fused<Base = K>>(
         &self,
         mut branch: Projection<B>,
-        norm: Option<&NamedNorm<K>>,
+        norm: Option<&PlacedNorm<K>>,
     ) -> Projection<B> {
         if let Some(norm) = norm {
             branch = self.norm(branch, norm).value.into();
@@ -211,7 +196,7 @@ impl<'a, K: Kernels> Pass<'a, K> {
         &self,
         residual: Matrix<B>,
         branch: Projection<B>,
-        next_norm: Option<&NamedNorm<K>>,
+        next_norm: Option<&PlacedNorm<K>>,
     ) -> (Matrix<B>, Activation<B>) {
         let Some(norm) = next_norm else {
             let residual = ops::add(residual, branch);

@@ -64,10 +64,11 @@ impl Ledger<'_> {
                 "another trainer is running on this rollout server; stop it first".into(),
             ));
         }
-        let run = match earlier {
+        let mut run = match earlier {
             Some(run) => run,
             None => self.begin(plan, token)?,
         };
+        run.take_back_whole_head();
         self.release_holds()?;
         // They are asked again, with their whole time to be answered in.
         self.delete_all(key::QUESTIONS)?;

@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use prost::Message;
 use rollcage_proto::v1::push_request::Outcome as Pushed;
 use rollcage_proto::v1::ticket_result::Outcome;
-use rollcage_proto::v1::{PushRequest, Round, TakeRequest, Ticket, TicketId, TicketResult};
+use rollcage_proto::v1::{
+    PushRequest, Round, TakeRequest, Ticket, TicketId, TicketResult, Version,
+};
 use rollcage_proto::{Work, weights};
 
 use super::Ledger;
@@ -88,10 +90,16 @@ impl Ledger<'_> {
         if open.is_empty() {
             return Ok(Vec::new());
         }
-        let RunRecord { head, last_step, .. } = self.run()?.unwrap_or_default();
+        let RunRecord { head, last_step, max_staleness, .. } = self.run()?.unwrap_or_default();
+        let head = head.map(|head| Version { or_newer: head.is_whole(), ..head });
+        // Steps that opened before the head was taken back wait until it has caught up.
+        let reach = head.as_ref().map_or(u64::MAX, |head| head.step.saturating_add(max_staleness));
         let now = self.records.now();
         let take_one = |open_key: String| {
             let id: TicketId = self.require(&open_key)?;
+            if id.work() == Work::Training && round_of(&id).step.saturating_sub(1) > reach {
+                return Ok(None);
+            }
             let mut ticket: TicketRecord = self.require(&key::ticket(&id))?;
             ticket.holds += 1;
             self.records.delete(&open_key)?;
@@ -108,9 +116,9 @@ impl Ledger<'_> {
                 Work::Errand => self.get(&key::errand(&round))?,
                 _ => None,
             };
-            Ok(Ticket { id: Some(id), weights, hold: ticket.holds, errand, last_step })
+            Ok(Some(Ticket { id: Some(id), weights, hold: ticket.holds, errand, last_step }))
         };
-        open.into_iter().map(take_one).collect()
+        open.into_iter().map(take_one).filter_map(Result::transpose).collect()
     }
 
     /// Whether the caller still holds the ticket.

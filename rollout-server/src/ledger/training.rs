@@ -20,11 +20,23 @@ impl RunRecord {
     fn make_head(&mut self, weights: &Version) {
         let number = match &self.head {
             Some(head) if weights.step < head.step => return,
-            Some(head) if (weights.step, &weights.digest) == (head.step, &head.digest) => return,
+            Some(head) if *head == Version { number: head.number, ..weights.clone() } => return,
             Some(head) => head.number + 1,
             None => 0,
         };
         self.head = Some(Version { number, ..weights.clone() });
+    }
+
+    /// Workers hold one version of a whole model, and the server keeps few. So they go back to the
+    /// committed one with a trainer that starts, and follow it from there.
+    pub(super) fn take_back_whole_head(&mut self) {
+        let committed = self.committed.as_ref().and_then(|checkpoint| checkpoint.weights.as_ref());
+        if let (Some(head), Some(weights)) = (&mut self.head, committed)
+            && head.is_whole()
+            && head.step > weights.step
+        {
+            *head = Version { number: head.number + 1, ..weights.clone() };
+        }
     }
 }
 
@@ -112,15 +124,20 @@ impl Ledger<'_> {
         Ok(tickets.into_iter().filter_map(|ticket| ticket.settled).collect())
     }
 
-    pub(crate) fn publish(&mut self, request: &PublishRequest) -> Result<(), Error> {
+    /// Returns the step below which stored weights are no longer needed, if they are whole.
+    pub(crate) fn publish(&mut self, request: &PublishRequest) -> Result<Option<u64>, Error> {
         let (mut run, weights) =
             (self.run_of(&request.token)?, required(&request.weights, "weights")?);
         if run.committed.as_ref().is_some_and(|committed| weights.step <= committed.step()) {
-            return Ok(());
+            return Ok(None);
         }
         self.history_at(&run, weights.step)?.ok_or(Error::Diverged)?;
+        // Workers may still be reading the last head.
+        let needed_from =
+            run.head.as_ref().and_then(|head| head.whole_step.min(weights.whole_step));
         run.make_head(weights);
-        self.save(run)
+        self.save(run)?;
+        Ok(needed_from)
     }
 
     /// Keys for [`Self::encoded_result`], by environment and number.
@@ -191,6 +208,6 @@ impl Ledger<'_> {
         }
         run.make_head(weights);
         self.save(run)?;
-        Ok(needed_from)
+        Ok(needed_from.min(weights.whole_step.unwrap_or(u64::MAX)))
     }
 }

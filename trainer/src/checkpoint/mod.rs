@@ -1,32 +1,57 @@
 //! Checkpoints: the learner's table with its optimizer's state, and the run's position.
+//!
+//! The lead writes a checkpoint's manifest, and each rank the `parts` that have its own shards.
 
+mod parts;
 mod shelf;
 
+use std::ops::Range;
+
 use bytes::Bytes;
-use rollcage_model::manifest::{Column, Files, Manifest, Tensors};
-use rollcage_model::{Adapter, AdapterShape, Fingerprint, LoraSettings, Table};
+use rollcage_model::manifest::Manifest;
+use rollcage_model::saved::{COLUMNS, Contents};
+use rollcage_model::{Adapter, LoraSettings};
 use rollcage_proto::weights::digest;
 use rollcage_storage::Location;
 use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
 
-use self::shelf::{Shelf, manifest_of, step_of};
+pub(crate) use self::parts::Part;
+use self::shelf::{Shelf, manifest_of, name_ending, step_of};
 use crate::Error;
-use crate::learner::LearnerState;
 use crate::position::Position;
+use crate::trainee::Trainee;
 
 /// Starts the name of a learner's state that checkpoints refer to.
 const SNAPSHOT: &str = "snapshot";
-/// What comes before the table's own names.
-const COLUMNS: [&str; 3] = ["parameters/", "moment_1/", "moment_2/"];
+
+/// How much of a learner's state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Extent {
+    Parameters,
+    WithOptimizer,
+}
+
+impl Extent {
+    fn columns(self) -> Range<usize> {
+        match self {
+            Self::Parameters => 0..1,
+            Self::WithOptimizer => 0..COLUMNS.len(),
+        }
+    }
+}
 
 #[derive(Serialize, Deserialize)]
-struct Header {
+pub(crate) struct Header {
     /// The model's fingerprint.
     base: String,
-    lora: LoraSettings,
-    updates: u64,
+    /// `None` if every weight is trained.
+    lora: Option<LoraSettings>,
+    pub(crate) updates: u64,
     position: Position,
+    /// If it is empty, any part may have any values.
+    #[serde(default)]
+    contents: Contents,
 }
 
 impl Shelf {
@@ -53,21 +78,6 @@ pub async fn saved_updates(location: &Location) -> Result<Option<u64>, Error> {
     Ok(Shelf::at(location)?.newest().await?.map(|(_, position)| position.updates))
 }
 
-/// What a run trains, and on which model.
-pub(crate) struct Trainee {
-    pub(crate) base: Fingerprint,
-    pub(crate) shape: AdapterShape,
-    /// The learner's.
-    pub(crate) table: Table,
-}
-
-impl Trainee {
-    pub(crate) fn adapter(&self, mut parameters: Vec<f32>) -> Adapter {
-        parameters.truncate(self.shape.parameters());
-        Adapter { shape: self.shape.clone(), values: parameters }
-    }
-}
-
 pub(crate) struct Checkpoints<'a> {
     shelf: Shelf,
     trainee: &'a Trainee,
@@ -82,67 +92,99 @@ impl<'a> Checkpoints<'a> {
         self.shelf.storage.location()
     }
 
-    /// Returns the checkpoint's name.
-    pub(crate) async fn save(
+    /// A checkpoint's name and manifest. With no `position`, it is a snapshot.
+    pub(crate) fn manifest(
         &self,
-        position: &Position,
-        state: &LearnerState,
-    ) -> Result<String, Error> {
-        self.shelf.write(&format!("step-{:08}", position.step), self.files(position, state)).await
-    }
-
-    /// Returns a name for [`Self::load`].
-    pub(crate) async fn snapshot(&self, state: &LearnerState) -> Result<String, Error> {
-        self.shelf.write(SNAPSHOT, self.files(&Position::default(), state)).await
-    }
-
-    fn files(&self, position: &Position, state: &LearnerState) -> Files {
+        position: Option<&Position>,
+        updates: u64,
+        parts: Vec<Part>,
+    ) -> (String, Bytes) {
+        let (digests, contents) = parts.into_iter().map(|part| (part.digest, part.places)).unzip();
         let header = Header {
             base: self.trainee.base.to_string(),
-            lora: self.trainee.shape.settings().clone(),
-            updates: state.updates,
-            position: position.clone(),
+            lora: self.lora().cloned(),
+            updates,
+            position: position.cloned().unwrap_or_default(),
+            contents,
         };
-        let vectors = [&state.parameters, &state.moments[0], &state.moments[1]];
-        let columns =
-            COLUMNS.into_iter().zip(vectors).map(|(prefix, values)| Column { prefix, values });
-        Files::new(header, &self.trainee.table, &Vec::from_iter(columns))
+        let manifest = Manifest::write(header, digests);
+        let stem =
+            position.map_or(SNAPSHOT.into(), |position| format!("step-{:08}", position.step));
+        (format!("{stem}{}", name_ending(&manifest)), manifest)
     }
 
-    pub(crate) async fn load(&self, name: &str) -> Result<(Position, LearnerState), Error> {
-        let failure = |why: &str| self.shelf.failure(name, why);
+    /// Makes a checkpoint exist, once the ranks have written these of its `parts`.
+    pub(crate) async fn complete(
+        &self,
+        name: &str,
+        manifest: Bytes,
+        of_others: Range<usize>,
+    ) -> Result<(), Error> {
+        if let Some(part) = self.shelf.first_missing(name, of_others).await? {
+            let problem = "another rank wrote this, and rank 0 cannot see it; with train.sharding, give \
+                           --checkpoints a folder or a bucket that all ranks share";
+            return Err(self.shelf.failure(&part, problem));
+        }
+        self.shelf.put(name, manifest).await
+    }
+
+    fn lora(&self) -> Option<&LoraSettings> {
+        self.trainee.shape.as_ref().map(|shape| shape.settings())
+    }
+
+    /// A manifest and its bytes, if it is of this run's model.
+    pub(crate) async fn open(&self, name: &str) -> Result<(Manifest<Header>, Bytes), Error> {
         let bytes = self.shelf.read_manifest(name).await?;
-        let Manifest { format, header, parts } =
-            Manifest::<Header>::read(&bytes).map_err(|why| failure(&why))?;
-        let Trainee { base, shape, table } = self.trainee;
-        if header.base != block_in_place(|| base.in_format(format))?
-            || header.lora != *shape.settings()
-        {
-            return Err(failure(
-                "it was trained with another model or [lora]; restore those, or choose a new --out",
+        let manifest =
+            Manifest::<Header>::read(&bytes).map_err(|why| self.shelf.failure(name, why))?;
+        let base = block_in_place(|| self.trainee.base.in_format(manifest.format))?;
+        if manifest.header.base != base || manifest.header.lora.as_ref() != self.lora() {
+            return Err(self.shelf.failure(
+                name,
+                "it was trained with another model or [lora] or train.tuning; restore those, or choose a new --out",
             ));
         }
-        let vectors = match format {
-            1 => vectors_in_format_1(bytes, table),
-            _ => vectors(&self.shelf.read_parts(name, &parts).await?, COLUMNS, table),
-        };
-        let [parameters, first, second] = vectors.map_err(|why| {
-            failure(&format!(
-                "the run had other phases or another objective ({why}); restore those, or choose a new --out"
-            ))
-        })?;
+        Ok((manifest, bytes))
+    }
 
+    /// Fails if a run could not go on from this checkpoint. Of a whole model's it reads no part.
+    pub(crate) async fn check(&self, name: &str) -> Result<(), Error> {
+        if self.trainee.shape.is_some() {
+            let all = 0..self.trainee.table.values();
+            return self.read(name, Extent::WithOptimizer, &[all], &mut |_, _, _| {}).await;
+        }
+        let (manifest, _) = self.open(name).await?;
+        match self.shelf.first_missing(name, 0..manifest.parts.len()).await? {
+            Some(part) => Err(self.shelf.lost_part(name, &part, "is missing")),
+            None => Ok(()),
+        }
+    }
+
+    /// `None` if every weight is trained.
+    pub(crate) async fn adapter(&self, name: &str) -> Result<Option<Adapter>, Error> {
+        if self.trainee.shape.is_none() {
+            return Ok(None);
+        }
+        let mut parameters = Vec::new();
+        self.read(name, Extent::Parameters, &self.trainee.blocks, &mut |_, _, values| {
+            parameters = values
+        })
+        .await?;
+        Ok(self.trainee.adapter(parameters))
+    }
+
+    pub(crate) async fn position(&self, name: &str) -> Result<Position, Error> {
+        let (Manifest { format, header, .. }, _) = self.open(name).await?;
         let mut position = header.position;
-        if format == 1 {
+        if format == 1
+            && let Some(adapter) = self.adapter(name).await?
+        {
             // The position knows weights by the digest that they are published under.
-            let adapter = self.trainee.adapter(parameters.clone());
+            let base = &self.trainee.base;
             let old = digest(&adapter.publish_in_format_1(base)?);
             position.rename_weights(&old, &digest(&adapter.publish(base).manifest));
         }
-        Ok((
-            position,
-            LearnerState { parameters, moments: [first, second], updates: header.updates },
-        ))
+        Ok(position)
     }
 
     pub(crate) async fn names(&self) -> Result<Vec<String>, Error> {
@@ -188,18 +230,4 @@ impl<'a> Checkpoints<'a> {
         }
         Ok(())
     }
-}
-
-fn vectors(files: &[Bytes], prefixes: [&str; 3], table: &Table) -> Result<[Vec<f32>; 3], String> {
-    let mut tensors = Tensors::read(files)?;
-    let [parameters, first, second] = prefixes.map(|prefix| tensors.take_column(prefix, table));
-    let vectors = [parameters?, first?, second?];
-    tensors.finish().map(|()| vectors)
-}
-
-/// Format 1 had one file, with each vector whole.
-fn vectors_in_format_1(file: Bytes, table: &Table) -> Result<[Vec<f32>; 3], String> {
-    let mut whole = Table::default();
-    whole.push(String::new(), vec![table.values()]);
-    vectors(&[file], ["parameters", "moment_1", "moment_2"], &whole)
 }

@@ -2,11 +2,12 @@
 //! names begin as its own does. The manifest is written last, so a checkpoint is whole or absent.
 
 use std::fmt::Display;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use backon::Retryable;
 use bytes::Bytes;
-use rollcage_model::manifest::Files;
+use rollcage_model::saved::{EXTENSION, PART, part_name};
 use rollcage_proto::weights::digest;
 use rollcage_storage::{Failure, Location, Storage, StorageError};
 use rollcage_transport::client::pauses;
@@ -15,16 +16,10 @@ use crate::Error;
 
 /// How long S3 may be away before a checkpoint fails.
 const PATIENCE: Duration = Duration::from_secs(600);
-const EXTENSION: &str = ".safetensors";
-const PART: &str = ".part-";
 const DAMAGED: &str = "the file is damaged; delete it and the run's queue, and use --restore";
 
-fn name_ending(manifest: &[u8]) -> String {
+pub(super) fn name_ending(manifest: &[u8]) -> String {
     format!("-{}{EXTENSION}", &digest(manifest)[..16])
-}
-
-fn part_name(manifest: &str, index: usize) -> String {
-    format!("{}{PART}{}{EXTENSION}", manifest.trim_end_matches(EXTENSION), index + 1)
 }
 
 /// The manifest that the file belongs to, which may be the file itself.
@@ -71,15 +66,8 @@ impl Shelf {
         Ok(Self { storage: Storage::open(location)? })
     }
 
-    /// Returns the manifest's name, which starts with `stem`.
-    pub(super) async fn write(&self, stem: &str, files: Files) -> Result<String, Error> {
-        let name = format!("{stem}{}", name_ending(&files.manifest));
-        for (index, (_, bytes)) in files.parts.iter().enumerate() {
-            let name = part_name(&name, index);
-            patiently(|| self.storage.put(&name, bytes.clone())).await?;
-        }
-        patiently(|| self.storage.put(&name, files.manifest.clone())).await?;
-        Ok(name)
+    pub(super) async fn put(&self, name: &str, bytes: Bytes) -> Result<(), Error> {
+        Ok(patiently(|| self.storage.put(name, bytes.clone())).await?)
     }
 
     pub(super) async fn read_manifest(&self, wanted: &str) -> Result<Bytes, Error> {
@@ -95,29 +83,43 @@ impl Shelf {
         Ok(bytes)
     }
 
-    /// `digests` are those that the manifest lists.
-    pub(super) async fn read_parts(
+    /// `expected` is the digest that the manifest lists.
+    pub(super) async fn read_part(
         &self,
         manifest: &str,
-        digests: &[String],
-    ) -> Result<Vec<Bytes>, Error> {
-        let mut parts = Vec::new();
-        for (index, expected) in digests.iter().enumerate() {
-            let name = part_name(manifest, index);
-            let problem = match patiently(|| self.storage.get(&name)).await {
-                Ok(bytes) if digest(&bytes) == *expected => {
-                    parts.push(bytes);
-                    continue;
-                }
-                Ok(_) => "is damaged",
-                Err(error) if error.kind == Failure::NotFound => "is missing",
-                Err(error) => return Err(error.into()),
-            };
-            let fix =
-                format!("put it back, or delete {manifest} and the run's queue, and use --restore");
-            return Err(self.failure(&name, format!("this part of a checkpoint {problem}; {fix}")));
+        index: usize,
+        expected: &str,
+    ) -> Result<Bytes, Error> {
+        let name = part_name(manifest, index);
+        match patiently(|| self.storage.get(&name)).await {
+            Ok(bytes) if digest(&bytes) == expected => Ok(bytes),
+            Ok(_) => Err(self.lost_part(manifest, &name, "is damaged")),
+            Err(error) if error.kind == Failure::NotFound => {
+                Err(self.lost_part(manifest, &name, "is missing"))
+            }
+            Err(error) => Err(error.into()),
         }
-        Ok(parts)
+    }
+
+    /// The name of the first of these parts that is not there.
+    pub(super) async fn first_missing(
+        &self,
+        manifest: &str,
+        parts: Range<usize>,
+    ) -> Result<Option<String>, Error> {
+        for name in parts.map(|index| part_name(manifest, index)) {
+            match patiently(|| self.storage.check(&name)).await {
+                Err(error) if error.kind == Failure::NotFound => return Ok(Some(name)),
+                other => other?,
+            }
+        }
+        Ok(None)
+    }
+
+    pub(super) fn lost_part(&self, manifest: &str, part: &str, problem: &str) -> Error {
+        let fix =
+            format!("put it back, or delete {manifest} and the run's queue, and use --restore");
+        self.failure(part, format!("this part of a checkpoint {problem}; {fix}"))
     }
 
     /// The queue wants a file that is not among `names`. Those tell which of the two is out of place.

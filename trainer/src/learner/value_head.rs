@@ -2,20 +2,6 @@
 
 use burn::tensor::{DType, Tensor};
 use rollcage_kernels::{Kernels, Matrix, read};
-use rollcage_model::{Entry, Table};
-
-const WEIGHT: &str = "value_head.weight";
-const BIAS: &str = "value_head.bias";
-
-pub(super) fn add_to(table: &mut Table, hidden_size: usize) {
-    table.push(WEIGHT.into(), vec![1, hidden_size]);
-    table.push(BIAS.into(), vec![1]);
-}
-
-/// `None` if the table has no value head.
-pub(super) fn entries(table: &Table) -> Option<[&Entry; 2]> {
-    Some([table.get(WEIGHT)?, table.get(BIAS)?])
-}
 
 pub(super) struct ValueHead<K: Kernels> {
     /// `[1, hidden_size]`
@@ -25,10 +11,11 @@ pub(super) struct ValueHead<K: Kernels> {
 }
 
 impl<K: Kernels> ValueHead<K> {
-    pub(super) fn of(table: &Table, values: &Tensor<K, 1>) -> Option<Self> {
-        let [weight, bias] =
-            entries(table)?.map(|entry| values.clone().slice([entry.range.clone()]).unsqueeze());
-        Some(Self { weight, bias })
+    /// `values` are the weight's, and then the bias.
+    pub(super) fn new(values: Tensor<K, 1>) -> Self {
+        let hidden_size = values.dims()[0] - 1;
+        let weight = values.clone().narrow(0, 0, hidden_size).unsqueeze();
+        Self { weight, bias: values.narrow(0, hidden_size, 1).unsqueeze() }
     }
 
     /// One for each row.
@@ -38,12 +25,12 @@ impl<K: Kernels> ValueHead<K> {
 
     /// The gradient of `hidden`, and the head's own as it lies in a table.
     pub(super) fn backward(
-        self,
+        &self,
         hidden: Matrix<K>,
         by_value: Tensor<K, 1>,
     ) -> (Matrix<K>, Tensor<K, 1>) {
         let column: Matrix<K> = by_value.clone().unsqueeze_dim(1);
         let of_weight = (hidden.cast(DType::F32) * column.clone()).sum_dim(0).flatten(0, 1);
-        (K::narrowed(column * self.weight), Tensor::cat(vec![of_weight, by_value.sum()], 0))
+        (K::narrowed(column * self.weight.clone()), Tensor::cat(vec![of_weight, by_value.sum()], 0))
     }
 }

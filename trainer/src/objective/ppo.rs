@@ -197,6 +197,12 @@ fn number_examples(share: &Share, totals: &mut dyn Totals) -> Result<(Vec<usize>
     Ok((numbers, next))
 }
 
+impl PpoSettings {
+    pub(crate) fn has_penalty(&self) -> bool {
+        self.beta > 0.0 || self.kl_target.is_some()
+    }
+}
+
 impl Objective for PpoSettings {
     /// Every token's aim comes from the weights before the first update.
     fn prepare<'a>(

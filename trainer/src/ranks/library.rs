@@ -3,6 +3,8 @@
 
 use std::time::Duration;
 
+use burn::tensor::TensorData;
+use rollcage_kernels::Loan;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
@@ -14,12 +16,55 @@ const ABORT_TIME: Duration = Duration::from_secs(2);
 /// NCCL's search of the topology recurses deeper than the 2 MiB of a Rust thread allow.
 const STACK_BYTES: usize = 8 << 20;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Operation {
+    /// Every rank gets the lead's vector.
+    Broadcast,
+    /// Every rank gets the sum of all the ranks' vectors, which are f32.
+    Sum,
+    /// Every rank gets its own part of that sum.
+    Scatter,
+    /// Every rank gets all the ranks' vectors, one after another.
+    Gather,
+}
+
+impl Operation {
+    pub(super) fn target_len(self, source_len: usize, ranks: usize) -> usize {
+        match self {
+            Self::Broadcast | Self::Sum => source_len,
+            Self::Scatter => source_len / ranks,
+            Self::Gather => source_len * ranks,
+        }
+    }
+}
+
+/// What a collective reads and fills. Numbers of 16 bits travel in pairs, as words of 32.
+#[cfg_attr(
+    not(all(feature = "cuda", feature = "mpi")),
+    expect(dead_code, reason = "each is for one library")
+)]
+pub(super) enum Buffers {
+    Host {
+        source: TensorData,
+        target: TensorData,
+    },
+    /// The source has this many words.
+    Device {
+        loan: Loan,
+        words: usize,
+    },
+}
+
+/// With the target, if that is on the host.
+pub(crate) type Answer = oneshot::Receiver<Result<Option<TensorData>, String>>;
+
 /// Every rank makes the same calls, with vectors of one length.
 pub(super) trait Communicator {
-    /// Replaces `values` with the lead's.
-    fn broadcast(&mut self, values: &mut [f32]) -> Result<(), String>;
-    /// Replaces `values` with the sum of everyone's.
-    fn sum(&mut self, values: &mut [f32]) -> Result<(), String>;
+    /// Which kind of [`Buffers`] it takes.
+    fn is_on_device(&self) -> bool;
+    /// Returns the target, if that is on the host.
+    fn run(&mut self, operation: Operation, buffers: Buffers)
+    -> Result<Option<TensorData>, String>;
     /// Called only if all ranks are alive and call it too.
     fn finish(&mut self) {}
 }
@@ -28,7 +73,9 @@ pub(super) type Opened<T> = Result<(Box<dyn Communicator>, T), String>;
 type Job = Box<dyn FnOnce(&mut dyn Communicator) + Send>;
 
 pub(super) struct Library {
-    jobs: mpsc::Sender<Job>,
+    pub(super) is_on_device: bool,
+    /// A pass waits for one layer's before it starts those of the next, so they are few.
+    jobs: mpsc::UnboundedSender<Job>,
     /// Fails once the thread has dropped its communicator.
     ended: oneshot::Receiver<()>,
     alarm: Alarm,
@@ -57,13 +104,13 @@ impl Library {
         alarm: &Alarm,
         patience: [Duration; 2],
     ) -> Result<(Self, T), Error> {
-        let (jobs, mut queued) = mpsc::channel::<Job>(1);
+        let (jobs, mut queued) = mpsc::unbounded_channel::<Job>();
         let ((report, opened), (alive, ended)) = (oneshot::channel(), oneshot::channel());
         let work = move || {
             let _alive = alive;
             match open() {
                 Ok((mut communicator, found)) => {
-                    report.send(Ok(found)).ok();
+                    report.send(Ok((communicator.is_on_device(), found))).ok();
                     while let Some(job) = queued.blocking_recv() {
                         job(communicator.as_mut());
                     }
@@ -74,35 +121,29 @@ impl Library {
         std::thread::Builder::new().stack_size(STACK_BYTES).spawn(work).map_err(|error| {
             Error::Ranks(format!("cannot start a thread for the collectives: {error}"))
         })?;
-        let found = answer(opened, alarm, patience[0]).await?.map_err(Error::Ranks)?;
-        Ok((Self { jobs, ended, alarm: alarm.clone(), patience: patience[1] }, found))
+        let (is_on_device, found) =
+            answer(opened, alarm, patience[0]).await?.map_err(Error::Ranks)?;
+        Ok((Self { is_on_device, jobs, ended, alarm: alarm.clone(), patience: patience[1] }, found))
     }
 
-    async fn call(
-        &self,
-        mut values: Vec<f32>,
-        call: fn(&mut dyn Communicator, &mut [f32]) -> Result<(), String>,
-    ) -> Result<Vec<f32>, Error> {
+    /// Calls run in the order in which they start.
+    pub(super) fn start_call(&self, operation: Operation, buffers: Buffers) -> Answer {
         let (report, outcome) = oneshot::channel();
         let job: Job = Box::new(move |communicator| {
-            report.send(call(communicator, &mut values).map(|()| values)).ok();
+            report.send(communicator.run(operation, buffers)).ok();
         });
-        self.jobs.send(job).await.ok();
+        self.jobs.send(job).ok();
+        outcome
+    }
+
+    pub(super) async fn finish_call(&self, outcome: Answer) -> Result<Option<TensorData>, Error> {
         answer(outcome, &self.alarm, self.patience).await?.map_err(|why| self.alarm.lose(&why))
-    }
-
-    pub(super) async fn broadcast(&self, values: Vec<f32>) -> Result<Vec<f32>, Error> {
-        self.call(values, |communicator, values| communicator.broadcast(values)).await
-    }
-
-    pub(super) async fn sum(&self, values: Vec<f32>) -> Result<Vec<f32>, Error> {
-        self.call(values, |communicator, values| communicator.sum(values)).await
     }
 
     pub(super) async fn close(self, is_orderly: bool) {
         let Self { jobs, ended, patience, .. } = self;
         if is_orderly {
-            jobs.send(Box::new(|communicator| communicator.finish())).await.ok();
+            jobs.send(Box::new(|communicator| communicator.finish())).ok();
         }
         drop(jobs);
         timeout(if is_orderly { patience } else { ABORT_TIME }, ended).await.ok();

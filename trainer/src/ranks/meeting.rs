@@ -21,7 +21,7 @@ use super::link::{Link, outgoing};
 use super::wire::ranks_client::RanksClient;
 use super::wire::ranks_server::{Ranks, RanksServer};
 use super::wire::{Body, Hello, Note};
-use super::{Collective, Membership, Peers, mpi, nccl};
+use super::{Collective, Membership, Peers, Split, mpi, nccl};
 use crate::Error;
 
 /// As for PyTorch.
@@ -32,6 +32,10 @@ const NOTABLE_WAIT: Duration = Duration::from_secs(5);
 impl Membership {
     fn terms(&self) -> String {
         format!("{} ranks on {}, release {}", self.size, self.collective, env!("CARGO_PKG_VERSION"))
+    }
+
+    fn split(&self) -> Split {
+        Split { rank: self.rank as usize, count: self.size as usize }
     }
 
     fn port(&self) -> u16 {
@@ -126,7 +130,7 @@ pub(super) async fn gather(membership: &Membership) -> Result<Peers, Error> {
         )),
         error => Error::Ranks(error.to_string()),
     })?;
-    let mut peers = Peers::default();
+    let mut peers = Peers { split: membership.split(), ..Default::default() };
     let ((arrivals, mut arrived), alarm) = (mpsc::channel(1), peers.alarm());
     let (mpi, (host, port)) = membership.locate(listeners.grpc_address.port(), &alarm).await?;
     let joined = Mutex::default();
@@ -191,7 +195,13 @@ pub(super) async fn attend(membership: &Membership) -> Result<Peers, Error> {
     let mut link = connect(membership, &format!("{}://{host}:{port}", scheme()), &alarm).await?;
     let welcome = link.receive(|body| if let Body::Welcome(id) = body { Some(id) } else { None });
     let library = membership.start_nccl(welcome.await?, &alarm).await?.or(mpi);
-    Ok(Peers { is_follower: true, links: vec![link], library, tasks: JoinSet::new(), alarm })
+    Ok(Peers {
+        split: membership.split(),
+        links: vec![link],
+        library,
+        tasks: JoinSet::new(),
+        alarm,
+    })
 }
 
 async fn connect(membership: &Membership, url: &str, alarm: &Alarm) -> Result<Link, Error> {

@@ -1,7 +1,8 @@
 //! A trainer that is several processes, each with the model on a device of its own.
 //!
-//! All ranks run one program on their share of each batch, and each has the parameters and the
-//! optimizer. The lead rank also has the queue and the run's folder, and deals the shares.
+//! All ranks run one program on their share of each batch. Each has the parameters and the optimizer,
+//! or its shard of them by a `split`. The lead rank also has the queue and the run's folder, and deals
+//! the shares.
 //!
 //! - `meeting` connects each follower to the lead, by a `link` whose break raises the `alarm`.
 //! - `peers` carries the lead's orders, and `collectives` what all ranks compute together.
@@ -15,16 +16,23 @@ mod meeting;
 mod mpi;
 mod nccl;
 mod peers;
+mod split;
 mod wire;
 
 use std::fmt;
 use std::time::Duration;
 
+use rollcage_model::{ModelFiles, TensorDigests};
+use tokio::task::block_in_place;
+
+pub(crate) use self::collectives::Pending;
+pub(crate) use self::library::Operation;
 pub(crate) use self::peers::{Next, Peers};
+pub(crate) use self::split::Split;
 pub(crate) use self::wire::{Loaded, Order};
 use crate::Error;
 
-/// What sums and broadcasts the ranks' tensors.
+/// What moves the ranks' tensors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Collective {
@@ -81,5 +89,23 @@ impl Ranks {
             0 => meeting::gather(membership).await?,
             _ => meeting::attend(membership).await?,
         }))
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.split.count
+    }
+
+    /// Those of all the model's matrices, of which each rank reads only its share.
+    pub async fn digests(&mut self, files: &ModelFiles) -> Result<TensorDigests, Error> {
+        let Split { rank, count } = self.0.split;
+        let own = block_in_place(|| files.digests(rank, count))?;
+        if self.0.is_follower() {
+            self.0.tell(&own).await?;
+            return Ok(self.0.hear().await?.remove(0));
+        }
+        let others: Vec<TensorDigests> = self.0.hear().await?;
+        let all = others.into_iter().flatten().chain(own).collect();
+        self.0.tell(&all).await?;
+        Ok(all)
     }
 }

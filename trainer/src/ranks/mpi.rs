@@ -13,25 +13,46 @@ pub(super) fn open(_: &Membership, _: u16) -> Opened<(String, u16)> {
 pub(super) fn open(membership: &Membership, mut port: u16) -> Opened<(String, u16)> {
     use std::mem::{ManuallyDrop, take};
 
+    use burn::tensor::TensorData;
     use mpi::collective::SystemOperation;
     use mpi::environment::Universe;
     use mpi::topology::SimpleCommunicator;
     use mpi::traits::{Communicator as _, CommunicatorCollectives, Root};
+
+    use super::library::{Buffers, Operation};
 
     /// Dropping the universe waits for all ranks, so after a failure it is leaked.
     struct Mpi(ManuallyDrop<Option<Universe>>);
 
     // MPI's errors end the job, so there are none to return.
     impl super::library::Communicator for Mpi {
-        fn broadcast(&mut self, values: &mut [f32]) -> Result<(), String> {
-            SimpleCommunicator::world().process_at_rank(0).broadcast_into(values);
-            Ok(())
+        fn is_on_device(&self) -> bool {
+            false
         }
 
-        fn sum(&mut self, values: &mut [f32]) -> Result<(), String> {
-            let own = values.to_vec();
-            SimpleCommunicator::world().all_reduce_into(&own, values, SystemOperation::sum());
-            Ok(())
+        fn run(
+            &mut self,
+            operation: Operation,
+            buffers: Buffers,
+        ) -> Result<Option<TensorData>, String> {
+            let Buffers::Host { source, mut target } = buffers else {
+                unreachable!("MPI is on the host")
+            };
+            let own: &[f32] = bytemuck::cast_slice(source.as_bytes());
+            let result: &mut [f32] = bytemuck::cast_slice_mut(&mut target.bytes);
+            let world = SimpleCommunicator::world();
+            match operation {
+                Operation::Broadcast => {
+                    result.copy_from_slice(own);
+                    world.process_at_rank(0).broadcast_into(result);
+                }
+                Operation::Sum => world.all_reduce_into(own, result, SystemOperation::sum()),
+                Operation::Scatter => {
+                    world.reduce_scatter_block_into(own, result, SystemOperation::sum())
+                }
+                Operation::Gather => world.all_gather_into(own, result),
+            }
+            Ok(Some(target))
         }
 
         fn finish(&mut self) {

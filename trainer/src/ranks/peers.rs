@@ -6,10 +6,13 @@ use futures::future::{join_all, try_join_all};
 use prost::Message;
 use rollcage_proto::ValidGroup;
 use rollcage_proto::v1::ScoredDataGroup;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use super::Split;
 use super::alarm::Alarm;
 use super::library::Library;
 use super::link::Link;
@@ -22,7 +25,8 @@ const FAREWELL_TIME: Duration = Duration::from_secs(3);
 /// The default is a trainer that is one process.
 #[derive(Default)]
 pub(crate) struct Peers {
-    pub(super) is_follower: bool,
+    /// This rank, among them all.
+    pub(crate) split: Split,
     /// The lead has one to each follower, by rank. A follower has one, to the lead.
     pub(super) links: Vec<Link>,
     pub(super) library: Option<Library>,
@@ -34,18 +38,27 @@ pub(crate) struct Peers {
 pub(crate) enum Next {
     /// With the rank's own groups.
     Order(Order, Vec<ScoredDataGroup>),
+    /// As JSON.
+    Task(String),
     End {
         is_interrupted: bool,
     },
 }
 
+fn mismatch(follower: usize) -> Error {
+    Error::Ranks(format!(
+        "rank {follower} has another model, adapter shape or training settings than rank 0; give all ranks the same recipe and files"
+    ))
+}
+
 impl Peers {
-    pub(crate) fn is_follower(&self) -> bool {
-        self.is_follower
+    /// The first of `count` ranks, whose collectives move nothing. It shows what such a rank holds.
+    pub(crate) fn rehearsal(count: usize) -> Self {
+        Self { split: Split { rank: 0, count }, ..Default::default() }
     }
 
-    pub(crate) fn is_alone(&self) -> bool {
-        self.links.is_empty()
+    pub(crate) fn is_follower(&self) -> bool {
+        self.split.rank > 0
     }
 
     /// Of the lead.
@@ -72,6 +85,24 @@ impl Peers {
         });
     }
 
+    /// From the lead to every follower, or from a follower to the lead.
+    pub(crate) async fn tell(&self, message: &impl Serialize) -> Result<(), Error> {
+        self.tell_all(Body::Json(serde_json::to_string(message).expect("its keys are text"))).await
+    }
+
+    /// What each of those has told this one, in their order.
+    pub(crate) async fn hear<T: DeserializeOwned>(&mut self) -> Result<Vec<T>, Error> {
+        let mut heard = Vec::new();
+        for link in &mut self.links {
+            let message = match link.receive(Some).await? {
+                Body::Json(json) => serde_json::from_str(&json).ok(),
+                _ => None,
+            };
+            heard.push(message.ok_or_else(|| mismatch(self.split.rank.max(link.peer() as usize)))?);
+        }
+        Ok(heard)
+    }
+
     /// A follower says what it has loaded.
     pub(crate) async fn report_loading(&self, loaded: Loaded) -> Result<(), Error> {
         self.tell_all(Body::Loaded(loaded)).await
@@ -81,14 +112,11 @@ impl Peers {
     pub(crate) async fn await_loading(&mut self, loaded: &Loaded) -> Result<PassLimits, Error> {
         let mut limits = PassLimits::from(loaded.limits.unwrap_or_default());
         for link in &mut self.links {
-            let as_loaded = |body| if let Body::Loaded(it) = body { Some(it) } else { None };
-            let theirs = link.receive(as_loaded).await?;
-            limits = limits.least(theirs.limits.unwrap_or_default().into());
-            if theirs.terms != loaded.terms {
-                return Err(Error::Ranks(format!(
-                    "rank {} has another model, adapter shape or training settings than rank 0; give all ranks the same recipe and files",
-                    link.peer()
-                )));
+            match link.receive(Some).await? {
+                Body::Loaded(theirs) if theirs.terms == loaded.terms => {
+                    limits = limits.least(theirs.limits.unwrap_or_default().into());
+                }
+                _ => return Err(mismatch(link.peer() as usize)),
             }
         }
         Ok(limits)
@@ -99,7 +127,7 @@ impl Peers {
         let Some(first) = self.links.first() else { return Ok(()) };
         let give = async |link: &Link, order: &Order| {
             link.send(Body::Order(order.clone())).await?;
-            for &place in &order.places {
+            for &place in order.places.iter().filter(|_| !order.is_fetched) {
                 link.send(Body::Group(batch[place as usize].encode_to_vec())).await?;
             }
             Ok(())
@@ -113,6 +141,7 @@ impl Peers {
         let lead = &mut self.links[0];
         let order = match lead.receive(Some).await? {
             Body::Order(order) => order,
+            Body::Json(task) => return Ok(Next::Task(task)),
             Body::End(is_interrupted) => return Ok(Next::End { is_interrupted }),
             _ => return Err(lead.out_of_turn()),
         };
@@ -121,7 +150,7 @@ impl Peers {
             _ => None,
         };
         let mut groups = Vec::new();
-        for _ in &order.places {
+        for _ in order.places.iter().filter(|_| !order.is_fetched) {
             groups.push(lead.receive(as_group).await?);
         }
         Ok(Next::Order(order, groups))
@@ -129,7 +158,8 @@ impl Peers {
 
     /// Ends the ties. The lead tells the others whether the run was interrupted, or why it failed.
     pub(crate) async fn part(self, outcome: Result<bool, &Error>) {
-        let Self { is_follower, links, library, tasks, .. } = self;
+        let is_follower = self.is_follower();
+        let Self { links, library, tasks, .. } = self;
         if is_follower {
             drop((tasks, links));
         } else {

@@ -14,13 +14,13 @@ use tokio::task::block_in_place;
 
 use super::Session;
 use super::saving::spare;
+use crate::checkpoint::Extent;
 use crate::gate::{Gate, Kept};
-use crate::learner::LearnerState;
 use crate::{
     Decision, Error, Evaluation, Event, FinalPolicy, GateSettings, Split, Verdict, refine,
 };
 
-impl Session<'_> {
+impl Session<'_, '_> {
     /// `None` if it is stopped first.
     pub(super) async fn send_on_errand(
         &mut self,
@@ -171,11 +171,16 @@ impl Session<'_> {
     }
 
     async fn keep(&mut self, round: u64, evaluation: Evaluation) -> Result<(), Error> {
-        let snapshot = self.checkpoints.snapshot(&self.rank.learner().state()).await?;
-        let adapter = self.adapter();
+        let snapshot = self.rank.save(&self.checkpoints, None, Extent::WithOptimizer).await?;
         let folder = self.kept_folder(round);
-        block_in_place(|| spare(&folder, &adapter))?;
-        block_in_place(|| self.save_adapter(&adapter, &folder))?;
+        match self.rank.adapter() {
+            Some(adapter) => block_in_place(|| spare(&folder, &adapter))?,
+            None if self.position().gate.best_round == round => {
+                self.schedule.position.gate.best_snapshot = Some(snapshot.clone());
+            }
+            None => {}
+        }
+        self.save_weights(&folder, &snapshot)?;
         self.schedule.position.gate.kept =
             Kept { round, snapshot, digest: self.weights.digest.clone(), evaluation };
         Ok(())
@@ -184,14 +189,10 @@ impl Session<'_> {
     /// The commit that follows makes these weights the ones that workers serve.
     async fn roll_back(&mut self) -> Result<(), Error> {
         let Kept { snapshot, evaluation, .. } = self.position().gate.kept.clone();
-        let (_, state) = self.checkpoints.load(&snapshot).await?;
         // An optimizer from an earlier part has no place in this one.
         let is_from_this_part = evaluation.step > self.position().place.start;
-        self.rank.restore(if is_from_this_part {
-            state
-        } else {
-            LearnerState::new(state.parameters)
-        });
+        let extent = if is_from_this_part { Extent::WithOptimizer } else { Extent::Parameters };
+        self.rank.load(&self.checkpoints, &snapshot, extent).await?;
         self.store_weights().await?;
         // A snapshot from an earlier format is published under a new digest.
         self.schedule.position.gate.kept.digest.clone_from(&self.weights.digest);

@@ -1,11 +1,12 @@
 //! The training loop, from one attachment to the rollout server until the run ends or has to recover.
 //!
 //! It does what the schedule says. `stepping` does a phase's work and `refining` the other parts';
-//! `judging` evaluates and works the gate; `saving` loads and commits.
+//! `judging` evaluates and works the gate; `starting` loads, and `saving` commits.
 
 mod judging;
 mod refining;
 mod saving;
+mod starting;
 mod stepping;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,21 +17,20 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use self::saving::Committed;
-use crate::checkpoint::{Checkpoints, Trainee};
+use crate::checkpoint::{Checkpoints, Extent};
 use crate::course::Part;
-use crate::learner::LearnerState;
 use crate::logs::Logs;
 use crate::position::Position;
+use crate::publishing::Chain;
 use crate::queue::Queue;
 use crate::rank::Rank;
 use crate::roster::Roster;
 use crate::schedule::{Action, Facts, Schedule};
 use crate::{Error, Event, Summary, TrainerConfig};
 
-pub(crate) struct Session<'a> {
+pub(crate) struct Session<'a, 'rank> {
     config: &'a TrainerConfig,
-    trainee: &'a Trainee,
-    rank: &'a mut Rank,
+    rank: &'a mut Rank<'rank>,
     stop: &'a CancellationToken,
     events: &'a (dyn Fn(Event) + Sync),
     queue: &'a Queue,
@@ -40,16 +40,15 @@ pub(crate) struct Session<'a> {
     roster: Roster,
     /// The learner's weights, as the rollout server has stored them.
     weights: Version,
+    chain: Chain,
     committed: Option<Committed>,
     /// The step from which each kind of warning may be given again.
     quiet_until: BTreeMap<&'static str, u64>,
 }
 
-impl<'a> Session<'a> {
+impl<'a, 'rank> Session<'a, 'rank> {
     pub(crate) async fn run(
-        config: &'a TrainerConfig,
-        trainee: &'a Trainee,
-        rank: &'a mut Rank,
+        rank: &'a mut Rank<'rank>,
         queue: &'a Queue,
         stop: &'a CancellationToken,
         events: &'a (dyn Fn(Event) + Sync),
@@ -57,10 +56,9 @@ impl<'a> Session<'a> {
         let Some(committed) = stop.run_until_cancelled(queue.confirm()).await.transpose()? else {
             return Ok(Summary { interrupted: true, ..Default::default() });
         };
-        let checkpoints = Checkpoints::at(&config.checkpoints, trainee)?;
-        let (position, state) =
-            saving::starting_point(config, trainee, &checkpoints, committed.as_ref()).await?;
-        rank.restore(state);
+        let config = rank.config;
+        let checkpoints = Checkpoints::at(&config.checkpoints, rank.trainee)?;
+        let position = starting::take_up(rank, &checkpoints, committed.as_ref()).await?;
         let has_gate = config.course.gate.is_some();
         let committed = committed.map(|checkpoint| Committed::new(checkpoint, &position));
         let session = Session {
@@ -68,9 +66,9 @@ impl<'a> Session<'a> {
             schedule: Schedule::new(&config.course, position, committed.is_some()),
             roster: Roster::default(),
             weights: Version::default(),
+            chain: Chain::default(),
             quiet_until: BTreeMap::new(),
             config,
-            trainee,
             rank,
             stop,
             events,
@@ -104,7 +102,7 @@ impl<'a> Session<'a> {
     async fn train(mut self) -> Result<Summary, Error> {
         self.spare_other_adapter().await?;
         self.store_weights().await?;
-        self.take_up_part().await?;
+        self.checkpoint().await?;
         (self.events)(Event::Started { step: self.position().step });
         self.announce_part();
         self.learn_environments().await?;
@@ -136,29 +134,20 @@ impl<'a> Session<'a> {
 
     /// Goes on to the next part, with a fresh optimizer.
     async fn advance(&mut self) -> Result<(), Error> {
-        let state = LearnerState::new(self.rank.learner().parameters());
         self.queue.confirm().await?;
-        let reference = match self.schedule.next_part() {
-            Part::Phase(_) => Some(self.checkpoints.snapshot(&state).await?),
+        self.rank.forget_optimizer().await?;
+        let part = self.schedule.next_part();
+        let reference = match part {
+            Part::Phase(_) => {
+                Some(self.rank.save(&self.checkpoints, None, Extent::Parameters).await?)
+            }
             _ => None,
         };
-        self.rank.restore(state);
+        self.rank.set_reference(starting::needs_reference(part)).await?;
         self.schedule.advanced(reference);
-        self.take_up_part().await?;
+        self.checkpoint().await?;
         self.announce_part();
         Ok(())
-    }
-
-    /// Sets the learner up for the current part, and tells the server of it.
-    async fn take_up_part(&mut self) -> Result<(), Error> {
-        if let Part::Phase(_) = self.schedule.part() {
-            let reference = match &self.schedule.position.place.reference {
-                Some(name) => Some(self.checkpoints.load(name).await?.1.parameters),
-                None => None,
-            };
-            self.rank.set_reference(reference);
-        }
-        self.checkpoint().await
     }
 
     fn announce_part(&self) {

@@ -8,6 +8,8 @@ use serde_json::json;
 use tokio::task::block_in_place;
 
 use super::Session;
+use crate::batch::Batch;
+use crate::checkpoint::Extent;
 use crate::rank::Lesson;
 use crate::{Error, RefineSettings, refine};
 
@@ -31,7 +33,7 @@ fn group_of(pair: &Pair) -> ScoredDataGroup {
     }
 }
 
-impl Session<'_> {
+impl Session<'_, '_> {
     /// Sends the environments that gather pairs on an errand, and keeps what they bring back.
     pub(super) async fn gather(&mut self, name: &str) -> Result<(), Error> {
         let round = self.position().place.round + 1;
@@ -80,7 +82,8 @@ impl Session<'_> {
     pub(super) async fn distil(&mut self, settings: &RefineSettings) -> Result<(), Error> {
         let config = self.config;
         let round = self.position().place.round + 1;
-        let before = self.rank.learner().state();
+        self.queue.confirm().await?;
+        let before = self.rank.save(&self.checkpoints, None, Extent::Parameters).await?;
 
         let mut batches = Vec::new();
         let mut pairs = 0;
@@ -105,10 +108,10 @@ impl Session<'_> {
         let mut loss = 0.0;
         let lesson = Lesson { part: self.position().place.part, steps, beta: None };
         for groups in batches {
-            let training = || self.rank.lead(&config.course, &lesson, groups, self.stop);
+            let training = || self.rank.lead(&lesson, Batch::AtHand(groups), self.stop);
             let Some(trained) = block_in_place(training)? else {
-                self.rank.restore(before);
-                return Ok(());
+                // The optimizer was new, as at the start of every part.
+                return self.rank.load(&self.checkpoints, &before, Extent::Parameters).await;
             };
             updates += trained.updates;
             loss += trained.metrics.get("train/loss").copied().unwrap_or(f64::NAN);
@@ -120,6 +123,6 @@ impl Session<'_> {
             replace_file(&path, refine::lines(&self.schedule.position.pool.accepted))?;
         }
         self.schedule.ended_part(updates);
-        self.store_weights().await
+        self.store_weights().await.map(drop)
     }
 }

@@ -1,20 +1,20 @@
-//! Where a session starts from, and what it leaves for the next.
+//! What a session leaves for its user, for the workers and for the next session.
 
 use std::fs;
 use std::path::Path;
 
-use rollcage_model::Adapter;
+use rollcage_model::{Adapter, Pointer};
+use rollcage_proto::judge;
 use rollcage_proto::v1::{Checkpoint, Stage};
-use rollcage_proto::{derive_seed, judge};
-use rollcage_run_folder::ADAPTER;
+use rollcage_run_folder::{ADAPTER, WEIGHTS};
 use rollcage_storage::replace_file;
+use rollcage_telemetry::Metrics;
 use tokio::task::block_in_place;
 
 use super::Session;
-use crate::checkpoint::{Checkpoints, Trainee};
-use crate::learner::LearnerState;
+use crate::Error;
+use crate::checkpoint::Extent;
 use crate::position::Position;
-use crate::{Error, TrainerConfig};
 
 /// The checkpoint that the rollout server has on record.
 pub(super) struct Committed {
@@ -45,78 +45,39 @@ pub(super) fn spare(folder: &Path, adapter: &Adapter) -> Result<(), Error> {
     Ok(())
 }
 
-/// The committed checkpoint, or a new run's start. Any checkpoint that is newer is ignored.
-pub(super) async fn starting_point(
-    config: &TrainerConfig,
-    trainee: &Trainee,
-    checkpoints: &Checkpoints<'_>,
-    committed: Option<&Checkpoint>,
-) -> Result<(Position, LearnerState), Error> {
-    let place = checkpoints.location();
-    let name = match committed {
-        Some(committed) => Some(committed.name.clone()),
-        None => match checkpoints
-            .newest()
-            .await?
-            .filter(|(_, position)| position.step > 0 || position.updates > 0)
-        {
-            Some((name, _)) if !config.restore => {
-                return Err(Error::Checkpoint(format!(
-                    "the queue is empty, but {place} holds {name}; pass --restore to go on from it, or choose a new --out"
-                )));
-            }
-            newest => newest.map(|(name, _)| name),
-        },
-    };
-    if let Some(name) = name {
-        let (position, state) = checkpoints.load(&name).await?;
-        if position.place.part >= config.course.parts().len() {
-            return Err(Error::Checkpoint(format!(
-                "the run in {place} had other phases or another objective; restore those, or choose a new --out"
-            )));
-        }
-        return Ok((position, state));
-    }
-    let untrained =
-        || Adapter::untrained(trainee.shape.clone(), derive_seed("adapter", &[config.plan.seed]));
-    let mut parameters = config.start.clone().unwrap_or_else(untrained).values;
-    // A value head that starts at zero leaves the first advantages to the rewards.
-    parameters.resize(trainee.table.values(), 0.0);
-    let (mut position, state) = (Position::default(), LearnerState::new(parameters));
-    if config.start.is_some() {
-        position.place.reference = Some(checkpoints.snapshot(&state).await?);
-    }
-    Ok((position, state))
-}
-
-impl Session<'_> {
-    pub(super) fn adapter(&self) -> Adapter {
-        self.trainee.adapter(self.rank.learner().parameters())
-    }
-
-    /// A judge's weights go with the way to ask it.
-    pub(super) fn save_adapter(&self, adapter: &Adapter, folder: &Path) -> Result<(), Error> {
-        if let Some(card) = self.roster.judge(self.config) {
+impl Session<'_, '_> {
+    /// Puts the current weights in `folder`: an adapter, or else a pointer to `checkpoint`, which has
+    /// them. A judge's weights go with the way to ask it.
+    pub(super) fn save_weights(&self, folder: &Path, checkpoint: &str) -> Result<(), Error> {
+        let config = self.config;
+        if let Some(card) = self.roster.judge(config) {
             replace_file(&folder.join(judge::FILE), card.to_json())?;
         }
-        Ok(adapter.save(folder, &self.config.base)?)
+        Ok(block_in_place(|| match self.rank.adapter() {
+            Some(adapter) => adapter.save(folder, &config.base),
+            None => {
+                Pointer::save(folder, &config.folder, &config.base, &config.checkpoints, checkpoint)
+            }
+        })?)
     }
 
     /// `adapter/` may be ahead of the checkpoint that this session starts from, or be another run's.
     pub(super) async fn spare_other_adapter(&self) -> Result<(), Error> {
-        let mut own = self.adapter();
         let gate = &self.position().gate;
-        if gate.decisions > 0 {
-            let (_, kept) = self.checkpoints.load(&gate.kept.snapshot).await?;
-            own = self.trainee.adapter(kept.parameters);
-        }
+        let own = match gate.decisions {
+            0 => self.rank.adapter(),
+            _ => self.checkpoints.adapter(&gate.kept.snapshot).await?,
+        };
+        let Some(own) = own else { return Ok(()) };
         block_in_place(|| spare(&self.config.folder.join(ADAPTER), &own))
     }
 
-    pub(super) async fn store_weights(&mut self) -> Result<(), Error> {
-        let files = block_in_place(|| self.adapter().publish(&self.trainee.base));
-        self.weights = self.queue.store(self.schedule.position.step, files).await?;
-        Ok(())
+    /// Says what that took.
+    pub(super) async fn store_weights(&mut self) -> Result<Metrics, Error> {
+        let step = self.schedule.position.step;
+        let (version, metrics) = self.rank.store(&self.queue.token, step, &mut self.chain).await?;
+        self.weights = version;
+        Ok(metrics)
     }
 
     fn checkpoints_to_keep(&self) -> usize {
@@ -124,11 +85,15 @@ impl Session<'_> {
         phases.map(|phase| phase.train.keep_checkpoints.get() as usize).max().unwrap_or(1)
     }
 
-    /// Writes the checkpoint, commits it, and only then writes `adapter/` and cleans up. With
+    /// Writes the checkpoint, commits it, and only then saves the weights and cleans up. With
     /// nothing new, committing the last one again tells the server where the stage now ends.
     pub(super) async fn checkpoint(&mut self) -> Result<(), Error> {
         let previous = self.committed.as_ref().map(|committed| committed.checkpoint.clone());
         let checkpoint = match &previous {
+            // The files that an earlier session sent of a whole model may be gone.
+            Some(previous) if self.schedule.is_saved() && self.weights.is_whole() => {
+                Checkpoint { weights: Some(self.weights.clone()), ..previous.clone() }
+            }
             Some(previous) if self.schedule.is_saved() => previous.clone(),
             _ => self.write_checkpoint().await?,
         };
@@ -137,8 +102,12 @@ impl Session<'_> {
         self.queue.commit(previous.as_ref(), &checkpoint, (stage_end, stage)).await?;
 
         let config = self.config;
-        if config.course.gate.is_none() || self.position().gate.kept.digest == self.weights.digest {
-            block_in_place(|| self.save_adapter(&self.adapter(), &config.folder.join(ADAPTER)))?;
+        let folder = config.folder.join(if config.course.is_full() { WEIGHTS } else { ADAPTER });
+        let kept = &self.position().gate.kept;
+        if config.course.gate.is_none() {
+            self.save_weights(&folder, &checkpoint.name)?;
+        } else if kept.digest == self.weights.digest {
+            self.save_weights(&folder, &kept.snapshot)?;
         }
         self.write_outcome()?;
 
@@ -158,7 +127,7 @@ impl Session<'_> {
         position.log_lengths = self.logs.sync()?;
         self.queue.confirm().await?;
         Ok(Checkpoint {
-            name: self.checkpoints.save(position, &self.rank.learner().state()).await?,
+            name: self.rank.save(&self.checkpoints, Some(position), Extent::WithOptimizer).await?,
             weights: Some(self.weights.clone()),
             history: position.history.clone(),
             positions: position.next_numbers.clone(),

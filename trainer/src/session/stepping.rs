@@ -2,16 +2,13 @@
 
 use std::time::Instant;
 
-use rand::SeedableRng;
-use rand::seq::SliceRandom;
-use rand_chacha::ChaCha8Rng;
 use rollcage_proto::v1::ticket_result::Outcome;
-use rollcage_proto::v1::{ScoredDataGroup, TicketResult};
-use rollcage_proto::{ValidGroup, derive_seed};
+use rollcage_proto::v1::{Round, TicketResult};
 use tokio::task::block_in_place;
 use tonic::Status;
 
 use super::Session;
+use crate::batch::{Batch, link_to_step, take_groups};
 use crate::position::{Place, Position};
 use crate::queue::Leased;
 use crate::rank::Lesson;
@@ -23,7 +20,7 @@ use crate::{Error, Event, Phase, Split, shortfall};
 /// Steps between repeats of one kind of warning.
 const WARNING_INTERVAL: u64 = 25;
 
-impl Session<'_> {
+impl Session<'_, '_> {
     /// Does nothing if it is stopped before the update.
     pub(super) async fn step(&mut self, phase: &Phase) -> Result<(), Error> {
         let events = self.events;
@@ -31,17 +28,19 @@ impl Session<'_> {
         let start = Instant::now();
         let waiting = |what: &str| events(Event::Waiting(what));
         let leasing = self.queue.lease(step, &self.schedule.position.history, &waiting);
-        let (digest, mut results) =
-            match self.stop.run_until_cancelled(leasing).await.transpose()? {
-                Some(Leased::Batch { digest, results }) => (digest, results),
-                Some(Leased::CheckpointFirst) => return self.checkpoint().await,
-                Some(Leased::EvaluateFirst) => return self.learn_environments().await,
-                Some(Leased::Exhausted) => {
-                    self.schedule.ended_part(0);
-                    return Ok(());
-                }
-                None => return Ok(()),
-            };
+        let digest = match self.stop.run_until_cancelled(leasing).await.transpose()? {
+            Some(Leased::Batch(digest)) => digest,
+            Some(Leased::CheckpointFirst) => return self.checkpoint().await,
+            Some(Leased::EvaluateFirst) => return self.learn_environments().await,
+            Some(Leased::Exhausted) => {
+                self.schedule.ended_part(0);
+                return Ok(());
+            }
+            None => return Ok(()),
+        };
+        let reading = self.stop.run_until_cancelled(self.read_results(step));
+        let Some((mut results, sizes)) = reading.await.transpose()? else { return Ok(()) };
+        results.iter().for_each(|result| link_to_step(result, step));
         self.learn_environments().await?;
         // Only now may a host have said that it has held-out items. The batch is leased again after.
         if matches!(self.next_action(), Action::Evaluate(_) | Action::EvaluateAside(_)) {
@@ -57,10 +56,13 @@ impl Session<'_> {
             }
         }
 
-        let groups = self.take_groups(&mut results, phase)?;
         let Place { part, beta, .. } = self.position().place;
+        let batch = match sizes {
+            Some(sizes) => self.rank.fetch(step, part, &sizes).await?,
+            None => Batch::AtHand(take_groups(&mut results, self.config, phase)?),
+        };
         let lesson = Lesson { part, steps, beta };
-        let training = || self.rank.lead(&self.config.course, &lesson, groups, self.stop);
+        let training = || self.rank.lead(&lesson, batch, self.stop);
         let Some(trained) = block_in_place(training)? else { return Ok(()) };
         let updated = start.elapsed();
 
@@ -71,7 +73,7 @@ impl Session<'_> {
             let next = position.next_numbers.entry(result.environment.clone()).or_default();
             *next = (result.number + 1).max(*next);
         }
-        self.store_weights().await?;
+        let sizes = self.store_weights().await?;
         self.queue.publish(&self.weights).await?;
 
         let total = start.elapsed();
@@ -80,6 +82,7 @@ impl Session<'_> {
         let mut metrics =
             tally.metrics(step, &self.roster.entries, &self.schedule.position.headline);
         metrics.extend(trained.metrics.clone());
+        metrics.extend(sizes);
         let sampled = metrics["tokens/prompt"] + metrics["tokens/completion"];
         let own = [
             ("train/updates", self.schedule.position.updates as f64),
@@ -156,33 +159,16 @@ impl Session<'_> {
         }
     }
 
-    fn take_groups(
+    /// The step's results, and for ranks that are sharded, the size of each one's group in its place.
+    async fn read_results(
         &self,
-        results: &mut [TicketResult],
-        phase: &Phase,
-    ) -> Result<Vec<ValidGroup>, Status> {
-        let group_of = |result: &mut TicketResult| {
-            let mut group = result.scored.as_mut()?.group.take()?;
-            if phase.train.shuffle_rewards {
-                let label = format!("shuffle/{}", result.environment);
-                shuffle_rewards(
-                    &mut group,
-                    derive_seed(&label, &[self.config.plan.seed, result.number]),
-                );
-            }
-            Some(self.config.checked(group))
-        };
-        results.iter_mut().filter_map(group_of).collect()
+        step: u64,
+    ) -> Result<(Vec<TicketResult>, Option<Vec<Option<u64>>>), Status> {
+        let server = self.rank.server;
+        if !self.rank.learner.is_sharded() {
+            return Ok((server.read_round(Round::training(step)).await?, None));
+        }
+        let (results, sizes) = server.read_outline(step).await?;
+        Ok((results, Some(sizes)))
     }
-}
-
-fn shuffle_rewards(group: &mut ScoredDataGroup, seed: u64) {
-    let mut scores: Vec<_> =
-        group.trajectories.iter().map(|trajectory| trajectory.reward()).collect();
-    scores.shuffle(&mut ChaCha8Rng::seed_from_u64(seed));
-    group
-        .trajectories
-        .iter_mut()
-        .zip(scores)
-        .for_each(|(trajectory, score)| trajectory.set_reward(score));
 }

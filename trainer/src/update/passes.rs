@@ -62,8 +62,8 @@ impl Survey for Passes<'_> {
         let mut seen = vec![Vec::new(); examples.len()];
         for batch in self.micro_batches(examples)? {
             self.peers.check()?;
-            let reference = has_reference.then(|| self.learner.reference_outputs(&batch));
-            let outputs = self.learner.outputs(&batch);
+            let reference = self.reference_outputs(&batch, has_reference)?;
+            let outputs = self.learner.outputs(&batch, self.peers)?;
             for (index, tokens) in tokens_of(&batch, examples, &outputs, reference.as_deref()) {
                 seen[index] = tokens;
             }
@@ -73,6 +73,23 @@ impl Survey for Passes<'_> {
 }
 
 impl Passes<'_> {
+    fn reference_outputs(
+        &mut self,
+        batch: &MicroBatch,
+        is_wanted: bool,
+    ) -> Result<Option<Vec<Outputs>>, Error> {
+        is_wanted.then(|| self.learner.reference_outputs(batch, self.peers)).transpose()
+    }
+
+    /// Sharded ranks need each other within a pass, so they begin one together or not at all.
+    fn is_stopped(&mut self, stop: &CancellationToken) -> Result<bool, Error> {
+        let mut stopped = [u8::from(stop.is_cancelled()).into()];
+        if self.learner.is_sharded() {
+            self.peers.combine(&mut stopped, f64::max)?;
+        }
+        Ok(stopped[0] > 0.0)
+    }
+
     /// As many on every rank: one that has too little work fills up with empty ones.
     fn micro_batches(&mut self, examples: &[Example]) -> Result<Vec<MicroBatch>, Error> {
         let mut batches = pack(examples, self.settings, self.learner.routing());
@@ -101,17 +118,17 @@ impl Passes<'_> {
         let mut is_stopped = false;
         for batch in &batches {
             self.peers.check()?;
-            is_stopped = stop.is_cancelled();
+            is_stopped = self.is_stopped(stop)?;
             if is_stopped {
                 break;
             }
-            self.pass(objective, examples, batch, &mut measured);
+            self.pass(objective, examples, batch, &mut measured)?;
         }
 
         let own_loss = measured.tokens().map(|(_, term)| term.loss).sum();
         let [loss, stopped_ranks] = total(self.peers, [own_loss, u8::from(is_stopped).into()])?;
         if stopped_ranks > 0.0 {
-            self.learner.take_gradient();
+            self.learner.forget_gradient();
             return Ok(None);
         }
         if !batches.is_empty() {
@@ -127,10 +144,10 @@ impl Passes<'_> {
         examples: &[Example],
         batch: &MicroBatch,
         measured: &mut Measured,
-    ) {
-        let reference = objective.needs_reference().then(|| self.learner.reference_outputs(batch));
+    ) -> Result<(), Error> {
+        let reference = self.reference_outputs(batch, objective.needs_reference())?;
         let recompute = self.settings.recomputes(batch.rows());
-        self.learner.accumulate(batch, objective.derivatives(), recompute, &mut |outputs| {
+        let mut slopes = |outputs: &[Outputs]| {
             let mut slopes = Vec::with_capacity(outputs.len());
             for (index, tokens) in tokens_of(batch, examples, outputs, reference.as_deref()) {
                 let terms = objective.terms(&examples[index], &tokens);
@@ -142,6 +159,7 @@ impl Passes<'_> {
             // The token of an empty micro-batch has no part in the loss.
             slopes.resize(outputs.len(), Outputs::default());
             slopes
-        });
+        };
+        self.learner.accumulate(batch, objective.derivatives(), recompute, &mut slopes, self.peers)
     }
 }

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use rollcage_kernels::Derivatives;
 use rollcage_kernels::cpu::Cpu;
@@ -16,12 +15,14 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::GrpoSettings;
-use crate::learner::{DeviceLearner, LearnerState};
+use crate::learner::DeviceLearner;
 use crate::objective::{Alone, Objective, Sft};
 use crate::packing::pack;
+use crate::trainee::Trainee;
 
 mod branches;
 mod experts;
+mod full;
 mod ppo;
 
 const ABSOLUTE: f64 = 2e-4;
@@ -30,7 +31,7 @@ const RELATIVE: f64 = 1e-3;
 struct Oracle {
     folder: PathBuf,
     expected: Value,
-    model: Arc<Transformer<Cpu>>,
+    model: Transformer<Cpu>,
     adapter: Adapter,
 }
 
@@ -78,6 +79,26 @@ fn apply(learner: &mut dyn Learner, measured: &Measured, rate: f64) -> Option<f6
     super::apply(learner, &mut Peers::default(), measured, rate).unwrap()
 }
 
+/// Checks the loss and the gradient's norm at each.
+fn take_three_steps(
+    learner: &mut dyn Learner,
+    adamw: &Value,
+    objective: &dyn Objective,
+    groups: &[ValidGroup],
+) {
+    let settings = json!({
+        "betas": adamw["betas"], "epsilon": adamw["eps"],
+        "weight_decay": adamw["weight_decay"], "max_grad_norm": adamw["max_norm"],
+    });
+    learner.configure(&parse(&settings), 1.0);
+    for step in 0..3 {
+        let measured = gradient(learner, objective, groups, json!({}));
+        let norm = apply(learner, &measured, parse(&adamw["lr"])).unwrap();
+        assert!((measured.loss() - parse::<f64>(&adamw["losses"][step])).abs() < ABSOLUTE);
+        assert!((norm / parse::<f64>(&adamw["grad_norms"][step]) - 1.0).abs() < RELATIVE);
+    }
+}
+
 impl Oracle {
     fn root() -> PathBuf {
         std::env::var_os("TEST_MODELS").expect("run the tests with scripts/test").into()
@@ -89,7 +110,7 @@ impl Oracle {
             folder: folder.to_owned(),
             expected: serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap())
                 .unwrap(),
-            model: Arc::new(Transformer::load(&files, &Default::default()).unwrap()),
+            model: Transformer::load(&files, &Default::default()).unwrap(),
             adapter: Adapter::load(&folder.join("adapter"), &files.architecture).unwrap(),
         }
     }
@@ -103,15 +124,26 @@ impl Oracle {
         all
     }
 
+    fn bare_learner(&self, has_value_head: bool) -> DeviceLearner<Cpu> {
+        let trainee = Trainee::new(&self.model, Some(self.adapter.shape.clone()), has_value_head);
+        let mut learner = DeviceLearner::new(&self.model, &trainee, Default::default()).unwrap();
+        learner.set_reference(false);
+        learner
+    }
+
     fn learner(&self, optimizer: Value) -> DeviceLearner<Cpu> {
-        let mut learner = DeviceLearner::new(self.model.clone(), &self.adapter.shape, false);
+        let mut learner = self.bare_learner(false);
         learner.configure(&parse(&optimizer), 10.0);
-        learner.restore(LearnerState::new(self.adapter.values.clone()));
+        learner.start_from(&self.adapter.values);
         learner
     }
 
     fn groups(&self, case: &str) -> Vec<ValidGroup> {
-        let (batch, case) = (&self.expected["batch"], &self.expected["cases"][case]);
+        self.groups_of(&self.expected["cases"][case])
+    }
+
+    fn groups_of(&self, case: &Value) -> Vec<ValidGroup> {
+        let batch = &self.expected["batch"];
         let mut sampler = parse::<Vec<Vec<f32>>>(&case["sampler_logprobs"]).into_iter();
         let mut trajectory = |completion: &Value| {
             let sets = parse::<Vec<Option<Vec<u32>>>>(&completion["allowed"]).into_iter();
@@ -203,7 +235,7 @@ fn every_loss_and_gradient_equals_the_reference() {
             }
 
             let (actual, expected) =
-                (oracle.named(learner.take_gradient().unwrap()), oracle.stored(&case["grads"]));
+                (oracle.named(learner.gradient().unwrap()), oracle.stored(&case["grads"]));
             assert!(actual.keys().eq(expected.keys()));
             for (tensor, expected) in &expected {
                 let error = relative_error(&actual[tensor], expected);
@@ -223,19 +255,11 @@ fn adamw_steps_equal_the_reference() {
     assert!(stepped.len() >= 6);
     for oracle in stepped {
         let adamw = &oracle.expected["adamw"];
-        let mut learner = oracle.learner(json!({
-            "betas": adamw["betas"], "epsilon": adamw["eps"],
-            "weight_decay": adamw["weight_decay"], "max_grad_norm": adamw["max_norm"],
-        }));
-        for step in 0..3 {
-            let measured = gradient(&mut learner, &Sft, &oracle.groups("sft"), json!({}));
-            let norm = apply(&mut learner, &measured, parse(&adamw["lr"])).unwrap();
-            assert!((measured.loss() - parse::<f64>(&adamw["losses"][step])).abs() < ABSOLUTE);
-            assert!((norm / parse::<f64>(&adamw["grad_norms"][step]) - 1.0).abs() < RELATIVE);
-        }
+        let mut learner = oracle.learner(json!({}));
+        take_three_steps(&mut learner, adamw, &Sft, &oracle.groups("sft"));
         let (start, end) =
-            (oracle.named(oracle.adapter.values.clone()), oracle.named(learner.parameters()));
-        for (tensor, expected) in oracle.stored(&adamw["adapter"]) {
+            (oracle.named(oracle.adapter.values.clone()), oracle.named(learner.column(0)));
+        for (tensor, expected) in oracle.stored(&adamw["weights"]) {
             let change = |values: &[f32]| {
                 Vec::from_iter(values.iter().zip(&start[&tensor]).map(|(new, old)| new - old))
             };
@@ -263,7 +287,7 @@ fn the_gradient_depends_on_neither_the_micro_batch_size_nor_recomputation() {
             let settings = json!({"micro_batch_tokens": tokens, "recompute": recompute});
             (
                 gradient(&mut learner, &*objective, &groups, settings).micro_batches,
-                learner.take_gradient().unwrap(),
+                learner.gradient().unwrap(),
             )
         };
         let (_, whole) = run(1000, "never");
@@ -284,13 +308,16 @@ fn nothing_that_is_not_finite_reaches_the_weights() {
     let oracle = Oracle::open(&Oracle::root().join("llama-tied"));
     let groups = oracle.groups("default");
     let mut learner = oracle.learner(json!({}));
-    let before = learner.state();
+    let state =
+        |learner: &DeviceLearner<Cpu>| ([0, 1, 2].map(|at| learner.column(at)), learner.updates());
+    let before = state(&learner);
 
     let batch =
         &pack(&Sft.examples(&groups, &mut Alone).unwrap()[..1], &Default::default(), None)[0];
-    learner.accumulate(batch, Derivatives::Logprob, false, &mut |scores| {
-        vec![[f32::NAN, 0.0, 0.0]; scores.len()]
-    });
+    let mut slopes = |scores: &[_]| vec![[f32::NAN, 0.0, 0.0]; scores.len()];
+    let peers = &mut Peers::default();
+    learner.accumulate(batch, Derivatives::Logprob, false, &mut slopes, peers).unwrap();
+    learner.sum_gradients(peers).unwrap();
     assert_eq!(apply(&mut learner, &Measured::default(), 1e-3), None, "a NaN gradient");
 
     let mut measured = gradient(&mut learner, &Sft, &groups, json!({}));
@@ -299,7 +326,7 @@ fn nothing_that_is_not_finite_reaches_the_weights() {
     gradient(&mut learner, &Sft, &groups, json!({}));
     measured.losses[0] = f64::INFINITY;
     assert_eq!(apply(&mut learner, &measured, 1e-3), None, "an infinite loss");
-    assert_eq!((learner.state(), learner.take_gradient()), (before, None));
+    assert_eq!((state(&learner), learner.gradient()), (before, None));
 }
 
 #[test]
@@ -309,11 +336,11 @@ fn tiny_updates_add_up_on_a_bf16_model() {
     let mut learner = oracle.learner(json!({}));
     let mut start = oracle.adapter.values.clone();
     start[0] = 1.0;
-    learner.restore(LearnerState::new(start));
+    learner.start_from(&start);
     for _ in 0..100 {
         let measured = gradient(&mut learner, &Sft, &oracle.groups("sft"), json!({}));
         apply(&mut learner, &measured, 1e-5).unwrap();
     }
-    let moved = (learner.parameters()[0] - 1.0).abs();
+    let moved = (learner.column(0)[0] - 1.0).abs();
     assert!((0.8e-3..1.2e-3).contains(&moved), "{moved}");
 }

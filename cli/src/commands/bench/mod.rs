@@ -66,7 +66,7 @@ pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> 
         Workload::Decode => {
             return decode::bench(&recipe, &files, &place, args.with_adapter, terminal).await;
         }
-        Workload::Long => long(&recipe, &files, &place)?,
+        Workload::Long => long(&recipe, &files, &place, args.ranks.get()).await?,
         _ => steps(&recipe, &files, &place, terminal).await?,
     };
 
@@ -125,6 +125,7 @@ pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> 
         "threads": cpu::threads(),
         "simd": cpu::instructions(),
         "precision": if place.stored_bytes == 2 { "bf16" } else { "f32" },
+        "tuning": recipe.train.tuning,
         "lora_rank": recipe.lora.rank,
     });
     if let (Some(report), Value::Object(fields)) = (report.as_object_mut(), measured.fields) {
@@ -139,19 +140,35 @@ pub(crate) async fn bench(args: args::Bench, terminal: &Terminal) -> Result<()> 
     Ok(())
 }
 
-/// A multiply-add counts as two. Base weights have no gradient, so a backward pass costs as much
-/// as a forward one; attention's costs twice as much. Work that is done again does not count.
-fn long(recipe: &Recipe, files: &ModelFiles, place: &Place) -> Result<Measured> {
+/// The operations of a forward and a backward pass for each weight of the model. A multiply-add counts
+/// as two. The gradient of an input costs as much as the forward pass, and so does that of a weight.
+fn flops_per_weight(recipe: &Recipe) -> usize {
+    if recipe.course.is_full() { 6 } else { 4 }
+}
+
+/// Attention's backward pass costs twice its forward one. Work that is done again does not count.
+async fn long(
+    recipe: &Recipe,
+    files: &ModelFiles,
+    place: &Place,
+    ranks: usize,
+) -> Result<Measured> {
     let (model, (tokens, recomputes)) = (&files.architecture, Trainer::timed_pass(&recipe.train));
-    let work = Work::training(files, recipe)?;
+    ensure!(
+        ranks == 1 || recipe.course.is_sharded(),
+        "--ranks is for a sharded model; add --set train.sharding=full"
+    );
+    let work = Work::training(files, recipe, ranks)?;
     let planned_bytes = Plan::new(&work)?.bytes();
     let launches = Mutex::new(Vec::new());
     let count = || launches.lock().unwrap_or_else(PoisonError::into_inner).extend(place.launches());
-    let steps =
-        Model::for_work(work)?.time_updates(recipe, &count).context("a gradient is not finite")?;
+    // Nothing here needs the model's fingerprint.
+    let loaded = Model::for_trainer(work, async { Ok(Default::default()) }).await?;
+    let steps = loaded.time_updates(recipe, ranks, &count)?.context("a gradient is not finite")?;
     let launches = launches.into_inner().unwrap_or_else(PoisonError::into_inner);
     let attention = model.layers.len() * model.heads.query * model.heads.dim * tokens;
-    let per_token = 4 * model.matrix_parameters().iter().sum::<usize>() + 6 * attention;
+    let per_token =
+        flops_per_weight(recipe) * model.matrix_parameters().iter().sum::<usize>() + 6 * attention;
     let (best, flops) = (
         steps.iter().skip(1).copied().reduce(f64::min).context(NEEDS_STEPS)?,
         (tokens * per_token) as f64,
@@ -214,13 +231,19 @@ async fn steps(
     let worst = |name: &str| steps.iter().map(|(_, metrics)| metrics[name]).reduce(f64::max);
     let [blocks, head] = model.matrix_parameters().map(|count| count as f64);
     let stored = place.weight_bytes(model);
-    let adapter = AdapterShape::new(model, &recipe.lora).parameters() as f64;
+    let adapter = if recipe.course.is_full() {
+        0.0
+    } else {
+        AdapterShape::new(model, &recipe.lora).parameters() as f64
+    };
+    let per_weight = flops_per_weight(recipe) as f64;
     // Tokens that are not scored skip most of the last layer; none of it is counted for them.
     let through_layers = |tokens: f64| tokens - (tokens - completion) / model.layers.len() as f64;
     let sampling_flops =
         2.0 * ((blocks + adapter) * through_layers(prompt + completion) + head * completion);
-    let training_flops = (4.0 * blocks + 6.0 * adapter) * through_layers(metrics["tokens/packed"])
-        + 4.0 * head * completion;
+    let training_flops = (per_weight * blocks + 6.0 * adapter)
+        * through_layers(metrics["tokens/packed"])
+        + per_weight * head * completion;
     let passes = completion / f64::from(recipe.train.batch_size);
     let groups = recipe.registrations().first().map(|environment| environment.options_json.clone());
     Ok(Measured {

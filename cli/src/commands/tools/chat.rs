@@ -135,21 +135,23 @@ pub(super) async fn chat(args: Args, terminal: &Terminal) -> Result<()> {
     let trained = args.trained.find()?;
     let recipe = trained.run.as_ref().map(|run| &run.recipe);
     let served = trained.served();
-    let files = served.fetch(terminal).context("the base model (see --model)")?;
+    let base_files =
+        served.without_adapter().fetch(terminal).context("the base model (see --model)")?;
+    let files = served.prepare(base_files.clone())?;
     let settings = WorkerSettings { device: Some(args.device), ..Default::default() };
-    let base = WorkerParts::new(&files, &served.without_adapter())?;
+    let base = WorkerParts::new(&base_files, &served.without_adapter())?;
     let adapted = WorkerParts::new(&files, &served)?;
-    let model = Model::for_work(Work::sampling(vec![&files, &files], settings)?)?;
+    let models = Model::for_roles(&[Work::sampling(vec![&base_files, &files], settings)?])?;
 
     let system = args.system.as_deref().or(recipe.and_then(Recipe::system_prompt));
     let opening = system.filter(|text| !text.is_empty()).map(|text| message("system", text));
     let kwargs = recipe.map(|recipe| json!(recipe.model.chat_template_kwargs).to_string());
     let chat = Chat { template_kwargs_json: kwargs.unwrap_or_default(), ..Default::default() };
-    let side = |parts: WorkerParts| {
+    let side = |parts: WorkerParts, model: &Model| {
         parts.build(model.clone(), None).map(|worker| Side { worker, chat: chat.clone() })
     };
     let mut comparison = Comparison {
-        sides: [side(base)?, side(adapted)?],
+        sides: [side(base, &models[0])?, side(adapted, &models[1])?],
         opening: opening.into_iter().collect(),
         sampling: Sampling {
             temperature: args.temperature,

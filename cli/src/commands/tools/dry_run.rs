@@ -39,7 +39,8 @@ pub(crate) async fn dry_run(
     let (tokenizer, shape) = (recipe.policy().tokenizer(&files)?, &files.architecture);
     let (inspections, start) = recipe.check(&files)?;
     let adapter = start.map_or_else(|| AdapterShape::new(shape, &recipe.lora), |start| start.shape);
-    let (name, context, values) = (&recipe.model.name, shape.context_length, adapter.parameters());
+    let values = if recipe.course.is_full() { shape.parameters() } else { adapter.parameters() };
+    let (name, context) = (&recipe.model.name, shape.context_length);
     passed(
         "model",
         &format!("{name}: a context of {context} tokens, and {values} values to train"),

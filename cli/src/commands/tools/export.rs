@@ -24,11 +24,11 @@ pub(crate) struct Args {
     /// A new or empty folder
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// Add the adapter to the base weights, and write a whole Hugging Face model
+    /// Add the adapter to the base weights, and write a whole Hugging Face model, as a run that trained every weight always does
     #[arg(long, env = "ROLLCAGE_MERGE", value_parser = BoolishValueParser::new())]
     merge: bool,
-    /// Merge into bfloat16, which is half the size of float32 but rounds small updates away
-    #[arg(long, env = "ROLLCAGE_BF16", value_parser = BoolishValueParser::new(), requires = "merge")]
+    /// Write a whole model in bfloat16, which is half the size of float32 but rounds small updates away
+    #[arg(long, env = "ROLLCAGE_BF16", value_parser = BoolishValueParser::new())]
     bf16: bool,
 }
 
@@ -40,13 +40,19 @@ pub(super) fn export(args: Args, terminal: &Terminal) -> Result<()> {
         "{} is not empty, and its files could be overwritten; choose another --out",
         out.display()
     );
-    let precision = args.merge.then_some(if args.bf16 { Precision::Bf16 } else { Precision::F32 });
-    let fetch = if args.merge { roles::fetch } else { fetch_without_weights };
-    let files = fetch(&trained.model, terminal).context("the base model (see --model)")?;
     let served = trained.served();
-    let files = files.quantized(served.quantize_setting());
-    let adapter = adapters::load(&trained.adapter, &files)?;
-    let fingerprint = files.base_fingerprint()?.or(Adapter::base_fingerprint(&trained.adapter)?);
+    let is_whole = args.merge || served.whole().is_some();
+    ensure!(
+        is_whole || !args.bf16,
+        "--bf16 is for a whole model, and this is an adapter; add --merge"
+    );
+    let precision = is_whole.then_some(if args.bf16 { Precision::Bf16 } else { Precision::F32 });
+    let fetch = if is_whole { roles::fetch } else { fetch_without_weights };
+    let files =
+        served.prepare(fetch(&trained.model, terminal).context("the base model (see --model)")?)?;
+    let adapter = served.lora().map(|folder| adapters::load(folder, &files)).transpose()?;
+    let of_adapter = served.lora().map(Adapter::base_fingerprint).transpose()?.flatten();
+    let fingerprint = files.base_fingerprint()?.or(of_adapter);
     let judge = served.judge()?;
     let chat_template = served.tokenizer(&files)?.foreign_template().map(str::to_owned);
     // An export is read from other folders than this one.
@@ -58,15 +64,16 @@ pub(super) fn export(args: Args, terminal: &Terminal) -> Result<()> {
     let card = model_card::write(
         &trained,
         &files.architecture,
-        adapter.shape.settings(),
+        adapter.as_ref().map(|adapter| adapter.shape.settings()),
         precision,
         judge.as_ref(),
     );
 
     let bytes = fill(out, |folder| {
-        match precision {
-            Some(precision) => adapter.merge(&files, folder, precision)?,
-            None => adapter.save(folder, &base)?,
+        match (&adapter, precision) {
+            (Some(adapter), Some(precision)) => adapter.merge(&files, folder, precision)?,
+            (Some(adapter), None) => adapter.save(folder, &base)?,
+            (None, precision) => files.save(folder, precision.unwrap_or(Precision::F32))?,
         }
         files.copy_tokenizer(folder)?;
         if let Some(source) = &base.chat_template {
@@ -77,14 +84,18 @@ pub(super) fn export(args: Args, terminal: &Terminal) -> Result<()> {
         }
         Ok(fs::write(folder.join("README.md"), card)?)
     })?;
-    let what = if args.merge { "the merged model" } else { "a PEFT adapter" };
+    let what = match adapter {
+        None => "the trained model",
+        Some(_) if args.merge => "the merged model",
+        Some(_) => "a PEFT adapter",
+    };
     terminal.say(
         format!(
             "Wrote {what}, its tokenizer and a model card to {} ({}).",
             out.display(),
             HumanBytes(bytes)
         ),
-        json!({"out": out.to_string_lossy(), "base_model": trained.model, "merged": args.merge, "bytes": bytes}),
+        json!({"out": out.to_string_lossy(), "base_model": trained.model, "merged": is_whole, "bytes": bytes}),
     );
     Ok(())
 }

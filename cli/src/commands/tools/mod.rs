@@ -25,7 +25,7 @@ pub(crate) enum Command {
     Init(init::Args),
     /// Put the same messages to the base model and to the trained one
     Chat(chat::Args),
-    /// Write a run's weights as a PEFT adapter, or merged into the model
+    /// Write a run's weights as a PEFT adapter, or as a whole model
     Export(export::Args),
     /// Print the JSON Schema of recipes, for an editor
     Schema,

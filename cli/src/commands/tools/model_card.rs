@@ -13,11 +13,25 @@ use serde_json::{Map, Value, json};
 
 use super::trained::{Run, Trained};
 
-/// `merged` is absent for an adapter.
+/// What was trained, in a sentence.
+fn tuning(model: &Architecture, lora: Option<&LoraSettings>) -> String {
+    let Some(lora) = lora else { return "Every weight was trained.".into() };
+    let modules = lora.target_modules.clone().unwrap_or_else(|| model.modules());
+    let mut modules = Vec::from_iter(modules.iter().map(|module| format!("`{}`", module.name())));
+    modules.extend(lora.experts.then(|| "the experts".to_owned()));
+    format!(
+        "The adapter has rank {} and alpha {}, on {}.",
+        lora.rank,
+        lora.alpha,
+        modules.join(", ")
+    )
+}
+
+/// `lora` is absent if every weight was trained, and `merged` for an adapter.
 pub(super) fn write(
     trained: &Trained,
     model: &Architecture,
-    lora: &LoraSettings,
+    lora: Option<&LoraSettings>,
     merged: Option<Precision>,
     judge: Option<&Card>,
 ) -> String {
@@ -27,21 +41,15 @@ pub(super) fn write(
         true => (folder.file_name().unwrap_or_default().to_string_lossy().into(), String::new()),
         false => (trained.model.clone(), format!("base_model: {}\n", json!(repository))),
     };
+    let weights = if lora.is_some() { "merged weights" } else { "weights" };
     let (library, form) = match merged {
-        None => ("peft", "a LoRA adapter"),
-        Some(precision) => {
-            let form = match precision {
-                Precision::Bf16 => "merged weights, rounded to bfloat16",
-                _ => "merged weights in float32",
-            };
-            ("transformers", form)
-        }
+        None => ("peft", "a LoRA adapter".into()),
+        Some(Precision::Bf16) => ("transformers", format!("{weights}, rounded to bfloat16")),
+        Some(_) => ("transformers", format!("{weights} in float32")),
     };
     let loading = loading(model, merged.is_some());
-    let modules = lora.target_modules.clone().unwrap_or_else(|| model.modules());
-    let mut modules = Vec::from_iter(modules.iter().map(|module| format!("`{}`", module.name())));
-    modules.extend(lora.experts.then(|| "the experts".to_owned()));
-    let modules = modules.join(", ");
+    let tuning = tuning(model, lora);
+    let tag = if lora.is_some() { "\n  - lora" } else { "" };
     let shrunk = match (model.is_nf4, merged) {
         (false, _) => "",
         (true, Some(_)) => {
@@ -51,7 +59,7 @@ pub(super) fn write(
             " The base was rounded to NF4 for training. On the unrounded base the adapter behaves a little differently; a merged export does not."
         }
     };
-    let (rank, alpha, version) = (lora.rank, lora.alpha, env!("CARGO_PKG_VERSION"));
+    let version = env!("CARGO_PKG_VERSION");
     let serving = match merged {
         Some(Precision::F32) => {
             "\nServe it in float32. vLLM would otherwise round it to 16 bits, which loses the smaller changes:\n\n\
@@ -66,14 +74,13 @@ pub(super) fn write(
 {lineage}library_name: {library}
 pipeline_tag: text-generation
 tags:
-  - rollcage
-  - lora
+  - rollcage{tag}
 ---
 
 # {base}, post-trained
 
 This is `{base}` after training, as {form}, exported by Rollcage {version}.
-The base model's licence applies. The adapter has rank {rank} and alpha {alpha}, on {modules}.{shrunk}
+The base model's licence applies. {tuning}{shrunk}
 {judging}
 ## Use
 

@@ -3,10 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use rollcage_model::Adapter;
 
 use crate::recipe::Recipe;
-use crate::served::{Served, adapter_in, run_around};
+use crate::served::{Served, adapter_in, base_of, run_around};
 
 #[derive(clap::Args)]
 pub(crate) struct Choice {
@@ -35,7 +34,7 @@ impl Choice {
         let (folder, shown) = (&self.folder, self.folder.display());
         ensure!(folder.is_dir(), "{shown} is not a folder; give a run's, such as runs/quickstart");
         let adapter = adapter_in(folder)?;
-        let model = self.model.or(Adapter::base_model_name(&adapter)?);
+        let model = self.model.or(base_of(&adapter)?);
         let model = model.context("the adapter does not name its base model; give --model")?;
         let run = run_around(folder)?.map(|(folder, recipe)| Run { folder, recipe });
         Ok(Trained { adapter, model, run })

@@ -13,10 +13,11 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use rollcage_model::whole::Handover;
 use rollcage_model::{Adapter, Base, ModelFiles};
 use rollcage_run_folder::CHECKPOINTS;
 use rollcage_storage::Location;
-use rollcage_trainer::{Event, Ranks, Summary, Trainer, TrainerConfig};
+use rollcage_trainer::{Event, Ranks, Summary, TrainerConfig};
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::rank::trainer;
@@ -53,24 +54,24 @@ impl Storage {
         RunFolder::claim(self.out.clone(), &self.checkpoints, recipe).await
     }
 
-    fn trainer(
+    fn trainer_config(
         &self,
         recipe: &Recipe,
         files: &ModelFiles,
-        model: Model,
+        model: &Model,
         start: Option<Adapter>,
-    ) -> Result<Trainer> {
+    ) -> Result<TrainerConfig> {
         let tokenizer = recipe.policy().tokenizer(files)?;
         let base = Base {
             name: recipe.model.name.clone(),
             fingerprint: files.base_fingerprint()?,
             chat_template: tokenizer.foreign_template().map(Into::into),
         };
-        let config = TrainerConfig {
+        Ok(TrainerConfig {
             folder: self.out.clone(),
             checkpoints: self.checkpoints.clone(),
             base,
-            plan: recipe.plan(&model, &tokenizer),
+            plan: recipe.plan(model, &tokenizer),
             environments: recipe.registrations(),
             describe: roles::describe,
             lora: recipe.lora.clone(),
@@ -78,8 +79,8 @@ impl Storage {
             course: recipe.course.clone(),
             limits: model.pass_limits,
             restore: self.restore,
-        };
-        Ok(model.trainer(config))
+            handover: None,
+        })
     }
 }
 
@@ -125,19 +126,25 @@ async fn in_one_process(
 ) -> Result<Summary> {
     let files = recipe.served().fetch(terminal)?;
     let (inspections, start) = recipe.check(&files)?;
-    let worker = WorkerParts::new(&files, &recipe.policy())?;
+    let mut worker = WorkerParts::new(&files, &recipe.policy())?;
     let frozen = FrozenParts::all(recipe, &inspections, |name| roles::fetch(name, terminal))?;
     let folder = storage.claim(recipe).await?;
     let listeners = LocalServices::bind(recipe, ports).await?;
     let frozen_files = Vec::from_iter(frozen.iter().map(|parts| &parts.files));
-    let mut samplers = Model::for_roles(&Work::of_run(&files, &frozen_files, recipe)?)?;
+    let works = Work::of_run(&files, &frozen_files, recipe)?;
+    // With an open gRPC port, other workers may join, which need the weights as files.
+    let shares_weights = recipe.course.is_full() && works.len() == 1 && ports.grpc.is_none();
+    let handover = shares_weights.then(Handover::default);
+    worker.handover.clone_from(&handover);
+    let mut samplers = Model::for_roles(&works)?;
     let model = samplers.pop().expect("the trainer's comes last");
     let mut services =
-        LocalServices::start(recipe, listeners, &folder.queue(), &samplers, worker, frozen).await?;
+        LocalServices::start(recipe, listeners, &folder.queue(), samplers, worker, frozen).await?;
     let (server, stop) = (services.server.clone(), stop_on_signal()?);
     take_feedback(recipe, &mut services, &stop, terminal).await?;
-    let training =
-        storage.trainer(recipe, &files, model, start)?.run(Ranks::alone(), &server, &stop, events);
+    let config =
+        TrainerConfig { handover, ..storage.trainer_config(recipe, &files, &model, start)? };
+    let training = model.trainer(config, Ranks::alone())?.run(&server, &stop, events);
     services.all.supervise(async { Ok(training.await?) }).await
 }
 

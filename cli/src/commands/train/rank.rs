@@ -99,15 +99,22 @@ async fn train(
     let (start, server) = (Instant::now(), Server::new(&args.server.server)?);
     let _serving = if placement.local_rank == 0 { Some(args.monitor.serve().await?) } else { None };
     // Before anything slow, so that the others hear of it if this rank dies while loading.
-    let ranks = Ranks::join(&membership(&args.ranks, placement, device)?).await?;
+    let mut ranks = Ranks::join(&membership(&args.ranks, placement, device)?).await?;
     let (files, is_lead) = (recipe.served().fetch(terminal)?, placement.rank == 0);
     let _folder =
         if is_lead && !args.supervised { Some(storage.claim(&recipe).await?) } else { None };
     let (events, adapter) = (|event: Event| terminal.event(event), recipe.start(&files)?);
     recipe.model.device = device;
-    let model = Model::for_work(Work::training(&files, &recipe)?)?;
-    let trainer = storage.trainer(&recipe, &files, model, adapter)?;
-    let summary = trainer.run(ranks, &server, &stop_on_request()?, &events).await?;
+    let work = Work::training(&files, &recipe, ranks.count())?;
+    let digests = async {
+        Ok(match recipe.course.is_sharded() {
+            true => ranks.digests(&files).await?,
+            false => Ranks::alone().digests(&files).await?,
+        })
+    };
+    let model = Model::for_trainer(work, digests).await?;
+    let config = storage.trainer_config(&recipe, &files, &model, adapter)?;
+    let summary = model.trainer(config, ranks)?.run(&server, &stop_on_request()?, &events).await?;
     if is_lead {
         terminal.summary(&summary, &storage.out, start.elapsed());
     }

@@ -170,7 +170,12 @@ pub(super) async fn run(
         workers.push((format!("worker {index}"), device, command));
     }
     for (&(FrozenParts { pool, served, .. }, device), &share) in frozen.iter().zip(frozen_shares) {
-        let mut command = commands.worker(served, on(device), share, ANY_PORT)?;
+        let mut command = commands.worker(
+            served,
+            WorkerSettings { keep_untrained: None, ..on(device) },
+            share,
+            ANY_PORT,
+        )?;
         command.args(["--frozen", "--pool", pool]);
         workers.push((format!("the worker of {pool}"), device, command));
     }

@@ -42,8 +42,8 @@ fn the_gpu_check_passes_on_vulkan() {
     let count = doctor["kernels"].as_array().unwrap().len();
     assert_eq!(
         count,
-        2 * 17 + 3,
-        "seventeen operations in two modes, and large products in three ways"
+        2 * 19 + 3,
+        "nineteen operations in two modes, and large products in three ways"
     );
     assert_eq!([&doctor["loop"]["bits"], &doctor["other_loops"][0]["bits"]], [32, 16]);
 }

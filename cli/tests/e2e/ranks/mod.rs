@@ -4,10 +4,12 @@ mod launchers;
 #[cfg(feature = "mpi")]
 mod mpirun;
 mod objectives;
+mod sharded;
 mod supervised;
 
+use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
+use std::path::PathBuf;
 use std::process::Command;
 
 use safetensors::SafeTensors;
@@ -19,6 +21,12 @@ use crate::harness::*;
 /// half of f32's epsilon, so two sums of n terms are about epsilon * sqrt(n) apart. No step here has
 /// more than 4,096 tokens. Leaving one out would change the sum by 1/4,096 or so, which is 32 times this.
 const GRADIENT_BOUND: f64 = f32::EPSILON as f64 * 64.0;
+
+/// A weight near 1 moves by about 1e-3 here, and each step rounds it by up to half of f32's epsilon.
+const WEIGHT_BOUND: f64 = f32::EPSILON as f64 * 1000.0;
+
+const FULL: &str = "train.tuning=full";
+const SHARDED: &str = "train.sharding=full";
 
 /// With so large an epsilon, a step is in proportion to the mean gradient. The usual one makes a whole
 /// step of a gradient that is nothing but rounding, and two runs then drift apart.
@@ -48,29 +56,62 @@ fn with_sets<'a>(args: &[&'a str], sets: &[&'a str]) -> Vec<&'a str> {
     args.iter().copied().chain(sets.iter().flat_map(|&set| ["--set", set])).collect()
 }
 
-/// The values of the tensors whose names have `part`.
-fn values(file: &Path, part: &str) -> Vec<f32> {
-    let bytes = fs::read(file).unwrap();
-    let mut tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
-    tensors.retain(|(name, _)| name.contains(part));
-    tensors.sort_by(|a, b| a.0.cmp(&b.0));
-    let words = tensors.iter().flat_map(|(_, tensor)| tensor.data().as_chunks().0);
-    words.map(|&word| f32::from_le_bytes(word)).collect()
+/// The tensors in `files` whose names start with `prefix`, by the rest of their names. The shards of a
+/// tensor are put together.
+fn tensors(files: &[PathBuf], prefix: &str) -> BTreeMap<String, Vec<f32>> {
+    let mut shards = BTreeMap::new();
+    for file in files {
+        for (name, tensor) in SafeTensors::deserialize(&fs::read(file).unwrap()).unwrap().tensors()
+        {
+            let Some(name) = name.strip_prefix(prefix) else { continue };
+            let (name, bounds) = name.split_once('[').unwrap_or((name, "0"));
+            let start: usize = bounds.split('.').next().unwrap().parse().unwrap();
+            let values = tensor.data().as_chunks().0.iter().map(|&word| f32::from_le_bytes(word));
+            shards.insert((name.to_owned(), start), Vec::from_iter(values));
+        }
+    }
+    let mut whole = BTreeMap::<_, Vec<f32>>::new();
+    for ((name, _), values) in shards {
+        whole.entry(name).or_default().extend(values);
+    }
+    whole
+}
+
+/// One column of the run's last checkpoint.
+pub(crate) fn saved(workspace: &Workspace, out: &str, column: &str) -> BTreeMap<String, Vec<f32>> {
+    let files = fs::read_dir(workspace.path(out).join("checkpoints")).unwrap().flatten();
+    let named = Vec::from_iter(files.map(|file| (file.file_name().into_string().unwrap(), file)));
+    let manifests =
+        named.iter().filter(|(name, _)| name.starts_with("step-") && !name.contains(".part-"));
+    let (last, _) =
+        manifests.max_by_key(|(_, file)| file.metadata().unwrap().modified().unwrap()).unwrap();
+    let own =
+        named.iter().filter(|(name, _)| name.starts_with(last.trim_end_matches("safetensors")));
+    tensors(&Vec::from_iter(own.map(|(_, file)| file.path())), &format!("{column}/"))
 }
 
 /// AdamW's first moment: a weighted sum of the gradients that the ranks summed at each step.
 pub(crate) fn summed_gradients(workspace: &Workspace, out: &str) -> Vec<f32> {
-    let files = fs::read_dir(workspace.path(out).join("checkpoints")).unwrap();
-    let is_part_of_a_step = |name: &str| name.starts_with("step-") && name.contains(".part-");
-    let steps =
-        files.flatten().filter(|file| is_part_of_a_step(&file.file_name().to_string_lossy()));
-    let last = steps.max_by_key(|file| file.metadata().unwrap().modified().unwrap());
-    values(&last.unwrap().path(), "moment_1")
+    saved(workspace, out, "moment_1").into_values().flatten().collect()
 }
 
 /// The half of the adapter that starts at zero, and so is the sum of all steps.
 pub(crate) fn summed_steps(workspace: &Workspace, out: &str) -> Vec<f32> {
-    values(&workspace.path(out).join("adapter/adapter_model.safetensors"), "lora_B")
+    let all = tensors(&[workspace.path(out).join("adapter/adapter_model.safetensors")], "");
+    all.into_iter()
+        .filter(|(name, _)| name.contains("lora_B"))
+        .flat_map(|(_, values)| values)
+        .collect()
+}
+
+/// How far each weight of the tiny Qwen3 has moved.
+pub(crate) fn moved_weights(workspace: &Workspace, out: &str) -> Vec<f32> {
+    let end = saved(workspace, out, "parameters");
+    let start = tensors(&[PathBuf::from(tiny_model("qwen3")).join("model.safetensors")], "");
+    start
+        .iter()
+        .flat_map(|(name, old)| end[name].iter().zip(old).map(|(new, old)| new - old))
+        .collect()
 }
 
 pub(crate) fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {
@@ -88,11 +129,15 @@ fn history(workspace: &Workspace, out: &str) -> Vec<(Value, Value)> {
 /// The run in `out` has trained as the one in `single` has.
 fn assert_trained_alike(workspace: &Workspace, out: &str) {
     assert_eq!(history(workspace, out), history(workspace, "single"));
-    for (name, sums) in [("gradients", summed_gradients as fn(_, _) -> _), ("steps", summed_steps)]
-    {
+    let compare = |name: &str, sums: fn(&Workspace, &str) -> Vec<f32>, bound: f64| {
         let error = relative_error(&sums(workspace, out), &sums(workspace, "single"));
         println!("{out}: the summed {name} differ by {error:.1e}");
-        assert!(error < GRADIENT_BOUND, "{out}: the summed {name} differ by {error:.1e}");
+        assert!(error < bound, "{out}: the summed {name} differ by {error:.1e}");
+    };
+    compare("gradients", summed_gradients, GRADIENT_BOUND);
+    match workspace.path(out).join("weights").exists() {
+        true => compare("steps", moved_weights, WEIGHT_BOUND),
+        false => compare("steps", summed_steps, GRADIENT_BOUND),
     }
     // Clipping would hide a gradient of the wrong scale.
     for name in ["train/grad_norm", "train/loss", "tokens/trained"] {

@@ -4,7 +4,13 @@ use std::collections::BTreeSet;
 
 use super::*;
 
-fn mpirun(workspace: &Workspace, ranks: u32, server: &str, out: &str, sets: &[&str]) -> Process {
+pub(super) fn mpirun(
+    workspace: &Workspace,
+    ranks: u32,
+    server: &str,
+    out: &str,
+    sets: &[&str],
+) -> Process {
     let introduce = r#"echo "rank $OMPI_COMM_WORLD_RANK is process $$" >&2; exec "$0" "$@""#;
     let mut command = Command::new("mpirun");
     command.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
@@ -17,10 +23,19 @@ fn mpirun(workspace: &Workspace, ranks: u32, server: &str, out: &str, sets: &[&s
 
 #[test]
 fn two_and_three_ranks_give_the_gradients_of_one_with_uneven_groups_and_an_idle_rank() {
+    ranks_equal_one(&[]);
+}
+
+#[test]
+fn sharded_ranks_give_the_gradients_of_one_for_every_weight() {
+    ranks_equal_one(&[FULL, SHARDED]);
+}
+
+fn ranks_equal_one(tuning: &[&str]) {
     // A step has three groups of two very different lengths, or only two.
     for (batch_size, rank_counts) in [(12, &[2, 3][..]), (8, &[3])] {
         let (workspace, batch) = (two_judges(), format!("train.batch_size={batch_size}"));
-        let sets = ["train.steps=5", &batch];
+        let sets = [&["train.steps=5", &batch], tuning].concat();
         workspace.run("single", &sets).succeeds();
         assert_eq!(workspace.series("single", "train/updates"), [1.0, 2.0, 3.0, 4.0, 5.0]);
         for &ranks in rank_counts {
@@ -42,7 +57,16 @@ fn two_and_three_ranks_give_the_gradients_of_one_with_uneven_groups_and_an_idle_
 
 #[test]
 fn killed_ranks_end_the_job_and_another_number_of_them_goes_on_with_every_group_once() {
-    let (workspace, sets) = (two_judges(), ["train.steps=20"]);
+    go_on_after_kills(&[]);
+}
+
+#[test]
+fn shards_that_some_ranks_saved_are_taken_up_by_another_number() {
+    go_on_after_kills(&[FULL, SHARDED]);
+}
+
+fn go_on_after_kills(tuning: &[&str]) {
+    let (workspace, sets) = (two_judges(), [&["train.steps=20"], tuning].concat());
     workspace.run("single", &sets).succeeds();
     let (server, _services) = services(&workspace, "queue");
     // Each time a step or two past a checkpoint.

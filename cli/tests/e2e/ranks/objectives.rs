@@ -16,6 +16,17 @@ fn on_ranks(workspace: &Workspace, sets: &[&str]) {
 
 #[test]
 fn phases_of_sft_and_of_grpo_and_ppo_against_a_reference() {
+    three_objectives(&[]);
+}
+
+#[test]
+fn the_same_objectives_with_every_weight_trained_or_with_shards() {
+    for tuning in [&[FULL, SHARDED][..], &[FULL], &[SHARDED]] {
+        three_objectives(tuning);
+    }
+}
+
+fn three_objectives(tuning: &[&str]) {
     let workspace = Workspace::new();
     with_plain_steps(&workspace);
     let chat = |n| json!({"prompt": format!("q{n}"), "completion": "yes ".repeat(n)});
@@ -28,13 +39,14 @@ fn phases_of_sft_and_of_grpo_and_ppo_against_a_reference() {
         "phases.grpo={envs = ['judge', 'synthetic'], grpo = {advantage = 'batch_std', beta = 0.1, entropy_coef = 0.01}, train = {substeps = 2}}",
         "phases.ppo={envs = ['judge', 'synthetic'], ppo = {beta = 0.1, epochs = 2}, train = {objective = 'ppo', substeps = 3}}",
     ];
+    let sets = [&sets, tuning].concat();
     workspace.run("single", &sets).succeeds();
     on_ranks(&workspace, &sets);
     assert_eq!(workspace.series("ranks", "train/phase"), [1.0, 1.0, 2.0, 2.0, 3.0, 3.0]);
     assert_trained_alike(&workspace, "ranks");
 
     // Each metric is made of all the ranks' sums.
-    let depends_on_packing = ["tokens/packed", "train/micro_batches"];
+    let depends_on_packing = ["tokens/packed", "train/micro_batches", "weights/sent_bytes"];
     for (single, ranks) in workspace.metrics("single").iter().zip(workspace.metrics("ranks")) {
         for (name, value) in single.as_object().unwrap() {
             let [ours, theirs] = [&ranks[name], value].map(|value| value.as_f64().unwrap());
@@ -49,8 +61,13 @@ fn phases_of_sft_and_of_grpo_and_ppo_against_a_reference() {
 
 #[test]
 fn the_gates_rollback_reaches_every_rank() {
+    roll_back(&[]);
+    roll_back(&[FULL, SHARDED]);
+}
+
+fn roll_back(tuning: &[&str]) {
     let (workspace, scores) = (Workspace::new(), json!([0.5, 0.6, 0.1, 0.7]));
-    let sets = ["train.rounds=3", "train.steps=2", "train.batch_size=12"];
+    let sets = [&["train.rounds=3", "train.steps=2", "train.batch_size=12"], tuning].concat();
     gate::prepare(&workspace, "single", scores.clone());
     with_plain_steps(&workspace);
     workspace.run("single", &sets).succeeds();
@@ -66,6 +83,11 @@ fn the_gates_rollback_reaches_every_rank() {
 
 #[test]
 fn a_round_of_refinement() {
+    refine(&[]);
+    refine(&[FULL, SHARDED]);
+}
+
+fn refine(tuning: &[&str]) {
     let (workspace, judge) = (Workspace::new(), TcpListener::bind(ANY_PORT).unwrap());
     let address = judge.local_addr().unwrap();
     std::thread::spawn(move || judge.incoming().flatten().map(answer).for_each(drop));
@@ -87,8 +109,8 @@ fn a_round_of_refinement() {
     );
     workspace.write("tiny.toml", &recipe);
     with_plain_steps(&workspace);
-    workspace.run("single", &[]).succeeds();
-    on_ranks(&workspace, &[]);
+    workspace.run("single", tuning).succeeds();
+    on_ranks(&workspace, tuning);
     let round = &table(&workspace, "ranks")[1];
     assert!(
         round["pairs_curated"] == 3

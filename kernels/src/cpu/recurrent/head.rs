@@ -114,6 +114,17 @@ impl<'a> KeyHead<'a> {
         by_raw
     }
 
+    /// The gradient of its taps, from that of the convolution.
+    pub(super) fn taps_backward(&self, grad: &Block, raw: &Block, layout: &Layout) -> Block {
+        let mut by_taps = Block::zeros(self.taps.rows(), grad.cols);
+        for row in 0..grad.rows() {
+            for (tap, source) in (0..self.taps.rows()).zip(layout.lineage(row)) {
+                rowwise::add_products(by_taps.row_mut(tap), raw.row(source), grad.row(row));
+            }
+        }
+        by_taps
+    }
+
     /// The columns of the query and of the key, each with the length that it is scaled to.
     fn lengths(&self) -> [(Range<usize>, f32); 2] {
         let [queries, keys, _] = self.columns_of(self.members().start);

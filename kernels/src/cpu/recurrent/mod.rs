@@ -17,7 +17,7 @@ pub(super) use self::carried::States;
 use self::head::KeyHead;
 use super::Cpu;
 use super::dense::{Dense, map_rows};
-use crate::{Layout, Matrix, Recurrence, RecurrentHeads};
+use crate::{Layout, Matrix, Recurrence, RecurrentHeads, RecurrentSlopes};
 
 pub(super) struct Inputs {
     heads: RecurrentHeads,
@@ -80,13 +80,18 @@ impl Inputs {
         }))
     }
 
-    pub(super) fn backward(&self, grad: &Dense, layout: &Layout) -> [Matrix<Cpu>; 2] {
+    pub(super) fn backward(
+        &self,
+        grad: &Dense,
+        layout: &Layout,
+        wants_taps: bool,
+    ) -> RecurrentSlopes<Cpu> {
         let heads = self.heads;
         let chunks = layout.chunks();
         let rows = 0..layout.positions().len();
         let parts = self.each_head(|head| {
-            let convolved =
-                head.convolve(&head.raw(rows.clone()), rows.clone(), previous_in(layout));
+            let raw = head.raw(rows.clone());
+            let convolved = head.convolve(&raw, rows.clone(), previous_in(layout));
             let (ready, factors) = head.activate(convolved.clone());
             let mut by_ready = Block::zeros(ready.rows(), ready.cols);
             let mut by_gates = Vec::new();
@@ -100,15 +105,21 @@ impl Inputs {
                 by_gates.push(head.gates_backward(member, &slopes));
             }
             head.activate_backward(&mut by_ready, &ready, &factors, &convolved);
-            (head.convolve_backward(&by_ready, layout), by_gates)
+            let by_taps = wants_taps.then(|| head.taps_backward(&by_ready, &raw, layout));
+            (head.convolve_backward(&by_ready, layout), by_gates, by_taps)
         });
-        let (by_qkv, by_gates): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
+        let (by_qkv, by_gates, by_taps): (Vec<_>, Vec<_>, Vec<_>) = parts.into_iter().collect();
         let by_gates = Vec::from_iter(by_gates.into_iter().flatten());
+        let by_taps: Option<Vec<_>> = by_taps.into_iter().collect();
         let gate_places = |head| [head, heads.value + head].map(|column| column..column + 1);
-        [
-            assemble(&by_qkv, heads.channels(), |index| head::channels(heads, index)),
-            assemble(&by_gates, 2 * heads.value, gate_places),
-        ]
+        let of_channels = |parts: Vec<Block>| {
+            assemble(&parts, heads.channels(), |index| head::channels(heads, index))
+        };
+        RecurrentSlopes {
+            qkv: of_channels(by_qkv),
+            gates: assemble(&by_gates, 2 * heads.value, gate_places),
+            taps: by_taps.map(of_channels),
+        }
     }
 }
 

@@ -9,11 +9,14 @@ use cubecl::device::{Device, DeviceId};
 use cubecl::device_handle::DeviceHandle;
 use cubecl::ir::TargetProperties;
 use cubecl::prelude::*;
+use cubecl::server::Handle;
 use cubecl::zspace::striding::has_contiguous_row_major_strides;
 use cubecl::zspace::{Shape, Strides};
 
 use super::server::Server;
 use super::{cublaslt, graph};
+use crate::Loan;
+use crate::device::device_failed;
 use crate::gpu::GpuRuntime;
 use crate::gpu::product::Operands;
 use crate::gpu::runtime::Record;
@@ -67,6 +70,13 @@ impl Runtime for OwnRuntime {
 
 impl GpuRuntime for OwnRuntime {
     const RECORD: Option<Record<CudaDevice>> = Some(graph::record);
+
+    fn lend(device: &CudaDevice, buffers: [Handle; 2]) -> Option<Loan> {
+        let buffers = buffers.map(Handle::binding);
+        let loan = server(device).submit_blocking(|server| server.lend(buffers));
+        let loan = loan.unwrap_or_else(|error| Err(format!("{error:?}")));
+        Some(loan.unwrap_or_else(|error| device_failed(&error)))
+    }
 
     fn library_version() -> Option<usize> {
         cublaslt::version()

@@ -28,7 +28,8 @@ use super::compiler::{Compiler, Task};
 use super::cublaslt::{Library, Plan, Product, Shape};
 use super::graph::{Graph, Place, Player, Tape};
 use super::pools::{Pools, RECORDING, Storage};
-use super::stream::{Reader, Stream};
+use super::stream::{Mark, Reader, Stream};
+use crate::Loan;
 use crate::device::device_failed;
 
 /// Batches have many sizes, so the shapes on the card are forgotten when there are this many.
@@ -146,6 +147,14 @@ impl Server {
     pub(super) fn multiply(&mut self, plan: Arc<Plan>, buffers: [Binding; 3]) {
         let addresses = buffers.each_ref().map(|buffer| self.pools.address(buffer));
         self.issue(Ok(Command::Product(Product { plan, addresses })), buffers.into());
+    }
+
+    /// See [`crate::Kernels::lend`].
+    pub(super) fn lend(&mut self, buffers: [Binding; 2]) -> Result<Loan, String> {
+        self.failure.take().map_or(Ok(()), Err)?;
+        let [source, target] = buffers.each_ref().map(|buffer| self.pools.address(buffer));
+        let mark = Mark::new(self.launcher.stream).map_err(|error| error.to_string())?;
+        Ok(Loan { source, target, ready: mark.0 as usize, held: Box::new((mark, buffers)) })
     }
 
     /// Of all that has been recorded. `buffers` are its inputs and its outputs.

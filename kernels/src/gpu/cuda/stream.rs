@@ -31,6 +31,27 @@ impl Stream {
     }
 }
 
+/// An event that happens once a stream has done its work so far.
+pub(super) struct Mark(pub(super) sys::CUevent);
+
+// SAFETY: the driver lets any thread use an event.
+unsafe impl Send for Mark {}
+
+impl Mark {
+    pub(super) fn new(stream: Stream) -> Result<Self, DriverError> {
+        let mark = Self(result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?);
+        // SAFETY: the event was just made, and the stream is never destroyed.
+        unsafe { result::event::record(mark.0, stream.0) }.map(|()| mark)
+    }
+}
+
+impl Drop for Mark {
+    fn drop(&mut self) {
+        // SAFETY: the event is not used again, and the driver keeps it for the waits that are queued.
+        unsafe { result::event::destroy(self.0) }.ok();
+    }
+}
+
 /// Waits for a stream's work so far, and not for what other threads add to it meanwhile.
 pub(super) struct Reader {
     pub(super) context: Arc<CudaContext>,

@@ -2,7 +2,9 @@
 //!
 //! - `routing` chooses, and `sorting` puts each expert's pairs together.
 //! - `grouped` has the products, and `mixing` the sum of their results.
+//! - `gradient` is for experts that are trained.
 
+pub(super) mod gradient;
 mod grouped;
 pub(super) mod mixing;
 pub(super) mod routing;

@@ -1,4 +1,5 @@
-//! The log-probability and the entropy of each row, and their derivatives by the hidden state.
+//! The log-probability and the entropy of each row, and their derivatives by the hidden state
+//! and by the head.
 
 use burn::tensor::DType;
 use cubecl::prelude::*;
@@ -6,11 +7,11 @@ use cubecl::prelude::*;
 use super::questions::{COLUMN, INVERSE_TEMPERATURE, Question, Questions};
 use super::summary::{OWN_COLUMNS, STRETCH, logit, logprob, row_at, whole_row};
 use super::{Chunk, chunk_rows, chunks};
-use crate::gpu::buffer::{Dense, UNITS, cube, grid};
-use crate::gpu::product::write_product;
+use crate::gpu::buffer::{Dense, UNITS, cube, grid, spread};
+use crate::gpu::product::{add_product, product, write_product};
 use crate::gpu::tile::filled;
 use crate::gpu::weight::Weight;
-use crate::gpu::{Gpu, GpuRuntime, memory};
+use crate::gpu::{Gpu, GpuRuntime, gradients, memory};
 use crate::{Derivatives, Scores, Target};
 
 /// A cube for each row. `wholes` gets the peak, the log-mass and the entropy of each row of the chunk.
@@ -150,6 +151,75 @@ fn score_chunks<R: GpuRuntime>(
     Scores {
         values: scores.matrix(),
         derivatives: derivatives.into_iter().map(Dense::matrix).collect(),
+    }
+}
+
+/// Each of the `hidden` rows times its number in one column of `grad`.
+#[cube(launch)]
+fn weigh_kernel<E: Float>(
+    hidden: &Array<E>,
+    grad: &Array<f32>,
+    out: &mut Array<E>,
+    column: usize,
+    len: usize,
+    cols: usize,
+    #[define(E)] _dtype: StorageType,
+) {
+    if ABSOLUTE_POS < len {
+        let weight = grad[2 * (ABSOLUTE_POS / cols) + column];
+        out[ABSOLUTE_POS] = E::cast_from(f32::cast_from(hidden[ABSOLUTE_POS]) * weight);
+    }
+}
+
+fn weighted<R: GpuRuntime>(hidden: &Dense<R>, grad: &Dense<R>, column: usize) -> Dense<R> {
+    let out = hidden.twin();
+    weigh_kernel::launch(
+        out.client(),
+        spread(out.len()),
+        cube(UNITS),
+        hidden.arg(),
+        grad.arg(),
+        out.arg(),
+        column,
+        out.len(),
+        out.cols,
+        out.storage(),
+    );
+    out
+}
+
+/// See [`crate::Kernels::head_gradient`].
+pub(in crate::gpu) fn add_gradient<R: GpuRuntime>(
+    sum: &Dense<R>,
+    grad: &Dense<R>,
+    hidden: &Dense<R>,
+    head: &Weight<R>,
+    targets: &[Target],
+    wanted: Derivatives,
+) {
+    let asked = Vec::from_iter(targets.iter().map(Question::of_target));
+    let (questions, few_tokens) = Questions::upload(&asked, head);
+    let weights = &questions.head.matrix;
+    let room = chunk_rows(head).min(hidden.rows);
+    let scores = hidden.beside([hidden.rows, 2], DType::F32);
+    let weighted =
+        Vec::from_iter((0..wanted as usize).map(|column| weighted(hidden, grad, column)));
+    for chunk in chunks(hidden, &questions, room) {
+        let wholes = chunk.score(&scores);
+        for (column, weighted) in weighted.iter().enumerate() {
+            let slopes = hidden.beside([room, weights.rows], weights.dtype());
+            let slopes = slopes.some_rows(0..chunk.rows.len());
+            chunk.write_slopes(&slopes, &wholes, column == 1);
+            let own = weighted.some_rows(chunk.rows.clone());
+            match &few_tokens {
+                Some(tokens) => {
+                    let rows = product(slopes.transposed(), own.plain(), DType::F32);
+                    gradients::add_rows(sum, tokens, 1.0, &rows);
+                }
+                None => add_product(sum, slopes.transposed(), own.plain()),
+            }
+            memory::peaks::<R>(hidden.device());
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use super::{Packed, Swept};
 use crate::RecurrentHeads;
 use crate::gpu::attention::pages::NONE;
 use crate::gpu::buffer::{Dense, UNITS, cube, spread};
+use crate::gpu::gradients;
 use crate::gpu::values::logistic;
 use crate::recurrence::LENGTH_EPSILON;
 
@@ -126,6 +127,34 @@ fn convolve_backward_kernel<E: Float>(
     }
 }
 
+/// What each row adds to the gradient of one tap.
+#[cube(launch)]
+fn tap_terms_kernel<E: Float>(
+    grad: &Array<f32>,
+    raw: &Array<E>,
+    words: &Array<u32>,
+    out: &mut Array<f32>,
+    previous: usize,
+    tap: usize,
+    len: usize,
+    channels: usize,
+    #[define(E)] _dtype: StorageType,
+) {
+    if ABSOLUTE_POS < len {
+        let mut row = (ABSOLUTE_POS / channels) as u32;
+        for _ in 0..tap {
+            if row != NONE {
+                row = words[previous + row as usize];
+            }
+        }
+        let mut input = 0f32;
+        if row != NONE {
+            input = f32::cast_from(raw[row as usize * channels + ABSOLUTE_POS % channels]);
+        }
+        out[ABSOLUTE_POS] = grad[ABSOLUTE_POS] * input;
+    }
+}
+
 impl<R: CubeRuntime> Packed<R> {
     fn convolve(&self, out: &Dense<R>, is_back: bool) {
         convolve_kernel::launch(
@@ -161,7 +190,30 @@ impl<R: CubeRuntime> Packed<R> {
         [ready, factors]
     }
 
-    /// It spoils `grad`.
+    /// One row for each tap, from the gradient of the convolution.
+    pub(super) fn taps_backward(&self, grad: &Dense<R>) -> Vec<Dense<R>> {
+        let terms = grad.twin();
+        let of_tap = |tap| {
+            tap_terms_kernel::launch(
+                terms.client(),
+                spread(terms.len()),
+                cube(UNITS),
+                grad.arg(),
+                self.qkv.arg(),
+                self.words.arg(),
+                terms.arg(),
+                self.chunks.previous,
+                tap,
+                terms.len(),
+                terms.cols,
+                self.qkv.storage(),
+            );
+            gradients::of_bias(&terms)
+        };
+        (0..self.heads.convolution).map(of_tap).collect()
+    }
+
+    /// It turns `grad` into the gradient of the convolution.
     pub(super) fn ready_backward(&self, grad: &Dense<R>, swept: &Swept<R>) -> Dense<R> {
         lengths_backward_kernel::launch(
             grad.client(),

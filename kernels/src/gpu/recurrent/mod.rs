@@ -13,7 +13,7 @@ mod pairs;
 mod slopes;
 mod sweep;
 
-use burn::tensor::DType;
+use burn::tensor::{DType, Tensor};
 use burn_cubecl::CubeRuntime;
 
 pub(super) use self::carried::Carries;
@@ -22,7 +22,7 @@ pub(super) use self::chunks::Chunks;
 use super::Gpu;
 use super::batch::Batch;
 use super::buffer::Dense;
-use crate::{Recurrence, RecurrentHeads};
+use crate::{Recurrence, RecurrentHeads, RecurrentSlopes};
 
 /// A layer's inputs in a packed batch.
 pub(super) struct Packed<R: CubeRuntime> {
@@ -91,11 +91,16 @@ impl<R: CubeRuntime> Packed<R> {
         self.solve(self.qkv.dtype()).output
     }
 
-    /// The gradients of the queries, keys and values, and of the gates.
-    pub(super) fn backward(&self, grad: &Dense<R>) -> [Dense<R>; 2] {
+    pub(super) fn backward(&self, grad: &Dense<R>, wants_taps: bool) -> RecurrentSlopes<Gpu<R>> {
         let swept = self.solve(DType::F32);
         let returned = self.sweep_back(grad, &swept);
         let [by_ready, by_gates] = self.slopes(grad, &swept, &returned);
-        [self.ready_backward(&by_ready, &swept), by_gates]
+        let by_qkv = self.ready_backward(&by_ready, &swept);
+        let rows = || self.taps_backward(&by_ready).into_iter().map(Dense::matrix).collect();
+        RecurrentSlopes {
+            qkv: by_qkv.matrix(),
+            gates: by_gates.matrix(),
+            taps: wants_taps.then(|| Tensor::cat(rows(), 0)),
+        }
     }
 }

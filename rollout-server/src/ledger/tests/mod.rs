@@ -78,7 +78,7 @@ impl Records for At<'_> {
 }
 
 fn weights(step: u64) -> Version {
-    Version { number: 0, step, digest: format!("{step:064}") }
+    Version { step, digest: format!("{step:064}"), ..Default::default() }
 }
 
 fn commit_of(

@@ -31,7 +31,16 @@ pub(super) struct Functions {
     pub(super) async_error: unsafe extern "C" fn(ncclComm_t, *mut Code) -> Code,
     pub(super) last_warning: unsafe extern "C" fn(ncclComm_t) -> *const c_char,
     pub(super) all_reduce: Collective<ncclRedOp_t>,
+    pub(super) reduce_scatter: Collective<ncclRedOp_t>,
     pub(super) broadcast: Collective<c_int>,
+    pub(super) all_gather: unsafe extern "C" fn(
+        CUdeviceptr,
+        CUdeviceptr,
+        usize,
+        ncclDataType_t,
+        ncclComm_t,
+        CUstream,
+    ) -> Code,
     _library: Library,
 }
 
@@ -47,6 +56,8 @@ fn load(file: &str) -> Option<Functions> {
             last_warning: *library.get("ncclGetLastError").ok()?,
             all_reduce: *library.get("ncclAllReduce").ok()?,
             broadcast: *library.get("ncclBroadcast").ok()?,
+            reduce_scatter: *library.get("ncclReduceScatter").ok()?,
+            all_gather: *library.get("ncclAllGather").ok()?,
             _library: library,
         })
     }

@@ -1,4 +1,4 @@
-//! Collectives through NCCL, which is loaded at run time. Vectors go by way of the host's memory.
+//! Collectives through NCCL, which is loaded at run time. They work in the GPUs' memory.
 
 #[cfg(any(test, feature = "cuda"))]
 mod advice;

@@ -6,27 +6,31 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cudarc::driver::sys::CUdeviceptr;
-use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtrMut, DriverError};
+use burn::tensor::TensorData;
+use cudarc::driver::sys::CUevent;
+use cudarc::driver::sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
+use cudarc::driver::{CudaContext, CudaStream, DriverError, result};
 use cudarc::nccl::sys::ncclDataType_t::ncclFloat32;
 use cudarc::nccl::sys::ncclRedOp_t::ncclSum;
 use cudarc::nccl::sys::{ncclComm_t, ncclUniqueId};
+use rollcage_kernels::Loan;
 
 use super::advice::advice;
 use super::functions::{Code, Functions, installed};
 use crate::ranks::Membership;
 use crate::ranks::alarm::Alarm;
-use crate::ranks::library::{Communicator, Opened};
+use crate::ranks::library::{Buffers, Communicator, Opened, Operation};
 
-const POLL: Duration = Duration::from_micros(200);
+const POLL: Duration = Duration::from_micros(50);
 const LEAD: i32 = 0;
 
 struct Nccl {
     functions: &'static Functions,
     comm: ncclComm_t,
     stream: Arc<CudaStream>,
-    /// Of the collective that is under way. It is freed only after the abort.
-    buffer: Option<CudaSlice<f32>>,
+    ranks: usize,
+    /// Of the collectives that have not ended. Their memory is freed only after the abort.
+    loans: Vec<Loan>,
     alarm: Alarm,
 }
 
@@ -83,7 +87,10 @@ pub(in crate::ranks) fn open(
     // SAFETY: the pointer is to a live handle.
     let code = unsafe { (functions.join)(&raw mut comm, size, ncclUniqueId { internal }, rank) };
     functions.outcome(code)?;
-    Ok((Box::new(Nccl { functions, comm, stream, buffer: None, alarm }), ()))
+    Ok((
+        Box::new(Nccl { functions, comm, stream, ranks: size as usize, loans: Vec::new(), alarm }),
+        (),
+    ))
 }
 
 impl Nccl {
@@ -97,55 +104,75 @@ impl Nccl {
         self.functions.outcome(failure)
     }
 
-    /// `collective` gets the place of `values` on the device, and queues its work on the stream.
-    fn in_place(
-        &mut self,
-        values: &mut [f32],
-        collective: impl FnOnce(&Self, CUdeviceptr) -> Code,
-    ) -> Result<(), String> {
-        let stream = self.stream.clone();
-        let mut buffer = stream.clone_htod(&*values).map_err(of_cuda)?;
-        let (address, _) = buffer.device_ptr_mut(&stream);
-        self.buffer = Some(buffer);
-        self.functions.outcome(collective(self, address))?;
-        let done = stream.record_event(None).map_err(of_cuda)?;
+    /// Queues the collective on this stream, after the work that makes its source.
+    fn queue(&self, operation: Operation, loan: &Loan, words: usize) -> Result<(), String> {
+        let Loan { source, target, ready, .. } = *loan;
+        let Self { functions, comm, .. } = *self;
+        let stream = self.stream.cu_stream();
+        let share = words / self.ranks;
+        // SAFETY: the loan keeps the event, and both buffers in the sizes that the operation needs.
+        let code = unsafe {
+            result::stream::wait_event(stream, ready as CUevent, CU_EVENT_WAIT_DEFAULT)
+                .map_err(of_cuda)?;
+            match operation {
+                Operation::Broadcast => {
+                    (functions.broadcast)(source, target, words, ncclFloat32, LEAD, comm, stream)
+                }
+                Operation::Sum => (functions.all_reduce)(
+                    source,
+                    target,
+                    words,
+                    ncclFloat32,
+                    ncclSum,
+                    comm,
+                    stream,
+                ),
+                Operation::Scatter => (functions.reduce_scatter)(
+                    source,
+                    target,
+                    share,
+                    ncclFloat32,
+                    ncclSum,
+                    comm,
+                    stream,
+                ),
+                Operation::Gather => {
+                    (functions.all_gather)(source, target, words, ncclFloat32, comm, stream)
+                }
+            }
+        };
+        functions.outcome(code)
+    }
+
+    fn wait(&self) -> Result<(), String> {
+        let done = self.stream.record_event(None).map_err(of_cuda)?;
         while !done.try_is_complete().map_err(of_cuda)? {
             self.check_health()?;
             std::thread::sleep(POLL);
         }
-        let buffer = self.buffer.take().expect("it was just put there");
-        stream.memcpy_dtoh(&buffer, values).map_err(of_cuda)?;
-        stream.synchronize().map_err(of_cuda)
+        Ok(())
     }
 }
 
 impl Communicator for Nccl {
-    fn broadcast(&mut self, values: &mut [f32]) -> Result<(), String> {
-        let count = values.len();
-        self.in_place(values, |Self { functions, comm, stream, .. }, at| {
-            // SAFETY: there are `count` values at `at` until the collective ends or is aborted.
-            unsafe {
-                (functions.broadcast)(at, at, count, ncclFloat32, LEAD, *comm, stream.cu_stream())
-            }
-        })
+    fn is_on_device(&self) -> bool {
+        true
     }
 
-    fn sum(&mut self, values: &mut [f32]) -> Result<(), String> {
-        let count = values.len();
-        self.in_place(values, |Self { functions, comm, stream, .. }, at| {
-            // SAFETY: as in `broadcast`.
-            unsafe {
-                (functions.all_reduce)(
-                    at,
-                    at,
-                    count,
-                    ncclFloat32,
-                    ncclSum,
-                    *comm,
-                    stream.cu_stream(),
-                )
-            }
-        })
+    fn run(
+        &mut self,
+        operation: Operation,
+        buffers: Buffers,
+    ) -> Result<Option<TensorData>, String> {
+        let Buffers::Device { loan, words } = buffers else {
+            unreachable!("NCCL is on the device")
+        };
+        self.check_health()?;
+        let outcome = self.queue(operation, &loan, words).and_then(|()| self.wait());
+        if outcome.is_err() {
+            self.loans.push(loan);
+        }
+        outcome.map(|()| None)
     }
 }
 

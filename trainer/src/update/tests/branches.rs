@@ -56,7 +56,7 @@ fn a_tree_has_the_gradient_of_its_paths_and_computes_each_token_once() {
             let mut learner = oracle.learner(json!({}));
             let settings = json!({"micro_batch_tokens": 1, "recompute": recompute});
             let measured = gradient(&mut learner, &Sft, &group(trajectories), settings);
-            (measured, learner.take_gradient().unwrap())
+            (measured, learner.gradient().unwrap())
         };
         let (apart, expected) = run(paths(), "never");
         let (together, actual) = run(vec![tree()], "always");

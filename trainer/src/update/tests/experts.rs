@@ -48,7 +48,8 @@ fn given_routes_move_the_policy_from_their_token_on_and_leave_the_reference() {
             group(vec![Trajectory { tokens: vec![7, 8, 9], routes, ..Default::default() }]);
         let examples = Sft.examples(&groups, &mut Alone).unwrap();
         let batch = &pack(&examples, &Default::default(), Some(routing))[0];
-        (learner.outputs(batch), learner.reference_outputs(batch))
+        let peers = &mut Peers::default();
+        (learner.outputs(batch, peers).unwrap(), learner.reference_outputs(batch, peers).unwrap())
     };
     let first_experts = (0..routing.chosen as u16).cycle().take(routing.per_row());
     let route = routing.encode(&Vec::from_iter(first_experts));

@@ -8,10 +8,6 @@ use crate::{ObjectiveKind, PpoSettings, TrainSettings};
 
 const EARLIER_SHARE: f32 = 0.6;
 
-fn with_value_head(oracle: &Oracle) -> DeviceLearner<Cpu> {
-    DeviceLearner::new(oracle.model.clone(), &oracle.adapter.shape, true)
-}
-
 fn head(oracle: &Oracle, phase: f32) -> Vec<f32> {
     (0..=oracle.model.architecture().hidden_size)
         .map(|at| 0.05 * (at as f32 + phase).sin())
@@ -51,16 +47,18 @@ fn advantages_loss_and_gradients_equal_pytorchs() {
 
         let (ppo, train): (PpoSettings, TrainSettings) =
             (parse(&settings), parse(&json!({"micro_batch_tokens": 60, "recompute": recompute})));
-        let mut learner = with_value_head(&oracle);
+        let mut learner = oracle.bare_learner(true);
         let mut examples = ppo.examples(&groups, &mut Alone).unwrap();
         let earlier = oracle.adapter.values.iter().map(|value| value * EARLIER_SHARE);
-        learner.restore(LearnerState::new(earlier.chain(heads[0].clone()).collect()));
+        learner.start_from(&Vec::from_iter(earlier.chain(heads[0].clone())));
         let mut passes =
             Passes { learner: &mut learner, peers: &mut Peers::default(), settings: &train };
         let seen = passes.survey(&examples, true).unwrap();
         ppo.aim(&mut examples, &seen, ppo.beta, &mut Alone).unwrap();
         weigh_tokens(&mut examples, ppo.entropy_coef, &mut Alone).unwrap();
-        passes.learner.restore(LearnerState::new([&oracle.adapter.values[..], &heads[1]].concat()));
+        learner.start_from(&[&oracle.adapter.values[..], &heads[1]].concat());
+        let mut passes =
+            Passes { learner: &mut learner, peers: &mut Peers::default(), settings: &train };
         let measured =
             passes.accumulate(&ppo, &examples, &CancellationToken::new()).unwrap().unwrap();
 
@@ -78,7 +76,7 @@ fn advantages_loss_and_gradients_equal_pytorchs() {
         assert!(measured.micro_batches > 1 && ours.clone().count() == theirs.len());
         let absolute =
             ours.zip(theirs).map(|(ours, theirs)| (ours - theirs).abs()).fold(0.0, f64::max);
-        let mut gradient = learner.take_gradient().unwrap();
+        let mut gradient = learner.gradient().unwrap();
         let head_error = relative_error(
             &gradient.split_off(oracle.adapter.values.len()),
             &parse::<Vec<f32>>(&expected["head_gradient"]),
@@ -101,8 +99,8 @@ fn the_value_head_has_its_own_rate_and_each_epoch_and_substep_is_an_update() {
     let start = [oracle.adapter.values.clone(), head(&oracle, 0.0)].concat();
     let share = Share { groups: oracle.groups("default"), places: vec![0, 1], batch_groups: 2 };
     let train = |train: Value, ppo: Value| {
-        let mut learner = with_value_head(&oracle);
-        learner.restore(LearnerState::new(start.clone()));
+        let mut learner = oracle.bare_learner(true);
+        learner.start_from(&start);
         let train = TrainSettings { objective: Some(ObjectiveKind::Ppo), ..parse(&train) };
         let phase = Phase {
             train,
@@ -118,7 +116,7 @@ fn the_value_head_has_its_own_rate_and_each_epoch_and_substep_is_an_update() {
             stop: CancellationToken::new(),
         }
         .train(&share, None);
-        (trained.unwrap().unwrap(), learner.parameters())
+        (trained.unwrap().unwrap(), learner.column(0))
     };
     // AdamW's first step is as long as its rate.
     let (_, end) = train(json!({}), json!({"whiten": false}));

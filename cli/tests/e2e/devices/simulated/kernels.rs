@@ -21,7 +21,7 @@ fn the_gpu_check_passes(card: &str, threads: &str) {
 
     let found = findings(&workspace);
     let passed = operations(&found["doctor"], true);
-    assert_eq!(passed.len(), 2 * 17 + 1 + PRODUCTS.len(), "{passed:?}");
+    assert_eq!(passed.len(), 2 * 19 + 1 + PRODUCTS.len(), "{passed:?}");
     assert!(
         PRODUCTS.iter().all(|name| passed.contains(&format!("product `{name}`"))),
         "{passed:?}"

@@ -129,6 +129,48 @@ fn a_hybrid_keeps_to_its_plan_on_24_gb() {
     trains_within_its_plan("Qwen3.5-0.8B", H100, 22_888, &[]);
 }
 
+/// One rank of a shipped recipe: its plan, and then passes as long as that plan allows.
+fn a_shard_keeps_to_its_plan(recipe: &str, shape: &str, ranks: usize) {
+    let workspace = mixed_lengths(shape, 2000);
+    let card = [DRY, ("CUDASIM_MEMORY_MIB", "76293"), ("ROLLCAGE_MEMORY_SHARE", "1")];
+    let ranks = format!("--ranks={ranks}");
+    let [tuning, sharding] = ["tuning", "sharding"].map(|key| {
+        let text =
+            fs::read_to_string(format!("{}/../recipes/{recipe}.toml", env!("CARGO_MANIFEST_DIR")));
+        format!("--set=train.{key}={}", text.unwrap().parse::<toml::Table>().unwrap()["train"][key])
+    });
+    let words =
+        [ROLLCAGE, "bench", "long", "--device=cuda", "--shape", shape, &ranks, &tuning, &sharding];
+    let said = on_card(&workspace, H100, &card, &[&words[..], &["--set=train.steps=2"]].concat())
+        .succeeds()
+        .stderr();
+    let planned = planned(&said)[0];
+    let peak = numbers_after(&statistics(&workspace), ", peak ")[0];
+    println!("{shape}: {planned:.3e} planned, {peak:.3e} held; {said}");
+    let for_gaps = numbers_after(&said, "overhead ")[0] * 1e9 - 0.2e9;
+    assert!(
+        peak + for_gaps <= planned && planned <= 80e9 && counts(&workspace, "refusal").is_empty()
+    );
+}
+
+#[test]
+#[ignore = "takes minutes; bench/long-tests runs it"]
+fn qwen3_8b_trains_in_full_on_8_cards_of_80_gb() {
+    a_shard_keeps_to_its_plan("qwen-8b-full", "Qwen3-8B", 8);
+}
+
+#[test]
+#[ignore = "takes minutes; bench/long-tests runs it"]
+fn qwen3_30b_a3b_trains_in_full_on_32_cards_of_80_gb() {
+    a_shard_keeps_to_its_plan("qwen-30b-full", "Qwen3-30B-A3B", 32);
+}
+
+#[test]
+#[ignore = "takes minutes; bench/long-tests runs it"]
+fn qwen3_0_6b_trains_in_full_beside_its_worker_on_24_gb() {
+    trains_within_its_plan("Qwen3-0.6B", A100, 22_888, &["--set=train.tuning=full"]);
+}
+
 #[test]
 fn roles_in_processes_of_their_own_leave_each_other_room() {
     let workspace = mixed_lengths("SmolLM2-135M", 2000);

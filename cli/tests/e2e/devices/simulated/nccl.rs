@@ -1,7 +1,7 @@
 //! Ranks on simulated cards of their own, which sum their gradients through the stand-in for NCCL.
 
 use super::*;
-use crate::ranks::{relative_error, services, summed_gradients, summed_steps};
+use crate::ranks::{moved_weights, relative_error, services, summed_gradients, summed_steps};
 use crate::services::free_port;
 
 /// It samples nothing, so the ranks' rounding cannot change the batches.
@@ -50,8 +50,8 @@ fn two_ranks_train_as_one_does() {
     train(&workspace, "grpc", 2, &["--collective", "grpc"]);
     assert_eq!(counts(&workspace, "collective"), [0; 0]);
     train(&workspace, "nccl", 2, &[]);
-    // The lead's parameters and two moments, and then a gradient for each step.
-    assert_eq!(counts(&workspace, "collective"), [5, 5]);
+    // The lead's parameters, and then a gradient for each step.
+    assert_eq!(counts(&workspace, "collective"), [3, 3]);
 
     for sums in [summed_gradients, summed_steps] {
         let [single, grpc, nccl] = ["single", "grpc", "nccl"].map(|out| sums(&workspace, out));
@@ -60,6 +60,26 @@ fn two_ranks_train_as_one_does() {
         println!("two ranks differ from one by {error:.1e}");
         // Other batches round otherwise in bf16.
         assert!(error < 0.02, "{error}");
+    }
+}
+
+#[test]
+fn two_sharded_ranks_train_every_weight_as_one_does() {
+    let workspace = lessons();
+    let full = "--set=train.tuning=full";
+    train(&workspace, "single", 1, &[full]);
+    train(&workspace, "grpc", 2, &[full, "--collective", "grpc"]);
+    train(&workspace, "nccl", 2, &[full, "--set=train.sharding=full"]);
+    assert!(counts(&workspace, "collective").iter().all(|&count| count > 50));
+
+    for sums in [summed_gradients, moved_weights] {
+        let [single, grpc, nccl] = ["single", "grpc", "nccl"].map(|out| sums(&workspace, out));
+        let [by_shards, by_ranks] = [&grpc, &single].map(|other| relative_error(&nccl, other));
+        println!(
+            "two shards differ from two whole ranks by {by_shards:.1e}, and from one by {by_ranks:.1e}"
+        );
+        // Other batches round otherwise in bf16.
+        assert!(by_shards < 0.02 && by_ranks < 0.02);
     }
 }
 
