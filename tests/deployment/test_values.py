@@ -290,7 +290,7 @@ def test_values_reused_from_a_release_that_lacks_the_newer_keys_give_the_same_po
         ("envs.math = {}", False),
         ("envs.style.type = 'rubric'", True),
         ("envs.rubric.judge_model = 'b'", False),
-        ("envs.math.extra_rewards = [{ type = 'rubric' }]", True),
+        ("envs.math.extra_rewards.style.type = 'rubric'", True),
         ("envs.textarena.opponent = 'untrained'", True),
         ("envs.rubric.rubric = 'r'\nworker.keep_untrained = false", False),
         ("worker.keep_untrained = true", True),
