@@ -21,6 +21,7 @@ mod roles;
 mod run_folder;
 mod served;
 mod services;
+mod steps;
 mod subject;
 mod terminal;
 mod whole_weights;
@@ -76,6 +77,7 @@ pub fn rollcage() -> ExitCode {
             Command::EnvHost(args) => commands::serve::env_host(args).await,
             Command::Eval(args) => commands::eval::eval(args, terminal).await,
             Command::Search(args) => commands::eval::search(args, terminal).await,
+            Command::Compare(args) => commands::compare::compare(&args, terminal),
             Command::Status(args) => commands::status::status(args, terminal).await,
             Command::Bench(args) => commands::bench::bench(args, terminal).await,
             Command::Doctor(args) => commands::doctor::doctor(args, terminal).await,

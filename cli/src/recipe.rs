@@ -21,8 +21,8 @@ use rollcage_proto::OUTSIDE_KIND;
 use rollcage_proto::v1::OutsideSource;
 use rollcage_rollout_server::{OutsideSettings, QueueSettings};
 use rollcage_trainer::{
-    Course, GateSettings, GrpoSettings, OptimizerSettings, PpoSettings, RefineSettings,
-    TrainSettings,
+    Course, DpoSettings, GateSettings, GrpoSettings, OptimizerSettings, PpoSettings,
+    RefineSettings, TrainSettings,
 };
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
@@ -32,7 +32,7 @@ use toml::{Table, Value};
 pub(crate) use self::lone_environment::{demonstration, environment, trains_on_built_in_items};
 use self::unknown_key::UnknownKey;
 
-const BUILT_IN: [(&str, &str); 31] = [
+const BUILT_IN: [(&str, &str); 32] = [
     ("quickstart", include_str!("../../recipes/quickstart.toml")),
     ("quickstart-free", include_str!("../../recipes/quickstart-free.toml")),
     ("quickstart-full", include_str!("../../recipes/quickstart-full.toml")),
@@ -50,6 +50,7 @@ const BUILT_IN: [(&str, &str); 31] = [
     ("mixed", include_str!("../../recipes/mixed.toml")),
     ("sft", include_str!("../../recipes/sft.toml")),
     ("sft-then-grpo", include_str!("../../recipes/sft-then-grpo.toml")),
+    ("dpo", include_str!("../../recipes/dpo.toml")),
     ("distill", include_str!("../../recipes/distill.toml")),
     ("prompt-golf", include_str!("../../recipes/prompt-golf.toml")),
     ("prompt-golf-mock", include_str!("../../recipes/prompt-golf-mock.toml")),
@@ -90,6 +91,9 @@ pub(crate) struct Recipe {
     /// The `ppo` objective.
     #[serde(default)]
     ppo: PpoSettings,
+    /// The `dpo` objective.
+    #[serde(default)]
+    dpo: DpoSettings,
     /// With this section, new weights are kept only if they hold up on the held-out items.
     gate: Option<GateSettings>,
     /// With this section, each round also learns from documents and from revised answers.

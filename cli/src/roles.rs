@@ -177,6 +177,7 @@ pub(crate) fn describe(model_name: &str, environment: Environment) -> Environmen
     let model_name = model_name.to_owned();
     let options = serde_json::from_str(&environment.options_json).unwrap_or_default();
     let options = EnvironmentOptions::parse(&environment.kind, &options).ok();
+    let scorer = options.clone();
     EnvironmentEntry {
         environment,
         steps_per_eval: options.as_ref().and_then(EnvironmentOptions::steps_per_eval),
@@ -184,6 +185,9 @@ pub(crate) fn describe(model_name: &str, environment: Environment) -> Environmen
         gathers_pairs: options.as_ref().is_some_and(EnvironmentOptions::gathers_pairs),
         logged_groups: options.as_ref().map_or(usize::MAX, EnvironmentOptions::logged_groups),
         judge: options.as_ref().and_then(EnvironmentOptions::judge_card),
+        item_scores: Box::new(move |result| {
+            scorer.as_ref().map(|options| options.item_scores(result)).unwrap_or_default()
+        }),
         summarise: Box::new(move |split, results| match (&options, split) {
             (Some(options), Split::Train) => options.training_metrics(results),
             (Some(options), Split::Eval) => options.record_evaluation(&model_name, results),

@@ -1,23 +1,29 @@
-//! A run's folder: claiming it, and checking that it belongs to this recipe.
+//! A run's folder: claiming it, checking that it belongs to this recipe, and saying how the run stands.
 
 use std::fs::{self, File, TryLockError};
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use rollcage_model::Adapter;
 use rollcage_run_folder::{
-    ADAPTER, CHECKPOINTS, CONTENTS, FORMAT, KEPT, MARKER, QUEUE, RECIPE, format_in, marker_text,
+    ADAPTER, CHECKPOINTS, CONTENTS, FORMAT, KEPT, MARKER, PULSE, QUEUE, RECIPE, STATE, Standing,
+    State, format_in, marker_text,
 };
 use rollcage_storage::{Location, replace_file};
 use rollcage_trainer::saved_updates;
+use serde_json::json;
+use tokio::task::JoinSet;
 
 use crate::recipe::Recipe;
+use crate::terminal::in_a_line;
 
 /// The claim ends when this is dropped, or when the process dies.
 pub(crate) struct RunFolder {
     pub(crate) path: PathBuf,
     _lock: File,
+    pulse: JoinSet<()>,
 }
 
 impl RunFolder {
@@ -96,14 +102,31 @@ impl RunFolder {
                 .with_context(|| format!("{shown}/{MARKER}"))?;
         }
         let conflict = Self::check(&path, checkpoints, recipe).await?;
-        let folder = Self { path, _lock: lock };
+        let mut folder = Self { path, _lock: lock, pulse: JoinSet::new() };
         folder.adopt(recipe, conflict)?;
+        folder.say(State::Running, "")?;
+        folder.pulse.spawn(keep_touching(folder.path.join(STATE)));
         Ok(folder)
     }
 
-    /// With every default written out.
-    pub(crate) fn recipe(&self) -> PathBuf {
-        self.path.join(RECIPE)
+    fn say(&self, state: State, why: &str) -> Result<()> {
+        let standing = json!(Standing { state, why: why.into() });
+        Ok(replace_file(&self.path.join(STATE), format!("{standing}\n"))?)
+    }
+
+    /// Records how the run has ended: whether it was interrupted, or else its error.
+    pub(crate) async fn end(self, outcome: Result<bool, &anyhow::Error>) {
+        let said = match outcome {
+            Ok(false) => self.say(State::Finished, "nothing is left to train"),
+            Ok(true) => {
+                self.say(State::Stopped, "it was interrupted, and saved; run it again to resume")
+            }
+            Err(error) => self.say(State::Failed, &in_a_line(error)),
+        };
+        if let Err(error) = said {
+            tracing::warn!("{error}");
+        }
+        rollcage_dashboard::let_pages_catch_up().await;
     }
 
     pub(crate) fn queue(&self) -> PathBuf {
@@ -124,13 +147,27 @@ impl RunFolder {
     fn adopt(&self, recipe: &Recipe, conflict: Option<String>) -> Result<()> {
         let shown = self.path.display();
         // With the queue on a server elsewhere, its checkpoint has to stay.
-        if let Some(key) = conflict.filter(|_| self.queue().exists()) {
+        if let Some(key) = conflict.as_ref().filter(|_| self.queue().exists()) {
             tracing::info!(
                 "starting afresh: `{key}` has changed, and the run in {shown} had saved no update"
             );
             self.clear()?;
         }
-        Ok(replace_file(&self.recipe(), toml::to_string(recipe)?)?)
+        // Later it is the trainer's to write, which knows whether there is anything left to train.
+        let file = self.path.join(RECIPE);
+        if conflict.is_some() || !file.exists() {
+            replace_file(&file, toml::to_string(recipe)?)?;
+        }
+        Ok(())
+    }
+}
+
+/// A beat that is missed does no harm.
+async fn keep_touching(path: PathBuf) {
+    loop {
+        tokio::time::sleep(PULSE).await;
+        let file = File::options().append(true).open(&path);
+        file.and_then(|file| file.set_modified(SystemTime::now())).ok();
     }
 }
 

@@ -12,7 +12,7 @@ use rollcage_run_folder::{ADAPTER, RECIPE, WEIGHTS, is_marked};
 
 use crate::recipe::Recipe;
 use crate::terminal::Terminal;
-use crate::{roles, whole_weights};
+use crate::{roles, steps, whole_weights};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Served {
@@ -39,10 +39,10 @@ pub(crate) fn base_of(folder: &Path) -> Result<Option<String>> {
     })
 }
 
-/// A run's folder stands for its latest weights.
+/// A run's folder stands for its latest weights, and `RUN@STEP` for those of a step.
 pub(crate) fn adapter_in(folder: &Path) -> Result<PathBuf> {
     if !is_marked(folder) {
-        return Ok(folder.to_owned());
+        return steps::resolve(folder);
     }
     let adapter = weights_of(folder);
     ensure!(
@@ -53,7 +53,7 @@ pub(crate) fn adapter_in(folder: &Path) -> Result<PathBuf> {
     Ok(adapter)
 }
 
-/// The run that `folder` is, or lies in: `adapter/` is one level inside, and `kept/round-N/` two.
+/// The run that `folder` is, or lies in: `adapter/` is one level inside, and `steps/N/` two.
 pub(crate) fn run_around(folder: &Path) -> Result<Option<(PathBuf, Recipe)>> {
     let whole = std::path::absolute(folder)?;
     let Some(run) = whole.ancestors().take(3).find(|folder| is_marked(folder)) else {
@@ -64,7 +64,7 @@ pub(crate) fn run_around(folder: &Path) -> Result<Option<(PathBuf, Recipe)>> {
 
 impl Served {
     pub(crate) fn named(name: &str, adapter: Option<&Path>) -> Result<Self> {
-        let folder = Path::new(name);
+        let folder = &steps::resolve(name.as_ref())?;
         if adapter.is_some()
             || !(is_marked(folder) || ModelFiles::is_adapter(folder) || Pointer::is_in(folder))
         {

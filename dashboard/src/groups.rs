@@ -34,13 +34,36 @@ pub(crate) enum Kind {
     Failed,
 }
 
+/// By mean reward.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Order {
+    Highest,
+    Lowest,
+}
+
+impl Order {
+    fn keep_first(self, groups: &mut Vec<Group>) {
+        groups.retain(|group| !group.rewards.is_empty());
+        groups.sort_by(|a, b| match self {
+            Self::Highest => b.mean_reward().total_cmp(&a.mean_reward()),
+            Self::Lowest => a.mean_reward().total_cmp(&b.mean_reward()),
+        });
+        groups.truncate(PAGE_GROUPS);
+    }
+}
+
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct Search {
     pub(crate) split: Split,
     pub(crate) step: Option<u64>,
     pub(crate) environment: Option<String>,
+    /// A held-out item's, or a training group's.
+    pub(crate) number: Option<u64>,
     pub(crate) kind: Option<Kind>,
+    /// A page then has the first, in this order, of all the groups that it has searched.
+    pub(crate) order: Option<Order>,
     /// Bounds on a group's mean reward.
     pub(crate) least: Option<f64>,
     pub(crate) most: Option<f64>,
@@ -91,8 +114,14 @@ impl Search {
                 _ => {}
             }
             group_end = at;
-            if groups.len() == PAGE_GROUPS || page_bytes > PAGE_BYTES || start - at > SEARCHED_BYTES
-            {
+            let is_full = match self.order {
+                Some(order) => {
+                    order.keep_first(&mut groups);
+                    false
+                }
+                None => groups.len() == PAGE_GROUPS || page_bytes > PAGE_BYTES,
+            };
+            if is_full || start - at > SEARCHED_BYTES {
                 return Ok(Page { groups, next: Some(at).filter(|&at| at > 0) });
             }
         }
@@ -100,18 +129,16 @@ impl Search {
     }
 
     fn matches(&self, group: &Group) -> bool {
-        let Group { rewards, replies, .. } = group;
-        let mean = rewards.iter().sum::<f64>() / rewards.len() as f64;
+        let (rewards, mean) = (&group.rewards, group.mean_reward());
         let is_mixed = rewards.iter().any(|&reward| reward != rewards[0]);
         let is_of_kind = |kind| match kind {
             Kind::Mixed => is_mixed,
             Kind::Flat => !is_mixed && rewards.len() > 1,
             Kind::Truncated => group.truncated > 0,
-            Kind::Failed => {
-                rewards.is_empty() || replies.iter().any(|r| r.details.contains_key("error"))
-            }
+            Kind::Failed => group.error.is_some(),
         };
         self.environment.as_ref().is_none_or(|name| *name == group.environment)
+            && self.number.is_none_or(|number| group.number == Some(number))
             && self.least.is_none_or(|least| mean >= least)
             && self.most.is_none_or(|most| mean <= most)
             && self.kind.is_none_or(is_of_kind)
@@ -122,7 +149,10 @@ impl Search {
 fn mentions(group: &Group, lowercase: &str) -> bool {
     let turns = group.prompt.iter().chain(group.replies.iter().flat_map(|reply| &reply.turns));
     let details = group.replies.iter().flat_map(|reply| reply.details.values());
-    let texts = turns.map(|turn| turn.text.as_str()).chain(details.filter_map(Value::as_str));
+    let texts = turns
+        .flat_map(|turn| turn.calls.iter().chain([&turn.text]))
+        .map(String::as_str)
+        .chain(details.filter_map(Value::as_str));
     texts.chain([group.title.as_str()]).any(|text| text.to_lowercase().contains(lowercase))
 }
 
@@ -249,6 +279,8 @@ mod tests {
         assert_eq!(numbers(json!({"kind": "mixed"})).len(), 87);
         assert_eq!(numbers(json!({"kind": "failed"})), [7]);
         assert_eq!(numbers(json!({"kind": "truncated"})), [8]);
+        assert_eq!(numbers(json!({"number": 12})), [12]);
+        assert_eq!(numbers(json!({"order": "lowest"})), Vec::from_iter(0..PAGE_GROUPS as u64));
         assert!(numbers(json!({"split": "eval"})).is_empty());
     }
 }

@@ -28,6 +28,7 @@ pub(crate) fn mean(points: &[Point]) -> f64 {
 pub(crate) struct Outline {
     first: f32,
     last: f32,
+    last_step: u32,
     /// Over up to [`WINDOW`] values at each end, which never overlap.
     early: f64,
     recent: f64,
@@ -83,6 +84,19 @@ impl History {
         self.series.get(name).map_or(&[], Vec::as_slice)
     }
 
+    /// What precedes `ending` in the names that have it.
+    pub(crate) fn names_before<'a>(&'a self, ending: &'a str) -> impl Iterator<Item = &'a str> {
+        self.series.keys().filter_map(move |name| name.strip_suffix(ending))
+    }
+
+    /// The standard errors of a held-out metric.
+    pub(crate) fn errors(&self, name: &str) -> &[Point] {
+        match name.split_once("eval/") {
+            Some((start, score)) => self.series(&format!("{start}eval/se/{score}")),
+            None => &[],
+        }
+    }
+
     /// The values of the last [`WINDOW`] steps.
     pub(crate) fn recent(&self, name: &str) -> &[Point] {
         let series = self.series(name);
@@ -95,6 +109,7 @@ impl History {
             Outline {
                 first: series[0].value,
                 last: series[length - 1].value,
+                last_step: series[length - 1].step,
                 early: mean(&series[..window]),
                 recent: mean(&series[length - window..]),
             }

@@ -3,8 +3,10 @@
 //! - `runs` finds the folders; `tail` follows a log, and `history` keeps the metrics that it read.
 //! - `warnings` and `plot` turn metrics into advice and charts.
 //! - `groups` searches the samples, whose rows `sample` interprets.
-//! - `routes` serves all that to the page in `web/`; `wandb` sends it to the official client.
+//! - `routes` serves all that to the page in `web/`, and `audience` knows if one is open.
+//! - `wandb` sends it to the official client.
 
+mod audience;
 mod error;
 mod groups;
 mod history;
@@ -16,6 +18,7 @@ mod tail;
 mod wandb;
 mod warnings;
 
+pub use audience::let_pages_catch_up;
 pub use error::Error;
 pub use routes::pages;
 pub use runs::check_folder;

@@ -34,7 +34,11 @@ pub(crate) struct Layout {
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Bucket {
     step: i64,
+    /// The first and the last that it covers.
+    steps: [u32; 2],
     mean: f64,
+    /// The standard error, of a lone value that has one.
+    error: Option<f32>,
     low: f64,
     high: f64,
 }
@@ -44,29 +48,48 @@ pub(crate) struct Line {
     buckets: Vec<Bucket>,
 }
 
+/// The first and the last step, the mean of their values, and its error.
+type Shown = (u32, u32, f32, Option<f32>);
+
 #[derive(Serialize)]
 pub(crate) struct Chart {
     svg: String,
     /// Where the first and the last step lie, as shares of the width.
     edges: [f64; 2],
-    /// Each line's steps and values, unsmoothed.
-    points: Vec<Vec<(i64, f32)>>,
+    /// Each line's, unsmoothed.
+    points: Vec<Vec<Shown>>,
 }
 
 impl Layout {
-    pub(crate) fn line(&self, series: &[Point], [red, green, blue]: [u8; 3]) -> Line {
+    pub(crate) fn line(
+        &self,
+        series: &[Point],
+        errors: &[Point],
+        [red, green, blue]: [u8; 3],
+    ) -> Line {
         let series = &series[..series.partition_point(|point| point.step <= self.to)];
         let series = &series[series.partition_point(|point| point.step < self.from)..];
         let room = (self.size().0 / PIXELS_PER_BUCKET).max(1);
         // Buckets begin at multiples of their width, so that new steps do not stir the old ones.
         let steps = self.to.saturating_sub(self.from).div_ceil(room).max(1);
         let bucket = |points: &[Point]| {
-            let values = || points.iter().map(|point| f64::from(point.value));
+            let steps = [points[0].step, points[points.len() - 1].step];
+            let error_at = |point: &Point| {
+                let at = errors.binary_search_by_key(&point.step, |error| error.step).ok()?;
+                Some(errors[at].value)
+            };
+            let ends = |sign: f64| {
+                points.iter().map(move |it| {
+                    f64::from(it.value) + sign * f64::from(error_at(it).unwrap_or(0.0))
+                })
+            };
             Bucket {
-                step: points[0].step.midpoint(points[points.len() - 1].step).into(),
+                step: steps[0].midpoint(steps[1]).into(),
+                steps,
                 mean: mean(points),
-                low: values().fold(f64::INFINITY, f64::min),
-                high: values().fold(f64::NEG_INFINITY, f64::max),
+                error: error_at(&points[0]).filter(|_| points.len() == 1),
+                low: ends(-1.0).fold(f64::INFINITY, f64::min),
+                high: ends(1.0).fold(f64::NEG_INFINITY, f64::max),
             }
         };
         let (mut buckets, mut rest) = (Vec::new(), series);
@@ -84,7 +107,8 @@ impl Layout {
     }
 
     pub(crate) fn draw(&self, mut lines: Vec<Line>) -> Result<Chart, Error> {
-        let values = |line: &Line| line.buckets.iter().map(|b| (b.step, b.mean as f32)).collect();
+        let shown = |b: &Bucket| (b.steps[0], b.steps[1], b.mean as f32, b.error);
+        let values = |line: &Line| line.buckets.iter().map(shown).collect();
         let points = lines.iter().map(values).collect();
         if self.stacked {
             stack(&mut lines);
@@ -226,12 +250,13 @@ mod tests {
     #[test]
     fn a_long_run_is_thinned_and_a_spike_still_shows() {
         let series = series(|step| if step == 5_432 { 1001.0 } else { 1.0 });
-        let line = LAYOUT.line(&series, [0; 3]);
+        let line = LAYOUT.line(&series, &[], [0; 3]);
         assert_eq!(line.buckets.len(), 100);
-        assert_eq!(line.buckets[5], Bucket { step: 5_499, mean: 2.0, low: 1.0, high: 1001.0 });
+        let Bucket { steps, mean, low, high, .. } = line.buckets[5];
+        assert_eq!((steps, mean, low, high), ([5_000, 5_999], 2.0, 1.0, 1001.0));
         let zoomed = Layout { from: 5_431, to: 5_433, ..LAYOUT };
-        let chart = zoomed.draw(vec![zoomed.line(&series, [0; 3])]).unwrap();
-        assert_eq!(chart.points, [[(5_431, 1.0), (5_432, 1001.0), (5_433, 1.0)]]);
+        let chart = zoomed.draw(vec![zoomed.line(&series, &[], [0; 3])]).unwrap();
+        assert_eq!(chart.points[0][1..], [(5_432, 5_432, 1001.0, None), (5_433, 5_433, 1.0, None)]);
     }
 
     #[test]
@@ -241,7 +266,7 @@ mod tests {
         for size in [0.0, 1.0, -1.0, 1e-30, 1e-12, f32::MAX, f32::MIN] {
             for series in [series(|_| size), series(|step| size * (step % 2) as f32), Vec::new()] {
                 for layout in [LAYOUT, upside_down, stacked] {
-                    let svg = layout.draw(vec![layout.line(&series, [0; 3])]).unwrap().svg;
+                    let svg = layout.draw(vec![layout.line(&series, &[], [0; 3])]).unwrap().svg;
                     assert!(
                         svg.len() < 12_000 && svg.ends_with("</svg>\n") && !svg.contains("NaN")
                     );

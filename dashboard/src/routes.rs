@@ -15,10 +15,10 @@ use rollcage_proto::v1::{EnvironmentStatus, ListEnvironmentsRequest, StatusReque
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::Error;
 use crate::groups::Search;
 use crate::plot::Layout;
 use crate::runs::{Run, Runs};
+use crate::{Error, audience};
 
 const MAX_LINES: usize = 32;
 const SERVER_DEADLINE: Duration = Duration::from_secs(3);
@@ -37,8 +37,8 @@ const FILES: &[(&str, &str, &str)] = &files! {
     "text/css": ["page.css", "overview.css", "groups.css"],
     "image/svg+xml": ["icon.svg"],
     "text/javascript": [
-        "api.js", "app.js", "chart.js", "curves.js", "dom.js", "format.js", "group.js", "groups.js",
-        "overview.js", "panels.js", "queue.js", "recipe.js"
+        "address.js", "api.js", "app.js", "chart.js", "colors.js", "curves.js", "dom.js", "format.js",
+        "group.js", "groups.js", "item.js", "overview.js", "panels.js", "queue.js", "recipe.js"
     ]
 };
 
@@ -62,6 +62,7 @@ pub fn pages(runs: Vec<PathBuf>, server: Option<Server>) -> Router {
 }
 
 async fn guard(mut response: Response) -> Response {
+    audience::note_request();
     let headers = [
         (header::CONTENT_SECURITY_POLICY, POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
@@ -127,7 +128,9 @@ async fn chart(
         let wanted: Vec<(String, String, [u8; 3])> =
             serde_json::from_str(&lines).map_err(|error| Error::Chart(error.to_string()))?;
         let lines = wanted.iter().take(MAX_LINES).map(|(run, metric, color)| {
-            runs.look(run, |run| layout.line(run.history.series(metric), *color))
+            runs.look(run, |run| {
+                layout.line(run.history.series(metric), run.history.errors(metric), *color)
+            })
         });
         layout.draw(lines.collect::<Result<_, _>>()?)
     })

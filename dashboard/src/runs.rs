@@ -5,11 +5,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use rollcage_run_folder::{DECISIONS, FORMAT, MARKER, METRICS, RECIPE, format_in, is_marked};
+use rollcage_run_folder::{
+    DECISIONS, FORMAT, MARKER, METRICS, RECIPE, Standing, format_in, is_marked,
+};
 use serde_json::{Value, json};
 
 use crate::Error;
-use crate::history::{History, mean};
+use crate::groups::{Kind, Search, Split};
+use crate::history::History;
 use crate::tail::{Tail, parse};
 use crate::warnings::warnings;
 
@@ -32,10 +35,9 @@ fn runs_at(path: &Path) -> Vec<PathBuf> {
     runs
 }
 
-/// Checks that `path` is a run folder, or has some inside it.
+/// Checks that `path` can be read. Its runs may appear later.
 pub fn check_folder(path: &Path) -> Result<(), Error> {
-    fs::read_dir(path).map_err(Error::reading(path))?;
-    if runs_at(path).is_empty() { Err(Error::NoRun(path.display().to_string())) } else { Ok(()) }
+    fs::read_dir(path).map(drop).map_err(Error::reading(path))
 }
 
 pub(crate) fn check_format(run: &Path) -> Result<(), Error> {
@@ -98,24 +100,33 @@ impl Run {
         })
     }
 
-    /// The folder's lock would tell for sure, but trying it could turn away a run that is starting.
-    fn state(&self, silence: f64) -> &'static str {
-        let step_seconds = mean(self.history.recent("time/step_seconds"));
-        match self.history.series("time/done_share").last() {
-            Some(done) if done.value >= 1.0 => "finished",
-            _ if silence < (5.0 * step_seconds).max(60.0) => "running",
-            _ => "quiet",
+    /// With why. For a folder that does not say, it is a guess from the metrics.
+    fn state(&self) -> (Value, String) {
+        if let Some(Standing { state, why }) = Standing::of(&self.folder) {
+            return (json!(state), why);
         }
+        let is_done =
+            self.history.series("time/done_share").last().is_some_and(|it| it.value >= 1.0);
+        (json!(if is_done { "finished" } else { "unknown" }), String::new())
+    }
+
+    /// The latest error that an environment's samples have.
+    fn last_error(&self, environment: &str, split: Split) -> Option<String> {
+        let environment = Some(environment.into());
+        let search = Search { split, environment, kind: Some(Kind::Failed), ..Default::default() };
+        search.page(&self.folder).ok()?.groups.into_iter().next()?.error
     }
 
     pub(crate) fn summary(&self) -> Value {
         let silence = seconds_since_written(&self.folder).unwrap_or_default();
+        let (state, why) = self.state();
         json!({
             "step": self.history.step,
-            "state": self.state(silence),
+            "state": state,
+            "why": why,
             "silence": silence,
             "metrics": self.history.outlines(),
-            "warnings": warnings(&self.history),
+            "warnings": warnings(&self.history, &|name, split| self.last_error(name, split)),
             "decisions": self.decisions,
             "recipe": recipe_of(&self.folder),
         })

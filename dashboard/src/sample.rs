@@ -12,6 +12,9 @@ const TITLES: [&str; 4] = ["question", "question_info", "task", "problem"];
 pub(crate) struct Turn {
     pub(crate) role: String,
     pub(crate) text: String,
+    /// The tools that it calls, each as `name(arguments)`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) calls: Vec<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -31,6 +34,8 @@ pub(crate) struct Group {
     /// Of all its replies that have one, logged or not.
     pub(crate) rewards: Vec<f64>,
     pub(crate) truncated: u64,
+    /// Why it, or one of its replies, failed.
+    pub(crate) error: Option<String>,
     /// The turns that all replies begin with.
     pub(crate) prompt: Vec<Turn>,
     pub(crate) replies: Vec<Reply>,
@@ -49,13 +54,23 @@ fn text(value: Value) -> String {
     }
 }
 
+fn turn(role: &str, text: &str) -> Turn {
+    Turn { role: role.into(), text: text.into(), calls: Vec::new() }
+}
+
+fn message(message: Value) -> Turn {
+    let Some(role) = message["role"].as_str() else { return turn("text", &text(message)) };
+    let call = |call: &Value| {
+        let function = call.get("function").unwrap_or(call);
+        format!("{}({})", text(function["name"].clone()), text(function["arguments"].clone()))
+    };
+    let mut turn = turn(role, &text(message["content"].clone()));
+    turn.calls = message["tool_calls"].as_array().into_iter().flatten().map(call).collect();
+    turn.role.extend(message["name"].as_str().map(|name| format!(" {name}")));
+    turn
+}
+
 fn take_turns(row: &mut Row) -> Vec<Turn> {
-    let turn = |role: &str, text: &str| Turn { role: role.into(), text: text.into() };
-    let message =
-        |mut m: Value| match m.as_object_mut().map(|m| (m.remove("role"), m.remove("content"))) {
-            Some((Some(role), Some(content))) => Turn { role: text(role), text: text(content) },
-            _ => turn("text", &text(m)),
-        };
     match row.shift_remove("messages").or_else(|| row.shift_remove("full_text")) {
         Some(Value::Array(messages)) => messages.into_iter().map(message).collect(),
         Some(whole) => {
@@ -75,7 +90,8 @@ impl Reply {
         let reward = row.shift_remove("reward").or_else(|| row.shift_remove("score"));
         let turns = take_turns(&mut row);
         row.retain(|name, value| {
-            let is_of_group = ["step", "environment", "group", "group_scores", "group_truncated"];
+            let is_of_group =
+                ["step", "environment", "group", "group_scores", "group_truncated", "group_error"];
             !value.is_null() && !is_of_group.iter().chain(&TITLES).any(|known| known == name)
         });
         Self { reward: reward.and_then(|reward| reward.as_f64()), turns, details: row }
@@ -83,6 +99,11 @@ impl Reply {
 }
 
 impl Group {
+    /// NaN if it has no reward.
+    pub(crate) fn mean_reward(&self) -> f64 {
+        self.rewards.iter().sum::<f64>() / self.rewards.len() as f64
+    }
+
     /// `None` without a first row that has a step.
     pub(crate) fn new(rows: Vec<Row>) -> Option<Self> {
         let first = rows.first()?;
@@ -90,6 +111,8 @@ impl Group {
         let (step, number, truncated) = (count("step")?, count("group"), count("group_truncated"));
         let environment = first.get("environment").cloned().map(text).unwrap_or_default();
         let title = TITLES.iter().find_map(|name| first.get(*name)).cloned().map(text);
+        let error = rows.iter().find_map(|row| row.get("error").or(row.get("group_error")));
+        let error = error.cloned().map(text);
         let scores = first.get("group_scores").and_then(Value::as_array);
         let scores = scores.map(|scores| Vec::from_iter(scores.iter().filter_map(Value::as_f64)));
 
@@ -112,6 +135,7 @@ impl Group {
             title: title.or_else(|| Some(asked()?.text.clone())).unwrap_or_default(),
             rewards: scores.unwrap_or_else(|| replies.iter().filter_map(|r| r.reward).collect()),
             truncated: truncated.unwrap_or(0),
+            error,
             step,
             environment,
             number,
@@ -147,6 +171,15 @@ mod tests {
         assert_eq!((&first["reward"], &first["turns"][0]["text"]), (&json!(1.0), &json!("a")));
         assert_eq!((&second["reward"], &second["turns"][2]["text"]), (&json!(null), &json!("b")));
         assert_eq!(second["details"], json!({"error": "down"}));
+    }
+
+    #[test]
+    fn a_turn_shows_the_tools_that_it_calls() {
+        let call = json!({"function": {"name": "add", "arguments": {"a": 1}}});
+        let messages = json!([{"role": "tool", "name": "add", "content": "2"}, {"role": "assistant", "tool_calls": [call]}]);
+        let group = group(json!([{"step": 1, "messages": messages}]));
+        assert_eq!(group["prompt"][0]["role"], "tool add");
+        assert_eq!(group["replies"][0]["turns"][0]["calls"], json!([r#"add({"a":1})"#]));
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 /**
  * @typedef {{name: string, silence: number | null}} Listed
- * @typedef {{first: number, last: number, early: number, recent: number}} Outline
+ * @typedef {{first: number, last: number, last_step: number, early: number, recent: number}} Outline
  * @typedef {{title: string, finding: string, advice: string}} Warning
  *
  * @typedef {object} Decision
@@ -17,7 +17,8 @@
  *
  * @typedef {object} Summary
  * @property {number} step
- * @property {"running" | "quiet" | "finished"} state
+ * @property {"running" | "finished" | "stopped" | "failed" | "unknown"} state
+ * @property {string} why
  * @property {number} silence Seconds since its metrics last changed.
  * @property {Record<string, Outline | undefined>} metrics
  * @property {Warning[]} warnings
@@ -25,9 +26,10 @@
  * @property {{model?: {name?: string}, envs?: object}} recipe
  *
  * @typedef {Summary & {name: string, color: string}} Run
- * @typedef {{svg: string, edges: [number, number], points: [number, number][][]}} Drawing
+ * @typedef {[first: number, last: number, mean: number, error: number | null]} Point
+ * @typedef {{svg: string, edges: [number, number], points: Point[][]}} Drawing
  *
- * @typedef {{role: string, text: string}} Turn
+ * @typedef {{role: string, text: string, calls?: string[]}} Turn
  * @typedef {{reward: number | null, turns: Turn[], details: Record<string, unknown>}} Reply
  *
  * @typedef {object} Group
@@ -37,6 +39,7 @@
  * @property {string} title
  * @property {number[]} rewards
  * @property {number} truncated
+ * @property {string | null} error
  * @property {Turn[]} prompt
  * @property {Reply[]} replies
  *
@@ -88,5 +91,24 @@ export async function ask(route, parameters = {}) {
 export function explain(error) {
   return error instanceof Refusal
     ? error.message
-    : "The server does not answer. If the run has ended, `rollcage dashboard DIR` opens its folder.";
+    : "The server does not answer, so this page no longer changes. `rollcage dashboard DIR` opens a run's folder at any time.";
+}
+
+/**
+ * Those that joined later are not in the recipe, but their metrics name them.
+ * @param {Run} run
+ */
+export function environmentsOf({ metrics, recipe }) {
+  const named = Object.keys(metrics).flatMap((name) => name.match(/^([^/]+)\/(groups\/trained|eval\/unscored_items)$/)?.[1] ?? []);
+  return [...new Set([...Object.keys(recipe.envs ?? {}), ...named])];
+}
+
+/**
+ * The standard error of a held-out metric's latest value.
+ * @param {Run} run
+ * @param {string} metric
+ */
+export function latestError({ metrics }, metric) {
+  const error = metric.includes("eval/") ? metrics[metric.replace("eval/", "eval/se/")] : undefined;
+  return error && error.last_step === metrics[metric]?.last_step ? error.last : null;
 }

@@ -1,13 +1,13 @@
 // One chart. The server draws it; this adds the legend, the values under the pointer, and zooming.
 
-import { ask } from "./api.js";
+import { ask, latestError } from "./api.js";
 import { fill, h, styled, swatch } from "./dom.js";
-import { number, percent } from "./format.js";
+import { number, percent, withError } from "./format.js";
 
 /**
- * @import {Drawing, Run} from "./api.js"
+ * @import {Drawing, Point, Run} from "./api.js"
  * @typedef {{run: Run, metric: string, label: string, color: string}} Line
- * @typedef {{title: string, about: string, percent: boolean, stacked: boolean, lines: Line[]}} Plan
+ * @typedef {{title: string, about: string, percent: boolean, stacked: boolean, isUrgent: boolean, lines: Line[]}} Plan
  * @typedef {{from: number, to: number, smoothing: number}} Frame
  */
 
@@ -17,6 +17,11 @@ const LEAST_DRAG = 8;
 /** @param {string} color */
 function channels(color) {
   return [1, 3, 5].map((at) => parseInt(color.slice(at, at + 2), 16));
+}
+
+/** @param {Point} point */
+function stepsOf([first, last]) {
+  return first === last ? `Step ${number(first)}` : `Mean of steps ${number(first)} to ${number(last)}`;
 }
 
 export class Chart {
@@ -72,7 +77,8 @@ export class Chart {
   show(plan, frame) {
     this.#wanted = { plan, frame };
     const { title, about, lines } = plan;
-    const last = (/** @type {Line} */ line) => (plan.percent ? percent : number)(line.run.metrics[line.metric]?.last ?? NaN);
+    const last = (/** @type {Line} */ { run, metric }) =>
+      withError(plan.percent ? percent : number, run.metrics[metric]?.last ?? NaN, latestError(run, metric));
     const isPlain = lines.length === 1 && !lines[0].label;
     const heading = h("h3", { title: [...new Set(lines.map((line) => line.metric))].join("\n") }, title);
     fill(this.#caption, heading, isPlain && h("b", { title: "The latest value" }, last(lines[0])), about && h("p", "", about));
@@ -84,7 +90,7 @@ export class Chart {
 
   async #draw() {
     const { clientWidth: width, clientHeight: height } = this.#plot;
-    if (!this.#wanted || !this.#isNear || this.#isAsking || !width) return;
+    if (!this.#wanted || !(this.#isNear || this.#wanted.plan.isUrgent) || this.#isAsking || !width) return;
     const { plan, frame } = this.#wanted;
     const lines = JSON.stringify(plan.lines.map(({ run, metric, color }) => [run.name, metric, channels(color)]));
     const request = { lines, width, height, ...frame, percent: plan.percent, stacked: plan.stacked };
@@ -123,18 +129,20 @@ export class Chart {
       const [start, end] = [place(this.#stepAt(this.#dragStart)), place(step)].sort((a, b) => a - b);
       return fill(this.#overlay, styled(h("div", "selection"), { left: `${start}px`, width: `${end - start}px` }));
     }
-    const nearest = (/** @type {[number, number][]} */ points) =>
-      points.reduce((best, point) => (Math.abs(point[0] - step) <= Math.abs(best[0] - step) ? point : best));
+    const middle = (/** @type {Point} */ [first, last]) => (first + last) / 2;
+    const nearest = (/** @type {Point[]} */ points) =>
+      points.reduce((best, point) => (Math.abs(middle(point) - step) <= Math.abs(middle(best) - step) ? point : best));
     const found = drawing.points.flatMap((points, at) => (points.length ? [{ ...plan.lines[at], point: nearest(points) }] : []));
     if (!found.length) return;
-    const [shown] = nearest(found.map(({ point }) => point));
-    const rows = found.map(({ color, label, point: [at, value] }) => {
-      const elsewhere = at !== shown && h("small", "", `at ${number(at)}`);
-      return h("div", "", swatch(color), label, elsewhere, h("b", "", (plan.percent ? percent : number)(value)));
+    const shown = nearest(found.map(({ point }) => point));
+    const rows = found.map(({ color, label, point }) => {
+      const elsewhere = stepsOf(point) !== stepsOf(shown) && h("small", "", stepsOf(point).toLowerCase());
+      const value = withError(plan.percent ? percent : number, point[2], point[3]);
+      return h("div", "", swatch(color), label, elsewhere, h("b", "", value));
     });
-    const [at, width] = [place(shown), this.#plot.clientWidth];
+    const [at, width] = [place(middle(shown)), this.#plot.clientWidth];
     const side = at < width / 2 ? "left" : "right";
-    const tip = styled(h("div", "tip", h("small", "", `Step ${number(shown)}`), ...rows), {
+    const tip = styled(h("div", "tip", h("small", "", stepsOf(shown)), ...rows), {
       [side]: `${(side === "left" ? at : width - at) + 10}px`,
     });
     fill(this.#overlay, styled(h("div", "cursor"), { left: `${at}px` }), tip);

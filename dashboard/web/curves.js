@@ -1,5 +1,6 @@
 // A page's charts, which share their steps and their smoothing; and the page of all metrics.
 
+import { address, recall, remember } from "./address.js";
 import { Chart } from "./chart.js";
 import { arrange, h } from "./dom.js";
 import { counted, number } from "./format.js";
@@ -13,8 +14,6 @@ import { metricNames, plans } from "./panels.js";
 export class Curves {
   /** @type {Map<string, Chart>} */
   #charts = new Map();
-  /** @type {[number, number] | undefined} */
-  #steps;
   #redraw;
   #smoothing = h("input", { type: "range", min: "0", max: "1", step: "0.1", value: "0.5" });
   #hint = h("span", "hint", "Drag across a chart to zoom");
@@ -23,31 +22,43 @@ export class Curves {
 
   /** @param {() => void} redraw */
   constructor(redraw) {
-    this.#redraw = this.#smoothing.oninput = redraw;
+    this.#redraw = redraw;
+    this.#smoothing.oninput = () => {
+      remember({ smoothing: this.#smoothing.value });
+      redraw();
+    };
   }
 
   /** @param {[number, number]} [steps] */
   #zoom(steps) {
-    this.#steps = steps;
+    remember({ zoom: steps?.join("-") ?? "" });
+    this.#redraw();
+  }
+
+  /** Sets the controls from the address, and gives the steps that it zooms to. */
+  #recall() {
+    const steps = address().get("zoom")?.match(/^(\d{1,9})-(\d{1,9})$/)?.slice(1).map(Number);
+    recall(this.#smoothing, "smoothing", "0.5");
     this.#reset.hidden = !steps;
     this.#hint.hidden = !!steps;
     this.#reset.textContent = `Steps ${steps?.map(number).join(" to ")} · show all`;
-    this.#redraw();
+    return steps;
   }
 
   /**
    * @param {Panel[]} panels
    * @param {Run[]} runs
+   * @param {boolean} isUrgent Draw them even if they are out of sight.
    */
-  nodes(panels, runs) {
-    const [from, to] = this.#steps ?? [0, Math.max(1, ...runs.map((run) => run.step))];
+  nodes(panels, runs, isUrgent = false) {
+    const [from, to] = this.#recall() ?? [0, Math.max(1, ...runs.map((run) => run.step))];
     const names = metricNames(runs);
     return panels
       .flatMap((panel) => plans(panel, runs, names))
       .map((plan) => {
         const chart = this.#charts.get(plan.title) ?? new Chart((steps) => this.#zoom(steps));
         this.#charts.set(plan.title, chart);
-        chart.show(plan, { from, to, smoothing: this.#smoothing.valueAsNumber });
+        chart.show({ ...plan, isUrgent }, { from, to, smoothing: this.#smoothing.valueAsNumber });
         return chart.node;
       });
   }
@@ -57,10 +68,15 @@ export class Curves {
 export function allMetrics() {
   /** @type {Run[]} */
   let runs = [];
-  const filter = h("input", { type: "search", placeholder: "Filter by name", ariaLabel: "Filter by name", oninput: draw });
+  const filter = h("input", { type: "search", placeholder: "Filter by name", ariaLabel: "Filter by name" });
+  filter.oninput = () => {
+    remember({ metric: filter.value });
+    draw();
+  };
   const [curves, grid, count] = [new Curves(draw), h("div", "grid"), h("span", "hint")];
 
   function draw() {
+    recall(filter, "metric");
     const words = filter.value.toLowerCase().split(/\s+/);
     const names = metricNames(runs).filter((name) => words.every((word) => name.toLowerCase().includes(word)));
     count.textContent = counted(names.length, "metric");

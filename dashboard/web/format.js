@@ -33,3 +33,12 @@ export function counted(amount, one, many = `${one}s`) {
 export function plain(value) {
   return typeof value === "string" ? value : JSON.stringify(value);
 }
+
+/**
+ * @param {(value: number) => string} format
+ * @param {number} value
+ * @param {number | null} error
+ */
+export function withError(format, value, error) {
+  return format(value) + (error === null ? "" : ` ± ${format(Number(error.toPrecision(2)))}`);
+}

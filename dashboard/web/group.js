@@ -9,7 +9,7 @@ const MOST_MARKS = 64;
 const TITLE_LENGTH = 300;
 
 /** @param {number[]} values */
-function mean(values) {
+export function mean(values) {
   return values.reduce((sum, value) => sum + value, 0) / values.length;
 }
 
@@ -37,10 +37,16 @@ function marked(text, sought) {
  * @param {Turn[]} turns
  * @param {string} sought
  */
-function conversation(turns, sought) {
-  return turns.map(({ role, text }) =>
-    h("div", "turn", turns.length > 1 && h("small", "", role), text ? h("pre", "", ...marked(text, sought)) : h("pre", "blank", "(empty)")),
-  );
+export function conversation(turns, sought) {
+  const turn = (/** @type {Turn} */ { role, text, calls = [] }) =>
+    h(
+      "div",
+      role.startsWith("tool") ? "turn tool" : "turn",
+      turns.length > 1 && h("small", "", role),
+      text ? h("pre", "", ...marked(text, sought)) : !calls.length && h("pre", "blank", "(empty)"),
+      ...calls.map((call) => h("pre", "call", ...marked(call, sought))),
+    );
+  return turns.map(turn);
 }
 
 /**
@@ -57,8 +63,9 @@ function facts(details, sought) {
 /**
  * @param {Group} group
  * @param {string} sought
+ * @param {string} link
  */
-function contents({ prompt, replies, rewards }, sought) {
+function contents({ prompt, replies, rewards, error }, sought, link) {
   const isShared = (/** @type {[string, unknown]} */ [name, value]) =>
     name !== "error" && replies.length > 1 && replies.every((reply) => plain(reply.details[name]) === plain(value));
   const shared = Object.fromEntries(Object.entries(replies[0].details).filter(isShared));
@@ -81,7 +88,9 @@ function contents({ prompt, replies, rewards }, sought) {
       h("h4", "", replies.length > 1 ? "Replies, best first" : "Reply"),
       ...best.map(reply),
       facts(shared, sought),
+      error !== null && !replies.some(({ details }) => details.error) && facts({ error }, sought),
       unlogged && h("p", "hint", unlogged),
+      link && h("a", { className: "hint link", href: link }, "This item across steps and runs"),
     ),
   );
 }
@@ -102,21 +111,28 @@ function marks(rewards) {
 /**
  * @param {Group} group
  * @param {string} sought
+ * @param {string} link To its held-out item, or empty.
  */
-export function groupLine(group, sought) {
-  const { step, environment, title, rewards, truncated } = group;
+export function groupLine(group, sought, link) {
+  const { step, environment, title, rewards, truncated, error } = group;
   const isFlat = rewards.length > 1 && standing(rewards[0], rewards) === "even";
   const summary = h(
     "summary",
     "",
     h("span", "step", `Step ${number(step)}`),
     h("span", { className: "environment", title: `Group ${group.number ?? ""} of ${environment}` }, environment),
-    h("span", "asked", ...marked(title.slice(0, TITLE_LENGTH), sought)),
-    h("span", "flags", isFlat && h("span", "pill", "flat"), truncated > 0 && h("span", "pill quiet", `${truncated} cut off`)),
+    h("span", "asked", ...marked((title || (error ?? "")).slice(0, TITLE_LENGTH), sought)),
+    h(
+      "span",
+      "flags",
+      isFlat && h("span", "pill", "flat"),
+      truncated > 0 && h("span", "pill quiet", `${truncated} cut off`),
+      error !== null && h("span", "pill failed", "error"),
+    ),
     marks(rewards),
     h("b", { className: "mean", title: "Mean reward" }, rewards.length ? number(mean(rewards)) : "none"),
   );
   const line = h("details", "group", summary);
-  line.addEventListener("toggle", () => line.append(contents(group, sought)), { once: true });
+  line.addEventListener("toggle", () => line.append(contents(group, sought, link)), { once: true });
   return line;
 }

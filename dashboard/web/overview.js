@@ -1,8 +1,9 @@
 // How the runs stand: figures, warnings, curves, the gate and the queue.
 
+import { latestError } from "./api.js";
 import { Curves } from "./curves.js";
 import { arrange, fill, h, runLabel, styled, table } from "./dom.js";
-import { duration, number, percent } from "./format.js";
+import { duration, number, percent, withError } from "./format.js";
 import { SECTIONS } from "./panels.js";
 import { queueCards } from "./queue.js";
 
@@ -31,21 +32,38 @@ function figuresOf(runs) {
  * @param {Run} run
  * @param {Figure} figure
  */
-function values({ metrics }, { metric, format, isNoisy }) {
-  const outline = metrics[metric];
-  return outline ? (isNoisy ? [outline.recent, outline.early] : [outline.last, outline.first]).map(format) : [];
+function value(run, { metric, format, isNoisy }) {
+  const outline = run.metrics[metric];
+  if (!outline) return [];
+  const [now, start] = isNoisy ? [outline.recent, outline.early] : [outline.last, outline.first];
+  const before = format(start) !== format(now) && h("small", "", ` from ${format(start)}`);
+  return [withError(format, now, latestError(run, metric)), before];
+}
+
+/**
+ * What a held-out figure lacks, in words. Empty if it is whole, and of the latest evaluation.
+ * @param {Run} run
+ * @param {Figure} figure
+ */
+function shortfall({ metrics }, { metric, isNoisy }) {
+  const [own, unscored] = [metrics[metric], metrics["eval/unscored_items"]];
+  if (isNoisy || !own || !unscored?.last) return "";
+  if (own.last_step < unscored.last_step) return `Of step ${number(own.last_step)}; the latest is incomplete`;
+  return `Incomplete: ${number(unscored.last)} without a score`;
 }
 
 /** @param {Run} run */
-function state({ state, silence }) {
-  return h("span", `pill ${state}`, state === "quiet" ? `no step for ${duration(silence)}` : state);
+function state({ state, why }) {
+  return h("span", { className: `pill ${state}`, title: why }, state);
 }
 
 /** @param {Run} run */
-function progress({ step, metrics, state }) {
+function progress({ step, metrics, state, silence }) {
   const [share, pace] = [metrics["time/done_share"]?.last ?? 0, metrics["time/step_seconds"]?.recent ?? 0];
   const last = share ? Math.round(step / share) : 0;
-  const left = pace && state === "running" ? `, about ${duration((last - step) * pace)} left` : "";
+  const isSlow = silence > Math.max(60, 5 * pace);
+  const outlook = isSlow ? `, but none for ${duration(silence)}` : `, about ${duration((last - step) * pace)} left`;
+  const left = pace && state === "running" ? outlook : "";
   return { share, of: last ? ` of ${number(last)}` : "", pace: pace ? duration(pace) : "", left };
 }
 
@@ -56,10 +74,9 @@ function standing(run) {
   const steps = h("strong", "", number(run.step), h("small", "", of));
   const first = h("div", "card tile", h("span", "", "Step"), steps, bar, h("span", "", pace ? `${pace} a step${left}` : "Starting"));
   const tiles = figuresOf([run]).map((figure) => {
-    const [now, start] = values(run, figure);
-    const note = figure.isNoisy ? "Mean of the latest steps" : "Latest evaluation";
-    const before = start !== now && h("small", "", ` from ${start}`);
-    return h("div", "card tile", h("span", "", figure.label), h("strong", "", now, before), h("span", "", note));
+    const lack = shortfall(run, figure);
+    const note = h("span", lack && "lacking", lack || (figure.isNoisy ? "Mean of the latest steps" : "Latest evaluation"));
+    return h("div", "card tile", h("span", "", figure.label), h("strong", "", ...value(run, figure)), note);
   });
   const about = [run.recipe.model?.name, ...Object.keys(run.recipe.envs ?? {})].filter(Boolean).join(" · ");
   return [h("div", "title", h("h1", "", run.name), state(run), h("p", "", about)), h("div", "tiles", first, ...tiles)];
@@ -70,9 +87,20 @@ function comparison(runs) {
   const figures = figuresOf(runs);
   const row = (/** @type {Run} */ run) => {
     const { of, pace } = progress(run);
-    return [runLabel(run), state(run), number(run.step) + of, ...figures.map((figure) => values(run, figure)[0]), pace];
+    const cell = (/** @type {Figure} */ figure) => {
+      const title = shortfall(run, figure);
+      return h("span", "", ...value(run, figure), title && h("span", { className: "lacking", title }, " incomplete"));
+    };
+    return [runLabel(run), state(run), number(run.step) + of, ...figures.map(cell), pace];
   };
   return [table(["Run", "State", "Step", ...figures.map(({ label }) => label), "A step takes"], runs.map(row))];
+}
+
+/** @param {Run[]} runs */
+function endings(runs) {
+  const ending = (/** @type {Run} */ run) =>
+    h("p", `notice ending ${run.state === "failed" ? "" : "warning"}`, runs.length > 1 && runLabel(run), h("b", "", `${run.state}: `), run.why);
+  return runs.filter(({ state, why }) => why && state !== "finished").map(ending);
 }
 
 /** @param {Run[]} runs */
@@ -126,8 +154,10 @@ export function overview() {
   function draw() {
     const { runs } = view;
     const summary = runs.length > 1 ? comparison(runs) : runs.flatMap(standing);
-    fill(top, ...summary, ...warnings(runs));
-    for (const { body, panels } of charted) arrange(body, ...curves.nodes(panels, runs));
+    fill(top, ...summary, ...endings(runs), ...warnings(runs));
+    // A server with a queue ends with its run, and can draw nothing after that.
+    const isLastChance = view.queue !== null && runs.some(({ state }) => state !== "running");
+    for (const { body, panels } of charted) arrange(body, ...curves.nodes(panels, runs, isLastChance));
     fill(decisions.body, ...gate(runs));
     fill(queue.body, ...(view.queue ? queueCards(view.queue) : []));
     for (const { node, body } of sections) node.hidden = !body.hasChildNodes();

@@ -1,8 +1,11 @@
 // Which metrics the overview draws, and how they become charts.
 
+import { environmentsOf } from "./api.js";
+import { COLORS, environmentColors } from "./colors.js";
+
 /**
  * @import {Run} from "./api.js"
- * @import {Plan} from "./chart.js"
+ * @import {Line, Plan} from "./chart.js"
  *
  * @typedef {object} Panel
  * @property {string} title
@@ -12,9 +15,6 @@
  * @property {boolean} [stacked]
  * @property {boolean} [byEnvironment] Also draw the metrics of these names that each environment has.
  */
-
-/** Each reads well on both light and dark. */
-export const COLORS = ["#4f74f9", "#f08a24", "#17a884", "#d9529b", "#9168f0", "#21a9d6", "#bfa018", "#e5534b"];
 
 /**
  * @param {string} title
@@ -28,20 +28,16 @@ function panel(title, about, metrics, more = {}) {
   return { title, about, metrics: labelled, byEnvironment: true, ...more };
 }
 
-/** @param {Run} run */
-function hasOneEnvironment(run) {
-  return Object.keys(run.metrics).filter((name) => name.endsWith("/groups/trained")).length < 2;
-}
-
 const percent = { percent: true };
 
 /** @type {Record<string, Panel[]>} */
 export const SECTIONS = {
   Learning: [
     panel("Reward", "Mean of each step's replies", "train/reward"),
-    panel("Held-out reward", "On items that are never trained on", "eval/reward"),
+    panel("Held-out reward", "On items that are never trained on, ± one standard error", "eval/reward"),
     panel("Held-out accuracy", "Share of those items answered correctly", "eval/percent_correct", percent),
     panel("Held-out loss", "On examples that are never trained on", "eval/loss"),
+    panel("Preference margin", "Of the chosen reply over the rejected one", "train/dpo_margin"),
     panel("KL from the teacher", "For each token", { "train/teacher_kl": "training", "eval/teacher_kl": "held out" }),
   ],
   Policy: [
@@ -82,30 +78,34 @@ export function metricNames(runs) {
 }
 
 /**
- * One run has a panel's metrics in one chart. Several runs have a chart for each metric.
+ * Within a chart, colours tell one thing apart: runs, or else environments, or else metrics.
  * @param {Panel} panel
  * @param {Run[]} runs
  * @param {string[]} names All that the runs have.
- * @returns {Plan[]}
+ * @returns {Omit<Plan, "isUrgent">[]}
  */
 export function plans({ title, about = "", metrics, percent = false, stacked = false, byEnvironment }, runs, names) {
-  const found = Object.entries(metrics).flatMap(([wanted, label]) => {
-    const named = byEnvironment ? names.filter((name) => name.endsWith(`/${wanted}`)) : [];
+  const environments = [...new Set(runs.flatMap(environmentsOf))];
+  environmentColors.show(environments);
+  const found = Object.entries(metrics).map(([wanted, label]) => {
     // A lone environment's metrics are there under two names.
-    const own = names.includes(wanted) && runs.every(hasOneEnvironment) ? [] : named;
-    const whole = { metric: wanted, label: label || (own.length ? "all" : "") };
-    const parts = own.map((metric) => ({ metric, label: `${metric.slice(0, -wanted.length - 1)} ${label}`.trim() }));
-    return names.includes(wanted) ? [whole, ...parts] : parts;
+    const isLone = names.includes(wanted) && runs.every((run) => environmentsOf(run).length < 2);
+    const own = byEnvironment && !isLone ? environments.filter((name) => names.includes(`${name}/${wanted}`)) : [];
+    const parts = own.map((name) => ({ metric: `${name}/${wanted}`, label: name, color: environmentColors.of(name) }));
+    const whole = { metric: wanted, label: parts.length ? "all" : "", color: COLORS[0] };
+    return { label, isSplit: parts.length > 0, lines: names.includes(wanted) ? [whole, ...parts] : parts };
   });
-  if (runs.length === 1) {
-    const lines = found.map((line, at) => ({ ...line, run: runs[0], color: COLORS[at % COLORS.length] }));
-    return lines.length ? [{ title, about, percent, stacked, lines }] : [];
+  const plan = (/** @type {string} */ label, /** @type {Line[]} */ lines) =>
+    lines.length ? [{ title: label ? `${title}: ${label}` : title, about, percent, stacked: stacked && runs.length === 1, lines }] : [];
+
+  if (runs.length > 1) {
+    const ofRuns = (/** @type {string} */ metric) =>
+      runs.filter((run) => run.metrics[metric]).map((run) => ({ run, metric, label: run.name, color: run.color }));
+    return found.flatMap(({ label, lines }) => lines.flatMap((line) => plan(`${line.label} ${label}`.trim(), ofRuns(line.metric))));
   }
-  return found.map(({ metric, label }) => ({
-    title: label ? `${title}: ${label}` : title,
-    about,
-    percent,
-    stacked: false,
-    lines: runs.filter((run) => run.metrics[metric]).map((run) => ({ run, metric, label: run.name, color: run.color })),
-  }));
+  const [run] = runs;
+  if (found.some(({ isSplit }) => isSplit)) {
+    return found.flatMap(({ label, lines }) => plan(label, lines.map((line) => ({ ...line, run }))));
+  }
+  return plan("", found.flatMap(({ label, lines }, at) => lines.map(({ metric }) => ({ run, metric, label, color: COLORS[at] }))));
 }

@@ -1,8 +1,8 @@
 // The rollout server: who has joined it, and where its groups are.
 
+import { COLORS } from "./colors.js";
 import { h, styled, swatch } from "./dom.js";
 import { counted, number } from "./format.js";
-import { COLORS } from "./panels.js";
 
 /**
  * @import {Environment, Queue, Status} from "./api.js"

@@ -12,12 +12,18 @@ const TOKEN_BYTES: u64 = 2 * ID_BYTES + 1;
 pub(crate) struct Context {
     pub(crate) seed: u64,
     pub(crate) context_length: u32,
+    /// The rollout server then knows an item by its place in an epoch.
+    pub(crate) rests_items: bool,
     routes: RouteRoom,
 }
 
 impl Context {
     pub(crate) const fn new(seed: u64, context_length: u32) -> Self {
-        Self { seed, context_length, routes: RouteRoom::NONE }
+        Self { seed, context_length, rests_items: false, routes: RouteRoom::NONE }
+    }
+
+    pub(crate) fn resting(self, rests_items: bool) -> Self {
+        Self { rests_items, ..self }
     }
 
     pub(crate) fn of_run(plan: &Plan) -> Self {

@@ -14,6 +14,8 @@ use crate::metrics::Metrics;
 use crate::policy::Policy;
 use crate::sampling::SamplingOptions;
 
+const COUNTS: [&str; 3] = ["eval/evaluated_items", "eval/skipped_items", "eval/failed_requests"];
+
 /// A type's checked options. Holding them loads no data, so the trainer has them too.
 pub(crate) trait Blueprint: Debug + Send + Sync {
     fn load(&self, context: Context, held_out: &HeldOut)
@@ -41,6 +43,12 @@ pub(crate) trait Blueprint: Debug + Send + Sync {
     /// The type's own metrics, from its results in one batch or one evaluation.
     fn metrics(&self, _: Purpose, _: &[TicketResult]) -> Metrics {
         Metrics::new()
+    }
+    /// For one held-out reply, those of the metrics that are means over the items.
+    fn item_scores(&self, result: &TicketResult) -> Metrics {
+        let mut scores = self.metrics(Purpose::Evaluation, std::slice::from_ref(result));
+        scores.retain(|name, _| !COUNTS.contains(&&name[..]));
+        scores
     }
     /// How held-out replies are sampled, for the saved evaluations.
     fn generation_parameters(&self) -> Value {
@@ -77,6 +85,15 @@ pub(crate) trait Environment: Send + Sync {
     }
     /// What the policy is shown for a ticket's number, and an `item` that a [`Scorer`] can read.
     fn preview(&self, purpose: Purpose, number: u64) -> Option<Value>;
+    /// What a held-out item asks, without the system prompt or anything else that options add to it.
+    fn held_out_item(&self, number: u64) -> Option<Value> {
+        let mut shown = self.preview(Purpose::Evaluation, number)?;
+        if let Some(item) = shown.get_mut("item") {
+            return Some(item.take());
+        }
+        let messages = shown["messages"].as_array()?.iter();
+        Some(messages.filter(|message| message["role"] != "system").cloned().collect())
+    }
     async fn train(&self, number: u64, policy: Policy) -> Result<Scored, RolloutError>;
     async fn evaluate(&self, item: u64, policy: Policy) -> Result<Report, RolloutError>;
     /// The same with the reply's ids, where the type has them to give to a teacher.
@@ -122,6 +139,17 @@ pub(crate) fn data_digest(environment: &dyn Environment) -> String {
             item.sort_all_objects();
             hasher.update(item.to_string().as_bytes());
         }
+    }
+    hasher.finalize().to_hex().to_string()
+}
+
+/// Two evaluations with the same one are of the same items, in the same order.
+pub(crate) fn held_out_digest(environment: &dyn Environment) -> String {
+    let mut hasher = blake3::Hasher::new();
+    for number in 0..environment.profile().evaluation_items {
+        let mut item = environment.held_out_item(number).unwrap_or_default();
+        item.sort_all_objects();
+        hasher.update(item.to_string().as_bytes());
     }
     hasher.finalize().to_hex().to_string()
 }

@@ -20,6 +20,7 @@ mod command;
 mod context;
 mod data;
 mod distill;
+mod dpo;
 mod endpoint;
 mod environment;
 mod error;

@@ -20,6 +20,8 @@ section! {
         rollout_top_p: Option<f64> = None,
         /// The temperature of held-out replies; 0 is greedy
         pub(crate) eval_temperature: f64 = 0.0,
+        /// Replies to each held-out item, for `eval/pass@K`. Unless set, 1
+        pub(crate) eval_samples: Option<u32> = None,
         /// A reply's length in training; 0 is all the room left
         pub(crate) train_max_tokens: u32 = 4096,
         /// A held-out reply's length
@@ -34,6 +36,8 @@ section! {
         stop: Option<Vec<String>> = None,
         /// Drop groups whose rewards are all equal, and sample others in their place
         pub(crate) ensure_scores_are_not_same: bool = true,
+        /// An item whose rewards were all equal sits out 2 passes over the data, then 4, and so on up to this many
+        pub(crate) max_rest_epochs: Option<u32> = None,
         /// Replies of each group in samples/train.jsonl; -1 for all
         num_rollouts_per_group_for_logging: i64 = 1,
         /// How many of each step's groups are logged there, counting from the last
@@ -87,6 +91,16 @@ impl SamplingOptions {
                 "eval_temperature",
                 options.eval_temperature == 0.0 || is_temperature(options.eval_temperature),
                 "be 0, or from 0.001 to 100",
+            ),
+            (
+                "eval_samples",
+                options.eval_samples.is_none_or(|count| (1..=1024).contains(&count)),
+                "be from 1 to 1024",
+            ),
+            (
+                "eval_temperature",
+                options.eval_temperature > 0.0 || options.eval_samples.unwrap_or(1) <= 1,
+                "be above 0 with eval_samples, since greedy replies do not differ; try 0.8",
             ),
             ("max_token_length", options.max_token_length > 1, "be at least 2"),
             (

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rollcage_proto::statistics::Estimate;
 use rollcage_proto::v1::{Profile, Report, Sampling, Scored, ScoredDataGroup, TicketResult};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -65,14 +66,23 @@ impl Blueprint for Options {
 
     fn metrics(&self, purpose: Purpose, results: &[TicketResult]) -> Metrics {
         let seen = Seen::<Observation>::new(results);
-        let sum = |value: fn(&Observation) -> f64| seen.observations.iter().map(value).sum::<f64>();
+        let loss = Estimate::of_ratio(seen.observations.iter().map(|it| (it.loss, it.tokens)));
         match purpose {
             Purpose::Training => named("train", [("skipped_items", seen.skipped)]),
             Purpose::Evaluation => named(
                 "eval",
-                [("loss", sum(|o| o.loss) / sum(|o| o.tokens)), ("skipped_items", seen.skipped)],
+                [
+                    ("loss", loss.value),
+                    ("se/loss", loss.error.unwrap_or(f64::NAN)),
+                    ("skipped_items", seen.skipped),
+                ],
             ),
         }
+    }
+
+    /// The loss is a mean over tokens.
+    fn item_scores(&self, _: &TicketResult) -> Metrics {
+        Metrics::new()
     }
 }
 

@@ -51,7 +51,7 @@
 {{- end -}}
 {{- $isJudged := and (has $kind (list "rubric" "refine")) (not $hasOwnJudge) -}}
 {{- $isExtra := and (contains ".extra_rewards" $key) (regexMatch "rubric|ranked" $value) -}}
-{{- $isNeeded = or $isNeeded $isJudged $isExtra (has $kind (list "ranked" "verifiers")) (eq $value "untrained") -}}
+{{- $isNeeded = or $isNeeded $isJudged $isExtra (has $kind (list "ranked" "verifiers" "dpo")) (eq $value "untrained") -}}
 {{- end -}}
 {{- end -}}
 {{- $isKept := get $settings "worker.keep_untrained" | default (toString $isNeeded) -}}

@@ -2,7 +2,7 @@
 //!
 //! - [`v1`] is generated from the `.proto` files, which document each message.
 //! - [`ValidGroup`] is a group that passed the checks at the server's door. A [`Branch`] is part of an episode.
-//! - [`Coverage`] says whether an evaluation scored enough of its items to have a score.
+//! - [`Coverage`] says whether an evaluation scored enough of its items to have a score; [`statistics`] says how sure that is.
 //! - [`conversation`] reads chat messages, as data sets and clients write them; [`thinking`] has the think tags.
 //! - [`format`](mod@format) knows each model's way of writing its thinking and its tool calls.
 //! - [`openai`] reads OpenAI's requests; [`judge`] says how a judge is asked.
@@ -21,6 +21,7 @@ mod heartbeat;
 pub mod judge;
 pub mod openai;
 mod routes;
+pub mod statistics;
 pub mod thinking;
 pub mod weights;
 
@@ -99,6 +100,11 @@ impl v1::TicketResult {
     pub fn report(&self) -> Option<&v1::Report> {
         self.scored.as_ref()?.report.as_ref()
     }
+}
+
+/// The results of an evaluation, an item at a time.
+pub fn by_item(results: &[v1::TicketResult]) -> impl Iterator<Item = &[v1::TicketResult]> + Clone {
+    results.chunk_by(|a, b| a.number == b.number && a.environment == b.environment)
 }
 
 impl v1::Report {

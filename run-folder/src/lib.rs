@@ -1,15 +1,21 @@
 //! What a run's folder holds, for all that write or read one. Each name is a path within the folder.
 
+mod records;
+
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
+
+pub use self::records::{ItemScores, KeptSteps, PULSE, Standing, State};
 
 /// The format that this release writes. It reads that and every earlier one.
 pub const FORMAT: u64 = 1;
 
 /// Marks the folder as a run's, holds its format, and is locked while the run is going.
 pub const MARKER: &str = "run.json";
-/// With every default written out.
+/// A [`Standing`].
+pub const STATE: &str = "state.json";
+/// As the run last trained with it, with every default written out.
 pub const RECIPE: &str = "recipe.toml";
 pub const QUEUE: &str = "queue";
 pub const CHECKPOINTS: &str = "checkpoints";
@@ -21,6 +27,16 @@ pub const WEIGHTS: &str = "weights";
 pub const KEPT: &str = "kept";
 /// The path of the best of those.
 pub const FINAL_POLICY: &str = "FINAL_POLICY.txt";
+/// Holds each [`kept_step`].
+pub const STEPS: &str = "steps";
+/// The [`KeptSteps`].
+pub const STEP_INDEX: &str = "steps/index.json";
+/// The weights that a fork began with.
+pub const ORIGIN: &str = "origin";
+/// [`ItemScores`], for each environment in each evaluation.
+pub const SCORES: &str = "scores.jsonl";
+/// Each change of a setting or of an environment's data.
+pub const CHANGES: &str = "changes.jsonl";
 pub const METRICS: &str = "metrics.jsonl";
 /// Which groups went into each step.
 pub const BATCHES: &str = "batches.jsonl";
@@ -35,7 +51,11 @@ pub const TENSORBOARD: &str = "tensorboard";
 pub const WANDB: &str = "wandb";
 
 /// All that a run may write at the top of its folder, besides the [`MARKER`].
-pub const CONTENTS: [&str; 14] = [
+pub const CONTENTS: [&str; 18] = [
+    STATE,
+    STEPS,
+    SCORES,
+    CHANGES,
     QUEUE,
     CHECKPOINTS,
     ADAPTER,
@@ -55,6 +75,10 @@ pub const CONTENTS: [&str; 14] = [
 /// The weights that one of the gate's decisions kept.
 pub fn kept_adapter(decision: u64) -> String {
     format!("{KEPT}/round-{decision}")
+}
+
+pub fn kept_step(step: u64) -> String {
+    format!("{STEPS}/{step}")
 }
 
 /// Each held-out item's score at one of the gate's decisions.

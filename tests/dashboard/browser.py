@@ -1,4 +1,4 @@
-"""Drives the dashboard in Chromium: `browser.py live|finished URL`, beside the run folders."""
+"""Drives the dashboard in Chromium: `browser.py SCENARIO URL`, beside the run folders."""
 
 import json
 import shutil
@@ -78,8 +78,67 @@ def live(page: Page) -> None:
     page.get_by_label("Step").fill("")
     page.get_by_label("Search prompts and replies").fill("<SCRIPT>b(")
     expect(page.locator(".asked mark")).to_have_text(["<script>b("] * 8)
+    page.get_by_label("Order").select_option("lowest")
+    expect(page.get_by_role("status")).to_have_text("8 groups, those with the lowest reward")
+    page.reload()
+    expect(page.locator(".asked mark")).to_have_text(["<script>b("] * 8)
+    means = [float(text) for text in page.locator(".group .mean").all_text_contents()]
+    assert means == sorted(means) and means[0] < means[-1]
     page.get_by_label("Split").select_option("eval")
     expect(page.get_by_role("status")).to_have_text("No logged group matches.")
+
+    page.get_by_label("Search prompts and replies").fill("held 2")
+    expect(page.locator(".group")).to_have_count(3)
+    page.locator(".group summary").first.click()
+    page.get_by_role("link", name="This item across steps and runs").click()
+    expect(page.locator(".column h4")).to_have_text(["Step 0", "Step 4", "Step 8"])
+    expect(page.locator("section > .prompt")).to_have_text("held 2")
+    fits_a_phone(page)
+
+
+def ending(page: Page) -> None:
+    """The run in `out` is held at step 2. It ends once `watching` exists, and then `ended` says how."""
+    expect(page.locator(".title .pill")).to_have_text("running")
+    expect(page.locator(".tile").first).to_contain_text(" left")
+    Path("watching").touch()
+    expect(page.locator("#problem")).to_contain_text("The server does not answer")
+    while not Path("ended").exists():
+        page.wait_for_timeout(20)
+    state, why = Path("ended").read_text().split(" ", 1)
+    assert page.locator(".title .pill").inner_text() == state
+    assert " left" not in page.locator(".tile").first.inner_text()
+    if state == "finished":
+        # The last evaluation, of step 9, is in a figure and in a chart. So is the last step, out of sight.
+        assert page.locator(".tile strong").nth(2).inner_text().startswith("6 ± 0")
+        assert chart(page, "Held-out reward").locator("circle").count() == 4
+        assert chart(page, "Throughput").locator("circle").count() == 9
+    else:
+        assert why in page.locator(".ending").inner_text()
+    if state == "failed":
+        assert "the reward is broken" in page.locator(".warning", has_text="Rollouts are failing").inner_text()
+
+
+def failures(page: Page) -> None:
+    """The reward of the run in `out` has come to raise errors."""
+    expect(page.locator(".title .pill")).to_have_text("failed")
+    page.get_by_role("link", name="Groups").click()
+    page.get_by_label("Kind").select_option("failed")
+    expect(page.locator(".group .asked").first).to_contain_text("the reward is broken")
+
+
+def arrival(page: Page) -> None:
+    """The folder is empty until `watching` exists."""
+    expect(page.locator(".empty")).to_contain_text("There is no run to show yet")
+    Path("watching").touch()
+    expect(page.locator(".title .pill")).to_have_text("finished")
+    expect(chart(page, "Held-out accuracy").locator("polygon")).to_have_count(1)
+    point_at(page, chart(page, "Held-out accuracy"), 0.99)
+    expect(page.locator(".tip b").first).to_contain_text("% ± ")
+    colors = [
+        chart(page, title).locator(".legend span", has_text="synthetic").locator("i").get_attribute("style")
+        for title in ["Reward", "Wasted sampling: flat groups"]
+    ]
+    assert colors[0] == colors[1]
 
 
 def finished(page: Page) -> None:
@@ -101,15 +160,22 @@ def finished(page: Page) -> None:
         ["optimizer.learning_rate", "0.5", "0.001"]
     )
 
+    color = page.get_by_role("link", name="out", exact=True).locator("i").get_attribute("style")
+    for _ in range(2):
+        page.get_by_role("link", name="long", exact=True).click()
+        page.wait_for_timeout(100)
+        assert page.get_by_role("link", name="out", exact=True).locator("i").get_attribute("style") == color
     page.get_by_role("link", name="out", exact=True).click()
     page.get_by_role("link", name="All metrics").click()
     page.get_by_label("Filter by name").fill("train/loss")
     expect(page.locator("figure")).to_have_count(1)
     expect(page.locator("figure polygon")).to_have_count(1)
     point_at(page, page.locator("figure"), 0.5)
+    expect(page.locator(".tip small")).to_contain_text("Mean of steps ")
     page.mouse.down()
     point_at(page, page.locator("figure"), 0.6)
     page.mouse.up()
+    page.reload()
     expect(page.locator("figure text", has_text="50k")).to_be_attached()
     expect(page.locator("figure text", has_text="100k")).to_have_count(0)
     page.get_by_role("button", name="show all").click()
@@ -131,5 +197,7 @@ with sync_playwright() as playwright:
     tab.on("console", lambda message: faults.append(message.text) if message.type == "error" else None)
     tab.on("request", lambda request: None if request.url.startswith(url) else faults.append(request.url))
     tab.goto(url)
-    {"live": live, "finished": finished}[scenario](tab)
+    {it.__name__: it for it in (live, finished, ending, failures, arrival)}[scenario](tab)
+    # A server that has ended answers nothing.
+    faults = [fault for fault in faults if scenario != "ending" or "net::ERR_" not in fault]
     assert not faults, faults

@@ -14,6 +14,9 @@ use crate::{Course, EnvironmentEntry, PassLimits};
 pub struct TrainerConfig {
     pub folder: PathBuf,
     pub checkpoints: Location,
+    /// The whole recipe, for the run's record: as its file, and as values.
+    pub recipe_text: String,
+    pub recipe: serde_json::Value,
     /// What the saved adapter says of its model.
     pub base: Base,
     pub plan: Plan,

@@ -8,8 +8,8 @@ use rollcage_proto::v1::Profile;
 
 use crate::objective::{Objective, Sft};
 use crate::{
-    GateSettings, GrpoSettings, ObjectiveKind, OptimizerSettings, PpoSettings, RefineSettings,
-    Sharding, TrainSettings, Tuning,
+    DpoSettings, GateSettings, GrpoSettings, ObjectiveKind, OptimizerSettings, PpoSettings,
+    RefineSettings, Sharding, TrainSettings, Tuning,
 };
 
 /// A mix of environments with an objective.
@@ -23,6 +23,7 @@ pub struct Phase {
     pub optimizer: OptimizerSettings,
     pub grpo: GrpoSettings,
     pub ppo: PpoSettings,
+    pub dpo: DpoSettings,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -123,6 +124,7 @@ impl Phase {
             ObjectiveKind::Grpo => &self.grpo,
             ObjectiveKind::Ppo => &self.ppo,
             ObjectiveKind::Sft => &Sft,
+            ObjectiveKind::Dpo => &self.dpo,
         }
     }
 

@@ -3,11 +3,14 @@
 use std::collections::BTreeMap;
 
 use rollcage_proto::Coverage;
+use rollcage_proto::statistics::Estimate;
 use rollcage_proto::v1::TicketResult;
+use rollcage_run_folder::ItemScores;
 use rollcage_telemetry::Metrics;
 use serde::{Deserialize, Serialize};
 
 use crate::headline::Headline;
+use crate::item_scores::{self, REWARD};
 use crate::report::Tally;
 use crate::{EnvironmentEntry, Split};
 
@@ -20,6 +23,9 @@ pub struct Evaluation {
     /// An environment left too many items unscored to have a score.
     #[serde(default)]
     pub lacks_a_score: bool,
+    /// The digest of each environment's items.
+    #[serde(default)]
+    pub held_out: BTreeMap<String, String>,
 }
 
 impl Evaluation {
@@ -28,12 +34,15 @@ impl Evaluation {
         environments: &[EnvironmentEntry],
         headline: &mut Headline,
         results: &[TicketResult],
-    ) -> Self {
+    ) -> (Self, Vec<ItemScores>) {
+        let mut items = Vec::new();
         let (mut metrics, mut coverages) = (Metrics::new(), BTreeMap::new());
         for (name, tally) in Tally(results).by_environment() {
             let (mut own, coverage) =
                 (tally.own_metrics(Split::Eval, environments), Coverage::new(tally.0));
             coverage.correct(&mut own);
+            let entry = environments.iter().find(|entry| entry.environment.name == name);
+            items.push(item_scores::measure(tally.0, entry, &mut own));
             headline.add(&mut metrics, name, own);
             coverages.insert(name, coverage);
         }
@@ -47,6 +56,10 @@ impl Evaluation {
             let scores =
                 Vec::from_iter(parts.iter().flat_map(|coverage| &coverage.scores).copied());
             metrics.insert("eval/reward".into(), scores.iter().sum::<f64>() / scores.len() as f64);
+            let own = items.iter().filter(|record| common.contains(&record.environment));
+            let rewards = own.filter_map(|record| record.scores.get(REWARD)).flatten().flatten();
+            let error = Estimate::of_mean(rewards.copied()).error;
+            metrics.extend(error.map(|error| ("eval/se/reward".into(), error)));
             let own = results.iter().filter(|result| common.contains(&result.environment));
             metrics.extend(Tally(&Vec::from_iter(own.cloned())).teacher_metrics(Split::Eval));
         }
@@ -59,6 +72,20 @@ impl Evaluation {
         let incomplete =
             coverages.iter().filter_map(shortfall).reduce(|all, one| format!("{all}; {one}"));
         let lacks_a_score = !coverages.values().all(Coverage::has_score);
-        Self { step, metrics, incomplete, lacks_a_score }
+        let named = items.iter().filter(|record| !record.held_out.is_empty());
+        let held_out = named.map(|it| (it.environment.clone(), it.held_out.clone())).collect();
+        (Self { step, metrics, incomplete, lacks_a_score, held_out }, items)
+    }
+
+    /// Whether their scores can be set side by side.
+    pub(crate) fn has_items_of(&self, other: &Self) -> bool {
+        let is_same = |(name, own)| other.held_out.get(name).is_none_or(|digest| digest == own);
+        self.held_out.iter().all(is_same)
+    }
+
+    /// What makes one step better than another.
+    pub(crate) fn merit(&self) -> Option<f64> {
+        let divergence = self.metrics.get("eval/teacher_kl").unwrap_or(&0.0);
+        Some(self.metrics.get("eval/reward")? - divergence)
     }
 }

@@ -2,7 +2,7 @@
 
 use rollcage_telemetry::Metrics;
 
-use crate::{Decision, Evaluation};
+use crate::{Best, Decision, Evaluation};
 
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -37,6 +37,7 @@ pub struct Summary {
     pub interrupted: bool,
     pub first_evaluation: Option<Evaluation>,
     pub last_evaluation: Option<Evaluation>,
+    pub best: Option<Best>,
     pub final_policy: Option<FinalPolicy>,
 }
 

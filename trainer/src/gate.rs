@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::iter::repeat_n;
 use std::num::NonZeroU64;
 
-use rollcage_proto::floor_of;
+use rollcage_proto::statistics::Estimate;
 use rollcage_proto::v1::TicketResult;
 use rollcage_proto::v1::ticket_result::Outcome;
+use rollcage_proto::{by_item, floor_of};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -58,11 +59,16 @@ impl GateSettings {
                 teacher.divergences.iter().sum::<f64>()
                     / f64::from(teacher.tokens.iter().sum::<u32>().max(1))
             });
-            Some((format!("{}/{}", result.environment, result.number), reward - divergence))
+            Some(reward - divergence)
         };
-        let held_out = || results.iter().filter(|result| result.is_held_out());
-        let scores: Scores = held_out().filter_map(score).collect();
-        let asked = held_out().filter(|result| result.outcome() != Outcome::Skipped).count();
+        // An item has a score only if all its replies have.
+        let of_item = |item: &[TicketResult]| {
+            let replies: Vec<f64> = item.iter().map(score).collect::<Option<_>>()?;
+            let (mean, _) = mean_and_error(replies.into_iter());
+            Some((format!("{}/{}", item[0].environment, item[0].number), mean))
+        };
+        let scores: Scores = held_out(results).filter_map(of_item).collect();
+        let asked = held_out(results).filter(|item| item[0].outcome() != Outcome::Skipped).count();
         let failed = asked - scores.len();
         let is_cancelled = results.iter().any(|result| result.is_cancelled);
         if scores.is_empty() || is_cancelled || failed as f64 > self.max_failure_rate * asked as f64
@@ -81,6 +87,11 @@ impl GateSettings {
         }
         Ok(scores)
     }
+}
+
+/// Each item's results.
+pub(crate) fn held_out(results: &[TicketResult]) -> impl Iterator<Item = &[TicketResult]> {
+    by_item(results).filter(|item| item.iter().all(TicketResult::is_held_out))
 }
 
 /// By environment and item.
@@ -129,9 +140,6 @@ pub(crate) struct Gate {
     pub(crate) decided_at: (u64, u64),
     pub(crate) kept: Kept,
     pub(crate) best_round: u64,
-    /// Where every weight is trained, those of the best round exist only here.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) best_snapshot: Option<String>,
     pub(crate) base_score: f64,
     pub(crate) best_score: f64,
     best_scores: Scores,
@@ -142,10 +150,8 @@ pub(crate) struct Gate {
 }
 
 fn mean_and_error(values: impl Iterator<Item = f64> + Clone) -> (f64, Option<f64>) {
-    let count = values.clone().count() as f64;
-    let mean = values.clone().sum::<f64>() / count;
-    let squares: f64 = values.map(|value| (value - mean).powi(2)).sum();
-    (mean, (count > 1.0).then(|| (squares / (count - 1.0) / count).sqrt()))
+    let Estimate { value, error } = Estimate::of_mean(values);
+    (value, error)
 }
 
 /// A fingerprint covers the items as they are shown, so this changes whenever rows are read otherwise.

@@ -6,6 +6,7 @@
 //!   distilled. All are pure, and keep their state in a `position`.
 //! - `checkpoint` stores all that later steps depend on; `report`, `measures` and `evaluation` turn
 //!   results into metrics, `headline` says whose have bare names, and `shortfall` what a batch lacks.
+//! - `item_scores` gives held-out scores their errors, and `changes` finds what is new in the settings.
 //! - `publishing` sends all of a model's weights to the workers. `memory` says what a pass holds.
 //! - `rank` is one of the trainer's processes, `dealing` gives each its groups of a `batch`, and `ranks` ties them.
 //! - `attachment` takes the trainer's place on the rollout server, and `queue` speaks to it.
@@ -14,6 +15,7 @@
 
 mod attachment;
 mod batch;
+mod changes;
 mod checkpoint;
 mod config;
 mod course;
@@ -23,6 +25,7 @@ mod evaluation;
 mod event;
 mod gate;
 mod headline;
+mod item_scores;
 mod learner;
 mod logs;
 mod measures;
@@ -55,7 +58,8 @@ pub use evaluation::Evaluation;
 pub use event::{Event, FinalPolicy, Summary};
 pub use gate::{Decision, GateSettings, Verdict};
 pub use memory::{PassCost, PassLimits};
-pub use objective::{GrpoSettings, PpoSettings};
+pub use objective::{DpoSettings, GrpoSettings, PpoSettings};
+pub use position::Best;
 pub use queue::evaluate;
 pub use ranks::{Collective, Membership, Ranks};
 pub use refine::RefineSettings;

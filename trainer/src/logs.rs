@@ -6,13 +6,16 @@ use std::path::{Path, PathBuf};
 use rollcage_proto::v1::ticket_result::Outcome;
 use rollcage_proto::v1::{TicketResult, Version};
 use rollcage_run_folder::{
-    BATCHES, DECISIONS, EVALUATION_SAMPLES, METRICS, TRAINING_SAMPLES, environment_files,
+    BATCHES, CHANGES, DECISIONS, EVALUATION_SAMPLES, ItemScores, METRICS, SCORES, TRAINING_SAMPLES,
+    environment_files,
 };
 use rollcage_storage::{WriteError, replace_file};
 use rollcage_telemetry::{EventFiles, JsonLines, Metrics};
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::Split;
+use crate::changes::Change;
 
 pub(crate) struct Logs {
     folder: PathBuf,
@@ -26,6 +29,32 @@ fn is_plain(name: &str) -> bool {
     plain && !name.starts_with('.') && (1..200).contains(&name.len())
 }
 
+/// A rollout that failed has one row, with its error.
+fn sample_rows(result: &TicketResult) -> Vec<Map<String, Value>> {
+    let mut name = Map::new();
+    name.insert("environment".into(), result.environment.as_str().into());
+    name.insert("group".into(), result.number.into());
+    let Some(report) = result.report() else {
+        name.insert("group_scores".into(), json!([]));
+        name.insert("error".into(), result.reason.as_str().into());
+        return Vec::from_iter((result.outcome() == Outcome::Failed).then_some(name));
+    };
+    let row = |(index, json): (usize, &String)| {
+        let mut row = name.clone();
+        // These cover the replies that are not logged too.
+        if index == 0 {
+            row.insert("group_scores".into(), report.rewards().collect());
+            row.insert("group_truncated".into(), report.truncated.into());
+            if !report.fault.is_empty() {
+                row.insert("group_error".into(), report.fault.as_str().into());
+            }
+        }
+        row.extend(serde_json::from_str::<Map<_, _>>(json).unwrap_or_default());
+        row
+    };
+    report.samples_json.iter().enumerate().map(row).collect()
+}
+
 impl Logs {
     /// Cuts each log back to its length at a checkpoint.
     pub(crate) fn open(
@@ -34,7 +63,7 @@ impl Logs {
         lengths: &BTreeMap<String, u64>,
         has_gate: bool,
     ) -> Result<Self, WriteError> {
-        let files = [METRICS, TRAINING_SAMPLES, EVALUATION_SAMPLES, BATCHES]
+        let files = [METRICS, TRAINING_SAMPLES, EVALUATION_SAMPLES, BATCHES, SCORES, CHANGES]
             .into_iter()
             .chain(has_gate.then_some(DECISIONS));
         let open = |file| {
@@ -66,21 +95,11 @@ impl Logs {
         } else {
             (EVALUATION_SAMPLES, "eval")
         };
-        for (result, report) in
-            results.into_iter().filter_map(|result| Some((result, result.report()?)))
-        {
-            for (index, json) in report.samples_json.iter().enumerate() {
-                let mut row = Map::new();
-                row.insert("environment".into(), result.environment.as_str().into());
-                row.insert("group".into(), result.number.into());
-                // These cover the replies that are not logged too.
-                if index == 0 {
-                    row.insert("group_scores".into(), report.rewards().collect());
-                    row.insert("group_truncated".into(), report.truncated.into());
-                }
-                row.extend(serde_json::from_str::<Map<_, _>>(json).unwrap_or_default());
+        for result in results {
+            for row in sample_rows(result) {
                 self.write(samples, step, row)?;
             }
+            let Some(report) = result.report() else { continue };
             for (name, text) in report.files.iter().filter(|(name, _)| is_plain(name)) {
                 let folder = self.folder.join(environment_files(&result.environment, kind, step));
                 replace_file(&folder.join(name), text)?;
@@ -106,6 +125,32 @@ impl Logs {
             weights.step,
             Map::from_iter(row.map(|(name, value)| (name.to_owned(), value))),
         )
+    }
+
+    fn write_each(
+        &mut self,
+        file: &str,
+        step: u64,
+        rows: &[impl Serialize],
+    ) -> Result<(), WriteError> {
+        let object = |row| json!(row).as_object().cloned().unwrap_or_default();
+        rows.iter().try_for_each(|row| self.write(file, step, object(row)))
+    }
+
+    pub(crate) fn append_items(
+        &mut self,
+        step: u64,
+        items: &[ItemScores],
+    ) -> Result<(), WriteError> {
+        self.write_each(SCORES, step, items)
+    }
+
+    pub(crate) fn append_changes(
+        &mut self,
+        step: u64,
+        changes: &[Change],
+    ) -> Result<(), WriteError> {
+        self.write_each(CHANGES, step, changes)
     }
 
     pub(crate) fn append_decision(

@@ -102,6 +102,11 @@ impl<'a> Tree<'a> {
         &self.example.group.prompt
     }
 
+    /// The same for the trees of a group.
+    fn kin(&self) -> (&[u32], Option<usize>) {
+        (self.prompt(), self.example.pair)
+    }
+
     fn targets(&self) -> usize {
         self.example.positions.len()
     }
@@ -128,7 +133,7 @@ impl<'a> Tree<'a> {
 
 /// Groups stay whole where their tokens, and their targets, fit the budget. A larger one spans
 /// several micro-batches, repeating its prompt. These exceed the budget rather than cut an episode
-/// or, as far as memory allows, be more than half prompt.
+/// or part a pair, or, as far as memory allows, be more than half prompt.
 pub(crate) fn pack(
     examples: &[Example],
     settings: &TrainSettings,
@@ -137,7 +142,7 @@ pub(crate) fn pack(
     let trees = examples.iter().enumerate().map(|(index, example)| Tree::new(index, example));
     let mut trees = Vec::from_iter(trees);
     trees.sort_by(|a, b| {
-        a.prompt().cmp(b.prompt()).then_with(|| a.sequences[0].inputs.cmp(&b.sequences[0].inputs))
+        a.kin().cmp(&b.kin()).then_with(|| a.sequences[0].inputs.cmp(&b.sequences[0].inputs))
     });
 
     let budget = settings.budget();
@@ -146,7 +151,7 @@ pub(crate) fn pack(
     // What `current` has so far.
     let mut tokens = 0;
     let mut targets = 0;
-    for group in trees.chunk_by(|a, b| a.prompt() == b.prompt()) {
+    for group in trees.chunk_by(|a, b| a.kin() == b.kin()) {
         let rest: usize = group.windows(2).map(|pair| pair[1].cost_after(Some(&pair[0]))).sum();
         let group_targets: usize = group.iter().map(Tree::targets).sum();
         let room = budget.max(2 * group[0].prompt().len()).min(settings.longest_pass());
@@ -154,6 +159,8 @@ pub(crate) fn pack(
             let cost = tree.cost_after(current.last().copied());
             let fits = if index == 0 {
                 tokens + cost + rest <= budget && targets + group_targets <= budget
+            } else if tree.example.pair.is_some() {
+                true
             } else {
                 let tokens_fit = cost == 0 || tokens + cost <= room;
                 tokens_fit && targets + tree.targets() <= room.max(tokens)

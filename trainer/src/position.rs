@@ -28,12 +28,29 @@ pub(crate) struct Position {
     pub(crate) baselined: BTreeSet<String>,
     #[serde(default)]
     pub(crate) headline: Headline,
+    #[serde(default)]
+    pub(crate) best: Option<Best>,
+    /// Those of the newest checkpoints, oldest first.
+    #[serde(default)]
+    pub(crate) kept_steps: Vec<u64>,
+    /// As they were last recorded. Null until then.
+    #[serde(default)]
+    pub(crate) settings: serde_json::Value,
     pub(crate) gate: Gate,
     pub(crate) pool: Pool,
     /// Sums for the record of the gate's next decision.
     pub(crate) tally: BTreeMap<String, f64>,
     /// The length of each log, by its path in the run folder.
     pub(crate) log_lengths: BTreeMap<String, u64>,
+}
+
+/// The step with the best held-out score so far.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Best {
+    pub step: u64,
+    pub score: f64,
+    /// Where every weight is trained, they may exist only here.
+    pub(crate) snapshot: Option<String>,
 }
 
 /// The part of the course that is under way.
@@ -64,7 +81,7 @@ impl Position {
     }
 
     pub(crate) fn snapshots(&self) -> Vec<String> {
-        let of_gate = self.gate.best_snapshot.iter().chain([&self.gate.kept.snapshot]);
-        self.place.reference.iter().chain(of_gate).cloned().collect()
+        let best = self.best.iter().flat_map(|best| &best.snapshot);
+        self.place.reference.iter().chain(best).chain([&self.gate.kept.snapshot]).cloned().collect()
     }
 }

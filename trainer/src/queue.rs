@@ -48,14 +48,11 @@ pub async fn evaluate(
     let results = queue.evaluate(&Version::default(), plan.environments.clone(), &|_| ()).await?;
     let mut headline = Headline::default();
     headline.settle(plan, environments);
-    let evaluation = Evaluation::new(0, environments, &mut headline, &results);
+    let (evaluation, items) = Evaluation::new(0, environments, &mut headline, &results);
     if let Some(folder) = folder {
-        Logs::open(folder, 0, &Default::default(), false)?.append(
-            0,
-            Split::Eval,
-            &evaluation.metrics,
-            &results,
-        )?;
+        let mut logs = Logs::open(folder, 0, &Default::default(), false)?;
+        logs.append_items(0, &items)?;
+        logs.append(0, Split::Eval, &evaluation.metrics, &results)?;
     }
     Ok(evaluation)
 }

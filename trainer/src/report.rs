@@ -1,6 +1,8 @@
 //! From a round's results to metrics and explanations. Sums are in ticket order, so they repeat.
 
+use rollcage_proto::by_item;
 use rollcage_proto::judge::Card;
+use rollcage_proto::statistics::Estimate;
 use rollcage_proto::v1::ticket_result::Outcome;
 use rollcage_proto::v1::{Environment, Report, TicketResult};
 use rollcage_telemetry::Metrics;
@@ -17,6 +19,7 @@ pub enum Split {
     Eval,
 }
 
+type ScoreItem = dyn Fn(&TicketResult) -> Metrics + Send + Sync;
 type Summarise = dyn Fn(Split, &[TicketResult]) -> Metrics + Send + Sync;
 
 /// An environment as the trainer knows it.
@@ -34,6 +37,8 @@ pub struct EnvironmentEntry {
     pub judge: Option<Card>,
     /// The environment's own metrics, from its results in one round.
     pub summarise: Box<Summarise>,
+    /// For one held-out reply, those of them that are means over the items.
+    pub item_scores: Box<ScoreItem>,
 }
 
 /// The results in a batch whose samples are logged.
@@ -73,30 +78,32 @@ impl<'a> Tally<'a> {
         self.sum(|report| report.rewards().sum()) / self.sum(|report| report.scores.len() as f64)
     }
 
-    /// The divergence from the teacher for each token, with its standard error over replies.
+    /// The divergence from the teacher for each token, with its standard error over items.
     pub(crate) fn teacher_metrics(self, split: Split) -> Metrics {
-        let reports = self.reports().filter_map(|report| report.teacher.as_ref());
-        let replies = Vec::from_iter(
-            reports.flat_map(|report| report.divergences.iter().zip(&report.tokens)),
-        );
-        let (count, tokens) =
-            (replies.len() as f64, replies.iter().map(|(_, n)| f64::from(**n)).sum::<f64>());
-        let mean = replies.iter().map(|(sum, _)| **sum).sum::<f64>() / tokens;
-        let squares: f64 =
-            replies.iter().map(|(sum, n)| (**sum - mean * f64::from(**n)).powi(2)).sum();
+        let of_item = |item: &[TicketResult]| {
+            let reports = item.iter().filter_map(|result| result.report()?.teacher.as_ref());
+            let sum: f64 = reports.clone().flat_map(|report| &report.divergences).sum();
+            let tokens: f64 =
+                reports.flat_map(|report| &report.tokens).map(|&n| f64::from(n)).sum();
+            (tokens > 0.0).then_some((sum, tokens))
+        };
+        let items = Vec::from_iter(by_item(self.0).filter_map(of_item));
+        let Estimate { value: mean, error } = Estimate::of_ratio(items.iter().copied());
+        let error = error.unwrap_or(f64::NAN);
         let seconds =
             self.sum(|report| report.teacher.as_ref().map_or(0.0, |teacher| teacher.seconds));
         let metrics = match split {
             Split::Train => vec![("train/teacher_kl", mean), ("time/teacher_seconds", seconds)],
             Split::Eval => vec![
                 ("eval/teacher_kl", mean),
-                ("eval/teacher_kl_error", (squares * count / (count - 1.0)).sqrt() / tokens),
-                ("eval/teacher_tokens", tokens),
+                ("eval/teacher_kl_error", error),
+                ("eval/se/teacher_kl", error),
+                ("eval/teacher_tokens", items.iter().map(|(_, tokens)| tokens).sum()),
             ],
         };
         metrics
             .into_iter()
-            .filter(|_| count > 0.0)
+            .filter(|_| !items.is_empty())
             .map(|(name, value)| (name.to_owned(), value))
             .collect()
     }
@@ -141,6 +148,19 @@ impl<'a> Tally<'a> {
         metrics
     }
 
+    /// What became of the groups. It is told for the batch, and for each environment.
+    fn yields(self) -> Metrics {
+        let passed_over = self.0.iter().map(|result| f64::from(result.passed_over));
+        let yields = [
+            ("train/truncated_share", self.truncated_share()),
+            ("train/flat_share", self.flat_share()),
+            ("groups/trained", self.count(Outcome::Filled)),
+            ("groups/failed", self.count(Outcome::Failed)),
+            ("groups/rested", passed_over.sum()),
+        ];
+        yields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+
     pub(crate) fn metrics(
         self,
         step: u64,
@@ -152,12 +172,8 @@ impl<'a> Tally<'a> {
         let oldest = filled.map(|result| step - 1 - result.weights_step).max();
         let common = [
             ("train/reward", if is_true { self.mean_reward() } else { f64::NAN }),
-            ("train/truncated_share", self.truncated_share()),
-            ("train/flat_share", self.flat_share()),
             ("train/staleness_max", oldest.map_or(f64::NAN, |age| age as f64)),
-            ("groups/trained", self.count(Outcome::Filled)),
             ("groups/dropped_flat", self.count(Outcome::Flat)),
-            ("groups/failed", self.count(Outcome::Failed)),
             ("groups/skipped", self.count(Outcome::Skipped)),
             ("tokens/prompt", self.sum(|report| report.prompt_tokens as f64)),
             ("tokens/completion", self.sum(|report| report.completion_tokens as f64)),
@@ -166,7 +182,7 @@ impl<'a> Tally<'a> {
         for (name, tally) in self.by_environment() {
             let mut own = tally.own_metrics(Split::Train, environments);
             own.insert("train/reward".into(), tally.mean_reward());
-            own.insert("groups/trained".into(), tally.count(Outcome::Filled));
+            own.extend(tally.yields());
             if tally.common_fault().is_some() {
                 own.retain(|name, _| {
                     !["train/reward", "train/percent_correct"].contains(&&name[..])
@@ -175,6 +191,7 @@ impl<'a> Tally<'a> {
             headline.add(&mut metrics, name, own);
         }
         metrics.extend(self.teacher_metrics(Split::Train));
+        metrics.extend(self.yields());
         metrics.extend(common.map(|(name, value)| (name.to_owned(), value)));
         metrics
     }

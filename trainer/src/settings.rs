@@ -12,8 +12,8 @@ use crate::rules::{first_broken, is_non_negative};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct TrainSettings {
-    /// `grpo`, `ppo` or `sft`. Unless set, `sft` for environments that hold examples, and else
-    /// `grpo`.
+    /// `grpo`, `ppo`, `sft` or `dpo`. Unless set, `sft` for environments that hold examples, `dpo`
+    /// for those that hold pairs, and else `grpo`.
     pub objective: Option<ObjectiveKind>,
     /// What is trained: `lora`, an adapter, or `full`, every weight of the model.
     pub tuning: Tuning,
@@ -42,7 +42,8 @@ pub struct TrainSettings {
     pub(crate) recompute: Recompute,
     /// Steps between checkpoints.
     pub(crate) checkpoint_every: NonZeroU64,
-    /// How many of the newest checkpoints to keep, besides those that a recovery may need.
+    /// How many of the newest checkpoints to keep, besides one that a recovery may need. Each can
+    /// be used as `RUN@STEP`.
     pub(crate) keep_checkpoints: NonZeroU32,
     /// After this many steps in a row with no update, or in which over a tenth of an environment's
     /// replies have no score, the run stops and says why.
@@ -61,6 +62,7 @@ pub enum ObjectiveKind {
     Grpo,
     Ppo,
     Sft,
+    Dpo,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -65,7 +65,7 @@ const HOSTED: &str = "A hosted model";
 /// The model to sample from, if it is not just the recipe's.
 #[derive(clap::Args)]
 pub(crate) struct Subject {
-    /// A PEFT adapter, or a run's folder
+    /// A PEFT adapter, a run's folder, or one of its steps as RUN@STEP or RUN@best
     #[arg(long, value_name = "DIR", env = "ROLLCAGE_ADAPTER")]
     pub(crate) adapter: Option<PathBuf>,
     /// Sample from this OpenAI-compatible endpoint, such as https://api.openai.com/v1

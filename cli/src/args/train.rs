@@ -32,6 +32,9 @@ pub(crate) struct WholeLoop {
     pub(crate) run: Run,
     #[command(flatten)]
     pub(crate) ports: Ports,
+    /// Begin with the weights of another run, such as RUN@STEP or RUN@best
+    #[arg(long, value_name = "RUN@STEP", env = "ROLLCAGE_FROM")]
+    pub(crate) from: Option<PathBuf>,
     /// Check the recipe, the data, the chat template and memory, and train nothing
     #[arg(long, env = "ROLLCAGE_DRY_RUN", value_parser = BoolishValueParser::new())]
     pub(crate) dry_run: bool,

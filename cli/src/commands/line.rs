@@ -4,7 +4,7 @@ use std::num::NonZeroU16;
 
 use clap::{Parser, Subcommand};
 
-use super::{dashboard, generate, runs, sandbox, tools};
+use super::{compare, dashboard, generate, runs, sandbox, tools};
 use crate::args::{self, Output};
 
 /// Reinforcement-learning post-training for language models.
@@ -58,6 +58,8 @@ pub(crate) enum Command {
     Run(args::WholeLoop),
     /// Evaluate the base model, an adapter or a hosted model on a recipe's held-out items
     Eval(args::Eval),
+    /// Compare two runs, or steps of them, on the same held-out items
+    Compare(compare::Args),
     /// Sample and score with no trainer, and write the best replies as training data
     Generate(generate::Args),
     /// Search for proofs of a recipe's held-out problems, or else of its training ones, and train nothing
@@ -90,10 +92,16 @@ pub(crate) enum Command {
 #[cfg(all(feature = "cuda", unix))]
 impl Command {
     pub(crate) fn may_use_a_device(&self) -> bool {
-        use Command::{Dashboard, EnvHost, RolloutServer, Runs, Sandbox, Status};
+        use Command::{Compare, Dashboard, EnvHost, RolloutServer, Runs, Sandbox, Status};
         !matches!(
             self,
-            Dashboard(_) | EnvHost(_) | RolloutServer(_) | Runs(_) | Sandbox(_) | Status(_)
+            Compare(_)
+                | Dashboard(_)
+                | EnvHost(_)
+                | RolloutServer(_)
+                | Runs(_)
+                | Sandbox(_)
+                | Status(_)
         )
     }
 }

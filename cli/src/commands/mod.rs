@@ -1,6 +1,7 @@
 //! One module for each group of commands.
 
 pub(crate) mod bench;
+pub(crate) mod compare;
 pub(crate) mod dashboard;
 pub(crate) mod doctor;
 pub(crate) mod eval;

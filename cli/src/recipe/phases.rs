@@ -3,8 +3,8 @@
 use anyhow::{Result, anyhow, bail, ensure};
 use rollcage_model::Quantize;
 use rollcage_trainer::{
-    Course, GrpoSettings, ObjectiveKind, OptimizerSettings, Phase, PpoSettings, TrainSettings,
-    Tuning,
+    Course, DpoSettings, GrpoSettings, ObjectiveKind, OptimizerSettings, Phase, PpoSettings,
+    TrainSettings, Tuning,
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -12,7 +12,7 @@ use toml::{Table, Value};
 
 use super::{Recipe, parse};
 
-const SECTIONS: [&str; 4] = ["train", "optimizer", "grpo", "ppo"];
+const SECTIONS: [&str; 5] = ["train", "optimizer", "grpo", "ppo", "dpo"];
 const OF_THE_RUN: [&str; 5] = ["rounds", "max_staleness", "keep_checkpoints", "tuning", "sharding"];
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -28,6 +28,8 @@ pub(super) struct Settings {
     grpo: GrpoSettings,
     /// The same for `[ppo]`.
     ppo: PpoSettings,
+    /// The same for `[dpo]`.
+    dpo: DpoSettings,
 }
 
 /// A key that is set on the command line for the whole run holds in every phase.
@@ -111,12 +113,13 @@ impl Recipe {
 
     fn phase(&self, name: &str, table: Table) -> Result<Phase> {
         let place = if name.is_empty() { String::new() } else { format!("phases.{name}.") };
-        let Settings { envs, mut train, optimizer, grpo, ppo } = parse(&place, table)?;
+        let Settings { envs, mut train, optimizer, grpo, ppo, dpo } = parse(&place, table)?;
         optimizer
             .validate()
             .and(train.validate())
             .and(grpo.validate())
             .and(ppo.validate())
+            .and(dpo.validate())
             .map_err(|problem| anyhow!("{place}{problem}"))?;
         let all = Vec::from_iter(self.envs.keys().cloned());
         ensure!(
@@ -150,6 +153,11 @@ impl Recipe {
                         "envs.{name} has rewards and no examples, so SFT cannot train on it; set another {place}train.objective, {fix}"
                     )
                 }
+                (None, ObjectiveKind::Dpo) if self.environments.contains_key(name) => {
+                    bail!(
+                        "envs.{name} has rewards and no pairs, so DPO cannot train on it; write pairs with `rollcage generate --format preference`, {fix}"
+                    )
+                }
                 (None, ObjectiveKind::Grpo)
                     if self
                         .environments
@@ -164,7 +172,7 @@ impl Recipe {
             }
         }
         let resting = all.into_iter().filter(|name| !envs.contains(name)).collect();
-        Ok(Phase { name: name.into(), resting, train, optimizer, grpo: grpo.resolved(), ppo })
+        Ok(Phase { name: name.into(), resting, train, optimizer, grpo: grpo.resolved(), ppo, dpo })
     }
 }
 

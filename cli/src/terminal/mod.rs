@@ -2,6 +2,7 @@
 //!
 //! Any of it may quote data, a model or another program, so escape codes are spelt out on the way.
 
+mod scores;
 mod tally;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -18,9 +19,11 @@ use rollcage_run_folder::METRICS;
 use rollcage_telemetry::LogFormat;
 use rollcage_telemetry::traces::Exporter;
 use rollcage_text::printable;
-use rollcage_trainer::{Decision, Evaluation, Event, FinalPolicy, Summary, Verdict};
+use rollcage_trainer::{Best, Evaluation, Event, FinalPolicy, Summary};
 use serde_json::{Value, json};
 
+pub(crate) use self::scores::with_error;
+use self::scores::{decided, headline, table};
 pub(crate) use self::tally::Tally;
 use crate::balance::Balance;
 use crate::served::weights_of;
@@ -88,88 +91,18 @@ fn row(step: u64, metrics: &BTreeMap<String, f64>) -> Value {
     Value::Object([("step".to_owned(), step.into())].into_iter().chain(values).collect())
 }
 
-fn with_error(value: f64, error: Option<f64>) -> String {
-    error.map_or(format!("{value:.3}"), |error| format!("{value:.3} ± {error:.3}"))
-}
-
-fn decided(decision: &Decision) -> String {
-    let (round, score) = (decision.round, with_error(decision.score, decision.score_error));
-    let change = with_error(decision.change, decision.change_error);
-    match decision.decision {
-        Verdict::Base => format!("gate {round}: the start scores {score}"),
-        Verdict::Keep => {
-            format!("gate {round}: kept, at {score} ({change} against the best before)")
-        }
-        Verdict::Revert => {
-            format!("gate {round}: rolled back, at {score} ({change} against the best)")
-        }
-    }
-}
-
-/// Each accuracy with its subsets' in brackets, or the mean reward where there is none.
-fn headline(evaluation: &Evaluation) -> String {
-    const ACCURACY: &str = "eval/percent_correct";
-    let percent = |value: &f64| format!("{:.1}%", 100.0 * value);
-    let mut parts = Vec::new();
-    // A lone environment's metrics are there under two names.
-    let environments =
-        evaluation.metrics.keys().filter(|name| name.ends_with("/eval/unscored_items")).count();
-    let is_bare = environments <= 1 && evaluation.metrics.contains_key(ACCURACY);
-    for (name, value) in &evaluation.metrics {
-        let environment =
-            name.strip_suffix(ACCURACY).filter(|environment| environment.is_empty() == is_bare);
-        let Some(environment) = environment else { continue };
-        let prefix = format!("{name}_");
-        let subsets = evaluation.metrics.iter().filter_map(|(key, value)| {
-            Some(format!("{} {}", key.strip_prefix(&prefix)?, percent(value)))
-        });
-        let subsets: Vec<String> = subsets.collect();
-        let detail =
-            if subsets.len() > 1 { format!(" ({})", subsets.join(", ")) } else { String::new() };
-        parts.push(format!("{}{} correct{detail}", environment.replace('/', " "), percent(value)));
-    }
-    let metric = |name| evaluation.metrics.get(name);
-    if let (Some(kl), error) = (metric("eval/teacher_kl"), metric("eval/teacher_kl_error")) {
-        parts.push(format!("teacher KL {}", with_error(*kl, error.copied())));
-    }
-    parts.extend(metric("eval/loss").map(|loss| format!("loss {loss:.3}")));
-    if let (Some(score), Some(tokens)) =
-        (metric("eval/raw_task_score"), metric("eval/submitted_tokens"))
+/// Most errors quote their cause, so a cause is added only where it says more.
+pub(crate) fn in_a_line(error: &anyhow::Error) -> String {
+    let mut line = error.to_string();
+    if let Some(cause) = error.chain().nth(1).map(ToString::to_string)
+        && !line.contains(&cause)
     {
-        parts.push(format!("the target scores {score:.3} with prompts of {tokens:.1} tokens"));
+        line += &format!(": {cause}");
     }
-    if parts.is_empty() {
-        parts.extend(metric("eval/reward").map(|reward| format!("reward {reward:+.3}")));
+    if is_disk_full(&line) {
+        line += "; once there is room, run the same command again";
     }
-    if parts.is_empty() {
-        let rewards = evaluation.metrics.iter().filter_map(|(name, reward)| {
-            Some(format!("{} reward {reward:+.3}", name.strip_suffix("/eval/reward")?))
-        });
-        parts.extend(rewards);
-    }
-    if parts.is_empty() {
-        parts.push("no score".into());
-    }
-    if let Some(wins) = metric("eval/win_rate") {
-        let chance = metric("eval/random_win_rate")
-            .map(|rate| format!(", where random moves win {}", percent(rate)));
-        parts.push(format!("wins {}{}", percent(wins), chance.unwrap_or_default()));
-    }
-    if let (Some(accuracy), Some(consistency)) =
-        (metric("eval/rotation_accuracy"), metric("eval/order_consistency"))
-    {
-        parts.push(format!(
-            "over all rotations {}, and consistent on {}",
-            percent(accuracy),
-            percent(consistency)
-        ));
-    }
-    parts.extend(
-        metric("eval/trained/raw_task_score")
-            .map(|score| format!("on the training tasks, {score:.3}")),
-    );
-    parts.extend(evaluation.incomplete.as_ref().map(|why| format!("incomplete, as {why}")));
-    parts.join("; ")
+    line.replace('\n', " ")
 }
 
 impl Terminal {
@@ -196,19 +129,9 @@ impl Terminal {
         self.bar.suspend(|| writeln!(io::stdout(), "{line}").ok());
     }
 
-    /// One line. Most errors quote their cause, so a cause is added only where it says more.
     pub(crate) fn error(&self, error: &anyhow::Error) {
-        let mut line = String::new();
-        for cause in error.chain().map(ToString::to_string).take(2) {
-            if !line.contains(&cause) {
-                line += &format!(": {cause}");
-            }
-        }
-        if is_disk_full(&line) {
-            line += "; once there is room, run the same command again";
-        }
         self.end_progress();
-        let line = format!("error{}", line.replace('\n', " "));
+        let line = format!("error: {}", in_a_line(error));
         if self.log_format == LogFormat::Json && tracing::event_enabled!(tracing::Level::ERROR) {
             tracing::error!("{line}");
         } else {
@@ -286,20 +209,8 @@ impl Terminal {
 
     /// The outcome of `rollcage eval`.
     pub(crate) fn scores(&self, evaluation: &Evaluation) {
-        let is_copy = |name: &str| {
-            name.split_once('/').is_some_and(|(_, bare)| {
-                evaluation.metrics.get(bare) == evaluation.metrics.get(name)
-            })
-        };
-        let lines = evaluation
-            .metrics
-            .iter()
-            .filter(|(name, _)| !is_copy(name))
-            .map(|(name, value)| format!("{name:<40} {}\n", (value * 1e4).round() / 1e4));
-        self.say(
-            format!("{}held-out: {}", String::from_iter(lines), headline(evaluation)),
-            json!(evaluation.metrics),
-        );
+        let text = format!("{}held-out: {}", table(evaluation), headline(evaluation));
+        self.say(text, json!(evaluation.metrics));
     }
 
     pub(crate) fn summary(&self, summary: &Summary, folder: &Path, elapsed: Duration) {
@@ -330,6 +241,8 @@ impl Terminal {
                     "\n  best      {adapter}: nothing improved on the start's {base_score:.3}"
                 ),
             };
+        } else if let Some(Best { step, .. }) = &summary.best {
+            text += &format!("\n  best      step {step}, as {}@best", folder.display());
         }
         let balance = self.balance.lock().unwrap_or_else(PoisonError::into_inner).describe();
         text.extend(balance.map(|balance| format!("\n  time      {balance}")));

@@ -31,6 +31,7 @@ mod real_model;
 mod redis_servers;
 mod refinement;
 mod registrations;
+mod results;
 mod runs;
 mod safety;
 mod sampling;

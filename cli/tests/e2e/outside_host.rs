@@ -21,6 +21,8 @@ const PROFILE: Profile = Profile {
     max_groups: 0,
     max_trajectories: 0,
     steps_per_eval: 2,
+    eval_samples: 0,
+    max_rest_epochs: 0,
 };
 
 /// A first turn, and then two second ones that each follow it.

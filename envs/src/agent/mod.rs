@@ -76,6 +76,10 @@ impl Blueprint for Options {
         tasks::metrics::metrics(purpose, results)
     }
 
+    fn item_scores(&self, result: &TicketResult) -> Metrics {
+        tasks::metrics::item_scores(result)
+    }
+
     fn scorer(&self) -> Result<Box<dyn Scorer>, LoadError> {
         Err(LoadError("an agent earns its reward by playing; try it with `rollcage eval`".into()))
     }

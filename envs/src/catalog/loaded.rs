@@ -1,5 +1,7 @@
 //! Any type's environment, with the options that all types have applied to it.
 
+use std::sync::OnceLock;
+
 use rollcage_proto::errand::FINGERPRINT;
 use rollcage_proto::fit_routes;
 use rollcage_proto::v1::{Errand, Profile, Report, Scored};
@@ -9,7 +11,7 @@ use serde_json::Value;
 use super::Share;
 use crate::context::Context;
 use crate::data::Purpose;
-use crate::environment::Environment;
+use crate::environment::{Environment, held_out_digest};
 use crate::error::RolloutError;
 use crate::policy::Policy;
 use crate::records::{self, Records};
@@ -20,6 +22,7 @@ pub(super) struct Loaded {
     pub(super) options: EnvironmentOptions,
     pub(super) records: Records,
     pub(super) context: Context,
+    pub(super) held_out_digest: OnceLock<String>,
 }
 
 impl Loaded {
@@ -45,6 +48,8 @@ impl Environment for Loaded {
                 + self.context.routes_bytes(&own),
             drop_flat_groups: own.drop_flat_groups && !is_taught,
             steps_per_eval: self.options.steps_per_eval().unwrap_or(0),
+            eval_samples: self.options.eval_samples(),
+            max_rest_epochs: self.options.max_rest_epochs(),
             ..own
         }
     }
@@ -97,7 +102,8 @@ impl Environment for Loaded {
         Ok(scored)
     }
 
-    async fn evaluate(&self, item: u64, policy: Policy) -> Result<Report, RolloutError> {
+    async fn evaluate(&self, number: u64, policy: Policy) -> Result<Report, RolloutError> {
+        let item = number / u64::from(self.options.eval_samples().max(1));
         let (start, logged) = (records::now(), self.logged(&policy, Purpose::Evaluation, item));
         let mut scored = self.inner.evaluate_with_ids(item, logged).await?;
         // A greedy reply is no sample, so it says nothing of the divergence.
@@ -106,6 +112,8 @@ impl Environment for Loaded {
             teacher.mark(&mut scored, &policy).await?;
         }
         let mut report = scored.report.unwrap_or_default();
+        let digest = self.held_out_digest.get_or_init(|| held_out_digest(&*self.inner));
+        report.held_out_digest.clone_from(digest);
         self.records.note_time(&mut report, start);
         Ok(report)
     }

@@ -5,11 +5,11 @@ mod offline;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rollcage_proto::judge::Card;
 use rollcage_proto::v1::{self, Profile, TicketResult};
-use rollcage_proto::{Coverage, FrozenModel};
+use rollcage_proto::{Coverage, FrozenModel, by_item};
 use serde_json::{Map, Value};
 
 use self::loaded::Loaded;
@@ -17,13 +17,14 @@ use self::offline::first_items;
 use crate::context::Context;
 use crate::data::{BUILT_IN, DataOptions, HeldOut, Purpose};
 use crate::environment::{Blueprint, Environment};
+use crate::metrics::mean;
 use crate::options::{OptionHelp, OptionsError, Reader, section};
 use crate::program::CommandLine;
 use crate::records::RecordOptions;
 use crate::tasks::{self, ReadReward};
 use crate::teacher::Teacher;
 use crate::{
-    LoadError, agent, code, command, distill, golf, math, pairwise_judgement, proof, python,
+    LoadError, agent, code, command, distill, dpo, golf, math, pairwise_judgement, proof, python,
     ranked, refine, rubric, sft, synthetic,
 };
 
@@ -42,7 +43,7 @@ enum Read {
     Reward(ReadReward),
 }
 
-const TYPES: [EnvironmentType; 18] = [
+const TYPES: [EnvironmentType; 19] = [
     EnvironmentType {
         name: "pairwise_judgement",
         summary: "The policy picks the best of several answers",
@@ -102,6 +103,11 @@ const TYPES: [EnvironmentType; 18] = [
         name: "sft",
         summary: "Conversations to imitate",
         read: Read::Whole(sft::read),
+    },
+    EnvironmentType {
+        name: "dpo",
+        summary: "Pairs of a chosen and a rejected reply",
+        read: Read::Whole(dpo::read),
     },
     EnvironmentType {
         name: "distill",
@@ -195,6 +201,10 @@ impl EnvironmentType {
         reader.require("min_batch_allocation", is_share, "be from 0 to 1");
         reader.refuse("total_steps", "set train.steps for the whole run");
         reader.refuse("batch_size", "set train.batch_size for the whole run");
+        let rests = blueprint.replies().is_some_and(|replies| replies.max_rest_epochs > Some(0));
+        let is_endless = blueprint.data().is_none_or(|data| data.epochs == 0);
+        let rule = "be left out with `epochs`, which counts resting items too; set train.steps";
+        reader.require("max_rest_epochs", !rests || is_endless, rule);
         let records = reader.read()?;
         let teacher = Teacher::read(reader, &*blueprint, self.name == "distill")?;
         Ok(EnvironmentOptions {
@@ -235,6 +245,15 @@ impl EnvironmentOptions {
     /// `None` when there are no held-out items.
     pub fn steps_per_eval(&self) -> Option<u64> {
         self.blueprint.steps_per_eval()
+    }
+
+    /// As in a profile.
+    fn eval_samples(&self) -> u32 {
+        self.blueprint.replies().and_then(|replies| replies.eval_samples).unwrap_or(0)
+    }
+
+    fn max_rest_epochs(&self) -> u32 {
+        self.blueprint.replies().and_then(|replies| replies.max_rest_epochs).unwrap_or(0)
     }
 
     pub fn kind(&self) -> &'static str {
@@ -311,7 +330,7 @@ impl EnvironmentOptions {
         self.values_of("judge").filter_map(Value::as_str).collect()
     }
 
-    /// Whether it asks the run's untrained model: as a judge, a rival or an opponent.
+    /// Whether it asks the run's untrained model: as a judge, a rival, an opponent or a reference.
     pub fn uses_untrained_model(&self) -> bool {
         let rewards = self.extras().map(|extra| (extra.get("type").and_then(Value::as_str), extra));
         let asks = |(kind, options): (Option<&str>, &Map<String, Value>)| {
@@ -322,6 +341,7 @@ impl EnvironmentOptions {
                     !["judge_url", "judge_model", "judge_worker"].into_iter().any(is_set)
                 }
                 "ranked" | "verifiers" => true,
+                "dpo" => is_set("eval_dataset") || is_set("eval_split"),
                 _ => is_untrained("opponent") || is_untrained("eval_opponent"),
             }
         };
@@ -344,6 +364,23 @@ impl EnvironmentOptions {
         self.blueprint.metrics(Purpose::Training, results)
     }
 
+    /// For one held-out reply, those of its metrics that are means over the items.
+    pub fn item_scores(&self, result: &TicketResult) -> BTreeMap<String, f64> {
+        self.blueprint.item_scores(result)
+    }
+
+    /// With several replies to each item, the mean of as many evaluations with one.
+    fn evaluation_metrics(&self, results: &[TicketResult]) -> BTreeMap<String, f64> {
+        let mut values = BTreeMap::<_, Vec<_>>::new();
+        for sample in 0..self.eval_samples().max(1) as usize {
+            let own = Vec::from_iter(by_item(results).filter_map(|item| item.get(sample).cloned()));
+            for (name, value) in self.blueprint.metrics(Purpose::Evaluation, &own) {
+                values.entry(name).or_default().push(value);
+            }
+        }
+        values.into_iter().map(|(name, values)| (name, mean(values))).collect()
+    }
+
     /// The environment's own metrics for its results in one evaluation of `model_name`. They are
     /// also saved with the samples, where the options ask for that.
     pub fn record_evaluation(
@@ -351,7 +388,7 @@ impl EnvironmentOptions {
         model_name: &str,
         results: &[TicketResult],
     ) -> BTreeMap<String, f64> {
-        let mut metrics = self.blueprint.metrics(Purpose::Evaluation, results);
+        let mut metrics = self.evaluation_metrics(results);
         Coverage::new(results).correct(&mut metrics);
         let parameters = self.blueprint.generation_parameters();
         if let Err(error) = self.records.save_evaluation(model_name, parameters, &metrics, results)
@@ -394,8 +431,15 @@ impl EnvironmentOptions {
                 self.kind
             )));
         }
+        let context = context.resting(self.max_rest_epochs() > 0);
         let (inner, records) = (self.blueprint.load(context, held_out)?, self.records.open()?);
-        Ok(Arc::new(Loaded { inner, options: self.clone(), records, context }))
+        Ok(Arc::new(Loaded {
+            inner,
+            options: self.clone(),
+            records,
+            context,
+            held_out_digest: OnceLock::new(),
+        }))
     }
 }
 

@@ -29,7 +29,7 @@ use std::path::Path;
 
 pub(crate) use asked::normalised;
 pub(crate) use columns::Columns;
-pub(crate) use conversation::{Conversation, ConversationReader, Said};
+pub(crate) use conversation::{Conversation, ConversationReader, Said, shared_turns};
 pub(crate) use items::{ItemList, Items};
 pub(crate) use order::{Order, permutation};
 pub use overlap::HeldOut;
@@ -180,7 +180,10 @@ impl DataOptions {
     }
 
     pub(crate) fn order(&self, len: usize, context: Context) -> Order {
-        if self.shuffle { Order::new(len, self.seed(context)) } else { Order::as_given(len) }
+        match self.shuffle {
+            true => Order::new(len, self.seed(context)).repeating(context.rests_items),
+            false => Order::as_given(len),
+        }
     }
 
     /// No training row asks what a held-out row does, here or `elsewhere`.

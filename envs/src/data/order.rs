@@ -22,16 +22,22 @@ pub(crate) struct Order {
     len: usize,
     /// `None` keeps the data's own order.
     seed: Option<u64>,
+    /// Every epoch has the order of the first.
+    repeats: bool,
     latest: Mutex<Option<(u64, Vec<u32>)>>,
 }
 
 impl Order {
     pub(crate) fn new(len: usize, seed: u64) -> Self {
-        Self { len, seed: Some(seed), latest: Mutex::default() }
+        Self { len, seed: Some(seed), repeats: false, latest: Mutex::default() }
     }
 
     pub(super) fn as_given(len: usize) -> Self {
-        Self { len, seed: None, latest: Mutex::default() }
+        Self { len, seed: None, repeats: false, latest: Mutex::default() }
+    }
+
+    pub(super) fn repeating(self, repeats: bool) -> Self {
+        Self { repeats, ..self }
     }
 
     /// The epoch, and the item's index. `None` when there are no items.
@@ -40,9 +46,10 @@ impl Order {
         let place = (number % self.len as u64) as usize;
         let Some(seed) = self.seed else { return Some((epoch, place)) };
         let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
-        latest.take_if(|(known, _)| *known != epoch);
+        let draw = if self.repeats { 0 } else { epoch };
+        latest.take_if(|(known, _)| *known != draw);
         let (_, order) = latest.get_or_insert_with(|| {
-            (epoch, shuffled((0..self.len as u32).collect(), derive_seed("items", &[seed, epoch])))
+            (draw, shuffled((0..self.len as u32).collect(), derive_seed("items", &[seed, draw])))
         });
         Some((epoch, order[place] as usize))
     }

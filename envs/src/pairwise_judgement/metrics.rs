@@ -205,6 +205,18 @@ pub(super) fn evaluation_metrics(options: &Options, results: &[TicketResult]) ->
     metrics
 }
 
+pub(super) fn item_scores(options: &Options, result: &TicketResult) -> Metrics {
+    const MEANS: [&str; 4] = [
+        "eval/percent_correct",
+        "eval/format_compliance_rate",
+        "eval/order_consistency",
+        "eval/rotation_accuracy",
+    ];
+    let mut scores = evaluation_metrics(options, std::slice::from_ref(result));
+    scores.retain(|name, _| MEANS.iter().any(|start| name.starts_with(start)));
+    scores
+}
+
 /// A judge with no preference for a position is right as often wherever the right answer stands.
 fn by_position(choices: &Choices, num_choices: usize) -> Metrics {
     let (mut values, mut accuracies) = (Vec::new(), Vec::new());

@@ -72,6 +72,10 @@ impl Blueprint for Options {
         }
     }
 
+    fn item_scores(&self, result: &TicketResult) -> Metrics {
+        metrics::item_scores(self, result)
+    }
+
     fn replies(&self) -> Option<&SamplingOptions> {
         Some(&self.replies)
     }
@@ -341,6 +345,11 @@ impl Environment for Judging {
             "reply_prefix": self.options.reply_prefix(),
             "item": {"id": question.item.id, "answer": question.correct},
         }))
+    }
+
+    fn held_out_item(&self, number: u64) -> Option<Value> {
+        let item = self.held_out.items.get(number as usize)?;
+        Some(json!([item.prompt, item.answers]))
     }
 
     async fn train(&self, number: u64, policy: Policy) -> Result<Scored, RolloutError> {

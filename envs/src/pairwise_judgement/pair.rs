@@ -1,11 +1,10 @@
 //! The question of a preference row, and its answers, as the text that a judge reads.
 
-use rollcage_proto::conversation::{as_text, spoken};
+use rollcage_proto::conversation::as_text;
 use rollcage_proto::v1::ChatMessage;
-use serde_json::Value;
 
 use crate::LoadError;
-use crate::data::{ConversationReader, DataOptions, Row};
+use crate::data::{ConversationReader, DataOptions, Row, shared_turns};
 
 pub(super) struct Pair {
     pub(super) prompt: String,
@@ -21,19 +20,19 @@ impl Pair {
         let stated = reader.stated_prompt()?.map(|said| said.into_messages("user"));
         let has_prompt = stated.is_some();
         let stated = stated.unwrap_or_default();
-        let chosen = conversation(row, &reader, "chosen", &stated)?;
-        let rejected = conversation(row, &reader, "rejected", &stated)?;
+        let chosen = reader.ending_with("chosen", &stated)?;
+        let rejected = reader.ending_with("rejected", &stated)?;
 
         let mut sides = chosen.iter().chain(&rejected).map(|turns| &turns[..turns.len() - 1]);
         let question = match (sides.next(), sides.next()) {
-            (Some(one), Some(other)) => shared_start(one, other),
+            (Some(one), Some(other)) => shared_turns(one, other),
             (Some(only), None) => only,
             (None, _) if has_prompt => &stated,
             (None, _) => return Self::of_transcripts(row).ok_or_else(|| row.missing("prompt")),
         };
         let answers = |column, turns: &Option<Vec<ChatMessage>>| match turns {
             Some(turns) => Ok(vec![as_text(&turns[question.len()..], "assistant")]),
-            None => listed(row, column),
+            None => reader.listed(column),
         };
         Ok(Self {
             prompt: prompt(&reader, question)?,
@@ -57,34 +56,6 @@ impl Pair {
     }
 }
 
-/// The whole conversation that ends with a column's answer, if that is a list of messages.
-fn conversation(
-    row: &Row,
-    reader: &ConversationReader,
-    column: &str,
-    prompt: &[ChatMessage],
-) -> Result<Option<Vec<ChatMessage>>, LoadError> {
-    let Some(turns) = reader.messages(column)? else { return Ok(None) };
-    if turns.last().is_none_or(|last| last.role != "assistant") {
-        return Err(row.error(format!("the last message in `{column}` must be the assistant's")));
-    }
-    // The column may repeat the prompt, or go on from it.
-    let is_repeated = |message: &ChatMessage| turns.iter().any(|turn| is_same(turn, message));
-    let repeats_prompt =
-        prompt.iter().all(|message| message.role == "system" || is_repeated(message));
-    let before = prompt.iter().filter(|message| !repeats_prompt || !is_repeated(message));
-    Ok(Some(before.chain(&turns).cloned().collect()))
-}
-
-fn is_same(one: &ChatMessage, other: &ChatMessage) -> bool {
-    one.role == other.role && spoken(one).trim() == spoken(other).trim()
-}
-
-fn shared_start<'a>(one: &'a [ChatMessage], other: &[ChatMessage]) -> &'a [ChatMessage] {
-    let shared = one.iter().zip(other).take_while(|(one, other)| is_same(one, other)).count();
-    &one[..shared]
-}
-
 fn prompt(reader: &ConversationReader, question: &[ChatMessage]) -> Result<String, LoadError> {
     if question.is_empty() {
         return Ok(String::new());
@@ -97,21 +68,9 @@ fn prompt(reader: &ConversationReader, question: &[ChatMessage]) -> Result<Strin
     })
 }
 
-fn listed(row: &Row, column: &str) -> Result<Vec<String>, LoadError> {
-    let Some(value) = row.structured(column)? else { return Ok(Vec::new()) };
-    let several = value
-        .as_array()
-        .and_then(|list| list.iter().map(|answer| answer.as_str().map(str::to_owned)).collect());
-    // A cell of CSV may be an answer that happens to be JSON.
-    let single = row.get(column)?.and_then(Value::as_str).map(|text| vec![text.to_owned()]);
-    several.or(single).ok_or_else(|| {
-        row.error(format!("`{column}` must be a string, a list of strings or a list of messages"))
-    })
-}
-
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
 

@@ -22,25 +22,39 @@ pub(crate) struct Reply {
     pub(crate) grade: Option<Grade>,
 }
 
+/// By name. With a `subset`, the two main ones are there under its name too.
+fn scores_of(grade: &Grade, subset: Option<&str>) -> Vec<(String, f64)> {
+    let mut scores = Vec::new();
+    let own = grade.metrics.iter().map(|(name, &value)| (&name[..], value));
+    for (name, value) in own.filter(|(name, _)| *name != "reward").chain([("reward", grade.reward)])
+    {
+        scores.push((name.into(), value));
+        if let (Some(subset), "reward" | "percent_correct") = (subset, name) {
+            scores.push((format!("{name}_{subset}"), value));
+        }
+    }
+    scores
+}
+
+pub(crate) fn item_scores(result: &TicketResult) -> Metrics {
+    let mut scores = Vec::new();
+    for Observation { subset, replies } in Seen::new(std::slice::from_ref(result)).observations {
+        let grades = replies.iter().flat_map(|reply| &reply.grade);
+        scores.extend(grades.flat_map(|grade| scores_of(grade, Some(&subset))));
+    }
+    named("eval", scores)
+}
+
 pub(crate) fn metrics(purpose: Purpose, results: &[TicketResult]) -> Metrics {
     let seen = Seen::<Observation>::new(results);
     let replies = || seen.observations.iter().flat_map(|seen| &seen.replies);
     let has_subsets = seen.observations.iter().any(|one| one.subset != seen.observations[0].subset);
     let mut values = BTreeMap::<String, Vec<f64>>::new();
     for Observation { subset, replies } in &seen.observations {
-        for Grade { reward, metrics, .. } in replies.iter().flat_map(|reply| &reply.grade) {
-            let own = metrics.iter().map(|(name, value)| (&name[..], value));
-            for (name, &value) in
-                own.filter(|(name, _)| *name != "reward").chain([("reward", reward)])
-            {
-                values.entry(name.into()).or_default().push(value);
-                if purpose == Purpose::Evaluation
-                    && has_subsets
-                    && matches!(name, "reward" | "percent_correct")
-                {
-                    values.entry(format!("{name}_{subset}")).or_default().push(value);
-                }
-            }
+        let subset = (has_subsets && purpose == Purpose::Evaluation).then_some(&subset[..]);
+        let grades = replies.iter().flat_map(|reply| &reply.grade);
+        for (name, value) in grades.flat_map(|grade| scores_of(grade, subset)) {
+            values.entry(name).or_default().push(value);
         }
     }
     if let (Some(correct), Purpose::Evaluation) = (values.get_mut("percent_correct"), purpose) {

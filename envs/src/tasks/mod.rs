@@ -93,6 +93,10 @@ impl Blueprint for Options {
         metrics::metrics(purpose, results)
     }
 
+    fn item_scores(&self, result: &TicketResult) -> Metrics {
+        metrics::item_scores(result)
+    }
+
     fn replies(&self) -> Option<&SamplingOptions> {
         Some(&self.replies)
     }

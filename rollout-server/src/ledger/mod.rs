@@ -5,7 +5,7 @@
 //! - `offers` brings in the recipe's environments; `loading` hears what hosts have made of any.
 //! - `attendance` says who is the trainer; `unanswered`, which push repeats another.
 //! - `rounds` opens steps and shares them out as lanes, which `tickets` or an `inbox` fill.
-//! - `admission` checks what a host pushes.
+//! - `admission` checks what a host pushes; `resting` passes over items that teach nothing.
 //! - `training` and `pinned` serve our trainer; `pulling`, an Atropos trainer; `clients`, Atropos environments.
 //! - `feedback` carries questions from rollouts to a person, and `wishes` requests to the trainer.
 //! - `hosts` keeps what hosts say of themselves, and `editions` what they are told.
@@ -27,6 +27,7 @@ mod pulling;
 mod records;
 mod registry;
 mod removal;
+mod resting;
 mod rounds;
 mod status;
 #[cfg(test)]

@@ -34,7 +34,9 @@ impl Ledger<'_> {
             round: Round { step: weights.step, evaluated_digest, is_errand: false },
             weights,
             environments: &request.environments,
-            items: |profile| profile.evaluation_items,
+            items: |profile| {
+                profile.evaluation_items.saturating_mul(profile.eval_samples.max(1).into())
+            },
         };
         self.progress_of(&run, &wanted, explain)
     }
@@ -87,7 +89,8 @@ impl Ledger<'_> {
                 self.put(&key::round(round), &record)?;
             }
             for Standing { name, profile, .. } in standings {
-                self.open_items(run, round, &name, (wanted.items)(profile.unwrap_or_default()))?;
+                let profile = profile.unwrap_or_default();
+                self.open_items(run, round, &name, (wanted.items)(profile), profile.eval_samples)?;
             }
         }
         match self.require::<RoundRecord>(&key::round(round))? {
@@ -118,6 +121,7 @@ impl Ledger<'_> {
         round: &Round,
         name: &str,
         items: u64,
+        eval_samples: u32,
     ) -> Result<(), Error> {
         if items > MAX_ITEMS {
             let problem = format!("`{name}` has over {MAX_ITEMS} items to go through; use fewer");
@@ -125,8 +129,9 @@ impl Ledger<'_> {
         }
         self.change_lane(round, name, |lane| {
             lane.profile.group_size = 1;
+            lane.profile.eval_samples = eval_samples;
             lane.missing = items as u32;
         })?;
-        (0..items).try_for_each(|item| self.issue(run, round, name, item))
+        (0..items).try_for_each(|item| self.issue(run, round, name, item, 0))
     }
 }

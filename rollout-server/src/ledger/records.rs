@@ -49,6 +49,7 @@ pub(super) mod key {
     pub(crate) const PAUSED: &str = "paused/";
     pub(crate) const SEEN: &str = "seen/";
     pub(crate) const CURSORS: &str = "cursor/";
+    pub(crate) const RESTS: &str = "rest/";
     pub(crate) const HOSTS: &str = "host/";
     pub(crate) const WORKERS: &str = "worker/";
     pub(crate) const CLIENTS: &str = "client/";
@@ -161,6 +162,11 @@ pub(super) mod key {
     pub(crate) fn round_prefix_of(key: &str) -> &str {
         let slash = key.rmatch_indices('/').nth(1);
         slash.map_or(key, |(at, _)| &key[..=at])
+    }
+
+    /// `place` is the item's among the environment's.
+    pub(crate) fn rest(name: &str, place: u64) -> String {
+        numbered(&format!("{RESTS}{name}/"), place)
     }
 
     pub(crate) fn inbox(source: &str) -> String {
@@ -361,6 +367,20 @@ pub(super) struct TicketRecord {
     pub(super) holds: u32,
     pub(super) failures: u32,
     pub(super) settled: Option<Body>,
+    /// The resting items that were passed over to reach its own.
+    #[serde(default)]
+    pub(super) passed_over: u32,
+    /// Once it has a group from an environment whose items rest: whether that is flat.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) is_flat: Option<bool>,
+}
+
+/// An item whose last group was flat.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Rest {
+    pub(super) epochs: u32,
+    /// The number at which it comes up again.
+    pub(super) until: u64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

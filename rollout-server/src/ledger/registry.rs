@@ -230,6 +230,7 @@ impl Ledger<'_> {
             let (is_evaluation_requested, evaluation) = self.wish(&name)?;
             let outside =
                 Environment { name, kind: OUTSIDE_KIND.into(), options_json: "{}".into() };
+            let data_digest = record.as_ref().map(|it| it.data_digest.clone()).unwrap_or_default();
             let (environment, proposal) =
                 record.map_or((outside, None), |record| (record.environment, record.proposal));
             let (proposed, proposed_problem) =
@@ -245,6 +246,7 @@ impl Ledger<'_> {
                 failing_hosts,
                 is_evaluation_requested,
                 evaluation,
+                data_digest,
             })
         };
         self.standings(self.run()?.as_ref())?.into_iter().map(status).collect()

@@ -6,12 +6,13 @@ use prost::Message;
 use rollcage_proto::v1::push_request::Outcome as Pushed;
 use rollcage_proto::v1::ticket_result::Outcome;
 use rollcage_proto::v1::{
-    PushRequest, Round, TakeRequest, Ticket, TicketId, TicketResult, Version,
+    PushRequest, Report, Round, TakeRequest, Ticket, TicketId, TicketResult, Version,
 };
 use rollcage_proto::{Work, weights};
 
 use super::Ledger;
-use super::records::{Body, Cursor, HoldRecord, Lane, RoundRecord, RunRecord, TicketRecord, key};
+use super::records::{Body, HoldRecord, Lane, RoundRecord, RunRecord, TicketRecord, key};
+use super::resting::place_of;
 use crate::Error;
 use crate::store::prefix_end;
 
@@ -31,6 +32,7 @@ impl Ledger<'_> {
         round: &Round,
         name: &str,
         number: u64,
+        passed_over: u32,
     ) -> Result<(), Error> {
         let id = TicketId {
             run: run.id.clone(),
@@ -39,7 +41,7 @@ impl Ledger<'_> {
             number,
         };
         self.put(&key::open(&id), &id)?;
-        self.put(&key::ticket(&id), &TicketRecord { id, ..Default::default() })
+        self.put(&key::ticket(&id), &TicketRecord { id, passed_over, ..Default::default() })
     }
 
     /// Issues a ticket for the environment's next item.
@@ -49,11 +51,9 @@ impl Ledger<'_> {
         round: &Round,
         name: &str,
     ) -> Result<(), Error> {
-        let number = self.update(&key::of(key::CURSORS, name), |cursor: &mut Cursor| {
-            cursor.next_number += 1;
-            cursor.next_number - 1
-        })?;
-        self.issue(run, round, name, number)
+        let Lane { profile, .. } = self.require(&key::lane(round, name))?;
+        let (number, passed_over) = self.next_item(name, profile)?;
+        self.issue(run, round, name, number, passed_over)
     }
 
     /// The keys of the first open tickets that a host with `environments` may take. It leaps over
@@ -227,8 +227,18 @@ impl Ledger<'_> {
             traceparent: std::mem::take(&mut result.traceparent),
             ..Default::default()
         };
-        let body =
-            TicketResult { environment: id.environment.clone(), number: id.number, ..result };
+        let Lane { profile, .. } = self.require(&key::lane(&round, &id.environment))?;
+        if place_of(id.number, profile).is_some() {
+            let compared = result.report().filter(|report| report.scores.len() > 1);
+            record.is_flat = compared.map(Report::is_flat);
+        }
+        let samples = if id.work() == Work::Evaluation { profile.eval_samples.max(1) } else { 1 };
+        let body = TicketResult {
+            environment: id.environment.clone(),
+            number: id.number / u64::from(samples),
+            passed_over: record.passed_over,
+            ..result
+        };
         let (key, mut body) = (key::result_body(&id), body.encode_to_vec());
         let digest = weights::digest(&body);
         body.extend(trace.encode_to_vec());
@@ -242,7 +252,6 @@ impl Ledger<'_> {
                 self.update(&key::round(&round), |record: &mut RoundRecord| record.groups += 1)?;
             }
         }
-        let Lane { profile, .. } = self.require(&key::lane(&round, &id.environment))?;
         let wants_another = !matches!(outcome, Outcome::Filled | Outcome::Empty)
             && self.groups_left(&id.environment, profile)? > 0;
         let replaced = self.change_lane(&round, &id.environment, |lane| {

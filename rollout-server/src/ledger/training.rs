@@ -101,6 +101,7 @@ impl Ledger<'_> {
         }
         let digest = hasher.finalize().to_hex().to_string();
         record.digest = Some(digest.clone());
+        self.begin_rests(&round)?;
         self.count(|counts| {
             counts.queued -= record.groups;
             counts.leased += record.groups;
@@ -198,6 +199,10 @@ impl Ledger<'_> {
             planner::check_batch(run.batch_size, &[], self.settings)?;
             run.last_step = stage.last_step;
             self.put(key::STAGE, stage)?;
+            // The run is over, so no ticket can name earlier weights.
+            if !stage.goes_on && request.stage_end <= weights.step {
+                needed_from = weights.step;
+            }
         }
         if run
             .head

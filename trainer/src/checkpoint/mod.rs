@@ -195,22 +195,24 @@ impl<'a> Checkpoints<'a> {
         self.shelf.newest().await
     }
 
-    /// Of `names`, deletes the checkpoints before `step`, but for the newest `keep`, and the snapshots
-    /// that no checkpoint that stays refers to. Those from `step` on refer only to `wanted`.
+    /// Of `names`, deletes the checkpoints before `step`, but for the newest `keep` and those of
+    /// `kept_steps`, and the snapshots that no checkpoint that stays refers to. Those from `step` on refer only to `wanted`.
     pub(crate) async fn prune(
         &self,
         names: &[String],
         step: u64,
-        keep: usize,
+        (keep, kept_steps): (usize, &[u64]),
         mut wanted: Vec<String>,
     ) -> Result<(), Error> {
         let mut saved =
             Vec::from_iter(names.iter().filter_map(|name| Some((step_of(name)?, name))));
-        saved.sort_by_key(|(made_at, _)| *made_at);
+        saved.sort_by_key(|(made_at, name)| (*made_at, wanted.contains(name)));
         let is_unwanted_snapshot = |name: &str, wanted: &[String]| {
             name.starts_with(SNAPSHOT) && !wanted.contains(&manifest_of(name))
         };
-        for &(made_at, name) in &saved[saved.len().saturating_sub(keep)..] {
+        let (older, newest) = saved.split_at(saved.len().saturating_sub(keep));
+        let older = older.iter().filter(|(made_at, _)| kept_steps.contains(made_at));
+        for &(made_at, name) in older.chain(newest) {
             wanted.push(name.clone());
             if made_at < step && names.iter().any(|name| is_unwanted_snapshot(name, &wanted)) {
                 wanted.extend(self.shelf.position_in(name).await?.snapshots());

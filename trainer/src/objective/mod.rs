@@ -4,6 +4,7 @@
 //! the rest of the batch, such as its divisors, as [`Totals`] before any gradient is taken.
 
 mod advantage;
+mod dpo;
 mod grpo;
 mod ppo;
 mod settings;
@@ -15,6 +16,7 @@ use rollcage_proto::ValidGroup;
 use rollcage_proto::v1::Trajectory;
 use rollcage_telemetry::Metrics;
 
+pub use dpo::DpoSettings;
 pub use ppo::PpoSettings;
 pub use settings::GrpoSettings;
 pub(crate) use sft::Sft;
@@ -36,6 +38,8 @@ pub(crate) struct Example<'a> {
     pub(crate) entropy_weight: f64,
     /// For each position, under PPO.
     pub(crate) aims: Vec<ppo::Aim>,
+    /// Under DPO. The two examples of a pair share their loss, and so a micro-batch.
+    pub(crate) pair: Option<usize>,
 }
 
 impl<'a> Example<'a> {
@@ -51,6 +55,7 @@ impl<'a> Example<'a> {
             weight: 0.0,
             entropy_weight: 0.0,
             aims: Vec::new(),
+            pair: None,
         }
     }
 
@@ -132,6 +137,8 @@ pub(crate) struct Term {
     /// The value head's part of `loss`, before its coefficient.
     pub(crate) value_loss: f64,
     pub(crate) clipped: bool,
+    /// On one token of each of DPO's pairs.
+    pub(crate) margin: Option<f64>,
 }
 
 /// Lets an objective see all of a group's outputs before it sets any of their terms.
@@ -187,6 +194,11 @@ pub(crate) trait Objective: Sync {
     fn needs_reference(&self) -> bool;
     /// One term for each of the example's tokens.
     fn terms(&self, example: &Example, tokens: &[Token]) -> Vec<Term>;
+
+    /// The same for all the examples of a micro-batch.
+    fn joint_terms(&self, seen: &[(&Example, &[Token])]) -> Vec<Vec<Term>> {
+        seen.iter().map(|(example, tokens)| self.terms(example, tokens)).collect()
+    }
 }
 
 /// `exp(d) - d - 1`, which estimates a KL divergence from a log-ratio and is never negative.

@@ -278,6 +278,7 @@ impl Objective for PpoSettings {
                 by_value: example.weight * self.value_coef * value_slope,
                 value_loss,
                 clipped,
+                margin: None,
             }
         };
         tokens.iter().zip(&example.aims).map(term).collect()

@@ -70,7 +70,7 @@ impl<'a> Schedule<'a> {
         if !facts.wanted_aside.is_empty() {
             return Action::EvaluateAside(facts.wanted_aside.into());
         }
-        if self.is_stuck() || (self.is_part_over() && self.is_last_part()) {
+        if self.is_stuck() || self.is_over() {
             return finish;
         }
         if self.is_part_over() {
@@ -107,6 +107,11 @@ impl<'a> Schedule<'a> {
         let Position { step, place, .. } = &self.position;
         place.is_done
             || matches!(self.part(), Part::Phase(phase) if step - place.start >= phase.train.steps)
+    }
+
+    /// Whether nothing is left to train.
+    pub(crate) fn is_over(&self) -> bool {
+        self.is_part_over() && self.is_last_part()
     }
 
     fn ends_round(&self) -> bool {

@@ -15,9 +15,9 @@ use tokio::task::block_in_place;
 use super::Session;
 use super::saving::spare;
 use crate::checkpoint::Extent;
-use crate::gate::{Gate, Kept};
+use crate::gate::{Gate, Kept, held_out};
 use crate::{
-    Decision, Error, Evaluation, Event, FinalPolicy, GateSettings, Split, Verdict, refine,
+    Best, Decision, Error, Evaluation, Event, FinalPolicy, GateSettings, Split, Verdict, refine,
 };
 
 impl Session<'_, '_> {
@@ -85,12 +85,13 @@ impl Session<'_, '_> {
         let Some(results) = self.stop.run_until_cancelled(asking).await.transpose()? else {
             return Ok(None);
         };
-        let evaluation = Evaluation::new(
+        let (evaluation, items) = Evaluation::new(
             self.schedule.position.step,
             &self.roster.entries,
             &mut self.schedule.position.headline,
             &results,
         );
+        self.logs.append_items(evaluation.step, &items)?;
         self.logs.append(evaluation.step, Split::Eval, &evaluation.metrics, &results)?;
         (self.events)(Event::Evaluated(&evaluation));
         self.schedule.baselined(names);
@@ -133,7 +134,18 @@ impl Session<'_, '_> {
         names: Vec<String>,
     ) -> Result<Option<(Evaluation, Vec<TicketResult>)>, Error> {
         let Some((evaluation, results)) = self.measure(names).await? else { return Ok(None) };
-        self.schedule.position.first_evaluation.get_or_insert_with(|| evaluation.clone());
+        let position = &mut self.schedule.position;
+        // Scores on other items say nothing of these.
+        if position.first_evaluation.take_if(|first| !first.has_items_of(&evaluation)).is_some() {
+            tracing::warn!(
+                "the held-out items have changed, so scores are compared from this step on"
+            );
+            position.best = None;
+        }
+        position.first_evaluation.get_or_insert_with(|| evaluation.clone());
+        if let Some(score) = evaluation.merit().filter(|_| self.config.course.gate.is_none()) {
+            self.keep_if_best(score).await?;
+        }
         self.schedule.evaluated(evaluation.clone(), &self.weights.digest);
         Ok(Some((evaluation, results)))
     }
@@ -155,7 +167,7 @@ impl Session<'_, '_> {
                 return Err(Error::Gate(why));
             }
         };
-        let unscored = results.iter().filter(|result| result.is_held_out()).count() - scores.len();
+        let unscored = held_out(&results).count() - scores.len();
         self.schedule.count("unscored_items", unscored as f64);
         let decision = self.schedule.position.gate.decide(settings, scores.clone(), unscored);
         self.schedule.decided(decision.decision);
@@ -173,12 +185,15 @@ impl Session<'_, '_> {
     async fn keep(&mut self, round: u64, evaluation: Evaluation) -> Result<(), Error> {
         let snapshot = self.rank.save(&self.checkpoints, None, Extent::WithOptimizer).await?;
         let folder = self.kept_folder(round);
-        match self.rank.adapter() {
-            Some(adapter) => block_in_place(|| spare(&folder, &adapter))?,
-            None if self.position().gate.best_round == round => {
-                self.schedule.position.gate.best_snapshot = Some(snapshot.clone());
-            }
-            None => {}
+        let adapter = self.rank.adapter();
+        if let Some(adapter) = &adapter {
+            block_in_place(|| spare(&folder, adapter))?;
+        }
+        let position = &mut self.schedule.position;
+        if position.gate.best_round == round {
+            let snapshot = adapter.is_none().then(|| snapshot.clone());
+            position.best =
+                Some(Best { step: position.step, score: position.gate.best_score, snapshot });
         }
         self.save_weights(&folder, &snapshot)?;
         self.schedule.position.gate.kept =

@@ -1,9 +1,11 @@
 //! The training loop, from one attachment to the rollout server until the run ends or has to recover.
 //!
 //! It does what the schedule says. `stepping` does a phase's work and `refining` the other parts';
-//! `judging` evaluates and works the gate; `starting` loads, and `saving` commits.
+//! `judging` evaluates and works the gate; `starting` loads, `saving` commits, and `keeping`
+//! leaves the weights of some steps.
 
 mod judging;
+mod keeping;
 mod refining;
 mod saving;
 mod starting;
@@ -12,7 +14,9 @@ mod stepping;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use rollcage_proto::v1::Version;
+use rollcage_proto::v1::{EnvironmentStatus, Version};
+use rollcage_run_folder::RECIPE;
+use rollcage_storage::replace_file;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
@@ -26,7 +30,7 @@ use crate::queue::Queue;
 use crate::rank::Rank;
 use crate::roster::Roster;
 use crate::schedule::{Action, Facts, Schedule};
-use crate::{Error, Event, Summary, TrainerConfig};
+use crate::{Error, Event, Summary, TrainerConfig, changes};
 
 pub(crate) struct Session<'a, 'rank> {
     config: &'a TrainerConfig,
@@ -107,6 +111,9 @@ impl<'a, 'rank> Session<'a, 'rank> {
         self.announce_part();
         self.learn_environments().await?;
         self.check_held_out().await?;
+        if !self.schedule.is_over() {
+            replace_file(&self.config.folder.join(RECIPE), &self.config.recipe_text)?;
+        }
         loop {
             let action = self.next_action();
             let start = Instant::now();
@@ -123,7 +130,7 @@ impl<'a, 'rank> Session<'a, 'rank> {
                 Action::Errand(name) => self.gather(name).await?,
                 Action::Distil(settings) => self.distil(settings).await?,
                 Action::Advance => self.advance().await?,
-                Action::Finish => return self.summary(),
+                Action::Finish => return self.finish().await,
             }
             if is_work {
                 let name = format!("seconds_{}", self.schedule.part().name());
@@ -159,15 +166,39 @@ impl<'a, 'rank> Session<'a, 'rank> {
         }
     }
 
-    fn summary(self) -> Result<Summary, Error> {
+    async fn finish(mut self) -> Result<Summary, Error> {
         let interrupted = self.stop.is_cancelled();
         if !interrupted && let Some(error) = self.schedule.failure() {
             return Err(error);
         }
+        if !interrupted {
+            self.prune_at_the_end().await;
+        }
         let final_policy = self.final_policy();
-        let Position { step, updates, first_evaluation, last_evaluation, .. } =
+        let Position { step, updates, first_evaluation, last_evaluation, best, .. } =
             self.schedule.position;
-        Ok(Summary { step, updates, interrupted, first_evaluation, last_evaluation, final_policy })
+        Ok(Summary {
+            step,
+            updates,
+            interrupted,
+            first_evaluation,
+            last_evaluation,
+            best,
+            final_policy,
+        })
+    }
+
+    /// Settings that no step will be trained with leave no trace.
+    fn record_changes(&mut self, listed: &[EnvironmentStatus]) -> Result<(), Error> {
+        if self.schedule.is_over() {
+            return Ok(());
+        }
+        let (recipe, position) = (&self.config.recipe, &mut self.schedule.position);
+        let before = if position.settings.is_null() { recipe } else { &position.settings };
+        let now = changes::settings(recipe, listed, before);
+        self.logs.append_changes(position.step, &changes::between(before, &now))?;
+        position.settings = now;
+        Ok(())
     }
 
     async fn learn_environments(&mut self) -> Result<(), Error> {
@@ -176,6 +207,7 @@ impl<'a, 'rank> Session<'a, 'rank> {
         let waiting = |what: &str| events(Event::Waiting(what));
         let listing = self.queue.environments(&config.plan, &waiting);
         if let Some(listed) = self.stop.run_until_cancelled(listing).await.transpose()? {
+            self.record_changes(&listed)?;
             self.roster.update(config, listed);
             self.schedule.position.headline.settle(&config.plan, &self.roster.entries);
         }

@@ -110,6 +110,7 @@ impl Session<'_, '_> {
             self.save_weights(&folder, &kept.snapshot)?;
         }
         self.write_outcome()?;
+        self.keep_step(&checkpoint.name)?;
 
         let replaced = self.committed.replace(Committed::new(checkpoint, &self.schedule.position));
         if !self.schedule.is_saved()
@@ -123,7 +124,11 @@ impl Session<'_, '_> {
     }
 
     async fn write_checkpoint(&mut self) -> Result<Checkpoint, Error> {
+        let keep = self.checkpoints_to_keep();
         let position = &mut self.schedule.position;
+        position.kept_steps.push(position.step);
+        position.kept_steps.dedup();
+        position.kept_steps.drain(..position.kept_steps.len().saturating_sub(keep));
         position.log_lengths = self.logs.sync()?;
         self.queue.confirm().await?;
         Ok(Checkpoint {
@@ -136,12 +141,26 @@ impl Session<'_, '_> {
 
     /// Deletes what a recovery could need neither with the new commit nor with the one it `replaced`.
     async fn prune(&mut self, replaced: Committed) -> Result<(), Error> {
-        let oldest = replaced.checkpoint.step();
         let wanted = [replaced.snapshots, self.position().snapshots()].concat();
+        self.prune_before(replaced.checkpoint.step(), wanted).await
+    }
+
+    /// A run that is over has no use for the checkpoint before its last.
+    pub(super) async fn prune_at_the_end(&mut self) {
+        let mut wanted = self.position().snapshots();
+        wanted.extend(self.committed.as_ref().map(|it| it.checkpoint.name.clone()));
+        if let Err(error) = self.prune_before(self.position().step + 1, wanted).await {
+            tracing::warn!("old checkpoints stay: {error}");
+        }
+    }
+
+    async fn prune_before(&mut self, oldest: u64, wanted: Vec<String>) -> Result<(), Error> {
         // In this order, so that nothing of a trainer that has taken over can be among them.
         let names = self.checkpoints.names().await?;
         self.queue.confirm().await?;
         let keep = self.checkpoints_to_keep();
-        self.checkpoints.prune(&names, oldest, keep, wanted).await
+        let Position { step, kept_steps, .. } = self.position();
+        let earlier = Vec::from_iter(kept_steps.iter().copied().filter(|kept| kept < step));
+        self.checkpoints.prune(&names, oldest, (keep, &earlier), wanted).await
     }
 }

@@ -124,6 +124,16 @@ impl Measured {
         if objective.needs_reference() {
             metrics.push(("train/kl", kl / tokens));
         }
+        let margins = || self.tokens().filter_map(|(_, term)| term.margin);
+        let right = margins().filter(|&margin| margin > 0.0).count();
+        let [pairs, margin, right] =
+            total(peers, [margins().count() as f64, margins().sum(), right as f64])?;
+        if pairs > 0.0 {
+            metrics.extend([
+                ("train/dpo_margin", margin / pairs),
+                ("train/dpo_accuracy", right / pairs),
+            ]);
+        }
         if objective.needs_value_head() {
             metrics.push(("train/value_loss", value_loss / tokens));
         }

@@ -93,7 +93,9 @@ impl Passes<'_> {
     /// As many on every rank: one that has too little work fills up with empty ones.
     fn micro_batches(&mut self, examples: &[Example]) -> Result<Vec<MicroBatch>, Error> {
         let mut batches = pack(examples, self.settings, self.learner.routing());
-        let longest = examples.iter().map(Example::len).max().unwrap_or_default();
+        let is_of_pairs = |batch: &&MicroBatch| examples[batch.examples[0]].pair.is_some();
+        let pairs = batches.iter().filter(is_of_pairs).map(|batch| batch.tokens.len());
+        let longest = examples.iter().map(Example::len).chain(pairs).max().unwrap_or_default();
         let mut most = [batches.len() as f64, longest as f64];
         self.peers.combine(&mut most, f64::max)?;
         let [count, tokens] = most.map(|number| number as usize);
@@ -149,8 +151,10 @@ impl Passes<'_> {
         let recompute = self.settings.recomputes(batch.rows());
         let mut slopes = |outputs: &[Outputs]| {
             let mut slopes = Vec::with_capacity(outputs.len());
-            for (index, tokens) in tokens_of(batch, examples, outputs, reference.as_deref()) {
-                let terms = objective.terms(&examples[index], &tokens);
+            let seen = tokens_of(batch, examples, outputs, reference.as_deref());
+            let together = seen.iter().map(|(index, tokens)| (&examples[*index], &tokens[..]));
+            let all_terms = objective.joint_terms(&Vec::from_iter(together));
+            for ((index, tokens), terms) in seen.into_iter().zip(all_terms) {
                 slopes.extend(terms.iter().map(|term| {
                     [term.by_logprob, term.by_entropy, term.by_value].map(|slope| slope as f32)
                 }));

@@ -10,6 +10,7 @@ use rollcage_model::{Adapter, Base, ChatTemplate, Precision};
 use rollcage_proto::judge;
 use serde_json::json;
 
+use super::trained::Trained;
 use super::{fetch_without_weights, model_card, trained};
 use crate::terminal::Terminal;
 use crate::{adapters, roles};
@@ -32,8 +33,34 @@ pub(crate) struct Args {
     bf16: bool,
 }
 
+/// What an export holds.
+pub(super) struct Written {
+    what: &'static str,
+    is_whole: bool,
+    bytes: u64,
+}
+
 pub(super) fn export(args: Args, terminal: &Terminal) -> Result<()> {
     let (trained, out) = (args.trained.find()?, &args.out);
+    let Written { what, is_whole, bytes } = write(&trained, out, args.merge, args.bf16, terminal)?;
+    terminal.say(
+        format!(
+            "Wrote {what}, its tokenizer and a model card to {} ({}).",
+            out.display(),
+            HumanBytes(bytes)
+        ),
+        json!({"out": out.to_string_lossy(), "base_model": trained.model, "merged": is_whole, "bytes": bytes}),
+    );
+    Ok(())
+}
+
+pub(super) fn write(
+    trained: &Trained,
+    out: &Path,
+    merge: bool,
+    bf16: bool,
+    terminal: &Terminal,
+) -> Result<Written> {
     let mut entries = out.read_dir().into_iter().flatten().flatten();
     ensure!(
         entries.all(|entry| entry.file_name() == PARTIAL),
@@ -41,12 +68,9 @@ pub(super) fn export(args: Args, terminal: &Terminal) -> Result<()> {
         out.display()
     );
     let served = trained.served();
-    let is_whole = args.merge || served.whole().is_some();
-    ensure!(
-        is_whole || !args.bf16,
-        "--bf16 is for a whole model, and this is an adapter; add --merge"
-    );
-    let precision = is_whole.then_some(if args.bf16 { Precision::Bf16 } else { Precision::F32 });
+    let is_whole = merge || served.whole().is_some();
+    ensure!(is_whole || !bf16, "--bf16 is for a whole model, and this is an adapter; add --merge");
+    let precision = is_whole.then_some(if bf16 { Precision::Bf16 } else { Precision::F32 });
     let fetch = if is_whole { roles::fetch } else { fetch_without_weights };
     let files =
         served.prepare(fetch(&trained.model, terminal).context("the base model (see --model)")?)?;
@@ -62,7 +86,7 @@ pub(super) fn export(args: Args, terminal: &Terminal) -> Result<()> {
     };
     let base = Base { name, fingerprint, chat_template };
     let card = model_card::write(
-        &trained,
+        trained,
         &files.architecture,
         adapter.as_ref().map(|adapter| adapter.shape.settings()),
         precision,
@@ -86,18 +110,10 @@ pub(super) fn export(args: Args, terminal: &Terminal) -> Result<()> {
     })?;
     let what = match adapter {
         None => "the trained model",
-        Some(_) if args.merge => "the merged model",
+        Some(_) if merge => "the merged model",
         Some(_) => "a PEFT adapter",
     };
-    terminal.say(
-        format!(
-            "Wrote {what}, its tokenizer and a model card to {} ({}).",
-            out.display(),
-            HumanBytes(bytes)
-        ),
-        json!({"out": out.to_string_lossy(), "base_model": trained.model, "merged": is_whole, "bytes": bytes}),
-    );
-    Ok(())
+    Ok(Written { what, is_whole, bytes })
 }
 
 /// Gives the size of what `write` wrote.

@@ -3,6 +3,7 @@
 mod chat;
 mod dry_run;
 mod export;
+mod fork;
 mod init;
 mod model_card;
 mod trained;
@@ -16,6 +17,7 @@ use rollcage_model::ModelFiles;
 use tokio::task::block_in_place;
 
 pub(crate) use self::dry_run::dry_run;
+pub(crate) use self::fork::fork;
 use crate::recipe::Recipe;
 use crate::terminal::Terminal;
 

@@ -6,10 +6,11 @@ use anyhow::{Context, Result, ensure};
 
 use crate::recipe::Recipe;
 use crate::served::{Served, adapter_in, base_of, run_around};
+use crate::steps;
 
 #[derive(clap::Args)]
 pub(crate) struct Choice {
-    /// A run's folder, or a PEFT adapter such as its kept/round-N
+    /// A run's folder, one of its steps as RUN@STEP or RUN@best, or a PEFT adapter
     #[arg(value_name = "DIR")]
     folder: PathBuf,
     /// The base model, if it has moved [default: the one that was trained]
@@ -30,8 +31,12 @@ pub(super) struct Run {
 }
 
 impl Choice {
+    pub(super) fn of(folder: PathBuf) -> Self {
+        Self { folder, model: None }
+    }
+
     pub(super) fn find(self) -> Result<Trained> {
-        let (folder, shown) = (&self.folder, self.folder.display());
+        let (folder, shown) = (&steps::resolve(&self.folder)?, self.folder.display());
         ensure!(folder.is_dir(), "{shown} is not a folder; give a run's, such as runs/quickstart");
         let adapter = adapter_in(folder)?;
         let model = self.model.or(base_of(&adapter)?);

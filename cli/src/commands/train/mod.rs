@@ -15,9 +15,10 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use rollcage_model::whole::Handover;
 use rollcage_model::{Adapter, Base, ModelFiles};
-use rollcage_run_folder::CHECKPOINTS;
+use rollcage_run_folder::{CHECKPOINTS, is_marked};
 use rollcage_storage::Location;
 use rollcage_trainer::{Event, Ranks, Summary, TrainerConfig};
+use tokio::task::block_in_place;
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::rank::trainer;
@@ -70,6 +71,8 @@ impl Storage {
         Ok(TrainerConfig {
             folder: self.out.clone(),
             checkpoints: self.checkpoints.clone(),
+            recipe_text: toml::to_string(recipe)?,
+            recipe: serde_json::to_value(recipe)?,
             base,
             plan: recipe.plan(model, &tokenizer),
             environments: recipe.registrations(),
@@ -85,7 +88,18 @@ impl Storage {
 }
 
 pub(crate) async fn run(args: args::WholeLoop, terminal: &Terminal) -> Result<ExitCode> {
-    let (start, (recipe, storage)) = (Instant::now(), prepare(&args.run)?);
+    let (start, (mut recipe, storage)) = (Instant::now(), prepare(&args.run)?);
+    // A dry run leaves the run's folder as it is.
+    let is_trial = args.from.is_some() && args.dry_run && !is_marked(&storage.out);
+    let scratch = is_trial.then(tempfile::tempdir).transpose()?;
+    if let Some(from) = &args.from {
+        let home = scratch.as_ref().map_or(&*storage.out, |scratch| scratch.path());
+        let origin =
+            block_in_place(|| super::tools::fork(from, home, recipe.course.is_full(), terminal))?;
+        let fork = vec!["model.adapter=".into(), origin];
+        let choice = &args.run.recipe;
+        recipe = Recipe::load(&choice.recipe, &[choice.overrides.all()?, fork].concat())?;
+    }
     ensure!(
         !recipe.environments.is_empty() || !recipe.outside.is_empty() || args.ports.grpc.is_some(),
         "the recipe has no environment; add a section such as [envs.pairwise_judgement]"
@@ -129,23 +143,31 @@ async fn in_one_process(
     let mut worker = WorkerParts::new(&files, &recipe.policy())?;
     let frozen = FrozenParts::all(recipe, &inspections, |name| roles::fetch(name, terminal))?;
     let folder = storage.claim(recipe).await?;
-    let listeners = LocalServices::bind(recipe, ports).await?;
-    let frozen_files = Vec::from_iter(frozen.iter().map(|parts| &parts.files));
-    let works = Work::of_run(&files, &frozen_files, recipe)?;
-    // With an open gRPC port, other workers may join, which need the weights as files.
-    let shares_weights = recipe.course.is_full() && works.len() == 1 && ports.grpc.is_none();
-    let handover = shares_weights.then(Handover::default);
-    worker.handover.clone_from(&handover);
-    let mut samplers = Model::for_roles(&works)?;
-    let model = samplers.pop().expect("the trainer's comes last");
-    let mut services =
-        LocalServices::start(recipe, listeners, &folder.queue(), samplers, worker, frozen).await?;
-    let (server, stop) = (services.server.clone(), stop_on_signal()?);
-    take_feedback(recipe, &mut services, &stop, terminal).await?;
-    let config =
-        TrainerConfig { handover, ..storage.trainer_config(recipe, &files, &model, start)? };
-    let training = model.trainer(config, Ranks::alone())?.run(&server, &stop, events);
-    services.all.supervise(async { Ok(training.await?) }).await
+    let queue = folder.queue();
+    // They outlive the work, so that an open dashboard sees how it ends.
+    let mut services = None;
+    let work = async {
+        let listeners = LocalServices::bind(recipe, ports).await?;
+        let frozen_files = Vec::from_iter(frozen.iter().map(|parts| &parts.files));
+        let works = Work::of_run(&files, &frozen_files, recipe)?;
+        // With an open gRPC port, other workers may join, which need the weights as files.
+        let shares_weights = recipe.course.is_full() && works.len() == 1 && ports.grpc.is_none();
+        let handover = shares_weights.then(Handover::default);
+        worker.handover.clone_from(&handover);
+        let mut samplers = Model::for_roles(&works)?;
+        let model = samplers.pop().expect("the trainer's comes last");
+        let started = LocalServices::start(recipe, listeners, &queue, samplers, worker, frozen);
+        let services = services.insert(started.await?);
+        let (server, stop) = (services.server.clone(), stop_on_signal()?);
+        take_feedback(recipe, services, &stop, terminal).await?;
+        let config =
+            TrainerConfig { handover, ..storage.trainer_config(recipe, &files, &model, start)? };
+        let training = model.trainer(config, Ranks::alone())?.run(&server, &stop, events);
+        services.all.supervise(async { Ok(training.await?) }).await
+    };
+    let outcome = work.await;
+    folder.end(outcome.as_ref().map(|summary| summary.interrupted)).await;
+    outcome
 }
 
 /// Puts the environments' questions to the user, if they have any.

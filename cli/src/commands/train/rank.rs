@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use rollcage_model::Device;
 use rollcage_proto::client::Server;
-use rollcage_trainer::{Collective, Error, Event, Membership, Ranks};
+use rollcage_trainer::{Collective, Error, Event, Membership, Ranks, Summary};
 use tokio_util::sync::CancellationToken;
 
 use super::children::{self, run_ranks};
@@ -101,20 +101,27 @@ async fn train(
     // Before anything slow, so that the others hear of it if this rank dies while loading.
     let mut ranks = Ranks::join(&membership(&args.ranks, placement, device)?).await?;
     let (files, is_lead) = (recipe.served().fetch(terminal)?, placement.rank == 0);
-    let _folder =
+    let folder =
         if is_lead && !args.supervised { Some(storage.claim(&recipe).await?) } else { None };
-    let (events, adapter) = (|event: Event| terminal.event(event), recipe.start(&files)?);
-    recipe.model.device = device;
-    let work = Work::training(&files, &recipe, ranks.count())?;
-    let digests = async {
-        Ok(match recipe.course.is_sharded() {
-            true => ranks.digests(&files).await?,
-            false => Ranks::alone().digests(&files).await?,
-        })
+    let work = async {
+        let (events, adapter) = (|event: Event| terminal.event(event), recipe.start(&files)?);
+        recipe.model.device = device;
+        let work = Work::training(&files, &recipe, ranks.count())?;
+        let digests = async {
+            Ok(match recipe.course.is_sharded() {
+                true => ranks.digests(&files).await?,
+                false => Ranks::alone().digests(&files).await?,
+            })
+        };
+        let model = Model::for_trainer(work, digests).await?;
+        let config = storage.trainer_config(&recipe, &files, &model, adapter)?;
+        Ok(model.trainer(config, ranks)?.run(&server, &stop_on_request()?, &events).await?)
     };
-    let model = Model::for_trainer(work, digests).await?;
-    let config = storage.trainer_config(&recipe, &files, &model, adapter)?;
-    let summary = model.trainer(config, ranks)?.run(&server, &stop_on_request()?, &events).await?;
+    let outcome: Result<Summary> = work.await;
+    if let Some(folder) = folder {
+        folder.end(outcome.as_ref().map(|summary| summary.interrupted)).await;
+    }
+    let summary = outcome?;
     if is_lead {
         terminal.summary(&summary, &storage.out, start.elapsed());
     }

@@ -2,6 +2,7 @@
 //! device has a process of its own, so that a fault on one ends nothing that holds data.
 
 use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
 use std::process::{ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
@@ -9,13 +10,13 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{CommandFactory, ValueEnum};
 use futures::future::join_all;
 use rollcage_inference_worker::WorkerSettings;
-use rollcage_model::Device;
+use rollcage_model::{Device, ModelFiles};
 use tokio::process::Command;
 use tokio_util::sync::CancellationToken;
 
 use super::children::{self, FAILED, has_code, run_ranks};
 use super::placement::Placement;
-use super::{RANK_LOST, Storage, take_feedback};
+use super::{INTERRUPTED, RANK_LOST, Storage, take_feedback};
 use crate::args::Devices;
 use crate::commands::line::Args;
 use crate::commands::stop_on_signal;
@@ -23,7 +24,6 @@ use crate::devices::DeviceLists;
 use crate::local_services::LocalServices;
 use crate::recipe::Recipe;
 use crate::roles::{FrozenParts, WorkerParts};
-use crate::run_folder::RunFolder;
 use crate::served::Served;
 use crate::terminal::Terminal;
 use crate::{args, roles};
@@ -52,7 +52,7 @@ impl Restarts {
 struct Commands<'a> {
     args: &'a args::WholeLoop,
     storage: &'a Storage,
-    folder: &'a RunFolder,
+    recipe: &'a Path,
     server: String,
     processes: usize,
     /// Of each rank's device.
@@ -101,7 +101,7 @@ impl Commands<'_> {
     fn rank(&self, devices: &[Device]) -> Result<Command> {
         let (mut command, options) = (self.role("trainer", self.rank_share)?, &self.args.ranks);
         let devices = Vec::from_iter(devices.iter().map(Device::to_string)).join(",");
-        command.arg(self.folder.recipe()).arg("--out").arg(&self.storage.out).args([
+        command.arg(self.recipe).arg("--out").arg(&self.storage.out).args([
             "--supervised".into(),
             format!("--checkpoints={}", self.storage.checkpoints),
             format!("--trainer-devices={devices}"),
@@ -133,70 +133,103 @@ pub(super) async fn run(
     storage: &Storage,
     terminal: &Terminal,
 ) -> Result<ExitCode> {
-    let settings = recipe.worker_settings();
-    let DeviceLists { samplers, ranks } = lists;
-
     // What can be checked is checked here, once, before any process starts.
     let files = recipe.served().fetch(terminal)?;
     let (inspections, _) = recipe.check(&files)?;
     WorkerParts::new(&files, &recipe.policy())?;
     let frozen = FrozenParts::all(recipe, &inspections, |name| roles::fetch(name, terminal))?;
     let folder = storage.claim(recipe).await?;
-    let [server_ports, worker_ports] = LocalServices::bind(recipe, args.ports).await?;
-    let is_awaited = args.ports.worker_http.is_some() || !recipe.outside.is_empty();
-    let url = worker_ports.http_url();
-    let first_http = url.split_once("://").filter(|_| is_awaited).map_or(ANY_PORT, |parts| parts.1);
-    drop(worker_ports);
+    // They outlive the work, so that an open dashboard sees how it ends.
+    let mut services = None;
+    let run = Run { args, lists, recipe, storage, terminal, queue: folder.queue() };
+    let outcome = run.supervise(&files, &frozen, &mut services).await;
+    folder.end(outcome.as_ref().map(|&status| status == INTERRUPTED)).await;
+    Ok(outcome?.into())
+}
 
-    let on = |device| WorkerSettings { device: Some(device), ..settings };
-    let frozen_files = Vec::from_iter(frozen.iter().map(|parts| &parts.files));
-    let (works, shares) = lists.processes(&files, &frozen_files, recipe)?;
-    let frozen = Vec::from_iter(frozen.iter().zip(lists.for_frozen()));
-    let (sampler_shares, rest) = shares.split_at(samplers.len());
-    let (frozen_shares, rank_shares) = rest.split_at(frozen.len());
+/// A run that has passed its checks.
+struct Run<'a> {
+    args: &'a args::WholeLoop,
+    lists: &'a DeviceLists,
+    recipe: &'a Recipe,
+    storage: &'a Storage,
+    terminal: &'a Terminal,
+    queue: PathBuf,
+}
 
-    let commands = Commands {
-        args,
-        storage,
-        folder: &folder,
-        server: server_ports.grpc_url(),
-        processes: works.len(),
-        rank_share: rank_shares[0],
-    };
-    let mut workers = Vec::new();
-    for (index, (&device, &share)) in samplers.iter().zip(sampler_shares).enumerate() {
-        let http = if index == 0 { first_http } else { ANY_PORT };
-        let command = commands.worker(&recipe.policy(), on(device), share, http)?;
-        workers.push((format!("worker {index}"), device, command));
+impl Run<'_> {
+    /// Returns the trainer's exit status.
+    async fn supervise(
+        self,
+        files: &ModelFiles,
+        frozen: &[FrozenParts],
+        services: &mut Option<LocalServices>,
+    ) -> Result<u8> {
+        let Self { args, lists, recipe, storage, terminal, queue } = self;
+        let settings = recipe.worker_settings();
+        let DeviceLists { samplers, ranks } = lists;
+        // The one in the run's folder changes only when a step is trained with it.
+        let recipe_file = tempfile::NamedTempFile::new()?;
+        std::fs::write(&recipe_file, toml::to_string(recipe)?)?;
+        let [server_ports, worker_ports] = LocalServices::bind(recipe, args.ports).await?;
+        let is_awaited = args.ports.worker_http.is_some() || !recipe.outside.is_empty();
+        let url = worker_ports.http_url();
+        let first_http =
+            url.split_once("://").filter(|_| is_awaited).map_or(ANY_PORT, |parts| parts.1);
+        drop(worker_ports);
+
+        let on = |device| WorkerSettings { device: Some(device), ..settings };
+        let frozen_files = Vec::from_iter(frozen.iter().map(|parts| &parts.files));
+        let (works, shares) = lists.processes(files, &frozen_files, recipe)?;
+        let frozen = Vec::from_iter(frozen.iter().zip(lists.for_frozen()));
+        let (sampler_shares, rest) = shares.split_at(samplers.len());
+        let (frozen_shares, rank_shares) = rest.split_at(frozen.len());
+
+        let commands = Commands {
+            args,
+            storage,
+            recipe: recipe_file.path(),
+            server: server_ports.grpc_url(),
+            processes: works.len(),
+            rank_share: rank_shares[0],
+        };
+        let mut workers = Vec::new();
+        for (index, (&device, &share)) in samplers.iter().zip(sampler_shares).enumerate() {
+            let http = if index == 0 { first_http } else { ANY_PORT };
+            let command = commands.worker(&recipe.policy(), on(device), share, http)?;
+            workers.push((format!("worker {index}"), device, command));
+        }
+        for (&(FrozenParts { pool, served, .. }, device), &share) in
+            frozen.iter().zip(frozen_shares)
+        {
+            let mut command = commands.worker(
+                served,
+                WorkerSettings { keep_untrained: None, ..on(device) },
+                share,
+                ANY_PORT,
+            )?;
+            command.args(["--frozen", "--pool", pool]);
+            workers.push((format!("the worker of {pool}"), device, command));
+        }
+
+        let services =
+            services.insert(LocalServices::without_workers(recipe, server_ports, &queue).await?);
+        let (stop, done) = (stop_on_signal()?, CancellationToken::new());
+        take_feedback(recipe, services, &stop, terminal).await?;
+        let sampling = workers.into_iter().map(async |(name, device, command)| {
+            // A worker that cannot go on has the trainer save and stop.
+            keep_worker(&name, device, command, &done).await.inspect_err(|_| stop.cancel())
+        });
+        let training = async {
+            let _ends_the_workers = done.drop_guard_ref();
+            keep_trainer(&commands, ranks, &stop).await
+        };
+        let both = async {
+            let (workers, status) = tokio::join!(join_all(sampling), training);
+            workers.into_iter().collect::<Result<()>>().and(status)
+        };
+        services.all.supervise(both).await
     }
-    for (&(FrozenParts { pool, served, .. }, device), &share) in frozen.iter().zip(frozen_shares) {
-        let mut command = commands.worker(
-            served,
-            WorkerSettings { keep_untrained: None, ..on(device) },
-            share,
-            ANY_PORT,
-        )?;
-        command.args(["--frozen", "--pool", pool]);
-        workers.push((format!("the worker of {pool}"), device, command));
-    }
-
-    let mut services =
-        LocalServices::without_workers(recipe, server_ports, &folder.queue()).await?;
-    let (stop, done) = (stop_on_signal()?, CancellationToken::new());
-    take_feedback(recipe, &mut services, &stop, terminal).await?;
-    let sampling = workers.into_iter().map(async |(name, device, command)| {
-        // A worker that cannot go on has the trainer save and stop.
-        keep_worker(&name, device, command, &done).await.inspect_err(|_| stop.cancel())
-    });
-    let training = async {
-        let _ends_the_workers = done.drop_guard_ref();
-        keep_trainer(&commands, ranks, &stop).await
-    };
-    let both = async {
-        let (workers, status) = tokio::join!(join_all(sampling), training);
-        workers.into_iter().collect::<Result<()>>().and(status)
-    };
-    Ok(services.all.supervise(both).await?.into())
 }
 
 async fn keep_worker(

@@ -3,6 +3,8 @@
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 
+use rollcage_run_folder::{Standing, State};
+
 use super::{held_run, script};
 use crate::harness::*;
 
@@ -48,9 +50,56 @@ fn finished_runs_stand_side_by_side_and_a_long_one_costs_the_page_no_more() {
     dashboard.succeeds();
 }
 
+/// Has `end` end a run that a page is showing, which should then show it as `expected` says.
+fn with_a_page_open(expected: &str, end: impl FnOnce(&Workspace, &Process)) -> Workspace {
+    let workspace = held_run(2);
+    let mut run = workspace.run("out", &[]);
+    run.says("step 2/");
+    let mut page = script(&workspace, "browser.py", &["ending", &run.says("dashboard at ")]);
+    wait_until("the page", || {
+        (workspace.path("watching").exists() || page.has_ended()).then_some(())
+    });
+    end(&workspace, &run);
+    run.exit();
+    workspace.write("outcome", expected);
+    fs::rename(workspace.path("outcome"), workspace.path("ended")).unwrap();
+    page.succeeds();
+    workspace
+}
+
 #[test]
-fn a_folder_without_runs_is_refused() {
+fn an_open_page_shows_the_last_evaluation_of_a_run_that_finishes() {
+    with_a_page_open("finished ", |workspace, _| workspace.write("allowed", "9"));
+}
+
+#[test]
+fn an_open_page_shows_that_a_run_was_stopped_or_killed() {
+    with_a_page_open("stopped it was interrupted", |_, run| run.signal("INT"));
+    let killed = with_a_page_open("unknown it may have been killed", |_, run| run.signal("KILL"));
+    let has_failed = || Standing::of(&killed.path("out")).filter(|it| it.state == State::Failed);
+    assert!(wait_until("its pulse to be missed", has_failed).why.contains("killed"));
+}
+
+#[test]
+fn an_open_page_shows_why_a_run_has_failed_and_its_groups_have_the_error() {
+    let workspace = with_a_page_open("failed the reward is broken", |workspace, _| {
+        workspace.write("broken", "");
+        workspace.write("allowed", "9");
+    });
+    let mut dashboard = workspace.start(&["dashboard", "out", "--http", ANY_PORT]);
+    script(&workspace, "browser.py", &["failures", &dashboard.says("dashboard at ")]).succeeds();
+}
+
+#[test]
+fn an_empty_folder_shows_its_runs_as_they_come_and_an_absent_one_is_refused() {
     let workspace = Workspace::new();
     workspace.start(&["dashboard", "absent"]).fails_with(&["cannot read absent"]);
-    workspace.start(&["dashboard", "."]).fails_with(&["there is no run in ."]);
+    fs::create_dir(workspace.path("runs")).unwrap();
+    let mut dashboard = workspace.start(&["dashboard", "--http", ANY_PORT]);
+    let mut page = script(&workspace, "browser.py", &["arrival", &dashboard.says("dashboard at ")]);
+    wait_until("the page", || {
+        (workspace.path("watching").exists() || page.has_ended()).then_some(())
+    });
+    workspace.run("runs/out", &[]).succeeds();
+    page.succeeds();
 }

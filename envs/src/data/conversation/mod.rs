@@ -3,6 +3,7 @@
 
 mod example;
 mod other_columns;
+mod preference;
 #[cfg(test)]
 mod tests;
 
@@ -13,6 +14,7 @@ use rollcage_proto::v1::ChatMessage;
 use serde_json::{Map, Value, json};
 
 pub(super) use self::other_columns::SHOWN_COLUMNS;
+pub(crate) use self::preference::shared_turns;
 use super::Row;
 use crate::LoadError;
 use crate::messages::{message, messages_json};

@@ -6,6 +6,7 @@ mod outside;
 mod planning;
 mod protocol;
 mod pulling;
+mod resting;
 mod simulation;
 mod stages;
 
@@ -36,6 +37,8 @@ const PROFILE: Profile = Profile {
     max_groups: 0,
     max_trajectories: 0,
     steps_per_eval: 0,
+    eval_samples: 0,
+    max_rest_epochs: 0,
 };
 
 struct Queue {

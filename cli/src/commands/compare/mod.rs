@@ -1,0 +1,119 @@
+//! `rollcage compare`: two evaluations of the same held-out items, item by item.
+
+mod paired;
+mod side;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail, ensure};
+use rollcage_run_folder::ItemScores;
+use serde_json::json;
+
+use self::paired::Paired;
+use self::side::Side;
+use crate::steps::listed;
+use crate::terminal::{Terminal, with_error};
+
+/// The verdict is on the first of these that there is.
+const MAIN_SCORES: [&str; 2] = ["percent_correct", "reward"];
+/// With fewer items that differ, an interval covers less often than it says.
+const FEWEST_CHANGED: usize = 10;
+const LISTED_ITEMS: usize = 20;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The baseline: a run's folder, RUN@STEP, RUN@best, or the folder of an `eval --out`
+    a: PathBuf,
+    /// What is held against it, in the same forms
+    b: PathBuf,
+}
+
+fn has_same_items(a: &ItemScores, b: &ItemScores) -> bool {
+    // A host that names no digest is taken at its word, under one name.
+    let is_known = !a.held_out.is_empty() || a.environment == b.environment;
+    is_known && a.held_out == b.held_out && a.items == b.items
+}
+
+/// Each of A's environments with the one of B's that has its items, whatever that is called.
+fn matched<'a>(a: &'a Side, b: &'a Side) -> Result<Vec<[&'a ItemScores; 2]>> {
+    let fix = "evaluate both on one set, with `rollcage eval RECIPE --adapter RUN --out DIR`";
+    let mut pairs = Vec::new();
+    for (name, own) in &a.environments {
+        let namesake = b.environments.get(name);
+        match namesake.into_iter().chain(b.environments.values()).find(|it| has_same_items(own, it))
+        {
+            Some(other) => pairs.push([own, other]),
+            None if namesake.is_some() => {
+                bail!("{} and {} have different held-out items in `{name}`; {fix}", a.name, b.name)
+            }
+            None => {}
+        }
+    }
+    ensure!(!pairs.is_empty(), "{} and {} have different held-out items; {fix}", a.name, b.name);
+    Ok(pairs)
+}
+
+/// By name, for each score that both have.
+fn differences<'a>([a, b]: [&'a ItemScores; 2]) -> BTreeMap<&'a str, Paired> {
+    let compare = |(name, own): (&'a String, &Vec<Option<f64>>)| {
+        let items = a.items.iter().zip(own).zip(b.scores.get(name)?);
+        let items = Vec::from_iter(items.filter_map(|((&number, &a), &b)| Some((number, a?, b?))));
+        (!items.is_empty()).then(|| (name.as_str(), Paired::new(&items)))
+    };
+    a.scores.iter().filter_map(compare).collect()
+}
+
+fn line(name: &str, paired: &Paired) -> String {
+    let interval = paired.interval.map(|[low, high]| format!("{low:+.3} to {high:+.3}"));
+    format!(
+        "  {name:<28} {:>6} {:>16} {:>16} {:>+8.3} {:>18} {:>6} {:>6}\n",
+        paired.items,
+        with_error(paired.a, paired.a_error),
+        with_error(paired.b, paired.b_error),
+        paired.difference,
+        interval.unwrap_or_default(),
+        paired.gained.len(),
+        paired.lost.len()
+    )
+}
+
+fn verdict(name: &str, paired: &Paired) -> String {
+    let finding = match paired.interval {
+        _ if paired.gained.len() + paired.lost.len() < FEWEST_CHANGED => {
+            "too few items differ to tell the two apart"
+        }
+        Some([low, _]) if low > 0.0 => "B is higher",
+        Some([_, high]) if high < 0.0 => "B is lower",
+        _ => "the difference is within the noise",
+    };
+    let mut text = format!("  By {name}, {finding}.");
+    for (label, items) in [("Gained", &paired.gained), ("Lost", &paired.lost)] {
+        let more = if items.len() > LISTED_ITEMS { ", and more (see --json)" } else { "" };
+        if !items.is_empty() {
+            text += &format!(
+                "\n  {label}: items {}{more}",
+                listed(items.iter().copied().take(LISTED_ITEMS))
+            );
+        }
+    }
+    text
+}
+
+pub(crate) fn compare(args: &Args, terminal: &Terminal) -> Result<()> {
+    let (a, b) = (Side::read(&args.a)?, Side::read(&args.b)?);
+    for pair in matched(&a, &b)? {
+        let (environment, scores) = (&pair[0].environment, differences(pair));
+        let mut text = format!(
+            "{environment}: A is {}, and B is {}\n  {:<28} {:>6} {:>16} {:>16} {:>8} {:>18} {:>6} {:>6}\n",
+            a.name, b.name, "", "items", "A", "B", "B - A", "95% interval", "up", "down"
+        );
+        text.extend(scores.iter().map(|(name, paired)| line(name, paired)));
+        text.extend(MAIN_SCORES.iter().find_map(|name| Some(verdict(name, scores.get(name)?))));
+        terminal.say(
+            text,
+            json!({"environment": environment, "a": a.name, "b": b.name, "scores": scores}),
+        );
+    }
+    Ok(())
+}

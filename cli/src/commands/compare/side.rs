@@ -1,0 +1,73 @@
+//! Finding the evaluation that a name stands for.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use rollcage_run_folder::{ItemScores, SCORES, is_marked};
+use serde::Deserialize;
+
+use crate::steps::{self, Which};
+
+#[derive(Deserialize)]
+struct Row {
+    step: u64,
+    #[serde(flatten)]
+    scores: ItemScores,
+}
+
+pub(super) struct Side {
+    /// With its step, if it is of a run.
+    pub(super) name: String,
+    /// By name. None is without scores.
+    pub(super) environments: BTreeMap<String, ItemScores>,
+}
+
+impl Side {
+    /// `name` is a run, one of its steps, or the folder of an `eval --out`.
+    pub(super) fn read(name: &Path) -> Result<Self> {
+        let (folder, which) = match steps::split(name)? {
+            Some((run, which)) => (run, which),
+            None if is_marked(name) => (name.into(), Which::Step(steps::kept_in(name)?.latest)),
+            None => (name.into(), Which::Step(0)),
+        };
+        let (step, shown) = (which.step_of(&folder)?, folder.display());
+        ensure!(
+            folder.is_dir(),
+            "{shown} is not a folder; give a run's, RUN@STEP, or that of an `eval --out`"
+        );
+        let name = if is_marked(&folder) { format!("{shown}@{step}") } else { shown.to_string() };
+        let fix = format!(
+            "make one with `rollcage eval RECIPE --adapter {name} --out DIR`, and give DIR"
+        );
+        let file = File::open(folder.join(SCORES)).ok();
+        let file =
+            file.with_context(|| format!("{shown} holds no evaluation's {SCORES}; {fix}"))?;
+
+        let (mut environments, mut evaluated) = (BTreeMap::new(), BTreeSet::new());
+        for line in BufReader::new(file).lines() {
+            // The last line of a run that is going may be cut short.
+            let Ok(row) = serde_json::from_str::<Row>(&line?) else { continue };
+            evaluated.insert(row.step);
+            if row.step == step {
+                environments.insert(row.scores.environment.clone(), row.scores);
+            }
+        }
+        ensure!(!evaluated.is_empty(), "{shown} has no evaluation; {fix}");
+        if environments.is_empty() {
+            bail!(
+                "{shown} has no evaluation of step {step}, but only of {}; name one of those, or {fix}",
+                steps::listed(evaluated)
+            );
+        }
+        if let Some(unscored) = environments.values().find(|it| it.scores.is_empty()) {
+            bail!(
+                "too many items of `{}` have no score in {name}; mend the reward, {fix}",
+                unscored.environment
+            );
+        }
+        Ok(Self { name, environments })
+    }
+}

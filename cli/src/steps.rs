@@ -1,0 +1,76 @@
+//! `RUN@STEP` and `RUN@best`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use rollcage_run_folder::{KeptSteps, STEP_INDEX, is_marked};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Which {
+    Step(u64),
+    Best,
+}
+
+/// The run and its step, if `name` is of that form. A path that exists is never.
+pub(crate) fn split(name: &Path) -> Result<Option<(PathBuf, Which)>> {
+    let Some((run, which)) = name.to_str().and_then(|name| name.rsplit_once('@')) else {
+        return Ok(None);
+    };
+    if name.exists() || !is_marked(run.as_ref()) {
+        return Ok(None);
+    }
+    let which = match (which, which.parse()) {
+        ("best", _) => Which::Best,
+        (_, Ok(step)) => Which::Step(step),
+        _ => bail!("`{which}` is no step; write a number, as in {run}@40, or {run}@best"),
+    };
+    Ok(Some((run.into(), which)))
+}
+
+pub(crate) fn kept_in(run: &Path) -> Result<KeptSteps> {
+    let (path, shown) = (run.join(STEP_INDEX), run.display());
+    ensure!(
+        path.exists(),
+        "{shown} has kept no step yet; let it reach a checkpoint, or if it is over, run it again"
+    );
+    let text =
+        rollcage_text::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+    serde_json::from_str(&text).with_context(|| {
+        format!("{} is damaged; run the run again, which writes it anew", path.display())
+    })
+}
+
+impl Which {
+    pub(crate) fn step_of(self, run: &Path) -> Result<u64> {
+        match self {
+            Self::Step(step) => Ok(step),
+            Self::Best => kept_in(run)?.best.with_context(|| {
+                format!(
+                    "{} has no best step, since none has a held-out score; name a step",
+                    run.display()
+                )
+            }),
+        }
+    }
+}
+
+pub(crate) fn listed(steps: impl IntoIterator<Item = u64>) -> String {
+    Vec::from_iter(steps.into_iter().map(|step| step.to_string())).join(", ")
+}
+
+/// The folder that has the weights of `RUN@STEP`. Any other name stands for itself.
+pub(crate) fn resolve(name: &Path) -> Result<PathBuf> {
+    let Some((run, which)) = split(name)? else { return Ok(name.into()) };
+    let (step, kept) = (which.step_of(&run)?, kept_in(&run)?);
+    match kept.folders.get(&step) {
+        Some(folder) => Ok(run.join(folder)),
+        None if step == 0 => {
+            bail!("{} is the run's start, so use the model that it began with", name.display())
+        }
+        None => bail!(
+            "{} has not kept step {step}, but only {}; train.keep_checkpoints keeps more",
+            run.display(),
+            listed(kept.folders.into_keys())
+        ),
+    }
+}

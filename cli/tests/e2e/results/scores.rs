@@ -1,0 +1,101 @@
+//! Standard errors, pass@k and `rollcage compare`; and items that rest.
+
+use serde_json::json;
+
+use super::{ask, assert_close, write_held_out};
+use crate::harness::*;
+
+#[test]
+fn pass_at_k_errors_and_intervals_equal_an_independent_computation() {
+    let workspace = Workspace::new();
+    write_held_out(&workspace, 10..50);
+    let sampled = [
+        "envs.judge.eval_samples=6",
+        "envs.judge.eval_temperature=2",
+        "optimizer.learning_rate=1e-2",
+    ];
+    let run = workspace.run("out", &sampled).succeeds();
+    let expected = ask(&workspace, "statistics_of.py", &["out/samples/eval.jsonl", "0", "6"]);
+    let last = workspace.metrics("out").pop().unwrap();
+    let compared =
+        &json_lines(&workspace.rollcage("compare out@0 out --json").succeeds().stdout())[0];
+    assert_eq!((&last["eval/evaluated_items"], &compared["b"]), (&json!(40.0), &json!("out@6")));
+    for name in ["reward", "percent_correct", "pass@1", "pass@2", "pass@4", "pass@6"] {
+        let (ours, theirs) = (&compared["scores"][name], &expected[name]);
+        assert_close(&last[format!("eval/{name}")], &theirs["b"], 1e-9, name);
+        assert_close(&last[format!("eval/se/{name}")], &theirs["b_error"], 1e-9, name);
+        for end in 0..2 {
+            assert_close(&ours["interval"][end], &theirs["interval"][end], 1e-9, name);
+        }
+        assert_eq!(
+            [&ours["gained"], &ours["lost"]],
+            [&theirs["gained"], &theirs["lost"]],
+            "{name}"
+        );
+    }
+    assert!(
+        expected["reward"]["gained"][0].is_u64()
+            && last["eval/pass@6"].as_f64() > last["eval/pass@1"].as_f64()
+    );
+    assert!(run.stdout().contains("pass@6") && run.stdout().contains("% ± "), "{}", run.stdout());
+    workspace.run("greedy", &sampled[..1]).fails_with(&["eval_temperature must be above 0"]);
+}
+
+#[test]
+fn compare_takes_the_same_items_however_they_are_asked_and_refuses_others() {
+    let workspace = Workspace::new();
+    workspace.run("out", &[]).succeeds();
+    workspace
+        .rollcage("eval tiny.toml --out control --set envs.judge.custom_system_prompt=Choose.")
+        .succeeds();
+    let shown = workspace.rollcage("compare control out@best").succeeds().stdout();
+    assert!(
+        shown.contains("A is control, and B is out@") && shown.contains("percent_correct_s1"),
+        "{shown}"
+    );
+
+    write_held_out(&workspace, 20..30);
+    workspace.rollcage("eval tiny.toml --out other").succeeds();
+    for (line, expected) in [
+        ("compare other out", "different held-out items in `judge`"),
+        ("compare out@5 out", "no evaluation of step 5, but only of 0, 3, 6"),
+        ("compare out@last out", "`last` is no step"),
+        ("compare absent out", "absent is not a folder"),
+    ] {
+        workspace.rollcage(line).fails_with(&[expected]);
+    }
+}
+
+#[test]
+fn flat_items_rest_and_a_killed_run_rests_the_same_ones() {
+    let workspace = Workspace::new();
+    let resting =
+        ["envs.judge.max_rest_epochs=4", "envs.judge.rollout_temperature=1", "train.steps=30"];
+    workspace.run("calm", &resting).succeeds();
+    workspace.run("killed", &resting).kill_at("step 14/");
+    workspace.run("killed", &resting).succeeds();
+    assert_eq!(workspace.outcome("killed"), workspace.outcome("calm"));
+
+    let samples = workspace.rows("calm/samples/train.jsonl");
+    let groups = Vec::from_iter(samples.iter().filter(|row| row["environment"] == "judge"));
+    let mut returns = 0;
+    for (at, group) in groups.iter().enumerate() {
+        let scores: Vec<f64> = parse(&group["group_scores"]);
+        let is_later = |other: &&&serde_json::Value| {
+            other["dataset_item_id"] == group["dataset_item_id"] && other["step"] != group["step"]
+        };
+        let next =
+            groups[at..].iter().find(is_later).filter(|_| scores.iter().all(|&it| it == scores[0]));
+        if let Some(next) = next {
+            assert!(
+                parse::<u64>(&next["group"]) >= parse::<u64>(&group["group"]) + 30,
+                "{group}\n{next}"
+            );
+            returns += 1;
+        }
+    }
+    assert!(
+        returns > 0 && workspace.series("calm", "judge/groups/rested").iter().sum::<f64>() > 0.0
+    );
+    workspace.run("finite", &[resting[0], "envs.judge.epochs=2"]).fails_with(&["max_rest_epochs"]);
+}

@@ -1,0 +1,100 @@
+// One held-out item's replies, side by side across steps and runs.
+
+import { recall, remember } from "./address.js";
+import { ask, environmentsOf, explain } from "./api.js";
+import { fill, h, runLabel } from "./dom.js";
+import { number } from "./format.js";
+import { conversation } from "./group.js";
+
+/** @import {Group, Page, Run} from "./api.js" */
+
+/** Of each run, the latest. */
+const MOST_REPLIES = 200;
+
+/**
+ * Oldest first.
+ * @param {Run} run
+ * @param {string} environment
+ * @param {string} item
+ */
+async function repliesOf(run, environment, item) {
+  /** @type {Group[]} */
+  const found = [];
+  /** @type {number | null} */
+  let before = null;
+  do {
+    /** @type {{groups: Group[], next: number | null}} */
+    const page = await ask("groups", { run: run.name, split: "eval", environment, number: item, before });
+    found.push(...page.groups);
+    before = page.next;
+  } while (before !== null && found.length < MOST_REPLIES);
+  return found.reverse();
+}
+
+/** @param {Group[]} groups Those of one step. */
+function column(groups) {
+  const reply = (/** @type {Group["replies"][0]} */ { reward, turns, details }) =>
+    h(
+      "div",
+      "reply",
+      h("span", "reward", reward === null ? "none" : number(reward)),
+      h("div", "", ...conversation(turns, ""), typeof details.error === "string" && h("pre", "lacking", details.error)),
+    );
+  return h("div", "card column", h("h4", "", `Step ${number(groups[0].step)}`), ...groups.flatMap(({ replies }) => replies.map(reply)));
+}
+
+/**
+ * Each run shows its own prompt, since its item of that number may be another.
+ * @param {Run} run
+ * @param {Group[]} groups
+ */
+function row(run, groups) {
+  const steps = [...new Set(groups.map(({ step }) => step))];
+  const columns = steps.map((step) => column(groups.filter((group) => group.step === step)));
+  const prompt = groups.findLast((group) => group.prompt.length)?.prompt;
+  return h(
+    "section",
+    "",
+    h("div", "toolbar", h("h2", "", runLabel(run))),
+    prompt && h("div", "prompt", ...conversation(prompt, "")),
+    groups.length ? h("div", "columns", ...columns) : h("p", "hint", "It has no reply to this item."),
+  );
+}
+
+/** @returns {Page} */
+export function item() {
+  const environment = h("select", { ariaLabel: "Environment" });
+  const chosen = h("input", { type: "number", min: "0", ariaLabel: "Item" });
+  const [form, body] = [h("div", "toolbar filters", environment, h("label", "", "Item ", chosen)), h("div")];
+  /** @type {Run[]} */
+  let runs = [];
+  let shown = "";
+
+  async function draw() {
+    const evaluated = runs.map(({ name, metrics }) => [name, metrics["eval/unscored_items"]?.last_step]);
+    const wanted = JSON.stringify([environment.value, chosen.value, evaluated]);
+    if (wanted === shown || !chosen.value || !chosen.validity.valid) return;
+    shown = wanted;
+    const rows = runs.map(async (run) => row(run, await repliesOf(run, environment.value, chosen.value)));
+    const nodes = await Promise.all(rows).catch((error) => [h("p", "hint", explain(error))]);
+    if (wanted === shown) fill(body, ...nodes);
+  }
+
+  form.oninput = () => {
+    remember({ environment: environment.value, item: chosen.value });
+    draw();
+  };
+
+  return {
+    node: h("div", "", form, body),
+    show(view) {
+      runs = view.runs;
+      const isEvaluated = (/** @type {string} */ name) => runs.some(({ metrics }) => metrics[`${name}/eval/unscored_items`]);
+      const names = [...new Set(runs.flatMap(environmentsOf))].filter(isEvaluated);
+      fill(environment, ...names.map((value) => h("option", { value }, value)));
+      recall(environment, "environment");
+      recall(chosen, "item", "0");
+      draw();
+    },
+  };
+}

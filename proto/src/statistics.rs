@@ -1,0 +1,56 @@
+//! Held-out scores as estimates. The items are the sample, so all replies to one count as one value.
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Estimate {
+    pub value: f64,
+    /// The standard error. It takes two items.
+    pub error: Option<f64>,
+}
+
+impl Estimate {
+    pub fn of_mean(values: impl Iterator<Item = f64> + Clone) -> Self {
+        Self::of_ratio(values.map(|value| (value, 1.0)))
+    }
+
+    /// The sum of the items' first numbers over that of their second, such as a loss for each token.
+    pub fn of_ratio(items: impl Iterator<Item = (f64, f64)> + Clone) -> Self {
+        let count = items.clone().count() as f64;
+        let whole: f64 = items.clone().map(|(_, size)| size).sum();
+        let value = items.clone().map(|(sum, _)| sum).sum::<f64>() / whole;
+        let squares: f64 = items.map(|(sum, size)| (sum - value * size).powi(2)).sum();
+        let error = (squares * count / (count - 1.0)).sqrt() / whole;
+        Self { value, error: (count > 1.0).then_some(error) }
+    }
+}
+
+/// The chance that `k` of an item's `samples`, drawn without replacement, hold one of the `solved`.
+pub fn pass_at(k: usize, solved: usize, samples: usize) -> f64 {
+    let failed = samples - solved;
+    let misses_again =
+        |drawn: usize| failed.saturating_sub(drawn) as f64 / (samples - drawn) as f64;
+    1.0 - (0..k).map(misses_again).product::<f64>()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pass_at_k_is_the_share_of_all_draws_that_hold_a_solution() {
+        for (k, solved) in (1..=8).flat_map(|k| (0..=8).map(move |solved| (k, solved))) {
+            let draws = Vec::from_iter((0..256_u32).filter(|draw| draw.count_ones() == k));
+            let hits = draws.iter().filter(|&&draw| draw & ((1 << solved) - 1) != 0).count();
+            let expected = hits as f64 / draws.len() as f64;
+            assert!((pass_at(k as usize, solved, 8) - expected).abs() < 1e-12);
+        }
+    }
+
+    #[test]
+    fn errors_are_over_items() {
+        let mean = Estimate::of_mean([1.0, 0.0, 1.0, 0.0, 3.0].into_iter());
+        assert!(mean.value == 1.0 && (mean.error.unwrap() - 0.3_f64.sqrt()).abs() < 1e-12);
+        let same_rate = Estimate::of_ratio([(2.0, 1.0), (20.0, 10.0)].into_iter());
+        assert_eq!(same_rate, Estimate { value: 2.0, error: Some(0.0) });
+        assert_eq!(Estimate::of_mean([4.0].into_iter()).error, None);
+    }
+}
