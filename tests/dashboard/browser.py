@@ -115,7 +115,8 @@ def ending(page: Page) -> None:
     else:
         assert why in page.locator(".ending").inner_text()
     if state == "failed":
-        assert "the reward is broken" in page.locator(".warning", has_text="Rollouts are failing").inner_text()
+        warning = page.locator(".warning", has_text="Rollouts are failing").inner_text()
+        assert "`command`" in warning and "the reward is broken" in warning
 
 
 def failures(page: Page) -> None:

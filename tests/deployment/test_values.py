@@ -296,7 +296,7 @@ def test_values_reused_from_a_release_that_lacks_the_newer_keys_give_the_same_po
         ("worker.keep_untrained = true", True),
     ],
 )
-def test_workers_keep_the_untrained_weights_only_for_a_full_run_that_uses_them(more: str, keeps: bool) -> None:
+def test_workers_keep_the_untrained_weights_only_if_a_full_run_uses_them(more: str, keeps: bool) -> None:
     for tuning, expected in [("full", keeps), ("lora", False)]:
         items = render({"recipe": f"model.name = 'a'\ntrain.tuning = '{tuning}'\n{more}"})
         assert ("ROLLCAGE_KEEP_UNTRAINED" in pod(items, "worker-policy")["env"]) == expected

@@ -30,7 +30,11 @@ def error(values):
 
 def student(freedom):
     """The value that |t| exceeds 5 times in 100."""
-    return float(findroot(lambda t: betainc(freedom / 2, 0.5, 0, freedom / (freedom + t * t), True) - 0.05, 2))
+
+    def tails(t):
+        return betainc(freedom / 2, 0.5, 0, freedom / (freedom + t * t), regularized=True)
+
+    return float(findroot(lambda t: tails(t) - 0.05, 2))
 
 
 before, after = ([scores(replies) for replies in by_item(step)] for step in sys.argv[2:])

@@ -12,7 +12,7 @@ from trl import DPOConfig, DPOTrainer
 
 name, pairs, trained = sys.argv[1:]
 tokenizer = AutoTokenizer.from_pretrained(name)
-model, start, ours = (AutoModelForCausalLM.from_pretrained(it, dtype=torch.float32) for it in (name, name, trained))
+model, start, ours = (AutoModelForCausalLM.from_pretrained(it) for it in (name, name, trained))
 rows = [json.loads(line) for line in Path(pairs).read_text().splitlines()]
 # As text, so that a reply ends with its end token, and not with the template's line break after that.
 for row in rows:
@@ -36,7 +36,8 @@ with tempfile.TemporaryDirectory() as folder:
         adam_epsilon=1.0,
         max_grad_norm=1e9,
     )
-    trainer = DPOTrainer(model, start, settings, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
+    data = Dataset.from_list(rows)
+    trainer = DPOTrainer(model, start, settings, train_dataset=data, processing_class=tokenizer)
     trainer.train()
 
 with torch.no_grad():
