@@ -1,21 +1,17 @@
 //! Reads a model's weights by their places in its table.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use burn::tensor::TensorData;
 use rollcage_kernels::nf4;
 
 use crate::architecture::names;
-use crate::checkpoint::{Checkpoint, OpenTensor, floats};
+use crate::checkpoint::{Checkpoint, OpenTensor, TensorDigests, floats};
 use crate::inventory::Piece;
 use crate::{Architecture, Error, ModelFiles, ModelTable};
 
 /// The values that are read at once.
 const BLOCK_VALUES: usize = 1 << 20;
-
-/// By each tensor's name. Together they make a model's fingerprint.
-pub type TensorDigests = BTreeMap<String, [u8; 32]>;
 
 pub struct WeightReader<'a> {
     model: &'a Architecture,

@@ -148,7 +148,7 @@ mod tests {
             ("train.seed", "did you mean `seed` or `envs.NAME.seed`?"),
             ("train.group_size", "did you mean `envs.NAME.group_size`?"),
             ("train.tolerance", "did you mean `gate.tolerance`?"),
-            ("envs.math.beta", "did you mean `grpo.beta` or `ppo.beta`?"),
+            ("envs.math.beta", "did you mean `grpo.beta` or `ppo.beta` or `dpo.beta`?"),
             ("envs.math.num_choices", "it is an option of other types: pairwise_judgement"),
             ("envs.math.train_min_tokens", "`envctl show TYPE` lists a type's options"),
             ("envs.math.length_weight", "`envctl show TYPE` lists a type's options"),

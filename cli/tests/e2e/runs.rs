@@ -144,8 +144,8 @@ fn staleness_stays_in_bounds_across_a_resume_and_storage_stays_flat() {
     };
     workspace.run("run", &sets("train.steps=100")).succeeds();
     let (files, queue_bytes) = stored();
-    // The committed checkpoint and the one before it, each a manifest and one part.
-    assert_eq!(files[1], 4);
+    // The last checkpoint, which is a manifest and one part.
+    assert_eq!(files[1], 2);
     workspace.run("run", &sets("train.steps=500")).succeeds();
     assert!(
         stored().0 == files && stored().1 <= 2 * queue_bytes,

@@ -26,7 +26,10 @@ use self::decoding::Decoding;
 pub(crate) use self::overlay::{Overlay, Segment};
 use self::random_values::RandomValues;
 use crate::architecture::names::{EMBEDDING, HEAD};
-use crate::{Architecture, Error, TensorDigests};
+use crate::{Architecture, Error};
+
+/// By each tensor's name. Together they make a model's fingerprint.
+pub type TensorDigests = BTreeMap<String, [u8; 32]>;
 
 /// A model's folder that has this file has no weights of its own.
 pub(crate) const RANDOM_WEIGHTS: &str = "random-weights";

@@ -53,9 +53,9 @@ fn ranks_that_share_no_storage_or_no_settings_are_told_so() {
                 with_sets(&["trainer", "tiny.toml", "--server", &server], &[FULL, SHARDED]);
             workspace.start_with(&[&trainer, more].concat(), &variables)
         };
-        for rank in [rank("0", &[]), rank("1", &own)] {
-            rank.fails_with(&[expected]);
-        }
+        let (lead, mut follower) = (rank("0", &[]), rank("1", &own));
+        lead.fails_with(&[expected]);
+        assert!(!follower.exit().success() && follower.stderr().contains("error: rank 0 has"));
     }
 }
 

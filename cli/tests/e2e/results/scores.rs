@@ -19,11 +19,14 @@ fn pass_at_k_errors_and_intervals_equal_an_independent_computation() {
     let last = workspace.metrics("out").pop().unwrap();
     let compared =
         &json_lines(&workspace.rollcage("compare out@0 out --json").succeeds().stdout())[0];
-    assert_eq!((&last["eval/evaluated_items"], &compared["b"]), (&json!(40.0), &json!("out@6")));
+    assert_eq!(
+        (&last["judge/eval/evaluated_items"], &compared["b"]),
+        (&json!(40.0), &json!("out@6"))
+    );
     for name in ["reward", "percent_correct", "pass@1", "pass@2", "pass@4", "pass@6"] {
         let (ours, theirs) = (&compared["scores"][name], &expected[name]);
-        assert_close(&last[format!("eval/{name}")], &theirs["b"], 1e-9, name);
-        assert_close(&last[format!("eval/se/{name}")], &theirs["b_error"], 1e-9, name);
+        assert_close(&last[format!("judge/eval/{name}")], &theirs["b"], 1e-9, name);
+        assert_close(&last[format!("judge/eval/se/{name}")], &theirs["b_error"], 1e-9, name);
         for end in 0..2 {
             assert_close(&ours["interval"][end], &theirs["interval"][end], 1e-9, name);
         }
@@ -35,7 +38,7 @@ fn pass_at_k_errors_and_intervals_equal_an_independent_computation() {
     }
     assert!(
         expected["reward"]["gained"][0].is_u64()
-            && last["eval/pass@6"].as_f64() > last["eval/pass@1"].as_f64()
+            && last["judge/eval/pass@6"].as_f64() > last["judge/eval/pass@1"].as_f64()
     );
     assert!(run.stdout().contains("pass@6") && run.stdout().contains("% ± "), "{}", run.stdout());
     workspace.run("greedy", &sampled[..1]).fails_with(&["eval_temperature must be above 0"]);
