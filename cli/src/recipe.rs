@@ -20,6 +20,7 @@ use rollcage_model::{LoraSettings, ModelSettings};
 use rollcage_proto::OUTSIDE_KIND;
 use rollcage_proto::v1::OutsideSource;
 use rollcage_rollout_server::{OutsideSettings, QueueSettings};
+use rollcage_run_folder::ORIGIN;
 use rollcage_trainer::{
     Course, DpoSettings, GateSettings, GrpoSettings, OptimizerSettings, PpoSettings,
     RefineSettings, TrainSettings,
@@ -190,6 +191,11 @@ impl Recipe {
                 settings.retain(|own_key, own| (own_key.as_str(), &*own) != (*key, value));
             }
         }
+        // A fork's first weights move with its folder.
+        let is_origin = |settings: &BTreeMap<String, Value>, key: &str| {
+            let path = settings.get(key).and_then(Value::as_str);
+            key.starts_with("model.") && path.is_some_and(|path| Path::new(path).ends_with(ORIGIN))
+        };
         // A run that held out its own training items can go on only without them.
         let ends_evaluation =
             |key: &String| key.ends_with(".eval_dataset") && !ours.contains_key(key);
@@ -197,6 +203,7 @@ impl Recipe {
             FIXED.iter().any(|fixed| key.starts_with(fixed))
                 && !FREE.iter().any(|free| key.ends_with(free))
                 && !ends_evaluation(key)
+                && ![&ours, &theirs].into_iter().all(|settings| is_origin(settings, key))
                 && ours.get(*key) != theirs.get(*key)
         };
         let conflict = ours.keys().chain(theirs.keys()).find(conflicts).cloned();

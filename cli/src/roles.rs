@@ -134,7 +134,7 @@ impl Recipe {
         if let Some(folder) = self.model.adapter.as_deref().filter(|folder| Pointer::is_in(folder))
         {
             bail!(
-                "{} holds a whole model's weights, and no adapter; make a model of them with `rollcage export`, and give that as model.name",
+                "{} holds a whole model's weights, and no adapter; fork its run with --from, or make a model of them with `rollcage export`, and give that as model.name",
                 folder.display()
             );
         }

@@ -8,7 +8,7 @@ use rollcage_model::{
     Adapter, ChatTemplate, ModelFiles, Pointer, Quantize, TRAINED_TEMPLATE, Tokenizer,
 };
 use rollcage_proto::judge::Card;
-use rollcage_run_folder::{ADAPTER, RECIPE, WEIGHTS, is_marked};
+use rollcage_run_folder::{ADAPTER, ORIGIN, RECIPE, WEIGHTS, is_marked};
 
 use crate::recipe::Recipe;
 use crate::terminal::Terminal;
@@ -33,10 +33,18 @@ pub(crate) fn weights_of(run: &Path) -> PathBuf {
 
 /// The model that the weights in `folder` were trained from, if they say.
 pub(crate) fn base_of(folder: &Path) -> Result<Option<String>> {
-    Ok(match Pointer::is_in(folder) {
+    let base = match Pointer::is_in(folder) {
         true => Some(Pointer::read(folder)?.base_model),
         false => Adapter::base_model_name(folder)?,
-    })
+    };
+    // A fork has its base inside it, wherever it has been moved.
+    if base.as_ref().is_some_and(|base| Path::new(base).ends_with(ORIGIN))
+        && let Some((run, _)) = run_around(folder)?
+        && run.join(ORIGIN).is_dir()
+    {
+        return Ok(Some(run.join(ORIGIN).display().to_string()));
+    }
+    Ok(base)
 }
 
 /// A run's folder stands for its latest weights, and `RUN@STEP` for those of a step.

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use rollcage_run_folder::{KeptSteps, STEP_INDEX, is_marked};
+use rollcage_run_folder::{ADAPTER, KeptSteps, STEP_INDEX, WEIGHTS, is_marked};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Which {
@@ -73,4 +73,12 @@ pub(crate) fn resolve(name: &Path) -> Result<PathBuf> {
             listed(kept.folders.into_keys())
         ),
     }
+}
+
+/// The step of the `weights` that are in a folder of the `run`.
+pub(crate) fn step_in(run: &Path, weights: &Path) -> Option<u64> {
+    let (kept, weights) = (kept_in(run).ok()?, std::path::absolute(weights).ok()?);
+    let latest = [ADAPTER, WEIGHTS].map(|folder| (kept.latest, folder.to_owned()));
+    let mut all = kept.folders.into_iter().chain(latest);
+    all.find(|(_, folder)| run.join(folder) == weights).map(|(step, _)| step)
 }

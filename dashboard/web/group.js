@@ -53,7 +53,7 @@ export function conversation(turns, sought) {
  * @param {Record<string, unknown>} details
  * @param {string} sought
  */
-function facts(details, sought) {
+export function facts(details, sought) {
   const shown = (/** @type {unknown} */ value) => (typeof value === "number" && value % 1 ? number(value) : plain(value));
   const fact = (/** @type {[string, unknown]} */ [name, value]) =>
     h("span", name === "error" ? "error" : "", `${name} `, h("b", "", ...marked(shown(value), sought)));

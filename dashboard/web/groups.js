@@ -100,7 +100,9 @@ export function groups() {
       } while (cursor !== null && (asked.order || found.length < ENOUGH));
       older.hidden = next === null;
       const order = asked.order ? `those with the ${asked.order} reward` : "newest first";
-      note.textContent = list.hasChildNodes() ? `${counted(list.children.length, "group")}, ${order}` : "No logged group matches.";
+      const isFiltered = Object.entries(asked).some(([name, value]) => value && name !== "run" && name !== "split");
+      const none = isFiltered ? "No logged group matches." : "No group has been logged. Steps on examples or pairs sample nothing.";
+      note.textContent = list.hasChildNodes() ? `${counted(list.children.length, "group")}, ${order}` : none;
     } catch (error) {
       if (own === searches) note.textContent = explain(error);
     }

@@ -4,7 +4,7 @@ import { recall, remember } from "./address.js";
 import { ask, environmentsOf, explain } from "./api.js";
 import { fill, h, runLabel } from "./dom.js";
 import { number } from "./format.js";
-import { conversation } from "./group.js";
+import { conversation, facts } from "./group.js";
 
 /** @import {Group, Page, Run} from "./api.js" */
 
@@ -38,7 +38,7 @@ function column(groups) {
       "div",
       "reply",
       h("span", "reward", reward === null ? "none" : number(reward)),
-      h("div", "", ...conversation(turns, ""), typeof details.error === "string" && h("pre", "lacking", details.error)),
+      h("div", "", ...conversation(turns, ""), facts(details, "")),
     );
   return h("div", "card column", h("h4", "", `Step ${number(groups[0].step)}`), ...groups.flatMap(({ replies }) => replies.map(reply)));
 }
@@ -51,7 +51,8 @@ function column(groups) {
 function row(run, groups) {
   const steps = [...new Set(groups.map(({ step }) => step))];
   const columns = steps.map((step) => column(groups.filter((group) => group.step === step)));
-  const prompt = groups.findLast((group) => group.prompt.length)?.prompt;
+  const asked = groups.findLast(({ title }) => title);
+  const prompt = asked && (asked.prompt.length ? asked.prompt : [{ role: "user", text: asked.title }]);
   return h(
     "section",
     "",

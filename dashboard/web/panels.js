@@ -36,8 +36,9 @@ export const SECTIONS = {
     panel("Reward", "Mean of each step's replies", "train/reward"),
     panel("Held-out reward", "On items that are never trained on, ± one standard error", "eval/reward"),
     panel("Held-out accuracy", "Share of those items answered correctly", "eval/percent_correct", percent),
+    ...[4, 16, 64].map((k) => panel(`Held-out pass@${k}`, `The chance that one of ${k} replies is right`, `eval/pass@${k}`, percent)),
     panel("Held-out loss", "On examples that are never trained on", "eval/loss"),
-    panel("Preference margin", "Of the chosen reply over the rejected one", "train/dpo_margin"),
+    panel("Preference margin", "Of chosen replies over rejected ones, in training", "train/dpo_margin"),
     panel("KL from the teacher", "For each token", { "train/teacher_kl": "training", "eval/teacher_kl": "held out" }),
   ],
   Policy: [

@@ -198,8 +198,9 @@ impl Environment for Pairs {
             try_join(preference(&pair, &policy), preference(&pair, &policy.untrained())).await?;
         let seen = Observation { margin: now - before };
         let sample = json!({
-            "messages": messages_json(&sides[0].messages),
-            "rejected": sides[1].messages.last().map(|reply| &reply.content),
+            "question": sides[0].last_from("user"),
+            "chosen": sides[0].last_from("assistant"),
+            "rejected": sides[1].last_from("assistant"),
             "margin": seen.margin,
             "score": seen.score(),
         });

@@ -186,8 +186,15 @@ impl Environment for Examples {
             }
         }
         let scores = vec![(-seen.loss / seen.tokens) as f32];
+        let example = self.items.get(Purpose::Evaluation, item).unwrap_or_default();
+        let sample = json!({
+            "question": example.last_from("user"),
+            "example": example.last_from("assistant"),
+            "score": scores[0],
+        });
         Ok(Report {
             scores,
+            samples_json: vec![sample.to_string()],
             observation_json: json!(seen).to_string(),
             ..report.unwrap_or_default()
         })

@@ -29,15 +29,16 @@ fn is_plain(name: &str) -> bool {
     plain && !name.starts_with('.') && (1..200).contains(&name.len())
 }
 
-/// A rollout that failed has one row, with its error.
-fn sample_rows(result: &TicketResult) -> Vec<Map<String, Value>> {
+/// A rollout that failed has one row, with its error. So has a held-out item that was skipped.
+fn sample_rows(result: &TicketResult, split: Split) -> Vec<Map<String, Value>> {
     let mut name = Map::new();
     name.insert("environment".into(), result.environment.as_str().into());
     name.insert("group".into(), result.number.into());
     let Some(report) = result.report() else {
         name.insert("group_scores".into(), json!([]));
         name.insert("error".into(), result.reason.as_str().into());
-        return Vec::from_iter((result.outcome() == Outcome::Failed).then_some(name));
+        let is_logged = split == Split::Eval || result.outcome() == Outcome::Failed;
+        return Vec::from_iter(is_logged.then_some(name));
     };
     let row = |(index, json): (usize, &String)| {
         let mut row = name.clone();
@@ -96,7 +97,7 @@ impl Logs {
             (EVALUATION_SAMPLES, "eval")
         };
         for result in results {
-            for row in sample_rows(result) {
+            for row in sample_rows(result, split) {
                 self.write(samples, step, row)?;
             }
             let Some(report) = result.report() else { continue };

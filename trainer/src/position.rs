@@ -33,6 +33,9 @@ pub(crate) struct Position {
     /// Those of the newest checkpoints, oldest first.
     #[serde(default)]
     pub(crate) kept_steps: Vec<u64>,
+    /// The checkpoints and snapshots of another run's folder, which it still points at.
+    #[serde(default)]
+    pub(crate) inherited: Vec<String>,
     /// As they were last recorded. Null until then.
     #[serde(default)]
     pub(crate) settings: serde_json::Value,
@@ -80,8 +83,10 @@ impl Position {
         }
     }
 
+    /// What it refers to, and so has to stay.
     pub(crate) fn snapshots(&self) -> Vec<String> {
         let best = self.best.iter().flat_map(|best| &best.snapshot);
-        self.place.reference.iter().chain(best).chain([&self.gate.kept.snapshot]).cloned().collect()
+        let own = self.place.reference.iter().chain(best).chain([&self.gate.kept.snapshot]);
+        own.chain(&self.inherited).cloned().collect()
     }
 }

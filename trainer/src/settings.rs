@@ -125,7 +125,7 @@ pub(crate) enum Recompute {
 #[serde(deny_unknown_fields, default)]
 pub struct OptimizerSettings {
     /// Short runs on small models want more.
-    pub(crate) learning_rate: f64,
+    pub learning_rate: f64,
     /// As in PyTorch's AdamW.
     pub(crate) betas: [f64; 2],
     /// As in PyTorch's AdamW.

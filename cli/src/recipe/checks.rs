@@ -7,6 +7,8 @@ use rollcage_rollout_server::check_batch;
 
 use super::Recipe;
 
+const HIGHEST_FULL_RATE: f64 = 1e-4;
+
 type Inspections<'a> = Vec<(&'a str, Inspection)>;
 
 impl Recipe {
@@ -27,6 +29,12 @@ impl Recipe {
                 "" => String::new(),
                 name => format!("in phases.{name}, "),
             };
+            let rate = phase.optimizer.learning_rate;
+            if self.course.is_full() && rate > HIGHEST_FULL_RATE {
+                tracing::warn!(
+                    "{place}optimizer.learning_rate is {rate}, which suits an adapter and can wreck a whole model; try 1e-5 or less"
+                );
+            }
             check_batch(phase.train.batch_size, &profiles, self.queue)
                 .map_err(|error| anyhow!("{place}{error}"))?;
         }

@@ -99,7 +99,7 @@ impl Recipe {
             );
             ensure!(
                 self.model.adapter.is_none(),
-                "train.tuning = \"full\" cannot start from model.adapter; make a model of it with `rollcage export --merge`, and give that as model.name"
+                "train.tuning = \"full\" cannot start from model.adapter; fork its run with --from, or make a model of it with `rollcage export --merge`, and give that as model.name"
             );
         }
         self.course = Course {

@@ -242,7 +242,10 @@ impl Terminal {
                 ),
             };
         } else if let Some(Best { step, .. }) = &summary.best {
-            text += &format!("\n  best      step {step}, as {}@best", folder.display());
+            text += &match step {
+                0 => "\n  best      step 0: nothing improved on the start".into(),
+                _ => format!("\n  best      step {step}, as {}@best", folder.display()),
+            };
         }
         let balance = self.balance.lock().unwrap_or_else(PoisonError::into_inner).describe();
         text.extend(balance.map(|balance| format!("\n  time      {balance}")));

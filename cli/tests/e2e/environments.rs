@@ -49,7 +49,7 @@ fn every_type_is_listed_and_every_option_is_in_the_manual() {
         pages.map(|page| fs::read_to_string(format!("{ROOT}/docs/{page}.md")).unwrap()),
     );
     let types = printed(&workspace, &["list"]);
-    assert_eq!(types.len(), 18);
+    assert_eq!(types.len(), 19);
     for kind in types {
         let shown = printed(&workspace, &["show", kind["name"].as_str().unwrap()]).remove(0);
         assert!(shown["options"].as_array().unwrap().len() > 5);

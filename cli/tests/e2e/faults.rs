@@ -72,8 +72,8 @@ fn has_loose_part(folder: &Path, earlier: &BTreeSet<String>) -> bool {
 }
 
 fn names_in(folder: &Path) -> BTreeSet<String> {
-    let files = folder.read_dir().into_iter().flatten().flatten();
-    files.map(|file| file.file_name().into_string().unwrap()).collect()
+    let files = walkdir::WalkDir::new(folder).into_iter().flatten();
+    files.map(|file| file.file_name().to_string_lossy().into()).collect()
 }
 
 /// With Redis there are two servers: the trainer's, and everyone else's.
@@ -296,9 +296,7 @@ impl Cluster {
             Fault::KillTrainerAsItSaves => {
                 self.kill_trainer_in_the_middle(&format!("{}/checkpoints", self.folder))
             }
-            Fault::KillTrainerAsItPublishes => {
-                self.kill_trainer_in_the_middle("rollcage-queue/weights")
-            }
+            Fault::KillTrainerAsItPublishes => self.kill_trainer_in_the_middle("rollcage-queue"),
             Fault::ReplaceFrozenTrainer => self.replace_frozen_trainer(),
             Fault::StartStrayTrainer => {
                 let line = format!("trainer faults.toml --server {} --out stray", self.address());

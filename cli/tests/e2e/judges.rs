@@ -94,8 +94,10 @@ fn a_judge_is_sent_the_ids_of_its_evaluation_through_its_route_and_as_a_reward()
     ];
     for (number, address) in addresses.iter().enumerate() {
         write_policy_recipe(&workspace, address);
+        // On such replies its plain verdicts may all tie, so another environment gives the update.
+        let beside = "envs.synthetic={group_size=4,prompt_words=3,train_max_tokens=2}";
         let line = format!(
-            "run tiny.toml --out run{number} --set train.steps=1 --set envs.ranked.group_size=4 --log {TRACE}"
+            "run tiny.toml --out run{number} --set train.steps=1 --set envs.ranked.group_size=4 --set {beside} --log {TRACE}"
         );
         let run = workspace.rollcage(&line).succeeds();
         let as_reward = BTreeSet::from_iter([prompts_of(&run), prompts_of(&worker)].concat());

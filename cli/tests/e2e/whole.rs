@@ -258,3 +258,17 @@ fn the_quick_start_learns_with_every_weight() {
     let accuracy = workspace.series("runs/quickstart-full", "eval/percent_correct");
     assert!(accuracy[0] < 0.4 && *accuracy.last().unwrap() >= 0.9, "{accuracy:?}");
 }
+
+#[test]
+fn a_run_that_goes_on_from_anothers_checkpoints_leaves_that_one_its_weights() {
+    let workspace = Workspace::new();
+    let run = |more: &str| {
+        workspace.rollcage(&format!("run tiny.toml --set {FULL} --checkpoints shared {more}"))
+    };
+    run("--out first").succeeds();
+    run("--out second").fails_with(&["--restore", "its own --checkpoints"]);
+    run("--out second --restore --set train.steps=16").succeeds();
+    for name in ["first", "second"] {
+        workspace.rollcage(&format!("chat {name} --prompt hi --max-tokens 2")).succeeds();
+    }
+}

@@ -191,6 +191,10 @@ impl<'a> Checkpoints<'a> {
         Ok(self.shelf.storage.list().await?)
     }
 
+    pub(crate) async fn manifests(&self) -> Result<Vec<String>, Error> {
+        Ok(self.names().await?.into_iter().filter(|name| manifest_of(name) == *name).collect())
+    }
+
     pub(crate) async fn newest(&self) -> Result<Option<(String, Position)>, Error> {
         self.shelf.newest().await
     }

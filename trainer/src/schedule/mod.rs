@@ -133,7 +133,10 @@ impl<'a> Schedule<'a> {
     }
 
     fn is_checkpoint_due(&self, phase: &Phase) -> bool {
-        !self.is_saved && self.position.step.is_multiple_of(phase.train.checkpoint_every.get())
+        let step = self.position.step;
+        // The first evaluation is not worth a second copy of a whole model.
+        let is_wasted = step == 0 && self.course.is_full();
+        !self.is_saved && !is_wasted && step.is_multiple_of(phase.train.checkpoint_every.get())
     }
 
     /// The gate looks at the start, at its intervals, and at the end of each round.

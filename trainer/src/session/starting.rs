@@ -1,6 +1,7 @@
 //! Where a session starts from.
 
 use rollcage_proto::v1::Checkpoint;
+use rollcage_run_folder::WEIGHTS;
 
 use crate::checkpoint::{Checkpoints, Extent};
 use crate::course::Part;
@@ -28,7 +29,7 @@ async fn starting_point(
         .filter(|(_, position)| position.step > 0 || position.updates > 0)
     {
         Some((name, _)) if !config.restore => Err(Error::Checkpoint(format!(
-            "the queue is empty, but {place} holds {name}; pass --restore to go on from it, or choose a new --out"
+            "the queue is empty, but {place} holds {name}; pass --restore to go on from it, or to begin anew, choose a new --out, with its own --checkpoints if you give any"
         ))),
         newest => Ok(newest.map(|(name, _)| name)),
     }
@@ -52,6 +53,11 @@ pub(super) async fn take_up(
             checkpoints.location()
         )));
     };
+    // Whole weights exist only in the checkpoints, and a new folder is not the one that wrote these.
+    let is_new_folder = !config.folder.join(WEIGHTS).exists();
+    if committed.is_none() && name.is_some() && config.course.is_full() && is_new_folder {
+        position.inherited = checkpoints.manifests().await?;
+    }
     let reference = &mut position.place.reference;
     if name.is_none() {
         rank.begin().await?;

@@ -17,8 +17,6 @@ use crate::terminal::{Terminal, with_error};
 
 /// The verdict is on the first of these that there is.
 const MAIN_SCORES: [&str; 2] = ["percent_correct", "reward"];
-/// With fewer items that differ, an interval covers less often than it says.
-const FEWEST_CHANGED: usize = 10;
 const LISTED_ITEMS: usize = 20;
 
 #[derive(clap::Args)]
@@ -65,24 +63,22 @@ fn differences<'a>([a, b]: [&'a ItemScores; 2]) -> BTreeMap<&'a str, Paired> {
 }
 
 fn line(name: &str, paired: &Paired) -> String {
-    let interval = paired.interval.map(|[low, high]| format!("{low:+.3} to {high:+.3}"));
+    let interval = paired.telling_interval().map(|[low, high]| format!("{low:+.3} to {high:+.3}"));
     format!(
         "  {name:<28} {:>6} {:>16} {:>16} {:>+8.3} {:>18} {:>6} {:>6}\n",
         paired.items,
         with_error(paired.a, paired.a_error),
         with_error(paired.b, paired.b_error),
         paired.difference,
-        interval.unwrap_or_default(),
+        interval.unwrap_or("too few differ".into()),
         paired.gained.len(),
         paired.lost.len()
     )
 }
 
 fn verdict(name: &str, paired: &Paired) -> String {
-    let finding = match paired.interval {
-        _ if paired.gained.len() + paired.lost.len() < FEWEST_CHANGED => {
-            "too few items differ to tell the two apart"
-        }
+    let finding = match paired.telling_interval() {
+        None => "too few items differ to tell the two apart",
         Some([low, _]) if low > 0.0 => "B is higher",
         Some([_, high]) if high < 0.0 => "B is lower",
         _ => "the difference is within the noise",

@@ -4,6 +4,11 @@ use rollcage_proto::statistics::Estimate;
 use serde::Serialize;
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
+/// Even if all go one way, fewer items than this do so by chance more than 5 times in 100.
+const FEWEST_CHANGED: usize = 6;
+/// A smaller difference in an item's score is rounding.
+const ROUNDING: f64 = 1e-5;
+
 #[derive(Debug, Serialize)]
 pub(super) struct Paired {
     /// Those that both sides have this score for.
@@ -42,9 +47,14 @@ impl Paired {
             difference: value,
             difference_error: error,
             interval: reach.map(|reach| [value - reach, value + reach]),
-            gained: numbers(|a, b| b > a),
-            lost: numbers(|a, b| b < a),
+            gained: numbers(|a, b| b > a + ROUNDING),
+            lost: numbers(|a, b| b < a - ROUNDING),
         }
+    }
+
+    /// The interval, if enough items differ for it to mean what it says.
+    pub(super) fn telling_interval(&self) -> Option<[f64; 2]> {
+        self.interval.filter(|_| self.gained.len() + self.lost.len() >= FEWEST_CHANGED)
     }
 }
 

@@ -40,7 +40,7 @@ impl Side {
         );
         let name = if is_marked(&folder) { format!("{shown}@{step}") } else { shown.to_string() };
         let fix = format!(
-            "make one with `rollcage eval RECIPE --adapter {name} --out DIR`, and give DIR"
+            "evaluate it with `rollcage eval RECIPE --adapter {name} --out DIR`, and give DIR"
         );
         let file = File::open(folder.join(SCORES)).ok();
         let file =
@@ -58,13 +58,13 @@ impl Side {
         ensure!(!evaluated.is_empty(), "{shown} has no evaluation; {fix}");
         if environments.is_empty() {
             bail!(
-                "{shown} has no evaluation of step {step}, but only of {}; name one of those, or {fix}",
+                "{shown} has no evaluation of step {step}, but only of {}; name one of those, or if that step was kept, {fix}",
                 steps::listed(evaluated)
             );
         }
         if let Some(unscored) = environments.values().find(|it| it.scores.is_empty()) {
             bail!(
-                "too many items of `{}` have no score in {name}; mend the reward, {fix}",
+                "too many items of `{}` have no score in {name}; its samples/eval.jsonl says why. Mend that, {fix}",
                 unscored.environment
             );
         }

@@ -6,6 +6,7 @@ mod export;
 mod fork;
 mod init;
 mod model_card;
+mod source;
 mod trained;
 
 use std::io::{self, Write};

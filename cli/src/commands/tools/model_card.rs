@@ -8,10 +8,12 @@ use std::path::Path;
 
 use rollcage_model::{Architecture, LoraSettings, Precision};
 use rollcage_proto::judge::Card;
-use rollcage_run_folder::METRICS;
+use rollcage_run_folder::{CHANGES, METRICS};
 use serde_json::{Map, Value, json};
 
+use super::source::Source;
 use super::trained::{Run, Trained};
+use crate::terminal::with_error;
 
 /// What was trained, in a sentence.
 fn tuning(model: &Architecture, lora: Option<&LoraSettings>) -> String {
@@ -35,11 +37,12 @@ pub(super) fn write(
     merged: Option<Precision>,
     judge: Option<&Card>,
 ) -> String {
-    let folder = Path::new(&trained.model);
-    let (repository, _) = rollcage_model::split_revision(&trained.model);
+    let name = Source::first_model(&trained.model);
+    let folder = Path::new(&name);
+    let (repository, _) = rollcage_model::split_revision(&name);
     let (base, lineage) = match folder.is_dir() {
         true => (folder.file_name().unwrap_or_default().to_string_lossy().into(), String::new()),
-        false => (trained.model.clone(), format!("base_model: {}\n", json!(repository))),
+        false => (name.clone(), format!("base_model: {}\n", json!(repository))),
     };
     let weights = if lora.is_some() { "merged weights" } else { "weights" };
     let (library, form) = match merged {
@@ -143,27 +146,36 @@ As a reward, it is `type = "ranked"` with `judge` set to this folder.
     )
 }
 
-fn training(Run { folder, recipe }: &Run) -> String {
+/// The last line of a run that was killed may be cut short.
+fn rows(log: &Path) -> impl Iterator<Item = Map<String, Value>> + use<> {
+    let lines = File::open(log).map(|file| BufReader::new(file).lines());
+    let lines = lines.into_iter().flatten().map_while(Result::ok);
+    lines.filter_map(|line| serde_json::from_str(&line).ok())
+}
+
+fn training(Run { folder, recipe, step }: &Run) -> String {
     let mut text = String::from("\n## Training\n\n");
+    let step_of = |row: &Map<String, Value>| row.get("step").and_then(Value::as_u64);
+    let is_changed = rows(&folder.join(CHANGES)).any(|row| step_of(&row) > Some(0));
+    if is_changed {
+        text += "The settings changed as it ran, and these are the last.\n\n";
+    }
     for line in recipe.outline() {
         text += &format!("- {line}\n");
     }
-    let lines = File::open(folder.join(METRICS)).map(|file| BufReader::new(file).lines());
-    // The last line of a run that was killed may be cut short.
-    let rows = lines.into_iter().flatten().map_while(Result::ok);
-    let rows = rows.filter_map(|line| serde_json::from_str::<Map<String, Value>>(&line).ok());
-    let (mut evaluations, mut steps) = (Vec::new(), 0);
-    for row in rows {
-        steps = row.get("step").and_then(Value::as_u64).unwrap_or(steps);
+    let mut evaluations = Vec::new();
+    for row in rows(&folder.join(METRICS)).filter(|row| step.is_none() || step_of(row) <= *step) {
         if row.contains_key("eval/reward") {
             evaluations.truncate(1);
             evaluations.push(row);
         }
     }
-    text += &format!("\nThe run had reached step {steps}.\n");
+    text += &step.map_or("\nThe weights' step is not known.\n".into(), |step| {
+        format!("\nThe weights are those of step {step}.\n")
+    });
     let [first, last] = &evaluations[..] else { return text };
     text += &format!(
-        "These are its first and last evaluations; the weights are from a checkpoint, which may be of another step.\n\n\
+        "These are the run's first evaluation, and its last up to there.\n\n\
          | held out | step {} | step {} |\n| --- | --- | --- |\n",
         first["step"], last["step"]
     );
@@ -176,7 +188,9 @@ fn training(Run { folder, recipe }: &Run) -> String {
         last.keys().filter(is_headline).filter(|name| !is_alone || name.starts_with("eval/"))
     {
         let [first, last] = [first, last].map(|row| {
-            row.get(name).and_then(Value::as_f64).map_or(String::new(), |x| format!("{x:.3}"))
+            let value = |name: &str| row.get(name).and_then(Value::as_f64);
+            value(name)
+                .map_or(String::new(), |x| with_error(x, value(&name.replace("eval/", "eval/se/"))))
         });
         text += &format!("| `{name}` | {first} | {last} |\n");
     }

@@ -28,6 +28,8 @@ pub(super) struct Trained {
 pub(super) struct Run {
     pub(super) folder: PathBuf,
     pub(super) recipe: Recipe,
+    /// That of the weights, if the run says.
+    pub(super) step: Option<u64>,
 }
 
 impl Choice {
@@ -41,7 +43,11 @@ impl Choice {
         let adapter = adapter_in(folder)?;
         let model = self.model.or(base_of(&adapter)?);
         let model = model.context("the adapter does not name its base model; give --model")?;
-        let run = run_around(folder)?.map(|(folder, recipe)| Run { folder, recipe });
+        let run = run_around(folder)?.map(|(folder, recipe)| Run {
+            step: steps::step_in(&folder, &adapter),
+            folder,
+            recipe,
+        });
         Ok(Trained { adapter, model, run })
     }
 }

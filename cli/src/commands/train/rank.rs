@@ -90,7 +90,7 @@ fn membership(
 
 async fn train(
     args: &args::Trainer,
-    mut recipe: Recipe,
+    recipe: Recipe,
     storage: &Storage,
     placement: &Placement,
     device: Device,
@@ -105,8 +105,9 @@ async fn train(
         if is_lead && !args.supervised { Some(storage.claim(&recipe).await?) } else { None };
     let work = async {
         let (events, adapter) = (|event: Event| terminal.event(event), recipe.start(&files)?);
-        recipe.model.device = device;
-        let work = Work::training(&files, &recipe, ranks.count())?;
+        let mut placed = recipe.clone();
+        placed.model.device = device;
+        let work = Work::training(&files, &placed, ranks.count())?;
         let digests = async {
             Ok(match recipe.course.is_sharded() {
                 true => ranks.digests(&files).await?,

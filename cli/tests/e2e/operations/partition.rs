@@ -186,7 +186,7 @@ fn a_secured_cluster_trains_through_partitions_exactly_like_one_process() {
         ["accepted", "queued", "leased", "trained", "dropped"].map(|name| status[name].clone());
     assert_eq!(counts, [trained + flat, 0, 0, trained, flat].map(Value::from));
     assert_eq!(status["workers"], json!(["https://10.0.0.4:50052"]));
-    assert_eq!(objects(&workspace, "a/checkpoints").len(), 2);
+    assert_eq!(objects(&workspace, "a/checkpoints").len(), 1);
     assert!(objects(&workspace, "a/weights-default").len() <= 6);
     for role in [&server, &worker, &trainer].into_iter().chain(&hosts) {
         let said = role.stdout() + &role.stderr();

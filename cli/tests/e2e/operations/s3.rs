@@ -37,7 +37,7 @@ fn a_run_keeps_its_newest_checkpoints_in_s3_and_goes_on_from_them_elsewhere() {
     second.says("; still trying");
     let _minio = Minio::start_at(&workspace, std::process::Command::new("minio"), &endpoint);
     second.succeeds();
-    assert_eq!(steps(), [39, 40]);
+    assert_eq!(steps(), [40]);
     workspace.run("straight", &["train.steps=40"]).succeeds();
     assert_eq!(workspace.outcome("second")[0], workspace.outcome("straight")[0]);
 }

@@ -67,6 +67,11 @@ fn the_best_step_and_the_kept_ones_can_be_evaluated_exported_and_forked() {
         }
         workspace.rollcage("chat out@best --prompt hi --max-tokens 2").succeeds();
         workspace.rollcage("export out@best --out out@6").succeeds();
+        let card = workspace.text("out@6/README.md");
+        assert!(
+            card.contains("those of step 3.") && card.contains("| step 0 | step 3 |"),
+            "{card}"
+        );
         workspace
             .rollcage("chat out@4 --prompt hi")
             .fails_with(&["not kept step 4, but only 3, 6, 8"]);
@@ -87,7 +92,15 @@ fn the_best_step_and_the_kept_ones_can_be_evaluated_exported_and_forked() {
             .rollcage("run tiny.toml --out out --from fork")
             .fails_with(&["holds a run already"]);
         fs::remove_dir_all(workspace.path("out")).unwrap();
-        fork("out@best", 2).succeeds();
+        fs::rename(workspace.path("fork"), workspace.path("moved")).unwrap();
+        workspace.rollcage("export moved --out again").succeeds();
+        assert!(workspace.text("again/README.md").contains("# qwen3, post-trained"));
+        workspace
+            .rollcage(&format!(
+                "run tiny.toml --out moved --from out@best --set {tuning} --set train.steps=2"
+            ))
+            .succeeds();
+        assert_eq!(read_json(workspace.path("moved/origin/source.json"))["step"], 3);
     }
 }
 

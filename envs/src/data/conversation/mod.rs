@@ -61,6 +61,14 @@ impl Conversation {
         has_system.then(|| self.messages.remove(0).content)
     }
 
+    /// The text of the last message that has this role.
+    pub(crate) fn last_from(&self, role: &str) -> Option<&str> {
+        self.messages
+            .iter()
+            .rfind(|message| message.role == role)
+            .map(|message| &message.content[..])
+    }
+
     pub(crate) fn offer(&mut self, tool: Value) {
         match self.variables.get_mut("tools") {
             Some(Value::Array(tools)) => tools.push(tool),
