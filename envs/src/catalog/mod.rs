@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use rollcage_proto::judge::Card;
 use rollcage_proto::v1::{self, Profile, TicketResult};
-use rollcage_proto::{Coverage, FrozenModel, by_item};
+use rollcage_proto::{Coverage, FrozenModel};
 use serde_json::{Map, Value};
 
 use self::loaded::Loaded;
@@ -372,8 +372,9 @@ impl EnvironmentOptions {
     /// With several replies to each item, the mean of as many evaluations with one.
     fn evaluation_metrics(&self, results: &[TicketResult]) -> BTreeMap<String, f64> {
         let mut values = BTreeMap::<_, Vec<_>>::new();
-        for sample in 0..self.eval_samples().max(1) as usize {
-            let own = Vec::from_iter(by_item(results).filter_map(|item| item.get(sample).cloned()));
+        let samples = self.eval_samples().max(1) as usize;
+        for sample in 0..samples {
+            let own = Vec::from_iter(results.iter().skip(sample).step_by(samples).cloned());
             for (name, value) in self.blueprint.metrics(Purpose::Evaluation, &own) {
                 values.entry(name).or_default().push(value);
             }

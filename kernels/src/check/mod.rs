@@ -89,7 +89,7 @@ mod tests {
     fn every_cpu_kernel_equals_its_plain_version() {
         let mut checks = Vec::new();
         kernels::<Cpu>(&Default::default(), &mut |check| checks.push(check));
-        assert!(checks.len() == 18 && checks.iter().all(Check::passed), "{checks:#?}");
+        assert!(checks.len() == 20 && checks.iter().all(Check::passed), "{checks:#?}");
     }
 
     #[test]
