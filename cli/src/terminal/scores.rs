@@ -58,7 +58,10 @@ impl Scores<'_> {
         let named =
             self.0.metrics.keys().filter_map(|name| name.strip_suffix("eval/unscored_items"));
         let named = Vec::from_iter(named.filter(|start| !start.is_empty()));
-        if named.len() <= 1 && self.get("eval/reward").is_some() { vec![""] } else { named }
+        match named[..] {
+            [lone] if self.after(lone).all(|bare| self.0.metrics.contains_key(bare)) => vec![""],
+            _ => named,
+        }
     }
 
     /// With its subsets' in brackets.

@@ -61,7 +61,9 @@ async fn a_runs_export_has_a_card_with_no_paths_and_can_be_served_in_half_the_si
     workspace.rollcage("export run --out half --merge --bf16").succeeds();
     let (card, rewards) =
         (workspace.text("whole/README.md"), workspace.series("run", "eval/reward"));
-    let row = format!("| `eval/reward` | {:.3} | {:.3} |", rewards[0], rewards[2]);
+    let errors = workspace.series("run", "eval/se/reward");
+    let [first, last] = [0, 2].map(|at| format!("{:.3} ± {:.3}", rewards[at], errors[at]));
+    let row = format!("| `eval/reward` | {first} | {last} |");
     assert!(card.contains(&row) && card.contains("GRPO on judge (pairwise_judgement)"), "{card}");
     assert!(!card.contains(&tiny_model("")) && !card.contains("items.jsonl"), "{card}");
 

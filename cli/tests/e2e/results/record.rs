@@ -15,7 +15,11 @@ fn a_change_is_recorded_with_its_step_and_only_if_a_step_is_trained_with_it() {
     workspace.run("out", &[]).succeeds();
     let keys = |step: u64| {
         let rows = workspace.rows("out/changes.jsonl").into_iter();
-        Vec::from_iter(rows.filter(|row| row["step"] == step).map(|row| row["key"].clone()))
+        let mut keys = Vec::from_iter(
+            rows.filter(|row| row["step"] == step).map(|row| parse::<String>(&row["key"])),
+        );
+        keys.sort();
+        keys
     };
     assert_eq!(keys(0), ["data.judge", "data.synthetic"]);
 
