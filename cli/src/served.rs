@@ -8,7 +8,7 @@ use rollcage_model::{
     Adapter, ChatTemplate, ModelFiles, Pointer, Quantize, TRAINED_TEMPLATE, Tokenizer,
 };
 use rollcage_proto::judge::Card;
-use rollcage_run_folder::{ADAPTER, ORIGIN, RECIPE, WEIGHTS, is_marked};
+use rollcage_run_folder::{ORIGIN, RECIPE, is_marked};
 
 use crate::recipe::Recipe;
 use crate::terminal::Terminal;
@@ -24,11 +24,6 @@ pub(crate) struct Served {
     pub(crate) chat_template: Option<String>,
     /// As `model.quantize`, likewise.
     pub(crate) quantize: Option<Quantize>,
-}
-
-/// Where a run keeps its latest weights.
-pub(crate) fn weights_of(run: &Path) -> PathBuf {
-    run.join(if Pointer::is_in(&run.join(WEIGHTS)) { WEIGHTS } else { ADAPTER })
 }
 
 /// The model that the weights in `folder` were trained from, if they say.
@@ -52,7 +47,7 @@ pub(crate) fn adapter_in(folder: &Path) -> Result<PathBuf> {
     if !is_marked(folder) {
         return steps::resolve(folder);
     }
-    let adapter = weights_of(folder);
+    let adapter = steps::weights_of(folder);
     ensure!(
         adapter.exists(),
         "{} has no weights yet; let the run reach a checkpoint",

@@ -1,9 +1,15 @@
-//! `RUN@STEP` and `RUN@best`.
+//! Finding a run's weights: its latest, `RUN@STEP` and `RUN@best`.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use rollcage_model::Pointer;
 use rollcage_run_folder::{ADAPTER, KeptSteps, STEP_INDEX, WEIGHTS, is_marked};
+
+/// Where a run keeps its latest weights.
+pub(crate) fn weights_of(run: &Path) -> PathBuf {
+    run.join(if Pointer::is_in(&run.join(WEIGHTS)) { WEIGHTS } else { ADAPTER })
+}
 
 #[derive(Clone, Copy)]
 pub(crate) enum Which {

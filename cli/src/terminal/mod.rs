@@ -26,7 +26,7 @@ pub(crate) use self::scores::with_error;
 use self::scores::{decided, headline, table};
 pub(crate) use self::tally::Tally;
 use crate::balance::Balance;
-use crate::served::weights_of;
+use crate::steps::weights_of;
 
 /// The time left is estimated from this many of the latest steps.
 const RECENT_STEPS: usize = 10;
