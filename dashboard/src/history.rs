@@ -91,10 +91,7 @@ impl History {
 
     /// The standard errors of a held-out metric.
     pub(crate) fn errors(&self, name: &str) -> &[Point] {
-        match name.split_once("eval/") {
-            Some((start, score)) => self.series(&format!("{start}eval/se/{score}")),
-            None => &[],
-        }
+        rollcage_run_folder::error_name(name).map_or(&[], |name| self.series(&name))
     }
 
     /// The values of the last [`WINDOW`] steps.

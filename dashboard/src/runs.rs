@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use rollcage_run_folder::{
-    DECISIONS, FORMAT, MARKER, METRICS, RECIPE, Standing, format_in, is_marked,
+    CHANGES, DECISIONS, FORMAT, KeptSteps, MARKER, METRICS, RECIPE, STEP_INDEX, Standing,
+    format_in, is_marked, rows,
 };
 use serde_json::{Value, json};
 
@@ -19,6 +20,7 @@ use crate::warnings::warnings;
 /// Runs in memory. The page compares up to 8.
 const MAX_OPEN: usize = 12;
 const MAX_DECISIONS: usize = 200;
+const MAX_CHANGES: usize = 200;
 
 pub(crate) fn is_run(path: &Path) -> bool {
     is_marked(path) || path.join(METRICS).is_file()
@@ -54,6 +56,18 @@ pub(crate) fn name_of(run: &Path) -> String {
 pub(crate) fn recipe_of(run: &Path) -> Value {
     let text = rollcage_text::read(run.join(RECIPE)).unwrap_or_default();
     json!(text.parse::<toml::Table>().unwrap_or_default())
+}
+
+fn best_step(run: &Path) -> Option<u64> {
+    let index = rollcage_text::read(run.join(STEP_INDEX)).ok()?;
+    serde_json::from_str::<KeptSteps>(&index).ok()?.best
+}
+
+/// The latest changes of settings. Those at step 0 came before any training.
+fn changes(run: &Path) -> Vec<Value> {
+    let all = rows::<Value>(&run.join(CHANGES));
+    let mut later = Vec::from_iter(all.filter(|change| change["step"].as_u64() > Some(0)));
+    later.split_off(later.len().saturating_sub(MAX_CHANGES))
 }
 
 fn seconds_since_written(run: &Path) -> Option<f64> {
@@ -128,6 +142,8 @@ impl Run {
             "metrics": self.history.outlines(),
             "warnings": warnings(&self.history, &|name, split| self.last_error(name, split)),
             "decisions": self.decisions,
+            "best_step": best_step(&self.folder),
+            "changes": changes(&self.folder),
             "recipe": recipe_of(&self.folder),
         })
     }

@@ -15,6 +15,8 @@
  * @property {number | null} change_error
  * @property {number} best_score
  *
+ * @typedef {{step: number, key: string, from: unknown, to: unknown}} Change
+ *
  * @typedef {object} Summary
  * @property {number} step
  * @property {"running" | "finished" | "stopped" | "failed" | "unknown"} state
@@ -23,7 +25,9 @@
  * @property {Record<string, Outline | undefined>} metrics
  * @property {Warning[]} warnings
  * @property {Decision[]} decisions
- * @property {{model?: {name?: string}, envs?: object}} recipe
+ * @property {number | null} best_step
+ * @property {Change[]} changes
+ * @property {{model?: {name?: string}, envs?: Record<string, {type?: string, supervised?: boolean}>}} recipe
  *
  * @typedef {Summary & {name: string, color: string}} Run
  * @typedef {[first: number, last: number, mean: number, error: number | null]} Point

@@ -3,12 +3,12 @@
 import { latestError } from "./api.js";
 import { Curves } from "./curves.js";
 import { arrange, fill, h, runLabel, styled, table } from "./dom.js";
-import { duration, number, percent, withError } from "./format.js";
+import { duration, number, percent, plain, withError } from "./format.js";
 import { SECTIONS } from "./panels.js";
 import { queueCards } from "./queue.js";
 
 /**
- * @import {Decision, Page, Run, View} from "./api.js"
+ * @import {Change, Decision, Page, Run, View} from "./api.js"
  * @typedef {{metric: string, label: string, format: (value: number) => string, isNoisy?: boolean}} Figure
  */
 
@@ -21,6 +21,20 @@ const FIGURES = [
   { metric: "train/entropy", label: "Entropy", format: number, isNoisy: true },
   { metric: "train/loss", label: "Loss", format: number, isNoisy: true },
 ];
+
+const OF_SAMPLING = /(^|\/)train\/(reward|flat_share|truncated_share|staleness_max|sampler_gap_max)$/;
+
+/**
+ * Where every reply is given, as in SFT and DPO, the metrics of sampling say nothing.
+ * @param {Run} run
+ * @returns {Run}
+ */
+function withoutIdleMetrics(run) {
+  const environments = Object.entries(run.recipe.envs ?? {});
+  const isGiven = environments.map(([name, { type = name, supervised }]) => supervised || ["sft", "dpo"].includes(type));
+  if (!isGiven.length || isGiven.includes(false)) return run;
+  return { ...run, metrics: Object.fromEntries(Object.entries(run.metrics).filter(([name]) => !OF_SAMPLING.test(name))) };
+}
 
 /** @param {Run[]} runs */
 function figuresOf(runs) {
@@ -75,7 +89,8 @@ function standing(run) {
   const first = h("div", "card tile", h("span", "", "Step"), steps, bar, h("span", "", pace ? `${pace} a step${left}` : "Starting"));
   const tiles = figuresOf([run]).map((figure) => {
     const lack = shortfall(run, figure);
-    const note = h("span", lack && "lacking", lack || (figure.isNoisy ? "Mean of the latest steps" : "Latest evaluation"));
+    const best = run.best_step === null ? "" : `; the best was step ${number(run.best_step)}`;
+    const note = h("span", lack && "lacking", lack || (figure.isNoisy ? "Mean of the latest steps" : `Latest evaluation${best}`));
     return h("div", "card tile", h("span", "", figure.label), h("strong", "", ...value(run, figure)), note);
   });
   const about = [run.recipe.model?.name, ...Object.keys(run.recipe.envs ?? {})].filter(Boolean).join(" · ");
@@ -130,6 +145,20 @@ function gate(runs) {
   return rows.length ? [table(head, rows)] : [];
 }
 
+/** @param {Run[]} runs */
+function changes(runs) {
+  const shown = (/** @type {unknown} */ value) => (value === null ? "not set" : plain(value));
+  const row = (/** @type {Run} */ run, /** @type {Change} */ { step, key, from, to }) => [
+    ...(runs.length > 1 ? [runLabel(run)] : []),
+    number(step),
+    key,
+    shown(from),
+    shown(to),
+  ];
+  const rows = runs.flatMap((run) => run.changes.toReversed().map((change) => row(run, change)));
+  return rows.length ? [table([...(runs.length > 1 ? ["Run"] : []), "After step", "Key", "From", "To"], rows)] : [];
+}
+
 /**
  * @param {string} title
  * @param {Node} [controls]
@@ -148,8 +177,8 @@ export function overview() {
     panels,
     ...section(title, at === 0 ? curves.controls : undefined),
   }));
-  const [decisions, queue] = [section("Gate decisions"), section("Roles and queue")];
-  const sections = [charted[0], decisions, ...charted.slice(1), queue];
+  const [decisions, changed, queue] = ["Gate decisions", "Changed settings", "Roles and queue"].map((title) => section(title));
+  const sections = [charted[0], decisions, changed, ...charted.slice(1), queue];
 
   function draw() {
     const { runs } = view;
@@ -159,6 +188,7 @@ export function overview() {
     const isLastChance = view.queue !== null && runs.some(({ state }) => state !== "running");
     for (const { body, panels } of charted) arrange(body, ...curves.nodes(panels, runs, isLastChance));
     fill(decisions.body, ...gate(runs));
+    fill(changed.body, ...changes(runs));
     fill(queue.body, ...(view.queue ? queueCards(view.queue) : []));
     for (const { node, body } of sections) node.hidden = !body.hasChildNodes();
   }
@@ -166,7 +196,7 @@ export function overview() {
   return {
     node: h("div", "", top, ...sections.map(({ node }) => node)),
     show(latest) {
-      view = latest;
+      view = { ...latest, runs: latest.runs.map(withoutIdleMetrics) };
       draw();
     },
   };

@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::context::Context;
-use crate::data::{BUILT_IN, BuiltIn, Conversation, DataOptions, HeldOut, Items, Purpose, Row};
+use crate::data::{
+    BUILT_IN, BuiltIn, Conversation, DataOptions, HeldOut, Items, Purpose, Row, shared_turns,
+};
 use crate::environment::{Blueprint, Environment};
 use crate::error::RolloutError;
 use crate::messages::messages_json;
@@ -184,6 +186,11 @@ impl Environment for Pairs {
     fn held_out_item(&self, number: u64) -> Option<Value> {
         let sides = self.items.get(Purpose::Evaluation, number)?;
         Some(json!(sides.map(|side| side.with_system(Some(""), None).preview())))
+    }
+
+    fn held_out_prompt(&self, number: u64) -> Option<String> {
+        let [chosen, rejected] = self.items.get(Purpose::Evaluation, number)?;
+        Some(messages_json(shared_turns(&chosen.messages, &rejected.messages)).to_string())
     }
 
     async fn train(&self, number: u64, policy: Policy) -> Result<Scored, RolloutError> {

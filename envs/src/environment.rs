@@ -94,6 +94,10 @@ pub(crate) trait Environment: Send + Sync {
         let messages = shown["messages"].as_array()?.iter();
         Some(messages.filter(|message| message["role"] != "system").cloned().collect())
     }
+    /// What a held-out item may have in common with others, such as the question of several pairs.
+    fn held_out_prompt(&self, _number: u64) -> Option<String> {
+        None
+    }
     async fn train(&self, number: u64, policy: Policy) -> Result<Scored, RolloutError>;
     async fn evaluate(&self, item: u64, policy: Policy) -> Result<Report, RolloutError>;
     /// The same with the reply's ids, where the type has them to give to a teacher.

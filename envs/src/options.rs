@@ -132,6 +132,11 @@ impl Reader {
         Ok(section)
     }
 
+    /// An option as it was given, which is left for another section to read.
+    pub(crate) fn peek(&self, name: &str) -> Option<&Value> {
+        self.unread.get(name)
+    }
+
     /// Sets what is written out for `name`.
     pub(crate) fn resolve(&mut self, name: &str, value: Value) {
         if !value.is_null() {

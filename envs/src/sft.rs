@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rollcage_proto::statistics::Estimate;
+use rollcage_proto::statistics::{Estimate, by_prompt};
 use rollcage_proto::v1::{Profile, Report, Sampling, Scored, ScoredDataGroup, TicketResult};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -12,6 +12,7 @@ use crate::context::Context;
 use crate::data::{BUILT_IN, BuiltIn, Conversation, DataOptions, HeldOut, Items, Purpose, Row};
 use crate::environment::{Blueprint, Environment};
 use crate::error::RolloutError;
+use crate::messages::messages_json;
 use crate::metrics::{Metrics, Seen, named};
 use crate::options::{OptionsError, Reader, section};
 use crate::policy::Policy;
@@ -66,7 +67,12 @@ impl Blueprint for Options {
 
     fn metrics(&self, purpose: Purpose, results: &[TicketResult]) -> Metrics {
         let seen = Seen::<Observation>::new(results);
-        let loss = Estimate::of_ratio(seen.observations.iter().map(|it| (it.loss, it.tokens)));
+        let of_row = |result: &TicketResult| {
+            let report = result.report()?;
+            let row: Observation = serde_json::from_str(&report.observation_json).ok()?;
+            Some((report.prompt_key, row.loss, row.tokens))
+        };
+        let loss = Estimate::of_ratio(by_prompt(results.iter().filter_map(of_row)).into_iter());
         match purpose {
             Purpose::Training => named("train", [("skipped_items", seen.skipped)]),
             Purpose::Evaluation => named(
@@ -168,6 +174,11 @@ impl Environment for Examples {
 
     fn preview(&self, purpose: Purpose, number: u64) -> Option<Value> {
         Some(self.items.get(purpose, number)?.preview())
+    }
+
+    fn held_out_prompt(&self, number: u64) -> Option<String> {
+        let messages = self.items.get(Purpose::Evaluation, number)?.messages;
+        Some(messages_json(messages.split_last()?.1).to_string())
     }
 
     async fn train(&self, number: u64, policy: Policy) -> Result<Scored, RolloutError> {

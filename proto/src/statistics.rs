@@ -1,4 +1,6 @@
-//! Held-out scores as estimates. The items are the sample, so all replies to one count as one value.
+//! Held-out scores as estimates. The prompts are the sample, so all that share one count as one draw.
+
+use std::collections::BTreeMap;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Estimate {
@@ -12,6 +14,11 @@ impl Estimate {
         Self::of_ratio(values.map(|value| (value, 1.0)))
     }
 
+    /// The mean of the items' values, with its error over their prompts.
+    pub fn over_prompts<K: Ord>(items: impl Iterator<Item = (K, f64)>) -> Self {
+        Self::of_ratio(by_prompt(items.map(|(prompt, value)| (prompt, value, 1.0))).into_iter())
+    }
+
     /// The sum of the items' first numbers over that of their second, such as a loss for each token.
     pub fn of_ratio(items: impl Iterator<Item = (f64, f64)> + Clone) -> Self {
         let count = items.clone().count() as f64;
@@ -21,6 +28,16 @@ impl Estimate {
         let error = (squares * count / (count - 1.0)).sqrt() / whole;
         Self { value, error: (count > 1.0).then_some(error) }
     }
+}
+
+/// For [`Estimate::of_ratio`]: each prompt's sums of its items' two numbers.
+pub fn by_prompt<K: Ord>(items: impl Iterator<Item = (K, f64, f64)>) -> Vec<(f64, f64)> {
+    let mut prompts = BTreeMap::<K, (f64, f64)>::new();
+    for (prompt, sum, size) in items {
+        let totals = prompts.entry(prompt).or_default();
+        *totals = (totals.0 + sum, totals.1 + size);
+    }
+    prompts.into_values().collect()
 }
 
 /// The chance that `k` of an item's `samples`, drawn without replacement, hold one of the `solved`.
@@ -52,5 +69,12 @@ mod tests {
         let same_rate = Estimate::of_ratio([(2.0, 1.0), (20.0, 10.0)].into_iter());
         assert_eq!(same_rate, Estimate { value: 2.0, error: Some(0.0) });
         assert_eq!(Estimate::of_mean([4.0].into_iter()).error, None);
+    }
+
+    #[test]
+    fn copies_of_a_prompt_make_an_estimate_no_surer() {
+        let values = [1.0, 0.0, 1.0, 0.0, 3.0];
+        let copied = values.into_iter().enumerate().cycle().take(4 * values.len());
+        assert_eq!(Estimate::over_prompts(copied), Estimate::of_mean(values.into_iter()));
     }
 }

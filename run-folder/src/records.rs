@@ -1,10 +1,12 @@
 //! What a run says of itself, for the commands and the pages that read it later.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::STATE;
@@ -61,6 +63,40 @@ pub struct ItemScores {
     pub held_out: String,
     /// As `group` in the samples.
     pub items: Vec<u64>,
+    /// For an item that shares its prompt with earlier ones, the first of those.
+    #[serde(default)]
+    pub same_prompt: Vec<(u64, u64)>,
     /// For each item, the mean over its replies, if it has that score. Empty if too many have none.
     pub scores: BTreeMap<String, Vec<Option<f64>>>,
+}
+
+impl ItemScores {
+    /// For each item, the first that has its prompt.
+    pub fn prompts(&self) -> Vec<u64> {
+        let firsts = BTreeMap::from_iter(self.same_prompt.iter().copied());
+        self.items.iter().map(|item| *firsts.get(item).unwrap_or(item)).collect()
+    }
+
+    /// The prompt and the value of each item that has the score.
+    pub fn values(&self, score: &str) -> impl Iterator<Item = (u64, f64)> {
+        let values = self.scores.get(score).into_iter().flatten();
+        self.prompts().into_iter().zip(values).filter_map(|(prompt, &value)| Some((prompt, value?)))
+    }
+}
+
+/// The metric that has the standard error of a held-out one.
+pub fn error_name(metric: &str) -> Option<String> {
+    match metric.strip_prefix("eval/") {
+        Some(score) => Some(format!("eval/se/{score}")),
+        None => {
+            metric.split_once("/eval/").map(|(start, score)| format!("{start}/eval/se/{score}"))
+        }
+    }
+}
+
+/// The rows of one of a run's logs, if it is there. A last line that was cut short is left out.
+pub fn rows<T: DeserializeOwned>(log: &Path) -> impl Iterator<Item = T> + use<T> {
+    let lines = File::open(log).map(|file| BufReader::new(file).lines());
+    let lines = lines.into_iter().flatten().map_while(Result::ok);
+    lines.filter_map(|line| serde_json::from_str(&line).ok())
 }

@@ -142,6 +142,17 @@ def arrival(page: Page) -> None:
     assert colors[0] == colors[1]
 
 
+def imitation(page: Page) -> None:
+    """The run in `out` is of SFT, and was extended after step 2 at another rate."""
+    expect(chart(page, "Loss").locator("circle")).to_have_count(4)
+    expect(page.get_by_role("heading", name="Reward", exact=True)).to_have_count(0)
+    expect(page.locator("tr", has_text="optimizer.learning_rate").locator("td")).to_have_text(
+        ["2", "optimizer.learning_rate", "0.001", "0.002"]
+    )
+    best = json.loads(Path("out/steps/index.json").read_text())["best"]
+    expect(page.locator(".tile", has_text="Held-out loss")).to_contain_text(f"the best was step {best}")
+
+
 def finished(page: Page) -> None:
     """`long` has 100,000 steps, and `out` has 6 steps of two environments at another rate."""
     expect(page.locator("tbody tr")).to_contain_text(["100,000", "6 of 6"])
@@ -198,7 +209,7 @@ with sync_playwright() as playwright:
     tab.on("console", lambda message: faults.append(message.text) if message.type == "error" else None)
     tab.on("request", lambda request: None if request.url.startswith(url) else faults.append(request.url))
     tab.goto(url)
-    {it.__name__: it for it in (live, finished, ending, failures, arrival)}[scenario](tab)
+    {it.__name__: it for it in (live, finished, ending, failures, arrival, imitation)}[scenario](tab)
     # A server that has ended answers nothing.
     faults = [fault for fault in faults if scenario != "ending" or "net::ERR_" not in fault]
     assert not faults, faults

@@ -57,8 +57,12 @@ impl Evaluation {
                 Vec::from_iter(parts.iter().flat_map(|coverage| &coverage.scores).copied());
             metrics.insert("eval/reward".into(), scores.iter().sum::<f64>() / scores.len() as f64);
             let own = items.iter().filter(|record| common.contains(&record.environment));
-            let rewards = own.filter_map(|record| record.scores.get(REWARD)).flatten().flatten();
-            let error = Estimate::of_mean(rewards.copied()).error;
+            let rewards = own.flat_map(|record| {
+                record
+                    .values(REWARD)
+                    .map(|(prompt, reward)| ((&record.environment, prompt), reward))
+            });
+            let error = Estimate::over_prompts(rewards).error;
             metrics.extend(error.map(|error| ("eval/se/reward".into(), error)));
             let own = results.iter().filter(|result| common.contains(&result.environment));
             metrics.extend(Tally(&Vec::from_iter(own.cloned())).teacher_metrics(Split::Eval));

@@ -90,7 +90,7 @@ impl GateSettings {
 }
 
 /// Each item's results.
-pub(crate) fn held_out(results: &[TicketResult]) -> impl Iterator<Item = &[TicketResult]> {
+pub(crate) fn held_out(results: &[TicketResult]) -> impl Iterator<Item = &[TicketResult]> + Clone {
     by_item(results).filter(|item| item.iter().all(TicketResult::is_held_out))
 }
 

@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use rollcage_proto::floor_of;
 use rollcage_proto::statistics::{Estimate, pass_at};
 use rollcage_proto::v1::TicketResult;
 use rollcage_proto::v1::measure::Aggregate;
-use rollcage_proto::{by_item, floor_of};
 use rollcage_run_folder::ItemScores;
 use rollcage_telemetry::Metrics;
 
 use crate::EnvironmentEntry;
+use crate::gate::held_out;
 
 pub(crate) const REWARD: &str = "reward";
 const CORRECT: &str = "percent_correct";
@@ -53,18 +54,30 @@ fn of_item(replies: &[Metrics], verdict: &str) -> Metrics {
     scores
 }
 
+/// Each item whose prompt an earlier one has, with the first that has it.
+fn same_prompt<'a>(items: impl Iterator<Item = &'a [TicketResult]>) -> Vec<(u64, u64)> {
+    let mut firsts = BTreeMap::new();
+    let repeat = |item: &[TicketResult]| {
+        let key = item.iter().find_map(|reply| reply.report()?.prompt_key)?;
+        let first = *firsts.entry(key).or_insert(item[0].number);
+        (first != item[0].number).then_some((item[0].number, first))
+    };
+    items.filter_map(repeat).collect()
+}
+
 /// `results` are one environment's, and `metrics` its own from them, which gain pass@K and the errors.
 pub(crate) fn measure(
     results: &[TicketResult],
     entry: Option<&EnvironmentEntry>,
     metrics: &mut Metrics,
 ) -> ItemScores {
-    let items = by_item(results).filter(|item| item.iter().all(TicketResult::is_held_out));
+    let items = held_out(results);
     let reports = items.clone().flatten().filter_map(TicketResult::report);
     let mut record = ItemScores {
         environment: results[0].environment.clone(),
         held_out: reports.clone().next().map(|it| it.held_out_digest.clone()).unwrap_or_default(),
         items: items.clone().map(|item| item[0].number).collect(),
+        same_prompt: same_prompt(items.clone()),
         scores: BTreeMap::new(),
     };
     let has = |name: &str| metrics.contains_key(&format!("eval/{name}"));
@@ -84,8 +97,8 @@ pub(crate) fn measure(
             record.scores.insert(name.clone(), values.collect());
         }
     }
-    for (name, values) in &record.scores {
-        let Estimate { value, error } = Estimate::of_mean(values.iter().flatten().copied());
+    for name in record.scores.keys() {
+        let Estimate { value, error } = Estimate::over_prompts(record.values(name));
         metrics.entry(format!("eval/{name}")).or_insert(value);
         metrics.extend(error.map(|error| (format!("eval/se/{name}"), error)));
     }

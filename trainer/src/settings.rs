@@ -48,7 +48,8 @@ pub struct TrainSettings {
     /// After this many steps in a row with no update, or in which over a tenth of an environment's
     /// replies have no score, the run stops and says why.
     pub(crate) max_empty_steps: NonZeroU64,
-    /// A control experiment: deal each group's rewards at random, so that nothing should be learned.
+    /// A control experiment: deal each group's rewards, and a teacher's ratings of its tokens, at
+    /// random, so that nothing should be learned.
     pub(crate) shuffle_rewards: bool,
     /// Measure how far each step moved the policy, with one more forward pass.
     pub(crate) compute_post_kl: bool,

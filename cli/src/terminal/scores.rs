@@ -1,5 +1,6 @@
 //! Held-out scores in words, each with its standard error.
 
+use rollcage_run_folder::error_name;
 use rollcage_trainer::{Decision, Evaluation, Verdict};
 
 const ACCURACY: &str = "eval/percent_correct";
@@ -22,20 +23,12 @@ pub(super) fn decided(decision: &Decision) -> String {
     }
 }
 
-/// The name of a held-out metric's standard error.
-fn error_name(name: &str) -> String {
-    match name.strip_prefix("eval/") {
-        Some(score) => format!("eval/se/{score}"),
-        None => name.replacen("/eval/", "/eval/se/", 1),
-    }
-}
-
 struct Scores<'a>(&'a Evaluation);
 
 impl Scores<'_> {
     fn get(&self, name: &str) -> Option<(f64, Option<f64>)> {
         let metric = |name: &str| self.0.metrics.get(name).copied();
-        Some((metric(name)?, metric(&error_name(name))))
+        Some((metric(name)?, error_name(name).and_then(|name| metric(&name))))
     }
 
     fn number(&self, name: &str) -> Option<String> {
@@ -136,7 +129,8 @@ pub(super) fn table(evaluation: &Evaluation) -> String {
     };
     let rounded = |value: f64| (value * 1e4).round() / 1e4;
     let line = |(name, &value): (&String, &f64)| {
-        let error = metrics.get(&error_name(name)).map(|&error| format!(" ± {}", rounded(error)));
+        let error = error_name(name).and_then(|name| metrics.get(&name));
+        let error = error.map(|&error| format!(" ± {}", rounded(error)));
         format!("{name:<40} {}{}\n", rounded(value), error.unwrap_or_default())
     };
     metrics

@@ -5,12 +5,12 @@ use std::sync::OnceLock;
 use rollcage_proto::errand::FINGERPRINT;
 use rollcage_proto::fit_routes;
 use rollcage_proto::v1::{Errand, Profile, Report, Scored};
-use rollcage_proto::{FrozenModel, weights};
+use rollcage_proto::{FrozenModel, derive_seed, weights};
 use serde_json::Value;
 
 use super::Share;
 use crate::context::Context;
-use crate::data::Purpose;
+use crate::data::{Purpose, normalised};
 use crate::environment::{Environment, held_out_digest};
 use crate::error::RolloutError;
 use crate::policy::Policy;
@@ -114,6 +114,8 @@ impl Environment for Loaded {
         let mut report = scored.report.unwrap_or_default();
         let digest = self.held_out_digest.get_or_init(|| held_out_digest(&*self.inner));
         report.held_out_digest.clone_from(digest);
+        let prompt = self.inner.held_out_prompt(item);
+        report.prompt_key = prompt.map(|prompt| derive_seed(&normalised(&prompt), &[]));
         self.records.note_time(&mut report, start);
         Ok(report)
     }

@@ -277,6 +277,10 @@ impl Environment for Golf {
         )
     }
 
+    fn held_out_prompt(&self, number: u64) -> Option<String> {
+        Some(self.item(Purpose::Evaluation, number)?.0.id)
+    }
+
     async fn train(&self, number: u64, policy: Policy) -> Result<Scored, RolloutError> {
         self.roll_out(Purpose::Training, number, policy).await
     }

@@ -352,6 +352,10 @@ impl Environment for Judging {
         Some(json!([item.prompt, item.answers]))
     }
 
+    fn held_out_prompt(&self, number: u64) -> Option<String> {
+        Some(self.held_out.items.get(number as usize)?.prompt)
+    }
+
     async fn train(&self, number: u64, policy: Policy) -> Result<Scored, RolloutError> {
         let question = self.training_question(number).ok_or_else(RolloutError::missing_item)?;
         if self.options.own.supervised {

@@ -44,7 +44,9 @@ pub(crate) fn read(reader: &mut Reader) -> Result<Arc<dyn RewardOptions>, Option
         !own.config.contains_key("size"),
         "be left out; set size, beside task",
     );
-    let library = Library::read(reader, "gym", json!(own))?;
+    let mut settings = json!(own);
+    settings["reply_prefix"] = json!(reader.peek("reply_prefix"));
+    let library = Library::read(reader, "gym", settings)?;
     Ok(Arc::new(Options {
         partial_credit: own.partial_credit,
         library,

@@ -10,13 +10,13 @@ use anyhow::{Result, bail, ensure};
 use rollcage_run_folder::ItemScores;
 use serde_json::json;
 
-use self::paired::Paired;
+use self::paired::{Item, Paired};
 use self::side::Side;
 use crate::steps::listed;
 use crate::terminal::{Terminal, with_error};
 
-/// The verdict is on the first of these that there is.
-const MAIN_SCORES: [&str; 2] = ["percent_correct", "reward"];
+/// The one score of which less is better.
+const DIVERGENCE: &str = "reply_teacher_kl";
 const LISTED_ITEMS: usize = 20;
 
 #[derive(clap::Args)]
@@ -54,9 +54,14 @@ fn matched<'a>(a: &'a Side, b: &'a Side) -> Result<Vec<[&'a ItemScores; 2]>> {
 
 /// By name, for each score that both have.
 fn differences<'a>([a, b]: [&'a ItemScores; 2]) -> BTreeMap<&'a str, Paired> {
+    let prompts = a.prompts();
     let compare = |(name, own): (&'a String, &Vec<Option<f64>>)| {
-        let items = a.items.iter().zip(own).zip(b.scores.get(name)?);
-        let items = Vec::from_iter(items.filter_map(|((&number, &a), &b)| Some((number, a?, b?))));
+        let other = b.scores.get(name)?;
+        let item = |(at, (&number, &prompt))| {
+            let score = |side: &[Option<f64>]| side.get::<usize>(at).copied().flatten();
+            Some(Item { number, prompt, a: score(own)?, b: score(other)? })
+        };
+        let items = Vec::from_iter(a.items.iter().zip(&prompts).enumerate().filter_map(item));
         (!items.is_empty()).then(|| (name.as_str(), Paired::new(&items)))
     };
     a.scores.iter().filter_map(compare).collect()
@@ -76,6 +81,13 @@ fn line(name: &str, paired: &Paired) -> String {
     )
 }
 
+/// The score that the verdict is on. Distillation alone pays no reward.
+fn main_score(scores: &BTreeMap<&str, Paired>) -> Option<&'static str> {
+    let is_paid = scores.get("reward").is_some_and(|reward| reward.a != 0.0 || reward.b != 0.0);
+    let in_order = ["percent_correct", if is_paid { "reward" } else { DIVERGENCE }, "reward"];
+    in_order.into_iter().find(|name| scores.contains_key(name))
+}
+
 fn verdict(name: &str, paired: &Paired) -> String {
     let finding = match paired.telling_interval() {
         None => "too few items differ to tell the two apart",
@@ -84,7 +96,11 @@ fn verdict(name: &str, paired: &Paired) -> String {
         _ => "the difference is within the noise",
     };
     let mut text = format!("  By {name}, {finding}.");
-    for (label, items) in [("Gained", &paired.gained), ("Lost", &paired.lost)] {
+    if paired.prompts < paired.items {
+        text += &format!(" The errors are over the items' {} prompts.", paired.prompts);
+    }
+    let labels = if name == DIVERGENCE { ["Further", "Nearer"] } else { ["Gained", "Lost"] };
+    for (label, items) in labels.into_iter().zip([&paired.gained, &paired.lost]) {
         let more = if items.len() > LISTED_ITEMS { ", and more (see --json)" } else { "" };
         if !items.is_empty() {
             text += &format!(
@@ -105,7 +121,7 @@ pub(crate) fn compare(args: &Args, terminal: &Terminal) -> Result<()> {
             a.name, b.name, "", "items", "A", "B", "B - A", "95% interval", "up", "down"
         );
         text.extend(scores.iter().map(|(name, paired)| line(name, paired)));
-        text.extend(MAIN_SCORES.iter().find_map(|name| Some(verdict(name, scores.get(name)?))));
+        text.extend(main_score(&scores).map(|name| verdict(name, &scores[name])));
         terminal.say(
             text,
             json!({"environment": environment, "a": a.name, "b": b.name, "scores": scores}),

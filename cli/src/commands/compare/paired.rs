@@ -1,18 +1,37 @@
 //! The difference between two scores of the same items.
 
+use std::collections::BTreeSet;
+
 use rollcage_proto::statistics::Estimate;
 use serde::Serialize;
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
-/// Even if all go one way, fewer items than this do so by chance more than 5 times in 100.
+/// Even if all go one way, fewer prompts than this do so by chance more than 5 times in 100.
 const FEWEST_CHANGED: usize = 6;
 /// A smaller difference in an item's score is rounding.
 const ROUNDING: f64 = 1e-5;
+
+/// A held-out item, with its score on each side.
+pub(super) struct Item {
+    pub(super) number: u64,
+    /// The first item that has its prompt.
+    pub(super) prompt: u64,
+    pub(super) a: f64,
+    pub(super) b: f64,
+}
+
+fn count_prompts<'a>(items: impl Iterator<Item = &'a Item>) -> usize {
+    BTreeSet::from_iter(items.map(|item| item.prompt)).len()
+}
 
 #[derive(Debug, Serialize)]
 pub(super) struct Paired {
     /// Those that both sides have this score for.
     pub(super) items: usize,
+    /// The different ones among them, which the errors are over.
+    pub(super) prompts: usize,
+    #[serde(skip)]
+    changed_prompts: usize,
     pub(super) a: f64,
     pub(super) a_error: Option<f64>,
     pub(super) b: f64,
@@ -28,18 +47,21 @@ pub(super) struct Paired {
 }
 
 impl Paired {
-    /// Each of `items` is its number, and its score in A and in B.
-    pub(super) fn new(items: &[(u64, f64, f64)]) -> Self {
-        let a = Estimate::of_mean(items.iter().map(|&(_, a, _)| a));
-        let b = Estimate::of_mean(items.iter().map(|&(_, _, b)| b));
-        let Estimate { value, error } = Estimate::of_mean(items.iter().map(|(_, a, b)| b - a));
-        let student = StudentsT::new(0.0, 1.0, items.len() as f64 - 1.0).ok();
-        let reach = error.zip(student).map(|(error, student)| error * student.inverse_cdf(0.975));
-        let numbers = |picks: fn(f64, f64) -> bool| {
-            items.iter().filter(|&&(_, a, b)| picks(a, b)).map(|&(number, ..)| number).collect()
+    pub(super) fn new(items: &[Item]) -> Self {
+        let estimate = |score: fn(&Item) -> f64| {
+            Estimate::over_prompts(items.iter().map(|item| (item.prompt, score(item))))
         };
+        let (a, b) = (estimate(|item| item.a), estimate(|item| item.b));
+        let Estimate { value, error } = estimate(|item| item.b - item.a);
+        let prompts = count_prompts(items.iter());
+        let student = StudentsT::new(0.0, 1.0, prompts as f64 - 1.0).ok();
+        let reach = error.zip(student).map(|(error, student)| error * student.inverse_cdf(0.975));
+        let gained = items.iter().filter(|item| item.b > item.a + ROUNDING);
+        let lost = items.iter().filter(|item| item.b < item.a - ROUNDING);
         Self {
             items: items.len(),
+            prompts,
+            changed_prompts: count_prompts(gained.clone().chain(lost.clone())),
             a: a.value,
             a_error: a.error,
             b: b.value,
@@ -47,14 +69,14 @@ impl Paired {
             difference: value,
             difference_error: error,
             interval: reach.map(|reach| [value - reach, value + reach]),
-            gained: numbers(|a, b| b > a + ROUNDING),
-            lost: numbers(|a, b| b < a - ROUNDING),
+            gained: gained.map(|item| item.number).collect(),
+            lost: lost.map(|item| item.number).collect(),
         }
     }
 
-    /// The interval, if enough items differ for it to mean what it says.
+    /// The interval, if enough prompts differ for it to mean what it says.
     pub(super) fn telling_interval(&self) -> Option<[f64; 2]> {
-        self.interval.filter(|_| self.gained.len() + self.lost.len() >= FEWEST_CHANGED)
+        self.interval.filter(|_| self.changed_prompts >= FEWEST_CHANGED)
     }
 }
 
@@ -65,10 +87,31 @@ mod tests {
 
     use super::*;
 
+    const TRIALS: usize = 4000;
+
+    /// Training helps some prompts and harms others, and a prompt has from one to ten items.
+    #[test]
+    fn intervals_cover_as_often_where_items_share_their_prompts() {
+        let mut random = ChaCha8Rng::seed_from_u64(0);
+        let mut trial = || {
+            let mut items = Vec::new();
+            for prompt in 0..60 {
+                let chances = [random.random_range(0.0..0.9), random.random_range(0.1..1.0)];
+                for _ in 0..random.random_range(1..=10) {
+                    let [a, b] = chances.map(|chance| random.random_bool(chance).into());
+                    items.push(Item { number: items.len() as u64, prompt, a, b });
+                }
+            }
+            Paired::new(&items).interval.unwrap()
+        };
+        let covers = (0..TRIALS).map(|_| trial()).filter(|&[low, high]| low <= 0.1 && 0.1 <= high);
+        let rate = covers.count() as f64 / TRIALS as f64;
+        assert!((rate - 0.95).abs() < 0.0104, "{rate}");
+    }
+
     /// Items differ in how hard they are, and each side has the mean of `samples` tries at each.
     #[test]
     fn intervals_cover_the_true_difference_95_times_in_100() {
-        const TRIALS: usize = 4000;
         let mut random = ChaCha8Rng::seed_from_u64(0);
         for (items, samples, gain) in [(200, 1, 0.0), (200, 1, 0.15), (200, 4, 0.05), (30, 4, 0.1)]
         {
@@ -78,7 +121,7 @@ mod tests {
                     (0..samples).filter(|_| random.random_bool(chance)).count() as f64
                         / f64::from(samples)
                 };
-                (number, score(chance), score(chance + gain))
+                Item { number, prompt: number, a: score(chance), b: score(chance + gain) }
             };
             let covers = |_: &usize| {
                 let [low, high] =

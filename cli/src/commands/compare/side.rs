@@ -1,12 +1,10 @@
 //! Finding the evaluation that a name stands for.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io::{BufRead, BufReader};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
-use rollcage_run_folder::{ItemScores, SCORES, is_marked};
+use anyhow::{Result, bail, ensure};
+use rollcage_run_folder::{ItemScores, SCORES, is_marked, rows};
 use serde::Deserialize;
 
 use crate::steps::{self, Which};
@@ -42,14 +40,10 @@ impl Side {
         let fix = format!(
             "evaluate it with `rollcage eval RECIPE --adapter {name} --out DIR`, and give DIR"
         );
-        let file = File::open(folder.join(SCORES)).ok();
-        let file =
-            file.with_context(|| format!("{shown} holds no evaluation's {SCORES}; {fix}"))?;
+        ensure!(folder.join(SCORES).exists(), "{shown} holds no evaluation's {SCORES}; {fix}");
 
         let (mut environments, mut evaluated) = (BTreeMap::new(), BTreeSet::new());
-        for line in BufReader::new(file).lines() {
-            // The last line of a run that is going may be cut short.
-            let Ok(row) = serde_json::from_str::<Row>(&line?) else { continue };
+        for row in rows::<Row>(&folder.join(SCORES)) {
             evaluated.insert(row.step);
             if row.step == step {
                 environments.insert(row.scores.environment.clone(), row.scores);

@@ -2,13 +2,11 @@
 //!
 //! Cards get published, so this one holds none of the recipe's paths, addresses or commands.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader};
 use std::path::Path;
 
 use rollcage_model::{Architecture, LoraSettings, Precision};
 use rollcage_proto::judge::Card;
-use rollcage_run_folder::{CHANGES, METRICS};
+use rollcage_run_folder::{CHANGES, METRICS, error_name, rows};
 use serde_json::{Map, Value, json};
 
 use super::source::Source;
@@ -146,13 +144,6 @@ As a reward, it is `type = "ranked"` with `judge` set to this folder.
     )
 }
 
-/// The last line of a run that was killed may be cut short.
-fn rows(log: &Path) -> impl Iterator<Item = Map<String, Value>> + use<> {
-    let lines = File::open(log).map(|file| BufReader::new(file).lines());
-    let lines = lines.into_iter().flatten().map_while(Result::ok);
-    lines.filter_map(|line| serde_json::from_str(&line).ok())
-}
-
 fn training(Run { folder, recipe, step }: &Run) -> String {
     let mut text = String::from("\n## Training\n\n");
     let step_of = |row: &Map<String, Value>| row.get("step").and_then(Value::as_u64);
@@ -189,8 +180,8 @@ fn training(Run { folder, recipe, step }: &Run) -> String {
     {
         let [first, last] = [first, last].map(|row| {
             let value = |name: &str| row.get(name).and_then(Value::as_f64);
-            value(name)
-                .map_or(String::new(), |x| with_error(x, value(&name.replace("eval/", "eval/se/"))))
+            let error = error_name(name).and_then(|name| value(&name));
+            value(name).map_or(String::new(), |score| with_error(score, error))
         });
         text += &format!("| `{name}` | {first} | {last} |\n");
     }

@@ -103,3 +103,22 @@ fn an_empty_folder_shows_its_runs_as_they_come_and_an_absent_one_is_refused() {
     workspace.run("runs/out", &[]).succeeds();
     page.succeeds();
 }
+
+#[test]
+fn an_extended_run_of_sft_shows_its_changes_and_its_best_step_and_no_rewards() {
+    let workspace = Workspace::new();
+    let recipe = format!(
+        r#"
+        model.name = {:?}
+        train = {{ steps = 2, batch_size = 2 }}
+        optimizer.learning_rate = 1e-3
+        envs.sft = {{ train_dataset = "builtin:easy", eval_dataset = "builtin:easy", max_eval_items = 4 }}
+        "#,
+        tiny_model("qwen3")
+    );
+    workspace.write("tiny.toml", &recipe);
+    workspace.run("out", &[]).succeeds();
+    workspace.run("out", &["train.steps=4", "optimizer.learning_rate=2e-3"]).succeeds();
+    let mut dashboard = workspace.start(&["dashboard", "out", "--http", ANY_PORT]);
+    script(&workspace, "browser.py", &["imitation", &dashboard.says("dashboard at ")]).succeeds();
+}

@@ -33,6 +33,10 @@ fn a_task_of_reasoning_gym_pays_for_the_right_answer_alone() {
             "{sample}"
         );
     }
+    // A prefix with no tag is no part of the answer.
+    let plain = ["config.max_digits=1", "reply_prefix=Sum:", "stop=", "eval_max_tokens=2"];
+    shipped(&workspace, "eval --out plain", "reasoning-gym", &plain).succeeds();
+    assert!(workspace.rows("plain/samples/eval.jsonl").iter().any(|it| it["score"] == 1.0));
     shipped(&workspace, "run --dry-run", "reasoning-gym", &["task=chain_sun"])
         .fails_with(&["chain_sun", "chain_sum"]);
 }

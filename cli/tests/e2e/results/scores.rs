@@ -45,6 +45,28 @@ fn pass_at_k_errors_and_intervals_equal_an_independent_computation() {
 }
 
 #[test]
+fn rows_that_share_a_prompt_count_as_one_draw() {
+    let workspace = Workspace::new();
+    let row =
+        |n| json!({"prompt": format!("q{}", n % 8), "chosen": "yes", "rejected": format!("{n}")});
+    workspace.write_rows("held.jsonl", (0..40).map(row));
+    workspace.run("out", &[]).succeeds();
+    let mut means = [0.0; 8];
+    for sample in workspace.rows("out/samples/eval.jsonl").iter().filter(|it| it["step"] == 6) {
+        means[parse::<usize>(&sample["group"]) % 8] += f64::from(sample["correct"] == true) / 5.0;
+    }
+    let mean = means.iter().sum::<f64>() / 8.0;
+    let squares: f64 = means.iter().map(|own| (own - mean).powi(2)).sum();
+    let expected = json!((squares / 7.0 / 8.0).sqrt());
+    let last = workspace.metrics("out").pop().unwrap();
+    assert_close(&last["judge/eval/se/percent_correct"], &expected, 1e-9, "in the run");
+    let compared = json_lines(&workspace.rollcage("compare out@0 out --json").succeeds().stdout());
+    let accuracy = &compared[0]["scores"]["percent_correct"];
+    assert_close(&accuracy["b_error"], &expected, 1e-9, "in compare");
+    assert_eq!([&accuracy["items"], &accuracy["prompts"]], [40, 8]);
+}
+
+#[test]
 fn compare_takes_the_same_items_however_they_are_asked_and_refuses_others() {
     let workspace = Workspace::new();
     workspace.run("out", &[]).succeeds();

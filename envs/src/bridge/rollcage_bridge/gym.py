@@ -35,22 +35,25 @@ def rows(channel: Channel) -> None:
     send_rows(channel, by_question.values())
 
 
-def final_answer(reply: str) -> str:
-    """What is in the last pair of answer tags, or else all that follows the thinking."""
+def final_answer(reply: str, prefix: str) -> str:
+    """What is in the last pair of answer tags, or else all that follows the thinking and the prefix."""
     reply = reply.rpartition("</think>")[2]
     if "<think>" in reply:
         return ""
+    if "<answer>" not in reply:
+        return reply.removeprefix(prefix.rpartition("</think>")[2]).partition("</answer>")[0].strip()
     return reply.rpartition("<answer>")[2].partition("</answer>")[0].strip()
 
 
 def serve(channel: Channel) -> None:
     dataset = open_dataset(channel)
+    prefix = channel.settings["reply_prefix"] or ""
     entry_at = functools.lru_cache(maxsize=64)(dataset.__getitem__)
 
     def score_one(reply: str, index: int) -> float:
         entry = entry_at(index)
         try:
-            return float(dataset.score_answer(final_answer(reply), entry))
+            return float(dataset.score_answer(final_answer(reply, prefix), entry))
         except Exception:
             # Some tasks raise on an answer that they cannot parse. If the right one does, that is an error.
             dataset.score_answer(entry["answer"], entry)
