@@ -145,8 +145,10 @@ class Comparison:
             preview += sets("custom_system_prompt=Pick the best answer.", "verdict_only=true")
             items = [rows(*preview, *sets(f"{part}_dataset=builtin:easy")) for part in ("train", "eval")]
             Path(folder, "items.json").write_text(json.dumps(items))
-            limits = [str(LEARNED), str(PATIENCE * seconds)]
-            theirs = peer("trl_learn.py", f"{folder}/items.json", self.model, self.precision, *limits)
+            # TRL computes the prompt again for each reply, so it gets a quarter of our group.
+            flags = ["--letters=ABCD", "--group=16", f"--precision={self.precision}"]
+            flags += [f"--accuracy={LEARNED}", f"--seconds={PATIENCE * seconds}"]
+            theirs = peer("trl_learn.py", f"{folder}/items.json", self.model, *flags)
         bound = "" if theirs["accuracy"] >= LEARNED else "over "
         print(
             f"time to {LEARNED:.0%} held-out: {bound}{theirs['seconds'] / seconds:.1f} times as fast as TRL"

@@ -33,7 +33,7 @@ use toml::{Table, Value};
 pub(crate) use self::lone_environment::{demonstration, environment, trains_on_built_in_items};
 use self::unknown_key::UnknownKey;
 
-const BUILT_IN: [(&str, &str); 32] = [
+const BUILT_IN: [(&str, &str); 33] = [
     ("quickstart", include_str!("../../recipes/quickstart.toml")),
     ("quickstart-free", include_str!("../../recipes/quickstart-free.toml")),
     ("quickstart-full", include_str!("../../recipes/quickstart-full.toml")),
@@ -45,6 +45,7 @@ const BUILT_IN: [(&str, &str); 32] = [
     ("judge", include_str!("../../recipes/judge.toml")),
     ("ranked", include_str!("../../recipes/ranked.toml")),
     ("base-model", include_str!("../../recipes/base-model.toml")),
+    ("aiw", include_str!("../../recipes/aiw.toml")),
     ("reasoning-gym", include_str!("../../recipes/reasoning-gym.toml")),
     ("textarena", include_str!("../../recipes/textarena.toml")),
     ("verifiers", include_str!("../../recipes/verifiers.toml")),

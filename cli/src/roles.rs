@@ -185,6 +185,7 @@ pub(crate) fn describe(model_name: &str, environment: Environment) -> Environmen
         gathers_pairs: options.as_ref().is_some_and(EnvironmentOptions::gathers_pairs),
         logged_groups: options.as_ref().map_or(usize::MAX, EnvironmentOptions::logged_groups),
         judge: options.as_ref().and_then(EnvironmentOptions::judge_card),
+        measuring: options.as_ref().map(EnvironmentOptions::measuring).unwrap_or_default(),
         item_scores: Box::new(move |result| {
             scorer.as_ref().map(|options| options.item_scores(result)).unwrap_or_default()
         }),

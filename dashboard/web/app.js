@@ -114,6 +114,8 @@ async function update() {
   // A hidden page follows a run too, since its server ends with it.
   timer = setTimeout(() => (document.hidden && !isGoing) || update(), isOver ? LONG_PAUSE_MS : PAUSE_MS);
   problem.hidden = !problems.length;
+  // A server that ends with its run is no fault.
+  problem.classList.toggle("calm", Boolean(isOver));
   fill(problem, problems[0]);
   draw();
 }

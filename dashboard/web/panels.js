@@ -35,14 +35,15 @@ export const SECTIONS = {
   Learning: [
     panel("Reward", "Mean of each step's replies", "train/reward"),
     panel("Held-out reward", "On items that are never trained on, ± one standard error", "eval/reward"),
-    panel("Held-out accuracy", "Share of those items answered correctly", "eval/percent_correct", percent),
+    panel("Held-out accuracy", "Share of those items that it gets right", "eval/percent_correct", percent),
     ...[4, 16, 64].map((k) => panel(`Held-out pass@${k}`, `The chance that one of ${k} replies is right`, `eval/pass@${k}`, percent)),
     panel("Held-out loss", "On examples that are never trained on", "eval/loss"),
     panel("Preference margin", "Of chosen replies over rejected ones, in training", "train/dpo_margin"),
+    panel("Held-out margin", "The same for held-out pairs, without beta", "eval/margin"),
     panel("KL from the teacher", "For each token", { "train/teacher_kl": "training", "eval/teacher_kl": "held out" }),
   ],
   Policy: [
-    panel("Loss", "Under RL it need not fall", "train/loss"),
+    panel("Loss", "What the optimizer lowers; with rewards it need not fall", "train/loss"),
     panel("Entropy", "Near zero, the policy has stopped exploring", "train/entropy"),
     panel("Gradient norm", "Before clipping", "train/grad_norm"),
     panel("KL from the reference", "How far the policy has drifted", "train/kl"),

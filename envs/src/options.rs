@@ -166,6 +166,10 @@ impl Reader {
         }
     }
 
+    pub(crate) fn names(&self) -> Vec<&'static str> {
+        self.help.iter().map(|help| help.name).collect()
+    }
+
     pub(crate) fn into_help(self) -> Vec<OptionHelp> {
         self.help
     }

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-pub use self::records::{ItemScores, KeptSteps, PULSE, Standing, State, error_name, rows};
+pub use self::records::{
+    ItemScores, KeptSteps, PULSE, Standing, State, differing, error_name, rows,
+};
 
 /// The format that this release writes. It reads that and every earlier one.
 pub const FORMAT: u64 = 1;

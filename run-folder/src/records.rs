@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use crate::STATE;
 
@@ -61,6 +62,9 @@ pub struct ItemScores {
     pub environment: String,
     /// The digest of the items. Empty if their host gives none.
     pub held_out: String,
+    /// Those that say how an item was asked and scored.
+    #[serde(default)]
+    pub options: Map<String, Value>,
     /// As `group` in the samples.
     pub items: Vec<u64>,
     /// For an item that shares its prompt with earlier ones, the first of those.
@@ -82,6 +86,12 @@ impl ItemScores {
         let values = self.scores.get(score).into_iter().flatten();
         self.prompts().into_iter().zip(values).filter_map(|(prompt, &value)| Some((prompt, value?)))
     }
+}
+
+/// The options that two evaluations had other values for. One that only a later release has is not among them.
+pub fn differing<'a>(one: &'a Map<String, Value>, other: &Map<String, Value>) -> Vec<&'a str> {
+    let differs = |(name, own): &(&String, &Value)| other.get(*name).is_some_and(|it| it != *own);
+    one.iter().filter(differs).map(|(name, _)| name.as_str()).collect()
 }
 
 /// The metric that has the standard error of a held-out one.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use rollcage_proto::OUTSIDE_KIND;
 use rollcage_proto::v1::EnvironmentStatus;
+use rollcage_proto::v1::environment_status::State;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -29,6 +30,9 @@ pub(crate) fn settings(recipe: &Value, listed: &[EnvironmentStatus], before: &Va
         let mut options: Map<_, _> =
             serde_json::from_str(&environment.options_json).unwrap_or_default();
         options.insert("type".into(), environment.kind.as_str().into());
+        if status.state() == State::Paused {
+            options.insert("paused".into(), true.into());
+        }
         envs.insert(name.clone(), options.into());
         let digest = Some(&status.data_digest[..]).filter(|digest| !digest.is_empty());
         data.insert(name.clone(), digest.map_or_else(|| before["data"][name].clone(), Value::from));

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use rollcage_proto::Coverage;
 use rollcage_proto::statistics::Estimate;
 use rollcage_proto::v1::TicketResult;
-use rollcage_run_folder::ItemScores;
+use rollcage_run_folder::{ItemScores, differing};
 use rollcage_telemetry::Metrics;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use crate::headline::Headline;
 use crate::item_scores::{self, REWARD};
@@ -26,6 +27,9 @@ pub struct Evaluation {
     /// The digest of each environment's items.
     #[serde(default)]
     pub held_out: BTreeMap<String, String>,
+    /// Each environment's options that say how they were asked and scored.
+    #[serde(default)]
+    pub options: BTreeMap<String, Map<String, Value>>,
 }
 
 impl Evaluation {
@@ -57,12 +61,12 @@ impl Evaluation {
                 Vec::from_iter(parts.iter().flat_map(|coverage| &coverage.scores).copied());
             metrics.insert("eval/reward".into(), scores.iter().sum::<f64>() / scores.len() as f64);
             let own = items.iter().filter(|record| common.contains(&record.environment));
-            let rewards = own.flat_map(|record| {
-                record
-                    .values(REWARD)
-                    .map(|(prompt, reward)| ((&record.environment, prompt), reward))
-            });
-            let error = Estimate::over_prompts(rewards).error;
+            // Each environment's share of the items is fixed, so the gaps between them are no noise.
+            let variance = |record: &ItemScores| {
+                let share = record.values(REWARD).count() as f64 / scores.len() as f64;
+                Some((share * Estimate::over_prompts(record.values(REWARD)).error?).powi(2))
+            };
+            let error = own.map(variance).sum::<Option<f64>>().map(f64::sqrt);
             metrics.extend(error.map(|error| ("eval/se/reward".into(), error)));
             let own = results.iter().filter(|result| common.contains(&result.environment));
             metrics.extend(Tally(&Vec::from_iter(own.cloned())).teacher_metrics(Split::Eval));
@@ -78,13 +82,20 @@ impl Evaluation {
         let lacks_a_score = !coverages.values().all(Coverage::has_score);
         let named = items.iter().filter(|record| !record.held_out.is_empty());
         let held_out = named.map(|it| (it.environment.clone(), it.held_out.clone())).collect();
-        (Self { step, metrics, incomplete, lacks_a_score, held_out }, items)
+        let options = items.iter().map(|it| (it.environment.clone(), it.options.clone())).collect();
+        (Self { step, metrics, incomplete, lacks_a_score, held_out, options }, items)
     }
 
-    /// Whether their scores can be set side by side.
-    pub(crate) fn has_items_of(&self, other: &Self) -> bool {
+    /// Why their scores cannot be set side by side, if they cannot.
+    pub(crate) fn change_to(&self, other: &Self) -> Option<String> {
         let is_same = |(name, own)| other.held_out.get(name).is_none_or(|digest| digest == own);
-        self.held_out.iter().all(is_same)
+        if !self.held_out.iter().all(is_same) {
+            return Some("the held-out items have changed".into());
+        }
+        self.options.iter().find_map(|(name, own)| {
+            let option = *differing(own, other.options.get(name)?).first()?;
+            Some(format!("envs.{name}.{option} has changed"))
+        })
     }
 
     /// What makes one step better than another.

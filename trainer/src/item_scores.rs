@@ -76,6 +76,7 @@ pub(crate) fn measure(
     let mut record = ItemScores {
         environment: results[0].environment.clone(),
         held_out: reports.clone().next().map(|it| it.held_out_digest.clone()).unwrap_or_default(),
+        options: entry.map(|entry| entry.measuring.clone()).unwrap_or_default(),
         items: items.clone().map(|item| item[0].number).collect(),
         same_prompt: same_prompt(items.clone()),
         scores: BTreeMap::new(),

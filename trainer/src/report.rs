@@ -6,6 +6,7 @@ use rollcage_proto::statistics::Estimate;
 use rollcage_proto::v1::ticket_result::Outcome;
 use rollcage_proto::v1::{Environment, Report, TicketResult};
 use rollcage_telemetry::Metrics;
+use serde_json::{Map, Value};
 
 use crate::headline::Headline;
 use crate::measures;
@@ -35,6 +36,8 @@ pub struct EnvironmentEntry {
     pub logged_groups: usize,
     /// How the policy is asked, if this trains it as a judge.
     pub judge: Option<Card>,
+    /// The options that say how a held-out item is asked and scored.
+    pub measuring: Map<String, Value>,
     /// The environment's own metrics, from its results in one round.
     pub summarise: Box<Summarise>,
     /// For one held-out reply, those of them that are means over the items.

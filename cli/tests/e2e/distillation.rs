@@ -222,6 +222,8 @@ async fn a_habit_that_sft_gives_a_teacher_is_distilled_and_both_agree_with_trans
         ["eval/teacher_kl", "eval/teacher_kl_error"].map(|name| workspace.series("taught", name));
     println!("held-out divergence {kl:?}, with errors {error:?}");
     assert!(kl[0] - kl[1] > 3.0 * error[0].hypot(error[1]), "{kl:?} {error:?}");
+    let compared = workspace.rollcage("compare taught@0 taught").succeeds().stdout();
+    assert!(compared.contains("By reply_teacher_kl, B is lower."), "{compared}");
 
     let mut worker = Sampler::new(workspace.worker(MODEL, &[]));
     let mut cases = Vec::new();

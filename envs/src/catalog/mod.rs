@@ -1,6 +1,7 @@
 //! The types of environment, and the options that all of them have.
 
 mod loaded;
+mod measuring;
 mod offline;
 
 use std::collections::BTreeMap;
@@ -214,6 +215,7 @@ impl EnvironmentType {
             records,
             teacher,
             resolved: Map::new(),
+            names: Vec::new(),
         })
     }
 }
@@ -227,13 +229,15 @@ pub struct EnvironmentOptions {
     records: RecordOptions,
     teacher: Option<Teacher>,
     resolved: Map<String, Value>,
+    /// Of all its options, set or not.
+    names: Vec<&'static str>,
 }
 
 impl EnvironmentOptions {
     pub fn parse(kind: &str, options: &Value) -> Result<Self, OptionsError> {
         let mut reader = Reader::new(options)?;
         let options = EnvironmentType::named(kind)?.read(&mut reader)?;
-        Ok(Self { resolved: reader.finish()?, ..options })
+        Ok(Self { names: reader.names(), resolved: reader.finish()?, ..options })
     }
 
     /// The registration of an environment called `name`, with every default written out.

@@ -1,6 +1,6 @@
 //! One search: a program is grown piece by piece, and the verifier is asked about each step.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -133,6 +133,8 @@ pub(super) struct Search<'a> {
     feedback: Feedback,
     start: Instant,
     known: HashMap<String, Verdict>,
+    /// The partial programs that the tree has.
+    reached: HashSet<String>,
     pub(super) tree: Tree<Step>,
     pub(super) rewarded: Vec<Rewarded>,
     pub(super) counts: Counts,
@@ -168,6 +170,7 @@ impl<'a> Search<'a> {
             tree: Tree::new(options.widening, options.discovery_factor, options.widen_policy_value),
             start: Instant::now(),
             known: HashMap::new(),
+            reached: HashSet::new(),
             rewarded: Vec::new(),
             counts: Counts::default(),
             verifier_seconds: 0.0,
@@ -227,6 +230,10 @@ impl<'a> Search<'a> {
             match (key, verdict) {
                 ('f', _) => return Ok(Ending::GaveUp),
                 ('n', _) => again = Some(leaf),
+                // A repeat is no progress. As a new branch it would draw the search from the first one.
+                _ if !self.reached.insert(all[all.len() - 1].written.clone()) => {
+                    self.tree.back_up(leaf, -1.0);
+                }
                 (_, verdict) => {
                     self.tree.grow(leaf, Step { pieces, text });
                     if let Verdict::Solution(file) = verdict {

@@ -293,6 +293,19 @@ async fn the_search_backs_out_of_a_step_that_leads_nowhere() {
 
 #[tokio::test]
 #[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
+async fn a_repeated_step_does_not_draw_the_search_from_a_hard_one() {
+    let lines: Lines = |before, tries| match (before, tries) {
+        ("", _) => " intros n.",
+        (" intros n.", 12) => " auto.",
+        _ => " Qed.",
+    };
+    let (ending, counts, _) = search(coq_opened(), json!({}), lines, &[]).await;
+    // The proof's three steps, and one try at another start.
+    assert!(matches!(ending, Ending::Solved(_)) && counts.verdicts["good"] == 4, "{counts:?}");
+}
+
+#[tokio::test]
+#[cfg_attr(not(feature = "installed"), ignore = "scripts/test runs it")]
 async fn every_search_has_its_whole_budget_and_no_more() {
     let hopeless: [Lines; 3] = [
         |_, _| " Qed.",

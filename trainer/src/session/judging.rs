@@ -135,12 +135,11 @@ impl Session<'_, '_> {
     ) -> Result<Option<(Evaluation, Vec<TicketResult>)>, Error> {
         let Some((evaluation, results)) = self.measure(names).await? else { return Ok(None) };
         let position = &mut self.schedule.position;
-        // Scores on other items say nothing of these.
-        if position.first_evaluation.take_if(|first| !first.has_items_of(&evaluation)).is_some() {
-            tracing::warn!(
-                "the held-out items have changed, so scores are compared from this step on"
-            );
-            position.best = None;
+        // Scores that were taken otherwise say nothing of these.
+        let first = position.first_evaluation.as_ref();
+        if let Some(change) = first.and_then(|first| first.change_to(&evaluation)) {
+            tracing::warn!("{change}, so scores are compared from this step on");
+            (position.first_evaluation, position.best) = (None, None);
         }
         position.first_evaluation.get_or_insert_with(|| evaluation.clone());
         if let Some(score) = evaluation.merit().filter(|_| self.config.course.gate.is_none()) {

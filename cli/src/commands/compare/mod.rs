@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use rollcage_run_folder::ItemScores;
+use rollcage_run_folder::{ItemScores, differing};
 use serde_json::json;
 
 use self::paired::{Item, Paired};
@@ -114,7 +114,17 @@ fn verdict(name: &str, paired: &Paired) -> String {
 
 pub(crate) fn compare(args: &Args, terminal: &Terminal) -> Result<()> {
     let (a, b) = (Side::read(&args.a)?, Side::read(&args.b)?);
-    for pair in matched(&a, &b)? {
+    let pairs = matched(&a, &b)?;
+    for (place, side) in [&a, &b].into_iter().enumerate() {
+        let is_left = |name: &&String| pairs.iter().all(|pair| pair[place].environment != **name);
+        for name in side.environments.keys().filter(is_left) {
+            tracing::warn!(
+                "`{name}` is left out, since only {} has scores of its items",
+                side.name
+            );
+        }
+    }
+    for pair in pairs {
         let (environment, scores) = (&pair[0].environment, differences(pair));
         let mut text = format!(
             "{environment}: A is {}, and B is {}\n  {:<28} {:>6} {:>16} {:>16} {:>8} {:>18} {:>6} {:>6}\n",
@@ -122,9 +132,16 @@ pub(crate) fn compare(args: &Args, terminal: &Terminal) -> Result<()> {
         );
         text.extend(scores.iter().map(|(name, paired)| line(name, paired)));
         text.extend(main_score(&scores).map(|name| verdict(name, &scores[name])));
+        let options = differing(&pair[0].options, &pair[1].options);
+        if !options.is_empty() {
+            text += &format!("\n  The two were evaluated with another {}.", options.join(", "));
+        }
         terminal.say(
             text,
-            json!({"environment": environment, "a": a.name, "b": b.name, "scores": scores}),
+            json!({
+                "environment": environment, "a": a.name, "b": b.name, "scores": scores,
+                "differing_options": options,
+            }),
         );
     }
     Ok(())

@@ -26,8 +26,9 @@ fn every_shipped_recipe_is_ready_outside_the_checkout_or_names_its_missing_model
             // Its taskset is on no package index.
             let python = ["--set", "envs.verifiers.python=agents-python"];
             workspace.start(&[&args[..], &python].concat()).fails_with(&["kuhn"]);
-        } else if ["reasoning-gym", "textarena"].contains(&name) {
-            is_ready(&["--set", &format!("envs.{}.python=agents-python", name.replace('-', "_"))]);
+        } else if ["aiw", "reasoning-gym", "textarena"].contains(&name) {
+            let library = recipe["envs"].as_table().unwrap().keys().next().unwrap();
+            is_ready(&["--set", &format!("envs.{library}.python=agents-python")]);
         } else if MODEL.starts_with(model) {
             is_ready(&[]);
         } else {

@@ -71,3 +71,27 @@ fn a_registered_environment_is_named_by_digest_and_no_summary_spans_two_held_out
     assert_eq!(later("envs.extra")["to"]["type"], "synthetic");
     assert!(later("data.extra")["to"].is_string() && later("data.judge")["from"].is_string());
 }
+
+#[test]
+fn a_pause_is_recorded_and_scores_start_again_only_if_they_are_taken_otherwise() {
+    let workspace = Workspace::new();
+    let mut run = workspace
+        .rollcage("run tiny.toml --out out --json --grpc 127.0.0.1:0 --set train.steps=100000");
+    let server = run.says("gRPC at ");
+    run.says("\"step\":3,");
+    let envctl = |words: &[&str]| workspace.envctl(&[words, &["--server", &server]].concat());
+    envctl(&["pause", "synthetic"]).succeeds();
+    envctl(&["register", "judge", "--set", "weight=3"]).succeeds();
+    envctl(&["register", "judge", "--set", "custom_system_prompt=Choose."]).succeeds();
+    run.says("envs.judge.custom_system_prompt has changed");
+    run.signal("INT");
+    assert_eq!(run.exit().code(), Some(130));
+
+    assert_eq!(run.stderr().matches("compared from this step on").count(), 1);
+    let summary = &json_lines(&run.stdout()).pop().unwrap()["summary"];
+    let first = &summary["first_evaluation"];
+    assert_eq!(first["options"]["judge"]["custom_system_prompt"], "Choose.");
+    assert!(summary["best"]["step"].as_u64() >= first["step"].as_u64());
+    let changes = workspace.rows("out/changes.jsonl");
+    assert!(changes.iter().any(|row| row["key"] == "envs.synthetic.paused" && row["to"] == true));
+}

@@ -78,6 +78,7 @@ fn compare_takes_the_same_items_however_they_are_asked_and_refuses_others() {
         shown.contains("A is control, and B is out@") && shown.contains("percent_correct_s1"),
         "{shown}"
     );
+    assert!(shown.contains("evaluated with another custom_system_prompt."), "{shown}");
 
     write_held_out(&workspace, 20..30);
     workspace.rollcage("eval tiny.toml --out other").succeeds();

@@ -1,0 +1,41 @@
+"""Splits PandaLM's and LLMBar's pairs for a judge: `judge_pairs.py DATA`.
+
+It reads DATA/pandalm/train.jsonl and test.jsonl, and DATA/llmbar/*.jsonl, whose rows have `prompt`, `chosen`
+and `rejected`. It writes DATA/pairs/train.jsonl and test.jsonl. Half of LLMBar's prompts are held out.
+"""
+
+import json
+import random
+import sys
+from pathlib import Path
+
+Row = dict[str, str]
+# Longer pairs cost the most and teach no more. Every held-out pair is kept.
+LONGEST_TRAINING_PAIR = 1100
+
+
+def read(paths: list[Path], subset: str) -> list[Row]:
+    rows = [json.loads(line) for path in paths for line in path.read_text(encoding="utf-8").splitlines()]
+    return [{**row, "subset": f"{subset}_{row['subset']}" if "subset" in row else subset} for row in rows]
+
+
+def is_short(row: Row) -> bool:
+    return len(row["prompt"] + row["chosen"] + row["rejected"]) <= LONGEST_TRAINING_PAIR
+
+
+def main() -> None:
+    data = Path(sys.argv[1])
+    llmbar = read(sorted(data.glob("llmbar/*.jsonl")), "LLMBar")
+    prompts = sorted({row["prompt"] for row in llmbar})
+    held_out = set(random.Random(0).sample(prompts, len(prompts) // 2))
+    training = read([data / "pandalm/train.jsonl"], "PandaLM")
+    training += [row for row in llmbar if row["prompt"] not in held_out]
+    testing = read([data / "pandalm/test.jsonl"], "PandaLM")
+    testing += [row for row in llmbar if row["prompt"] in held_out]
+    (data / "pairs").mkdir(exist_ok=True)
+    for name, rows in [("train", list(filter(is_short, training))), ("test", testing)]:
+        (data / f"pairs/{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+//! Which of an environment's options bear on a held-out item's score.
+
+use serde_json::{Map, Value};
+
+use super::EnvironmentOptions;
+
+/// These are about training, logs or load, or choose the items, which have a digest of their own.
+const BESIDE_THE_SCORE: [&str; 39] = [
+    "train_dataset",
+    "eval_dataset",
+    "eval_split",
+    "max_eval_items",
+    "columns",
+    "decimal_comma",
+    "shuffle",
+    "epochs",
+    "steps_per_eval",
+    "group_size",
+    "rollout_temperature",
+    "rollout_top_k",
+    "rollout_top_p",
+    "train_max_tokens",
+    "max_prompt_tokens",
+    "ensure_scores_are_not_same",
+    "max_rest_epochs",
+    "supervised",
+    "weight",
+    "min_batch_allocation",
+    "kl_penalty_coef",
+    "kl_discount_factor",
+    "loss_weight",
+    "num_rollouts_per_group_for_logging",
+    "num_rollouts_to_keep",
+    "data_dir_to_save_evals",
+    "data_path_to_save_groups",
+    "full_debug",
+    "eval_all_rotations",
+    "eval_handling",
+    "eval_limit_ratio",
+    "max_num_workers_per_node",
+    "max_eval_workers",
+    "max_retries",
+    "retry_delay",
+    "python",
+    "processes",
+    "max_episodes",
+    "timeout_seconds",
+];
+
+impl EnvironmentOptions {
+    /// Those that say how a held-out item is asked and scored. Null is one that is not set.
+    pub fn measuring(&self) -> Map<String, Value> {
+        let names = self.names.iter().filter(|name| !BESIDE_THE_SCORE.contains(name));
+        names.map(|&name| (name.into(), self.resolved.get(name).cloned().into())).collect()
+    }
+}
