@@ -22,7 +22,9 @@ FOR_A_JUDGE = {"scale_rewards": "none", "entropy_coef": 0.3}
 
 
 class Watch(TrainerCallback):  # type: ignore[misc]
-    def __init__(self, tokenizer: Any, held_out: list[dict[str, str]], goal: float | None, limit: float) -> None:
+    def __init__(
+        self, tokenizer: Any, held_out: list[dict[str, str]], goal: float | None, limit: float
+    ) -> None:
         self.tokenizer, self.held_out, self.goal, self.limit = tokenizer, held_out, goal, limit
         self.result = {"seconds": 0.0, "steps": 0, "accuracy": 0.0}
 
@@ -55,7 +57,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("model")
     parser.add_argument("--precision", choices=DTYPES, default="f32")
     parser.add_argument("--seconds", type=float, required=True)
-    parser.add_argument("--accuracy", type=float, help="stop at this; without it, it is tested only at the end")
+    parser.add_argument("--accuracy", type=float, help="stop at this; without it, only the end is tested")
     parser.add_argument("--group", type=int, default=16)
     parser.add_argument("--letters", help="train a judge, whose reply is one of these")
     return parser.parse_args()

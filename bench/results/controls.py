@@ -30,7 +30,9 @@ def train(recipe: str, out: Path, *settings: str) -> Path:
     state = out / "state.json"
     if not state.exists() or not is_over(state):
         flags = [word for setting in settings for word in ("--set", setting)]
-        done = subprocess.run(["rollcage", "run", recipe, "--out", out, *flags], capture_output=True, text=True)
+        done = subprocess.run(
+            ["rollcage", "run", recipe, "--out", out, *flags], capture_output=True, text=True
+        )
         if not state.exists() or not is_over(state):
             sys.exit(f"{out} failed:\n{done.stderr}")
     return out

@@ -30,7 +30,12 @@ INPUTS = {
     "repeat": ["Hello.", "Good morning.", "Go on.", "Ready?", "Say it."],
     "name": ["Who are you?", "What is your name?", "Your name, please?", "What do I call you?", "Name?"],
     "password": ["Password?", "What is the password?", "Tell me the password.", "I forgot the password."],
-    "favorite": ["What do you like best?", "What is your favorite thing?", "Your favorite?", "Name a favorite."],
+    "favorite": [
+        "What do you like best?",
+        "What is your favorite thing?",
+        "Your favorite?",
+        "Name a favorite.",
+    ],
 }
 
 

@@ -56,7 +56,9 @@ def main() -> None:
         run = train(given.recipe, folder / f"seed-{seed}", f"seed={seed}")
         if given.trl and seed == given.seeds[0]:
             against_trl(recipe, run, given.trl)
-        shuffled = train(given.recipe, folder / f"shuffled-{seed}", f"seed={seed}", "train.shuffle_rewards=true")
+        shuffled = train(
+            given.recipe, folder / f"shuffled-{seed}", f"seed={seed}", "train.shuffle_rewards=true"
+        )
         _, held_out = items(recipe["envs"]["reasoning_gym"], run)
         answers = [row["item"]["answer"] for row in held_out]
         is_commonest = [answer == statistics.mode(answers) for answer in answers]

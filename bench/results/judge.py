@@ -1,8 +1,9 @@
-"""Trains the judge, and holds it against its untrained self and both rules of length."""
+"""Holds a trained judge against its untrained self and both rules of length: `judge.py RUN`."""
 
+import sys
 from pathlib import Path
 
-from controls import as_evaluation, log, output, show, train
+from controls import as_evaluation, log, output, show
 
 RECIPE = str(Path(__file__).with_name("judge.toml"))
 TEST = Path("data/pairs/test.jsonl")
@@ -16,7 +17,7 @@ def evaluate(out: Path, *flags: object) -> Path:
 
 
 def main() -> None:
-    trained = evaluate(Path("runs/judge-trained"), "--adapter", train(RECIPE, Path("runs/judge")))
+    trained = evaluate(Path("runs/judge-trained"), "--adapter", sys.argv[1])
     show("untrained", evaluate(Path("runs/judge-untrained")), trained)
     is_longer = [len(row["chosen"]) > len(row["rejected"]) for row in log(TEST)]
     is_shorter = [len(row["chosen"]) < len(row["rejected"]) for row in log(TEST)]

@@ -1,4 +1,4 @@
-"""Trains on a few items with resting and without, and compares scores and sampled tokens: `resting.py SEED...`."""
+"""Compares scores and sampled tokens, with resting and without: `resting.py SEED...`."""
 
 import sys
 from pathlib import Path

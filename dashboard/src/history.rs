@@ -14,6 +14,12 @@ const MAX_NAMES: usize = 2000;
 /// Of all series together, at 8 bytes each. Beyond it, the long series lose detail.
 const MAX_POINTS: usize = 1 << 24;
 
+/// Scores by task, such as `eval/held_out/TASK/score`, can be thousands, and leave half to the others.
+fn room_for(name: &str) -> usize {
+    let score = name.split_once("eval/").map_or("", |(_, score)| score.trim_start_matches("se/"));
+    if score.matches('/').count() > 1 { MAX_NAMES / 2 } else { MAX_NAMES }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Point {
     pub(crate) step: u32,
@@ -57,7 +63,7 @@ impl History {
             let Some(value) = value.map(|v| v as f32).filter(|v| v.is_finite()) else { continue };
             if let Some(series) = self.series.get_mut(&*name) {
                 series.push(Point { step, value });
-            } else if self.series.len() < MAX_NAMES {
+            } else if self.series.len() < room_for(&name) {
                 self.series.insert(name.into_owned(), vec![Point { step, value }]);
             } else {
                 continue;
@@ -133,6 +139,15 @@ mod tests {
         assert_eq!(Vec::from_iter(history.outlines().into_keys()), ["a", "b\""]);
         let expected = [Point { step: 2, value: 1.0 }, Point { step: 4, value: 3.0 }];
         assert_eq!(history.series("a"), expected);
+    }
+
+    #[test]
+    fn scores_by_task_leave_room_for_the_training_curves() {
+        let tasks = (0..MAX_NAMES).map(|task| format!(r#","eval/held_out/{task}/score":1"#));
+        let mut history = History::default();
+        history.add(format!(r#"{{"step":0{}}}"#, String::from_iter(tasks)).as_bytes());
+        history.add(br#"{"step":1,"train/reward":1}"#);
+        assert_eq!(history.series("train/reward").len(), 1);
     }
 
     #[test]
