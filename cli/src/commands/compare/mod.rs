@@ -130,8 +130,9 @@ pub(crate) fn compare(args: &Args, terminal: &Terminal) -> Result<()> {
             "{environment}: A is {}, and B is {}\n  {:<28} {:>6} {:>16} {:>16} {:>8} {:>18} {:>6} {:>6}\n",
             a.name, b.name, "", "items", "A", "B", "B - A", "95% interval", "up", "down"
         );
-        // Scores by task can be thousands. With one item each, they compare nothing.
-        let is_shown = |(_, paired): &(_, &Paired)| paired.items > 1 || pair[0].items.len() == 1;
+        // Scores by task can be thousands. With one prompt each, they have no error.
+        let has_several = scores.values().any(|paired| paired.prompts > 1);
+        let is_shown = |(_, paired): &(_, &Paired)| paired.prompts > 1 || !has_several;
         text.extend(scores.iter().filter(is_shown).map(|(name, paired)| line(name, paired)));
         text.extend(main_score(&scores).map(|name| verdict(name, &scores[name])));
         let options = differing(&pair[0].options, &pair[1].options);

@@ -67,6 +67,19 @@ fn rows_that_share_a_prompt_count_as_one_draw() {
 }
 
 #[test]
+fn compare_leaves_the_scores_of_single_tasks_to_its_json() {
+    let workspace = Workspace::new();
+    let sets = ["eval_dataset=builtin:bank", "eval_trained_tasks=false", "eval_max_tokens=2"];
+    let sets = String::from_iter(sets.map(|set| format!(" --set envs.prompt_golf.{set}")));
+    workspace.rollcage(&format!("eval prompt-golf-mock --out out{sets}")).succeeds();
+    let task = parse::<String>(&workspace.rows("out/samples/eval.jsonl")[0]["task"]);
+    let [text, json] = ["compare out out", "compare out out --json"]
+        .map(|line| workspace.rollcage(line).succeeds().stdout());
+    assert!(text.contains("raw_task_score") && !text.contains(&task), "{text}");
+    assert!(json.contains(&task), "{json}");
+}
+
+#[test]
 fn compare_takes_the_same_items_however_they_are_asked_and_refuses_others() {
     let workspace = Workspace::new();
     workspace.run("out", &[]).succeeds();

@@ -89,9 +89,6 @@ fn prompt_golfs_held_out_score_has_no_training_task_in_it() {
         let shown: f64 = parse(&scores[format!("eval/{name}")]);
         assert!((shown - mean(&held_out, name)).abs() < 1e-6, "{scores}");
     }
-    let compared = workspace.rollcage("compare out out").succeeds().stdout();
-    let task = held_out[0]["task"].as_str().unwrap();
-    assert!(compared.contains("raw_task_score") && !compared.contains(task), "{compared}");
 }
 
 #[test]
