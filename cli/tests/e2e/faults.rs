@@ -277,6 +277,15 @@ impl Cluster {
         std::fs::remove_dir_all(self.workspace.path(&old)).unwrap();
     }
 
+    /// It takes seconds to be refused. The host is held meanwhile, or the run might end.
+    fn start_stray_trainer(&self) {
+        let host = self.host.as_ref().unwrap();
+        let line = format!("trainer faults.toml --server {} --out stray", self.address());
+        host.signal("STOP");
+        self.workspace.rollcage(&line).fails_with(&[]);
+        host.signal("CONT");
+    }
+
     fn limit_store(&self, is_full: bool) {
         if let Some((redis, _)) = &self.redis {
             return redis.configure("maxmemory", if is_full { "1" } else { "0" });
@@ -298,10 +307,7 @@ impl Cluster {
             }
             Fault::KillTrainerAsItPublishes => self.kill_trainer_in_the_middle("rollcage-queue"),
             Fault::ReplaceFrozenTrainer => self.replace_frozen_trainer(),
-            Fault::StartStrayTrainer => {
-                let line = format!("trainer faults.toml --server {} --out stray", self.address());
-                self.workspace.rollcage(&line).fails_with(&[]);
-            }
+            Fault::StartStrayTrainer => self.start_stray_trainer(),
             Fault::PauseRole => {
                 let others = [&self.servers[0].2, &self.workers[0].1, &self.host];
                 let roles = Vec::from_iter(others.into_iter().flatten().chain(&self.ranks));
@@ -374,6 +380,7 @@ impl Cluster {
         }
     }
 
+    /// The run may be past `step` already. A trainer that has just been started must still take one.
     async fn run_until(&mut self, step: u64) {
         let (server, start) = (self.direct(), std::time::Instant::now());
         loop {
@@ -387,9 +394,10 @@ impl Cluster {
                 status.waiting_for,
                 trainer.stderr()
             );
+            let is_training = (trainer.stdout() + &trainer.stderr()).contains("tokens/s");
             if let Some(head) = status.head {
                 self.question_workers().await;
-                if head.step >= step {
+                if head.step >= step && is_training {
                     return;
                 }
             }
