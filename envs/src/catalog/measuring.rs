@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use super::EnvironmentOptions;
 
 /// These are about training, logs or load, or choose the items, which have a digest of their own.
-const BESIDE_THE_SCORE: [&str; 39] = [
+const BESIDE_THE_SCORE: [&str; 36] = [
     "train_dataset",
     "eval_dataset",
     "eval_split",
@@ -16,9 +16,6 @@ const BESIDE_THE_SCORE: [&str; 39] = [
     "epochs",
     "steps_per_eval",
     "group_size",
-    "rollout_temperature",
-    "rollout_top_k",
-    "rollout_top_p",
     "train_max_tokens",
     "max_prompt_tokens",
     "ensure_scores_are_not_same",
@@ -47,10 +44,36 @@ const BESIDE_THE_SCORE: [&str; 39] = [
     "timeout_seconds",
 ];
 
+/// These are about training in a type that has an `eval_temperature`. Any other evaluates with them too.
+const ROLLOUT_SAMPLING: [&str; 3] = ["rollout_temperature", "rollout_top_k", "rollout_top_p"];
+
 impl EnvironmentOptions {
     /// Those that say how a held-out item is asked and scored. Null is one that is not set.
     pub fn measuring(&self) -> Map<String, Value> {
-        let names = self.names.iter().filter(|name| !BESIDE_THE_SCORE.contains(name));
+        let samples_apart = self.names.contains(&"eval_temperature");
+        let is_beside = |name: &str| {
+            BESIDE_THE_SCORE.contains(&name) || samples_apart && ROLLOUT_SAMPLING.contains(&name)
+        };
+        let names = self.names.iter().filter(|name| !is_beside(name));
         names.map(|&name| (name.into(), self.resolved.get(name).cloned().into())).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_rollouts_temperature_counts_only_where_evaluations_use_it() {
+        for (kind, counts) in [("proof_search", true), ("math", false)] {
+            let [cool, hot] = [0.5, 1.0].map(|temperature| {
+                let options =
+                    json!({"train_dataset": "builtin:easy", "rollout_temperature": temperature});
+                EnvironmentOptions::parse(kind, &options).unwrap().measuring()
+            });
+            assert_eq!(cool != hot, counts, "{kind}");
+        }
     }
 }
