@@ -1,7 +1,6 @@
 //! The gate: new weights are kept only if they score within a tolerance of the best so far.
 
 use std::collections::BTreeMap;
-use std::iter::repeat_n;
 use std::num::NonZeroU64;
 
 use rollcage_proto::statistics::Estimate;
@@ -54,7 +53,7 @@ impl GateSettings {
     pub(crate) fn scores(&self, results: &[TicketResult]) -> Result<Scores, String> {
         let score = |result: &TicketResult| {
             let report = result.report().filter(|report| !report.scores.is_empty())?;
-            let (reward, _) = mean_and_error(report.rewards());
+            let reward = Estimate::of_mean(report.rewards()).value;
             let divergence = report.teacher.as_ref().map_or(0.0, |teacher| {
                 teacher.divergences.iter().sum::<f64>()
                     / f64::from(teacher.tokens.iter().sum::<u32>().max(1))
@@ -64,8 +63,7 @@ impl GateSettings {
         // An item has a score only if all its replies have.
         let of_item = |item: &[TicketResult]| {
             let replies: Vec<f64> = item.iter().map(score).collect::<Option<_>>()?;
-            let (mean, _) = mean_and_error(replies.into_iter());
-            Some((format!("{}/{}", item[0].environment, item[0].number), mean))
+            Some((name_of(item), Estimate::of_mean(replies.into_iter()).value))
         };
         let scores: Scores = held_out(results).filter_map(of_item).collect();
         let asked = held_out(results).filter(|item| item[0].outcome() != Outcome::Skipped).count();
@@ -94,8 +92,34 @@ pub(crate) fn held_out(results: &[TicketResult]) -> impl Iterator<Item = &[Ticke
     by_item(results).filter(|item| item.iter().all(TicketResult::is_held_out))
 }
 
+fn name_of(item: &[TicketResult]) -> String {
+    format!("{}/{}", item[0].environment, item[0].number)
+}
+
 /// By environment and item.
 pub(crate) type Scores = BTreeMap<String, f64>;
+
+/// For every held-out item, scored or not, the first that has its prompt.
+pub(crate) type Prompts = BTreeMap<String, String>;
+
+pub(crate) fn prompts(results: &[TicketResult]) -> Prompts {
+    let mut firsts = BTreeMap::new();
+    let mut prompts = Prompts::new();
+    for item in held_out(results) {
+        let name = name_of(item);
+        let first = match prompt_key(item) {
+            Some(key) => firsts.entry((&item[0].environment, key)).or_insert(name.clone()).clone(),
+            None => name.clone(),
+        };
+        prompts.insert(name, first);
+    }
+    prompts
+}
+
+/// What the items of an environment that share a prompt have in common.
+pub(crate) fn prompt_key(item: &[TicketResult]) -> Option<u64> {
+    item.iter().find_map(|reply| reply.report()?.prompt_key)
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -106,7 +130,7 @@ pub enum Verdict {
     Revert,
 }
 
-/// Errors are standard errors over items, and absent with fewer than two.
+/// Errors are standard errors over prompts, and absent with fewer than two.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Decision {
@@ -149,11 +173,6 @@ pub(crate) struct Gate {
     pub(crate) failures: u64,
 }
 
-fn mean_and_error(values: impl Iterator<Item = f64> + Clone) -> (f64, Option<f64>) {
-    let Estimate { value, error } = Estimate::of_mean(values);
-    (value, error)
-}
-
 /// A fingerprint covers the items as they are shown, so this changes whenever rows are read otherwise.
 const FINGERPRINT_VERSION: &str = "2:";
 
@@ -181,26 +200,27 @@ impl Gate {
             .map_or(u64::MAX, |every| (self.decided_at.0 + 1).next_multiple_of(every.get()))
     }
 
-    /// The `unscored` items count as the worst, so that failing on one never gains anything.
+    /// Items with no score count as the worst, so that failing on one never gains anything.
     pub(crate) fn decide(
         &mut self,
         settings: &GateSettings,
         scores: Scores,
-        unscored: usize,
+        prompts: &Prompts,
     ) -> Decision {
         let (round, floor) = (self.decisions, floor_of(scores.values().copied()));
-        let (score, score_error) =
-            mean_and_error(scores.values().copied().chain(repeat_n(floor, unscored)));
+        let of_item = |(item, prompt)| (prompt, scores.get(item).copied().unwrap_or(floor));
+        let Estimate { value: score, error: score_error } =
+            Estimate::over_prompts(prompts.iter().map(of_item));
         self.decisions += 1;
         if round == 0 {
             (self.base_score, self.best_score, self.best_scores) = (score, score, scores.clone());
         }
-        let changes = self
-            .best_scores
-            .iter()
-            .map(|(item, &best)| scores.get(item).map_or(floor.min(best), |&score| score) - best);
-        let (compared_items, (change, change_error)) =
-            (changes.clone().count(), mean_and_error(changes));
+        let changes = self.best_scores.iter().map(|(item, &best)| {
+            let score = scores.get(item).copied().unwrap_or(floor.min(best));
+            (prompts.get(item).unwrap_or(item), score - best)
+        });
+        let Estimate { value: change, error: change_error } = Estimate::over_prompts(changes);
+        let compared_items = self.best_scores.len();
         let decision = match change >= -settings.tolerance - ROUNDING {
             _ if round == 0 => Verdict::Base,
             true => Verdict::Keep,
@@ -226,12 +246,36 @@ impl Gate {
 
 #[cfg(test)]
 mod tests {
+    use rollcage_proto::v1::{Report, Scored};
+
     use super::Verdict::*;
     use super::*;
 
     fn decide(gate: &mut Gate, items: &[(&str, f32)]) -> Decision {
         let scores = items.iter().map(|&(item, score)| (item.to_owned(), score.into()));
-        gate.decide(&GateSettings { tolerance: 0.02, ..Default::default() }, scores.collect(), 0)
+        let prompts = items.iter().map(|&(item, _)| (item.into(), item.into())).collect();
+        let settings = GateSettings { tolerance: 0.02, ..Default::default() };
+        gate.decide(&settings, scores.collect(), &prompts)
+    }
+
+    #[test]
+    fn items_that_share_a_prompt_count_as_one_draw() {
+        let (mut gate, settings) = (Gate::default(), GateSettings::default());
+        let mut decide = |by_prompt: [f32; 2]| {
+            let result = |number: u64| {
+                let report = Some(Report {
+                    scores: vec![by_prompt[number as usize % 2]],
+                    prompt_key: Some(number % 2),
+                    ..Default::default()
+                });
+                let scored = Some(Scored { group: None, report });
+                TicketResult { number, scored, ..Default::default() }
+            };
+            let results = Vec::from_iter((0..8).map(result));
+            gate.decide(&settings, settings.scores(&results).unwrap(), &prompts(&results))
+        };
+        assert_eq!(decide([1.0, 0.0]).score_error, Some(0.5));
+        assert_eq!(decide([1.0, 0.5]).change_error, Some(0.25));
     }
 
     #[test]

@@ -10,7 +10,7 @@ use rollcage_run_folder::ItemScores;
 use rollcage_telemetry::Metrics;
 
 use crate::EnvironmentEntry;
-use crate::gate::held_out;
+use crate::gate::{held_out, prompt_key};
 
 pub(crate) const REWARD: &str = "reward";
 const CORRECT: &str = "percent_correct";
@@ -58,8 +58,7 @@ fn of_item(replies: &[Metrics], verdict: &str) -> Metrics {
 fn same_prompt<'a>(items: impl Iterator<Item = &'a [TicketResult]>) -> Vec<(u64, u64)> {
     let mut firsts = BTreeMap::new();
     let repeat = |item: &[TicketResult]| {
-        let key = item.iter().find_map(|reply| reply.report()?.prompt_key)?;
-        let first = *firsts.entry(key).or_insert(item[0].number);
+        let first = *firsts.entry(prompt_key(item)?).or_insert(item[0].number);
         (first != item[0].number).then_some((item[0].number, first))
     };
     items.filter_map(repeat).collect()

@@ -87,7 +87,8 @@ impl<'a> Session<'a> {
     fn gate(&mut self, settings: &GateSettings) {
         let Position { step, place, gate, .. } = &mut self.schedule.position;
         let score = (derive_seed("score", &[self.seed, self.weights]) % 4) as f64;
-        let verdict = gate.decide(settings, [("item".into(), score)].into(), 0).decision;
+        let prompts = [("item".into(), "item".into())].into();
+        let verdict = gate.decide(settings, [("item".into(), score)].into(), &prompts).decision;
         match verdict {
             Verdict::Revert => self.weights = gate.kept.digest.parse().unwrap(),
             Verdict::Base | Verdict::Keep => gate.kept.digest = self.weights.to_string(),

@@ -15,7 +15,7 @@ use tokio::task::block_in_place;
 use super::Session;
 use super::saving::spare;
 use crate::checkpoint::Extent;
-use crate::gate::{Gate, Kept, held_out};
+use crate::gate::{Gate, Kept, prompts};
 use crate::{
     Best, Decision, Error, Evaluation, Event, FinalPolicy, GateSettings, Split, Verdict, refine,
 };
@@ -166,9 +166,9 @@ impl Session<'_, '_> {
                 return Err(Error::Gate(why));
             }
         };
-        let unscored = held_out(&results).count() - scores.len();
-        self.schedule.count("unscored_items", unscored as f64);
-        let decision = self.schedule.position.gate.decide(settings, scores.clone(), unscored);
+        let prompts = prompts(&results);
+        self.schedule.count("unscored_items", (prompts.len() - scores.len()) as f64);
+        let decision = self.schedule.position.gate.decide(settings, scores.clone(), &prompts);
         self.schedule.decided(decision.decision);
         match decision.decision {
             Verdict::Revert => self.roll_back().await?,
