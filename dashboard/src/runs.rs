@@ -7,20 +7,18 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use rollcage_run_folder::{
     CHANGES, DECISIONS, FORMAT, KeptSteps, MARKER, METRICS, RECIPE, STEP_INDEX, Standing,
-    format_in, is_marked, rows,
+    format_in, is_marked,
 };
 use serde_json::{Value, json};
 
 use crate::Error;
 use crate::groups::{Kind, Search, Split};
 use crate::history::History;
-use crate::tail::{Tail, parse};
+use crate::tail::{Latest, Tail};
 use crate::warnings::warnings;
 
 /// Runs in memory. The page compares up to 8.
 const MAX_OPEN: usize = 12;
-const MAX_DECISIONS: usize = 200;
-const MAX_CHANGES: usize = 200;
 
 pub(crate) fn is_run(path: &Path) -> bool {
     is_marked(path) || path.join(METRICS).is_file()
@@ -63,13 +61,6 @@ fn best_step(run: &Path) -> Option<u64> {
     serde_json::from_str::<KeptSteps>(&index).ok()?.best
 }
 
-/// The latest changes of settings. Those at step 0 came before any training.
-fn changes(run: &Path) -> Vec<Value> {
-    let all = rows::<Value>(&run.join(CHANGES));
-    let mut later = Vec::from_iter(all.filter(|change| change["step"].as_u64() > Some(0)));
-    later.split_off(later.len().saturating_sub(MAX_CHANGES))
-}
-
 fn seconds_since_written(run: &Path) -> Option<f64> {
     let written = fs::metadata(run.join(METRICS)).or_else(|_| fs::metadata(run.join(MARKER)));
     Some(written.ok()?.modified().ok()?.elapsed().unwrap_or_default().as_secs_f64())
@@ -78,19 +69,20 @@ fn seconds_since_written(run: &Path) -> Option<f64> {
 pub(crate) struct Run {
     folder: PathBuf,
     metrics: Tail,
-    rounds: Tail,
     pub(crate) history: History,
-    /// The gate's latest.
-    decisions: VecDeque<Value>,
+    /// The gate's.
+    decisions: Latest,
+    /// Of settings.
+    changes: Latest,
 }
 
 impl Run {
     fn new(folder: PathBuf) -> Self {
         Self {
             metrics: Tail::new(folder.join(METRICS)),
-            rounds: Tail::new(folder.join(DECISIONS)),
             history: History::default(),
-            decisions: VecDeque::new(),
+            decisions: Latest::new(folder.join(DECISIONS)),
+            changes: Latest::new(folder.join(CHANGES)),
             folder,
         }
     }
@@ -104,14 +96,9 @@ impl Run {
             self.history.add(line);
             Ok(())
         })?;
-        if self.rounds.rewind_if_cut()? {
-            self.decisions.clear();
-        }
-        self.rounds.read(|line| {
-            self.decisions.extend(parse::<Value>(line).filter(Value::is_object));
-            self.decisions.drain(..self.decisions.len().saturating_sub(MAX_DECISIONS));
-            Ok(())
-        })
+        self.decisions.catch_up(Value::is_object)?;
+        // Those at step 0 came before any training.
+        self.changes.catch_up(|change| change["step"].as_u64() > Some(0))
     }
 
     /// With why. For a folder that does not say, it is a guess from the metrics.
@@ -141,9 +128,9 @@ impl Run {
             "silence": silence,
             "metrics": self.history.outlines(),
             "warnings": warnings(&self.history, &|name, split| self.last_error(name, split)),
-            "decisions": self.decisions,
+            "decisions": self.decisions.rows,
             "best_step": best_step(&self.folder),
-            "changes": changes(&self.folder),
+            "changes": self.changes.rows,
             "recipe": recipe_of(&self.folder),
         })
     }
@@ -224,7 +211,7 @@ mod tests {
         assert!(matches!(runs.look(&names[1], Run::summary), Err(Error::Newer(_))));
         assert!(matches!(runs.folder("../b/one"), Err(Error::NoRun(_))));
 
-        let seen = || runs.look("one", |run| (run.history.step, run.decisions.len())).unwrap();
+        let seen = || runs.look("one", |run| (run.history.step, run.decisions.rows.len())).unwrap();
         assert_eq!(seen(), (2, 2));
         write("a/one/metrics.jsonl", "{\"step\":1,\"x\":1}\n");
         write("a/one/rounds.jsonl", "{\"step\":0}\n");

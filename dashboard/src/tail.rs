@@ -1,11 +1,13 @@
 //! Following a log that grows, and that is cut back when its run resumes.
 
 use std::borrow::Cow;
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use serde_json::Value;
 
 use crate::Error;
 
@@ -13,6 +15,7 @@ use crate::Error;
 pub(crate) const MAX_LINE_BYTES: usize = rollcage_proto::MAX_MESSAGE_BYTES;
 /// A log may be cut and grow past its old end between two looks, so its length proves nothing.
 const COMPARED_BYTES: usize = 16 << 10;
+const LATEST_ROWS: usize = 200;
 
 /// `None` for a log that has not been begun.
 pub(crate) fn open(path: &Path) -> io::Result<Option<File>> {
@@ -82,6 +85,29 @@ impl Tail {
         let seek = |mut file: File| file.seek(SeekFrom::Start(offset)).map(|_| file);
         (open(&self.path).and_then(|file| file.map(seek).transpose()))
             .map_err(Error::reading(&self.path))
+    }
+}
+
+/// The last rows of a log.
+pub(crate) struct Latest {
+    tail: Tail,
+    pub(crate) rows: VecDeque<Value>,
+}
+
+impl Latest {
+    pub(crate) fn new(path: PathBuf) -> Self {
+        Self { tail: Tail::new(path), rows: VecDeque::new() }
+    }
+
+    pub(crate) fn catch_up(&mut self, is_wanted: fn(&Value) -> bool) -> Result<(), Error> {
+        if self.tail.rewind_if_cut()? {
+            self.rows.clear();
+        }
+        self.tail.read(|line| {
+            self.rows.extend(parse(line).filter(is_wanted));
+            self.rows.drain(..self.rows.len().saturating_sub(LATEST_ROWS));
+            Ok(())
+        })
     }
 }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 pub use self::records::{
-    ItemScores, KeptSteps, PULSE, Standing, State, differing, error_name, rows,
+    ItemScores, KeptSteps, PULSE, Standing, State, differing, error_name, read_rows,
 };
 
 /// The format that this release writes. It reads that and every earlier one.

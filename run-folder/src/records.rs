@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 use std::time::Duration;
 
@@ -104,9 +104,18 @@ pub fn error_name(metric: &str) -> Option<String> {
     }
 }
 
-/// The rows of one of a run's logs, if it is there. A last line that was cut short is left out.
-pub fn rows<T: DeserializeOwned>(log: &Path) -> impl Iterator<Item = T> + use<T> {
-    let lines = File::open(log).map(|file| BufReader::new(file).lines());
-    let lines = lines.into_iter().flatten().map_while(Result::ok);
-    lines.filter_map(|line| serde_json::from_str(&line).ok())
+/// Hands over the rows of one of a run's logs, if it is there. A last line that was cut short is left out.
+pub fn read_rows<T: DeserializeOwned>(log: &Path, mut take: impl FnMut(T)) -> io::Result<()> {
+    let mut read = || {
+        for line in BufReader::new(File::open(log)?).split(b'\n') {
+            if let Ok(row) = serde_json::from_slice(&line?) {
+                take(row);
+            }
+        }
+        Ok(())
+    };
+    read().or_else(|error: io::Error| match error.kind() {
+        io::ErrorKind::NotFound => Ok(()),
+        kind => Err(io::Error::new(kind, format!("cannot read {}: {error}", log.display()))),
+    })
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
-use rollcage_run_folder::{ItemScores, SCORES, is_marked, rows};
+use rollcage_run_folder::{ItemScores, SCORES, is_marked, read_rows};
 use serde::Deserialize;
 
 use crate::steps::{self, Which};
@@ -43,12 +43,12 @@ impl Side {
         ensure!(folder.join(SCORES).exists(), "{shown} holds no evaluation's {SCORES}; {fix}");
 
         let (mut environments, mut evaluated) = (BTreeMap::new(), BTreeSet::new());
-        for row in rows::<Row>(&folder.join(SCORES)) {
+        read_rows(&folder.join(SCORES), |row: Row| {
             evaluated.insert(row.step);
             if row.step == step {
                 environments.insert(row.scores.environment.clone(), row.scores);
             }
-        }
+        })?;
         ensure!(!evaluated.is_empty(), "{shown} has no evaluation; {fix}");
         if environments.is_empty() {
             bail!(

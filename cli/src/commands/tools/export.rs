@@ -91,7 +91,7 @@ pub(super) fn write(
         adapter.as_ref().map(|adapter| adapter.shape.settings()),
         precision,
         judge.as_ref(),
-    );
+    )?;
 
     let bytes = fill(out, |folder| {
         match (&adapter, precision) {

@@ -2,11 +2,12 @@
 //!
 //! Cards get published, so this one holds none of the recipe's paths, addresses or commands.
 
+use std::io;
 use std::path::Path;
 
 use rollcage_model::{Architecture, LoraSettings, Precision};
 use rollcage_proto::judge::Card;
-use rollcage_run_folder::{CHANGES, METRICS, error_name, rows};
+use rollcage_run_folder::{CHANGES, METRICS, error_name, read_rows};
 use serde_json::{Map, Value, json};
 
 use super::source::Source;
@@ -34,7 +35,7 @@ pub(super) fn write(
     lora: Option<&LoraSettings>,
     merged: Option<Precision>,
     judge: Option<&Card>,
-) -> String {
+) -> io::Result<String> {
     let name = Source::first_model(&trained.model);
     let folder = Path::new(&name);
     let (repository, _) = rollcage_model::split_revision(&name);
@@ -69,8 +70,8 @@ pub(super) fn write(
         _ => "",
     };
     let judging = judge.map(judging).unwrap_or_default();
-    let training = trained.run.as_ref().map(training).unwrap_or_default();
-    format!(
+    let training = trained.run.as_ref().map(training).transpose()?.unwrap_or_default();
+    Ok(format!(
         r#"---
 {lineage}library_name: {library}
 pipeline_tag: text-generation
@@ -97,7 +98,7 @@ reply = model.generate(prompt["input_ids"], attention_mask=prompt["attention_mas
 print(tokenizer.decode(reply[0]))
 ```
 {serving}{training}"#
-    )
+    ))
 }
 
 /// The Python lines that give `model`.
@@ -144,10 +145,11 @@ As a reward, it is `type = "ranked"` with `judge` set to this folder.
     )
 }
 
-fn training(Run { folder, recipe, step }: &Run) -> String {
+fn training(Run { folder, recipe, step }: &Run) -> io::Result<String> {
     let mut text = String::from("\n## Training\n\n");
     let step_of = |row: &Map<String, Value>| row.get("step").and_then(Value::as_u64);
-    let is_changed = rows(&folder.join(CHANGES)).any(|row| step_of(&row) > Some(0));
+    let mut is_changed = false;
+    read_rows(&folder.join(CHANGES), |row| is_changed |= step_of(&row) > Some(0))?;
     if is_changed {
         text += "The settings changed as it ran, and these are the last.\n\n";
     }
@@ -155,16 +157,17 @@ fn training(Run { folder, recipe, step }: &Run) -> String {
         text += &format!("- {line}\n");
     }
     let mut evaluations = Vec::new();
-    for row in rows(&folder.join(METRICS)).filter(|row| step.is_none() || step_of(row) <= *step) {
-        if row.contains_key("eval/reward") {
+    read_rows(&folder.join(METRICS), |row| {
+        let is_past = step.is_none() || step_of(&row) <= *step;
+        if is_past && row.contains_key("eval/reward") {
             evaluations.truncate(1);
             evaluations.push(row);
         }
-    }
+    })?;
     text += &step.map_or("\nThe weights' step is not known.\n".into(), |step| {
         format!("\nThe weights are those of step {step}.\n")
     });
-    let [first, last] = &evaluations[..] else { return text };
+    let [first, last] = &evaluations[..] else { return Ok(text) };
     text += &format!(
         "These are the run's first evaluation, and its last up to there.\n\n\
          | held out | step {} | step {} |\n| --- | --- | --- |\n",
@@ -185,5 +188,5 @@ fn training(Run { folder, recipe, step }: &Run) -> String {
         });
         text += &format!("| `{name}` | {first} | {last} |\n");
     }
-    text
+    Ok(text)
 }

@@ -95,7 +95,9 @@ fn compare_takes_the_same_items_however_they_are_asked_and_refuses_others() {
 
     write_held_out(&workspace, 20..30);
     workspace.rollcage("eval tiny.toml --out other").succeeds();
+    std::fs::create_dir_all(workspace.path("unreadable/scores.jsonl")).unwrap();
     for (line, expected) in [
+        ("compare unreadable out", "cannot read unreadable/scores.jsonl"),
         ("compare other out", "different held-out items in `judge`"),
         ("compare out@5 out", "no evaluation of step 5, but only of 0, 3, 6"),
         ("compare out@last out", "`last` is no step"),
