@@ -101,7 +101,9 @@ impl Environment<'_> {
     fn truncated(&self) -> Option<Warning> {
         let (share, when) = self.lately("train/truncated_share")?;
         let name = self.name;
-        (share >= 0.3 && !self.is_solved()).then(|| Warning {
+        // A limit of one token is meant: the token is the answer.
+        let is_meant = self.lately("train/completion_lengths_max").is_some_and(|it| it.0 <= 1.0);
+        (share >= 0.3 && !is_meant && !self.is_solved()).then(|| Warning {
             title: "Replies are cut off",
             finding: format!("{:.0}% of the replies of `{name}` in {when} ran into the token limit.", 100.0 * share),
             advice: format!("They were scored unfinished. Raise envs.{name}.train_max_tokens, or ask for shorter replies."),
@@ -244,6 +246,15 @@ mod tests {
             panic!()
         };
         assert!(finding.contains("10 of the groups of `words`") && advice.ends_with("words broke"));
+    }
+
+    #[test]
+    fn answers_of_one_token_are_not_called_cut_off() {
+        let brief = json!({
+            "sums/train/truncated_share": 1, "sums/train/completion_lengths_max": 1,
+            "sums/train/flat_share": 0.7,
+        });
+        assert_eq!(titles(&[json!({}), brief]), ["Most groups teach nothing"]);
     }
 
     #[test]

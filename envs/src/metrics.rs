@@ -19,13 +19,12 @@ pub(crate) struct Seen<T> {
 impl<T: DeserializeOwned> Seen<T> {
     pub(crate) fn new(results: &[TicketResult]) -> Self {
         let reports = || results.iter().filter_map(TicketResult::report);
-        let ended = |outcome| count(results.iter().filter(|result| result.outcome() == outcome));
         Self {
             observations: reports()
                 .filter_map(|report| serde_json::from_str(&report.observation_json).ok())
                 .collect(),
-            failed: ended(Outcome::Failed),
-            skipped: ended(Outcome::Skipped),
+            failed: count(results.iter().filter(|result| result.has_failed())),
+            skipped: count(results.iter().filter(|result| result.outcome() == Outcome::Skipped)),
             flat: count(reports().filter(|report| report.is_flat())),
         }
     }

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use crate::v1::TicketResult;
+use crate::v1::ticket_result::Outcome;
 
 /// With a larger share of its items unscored, an evaluation has no score.
 const MOST_UNSCORED: f64 = 0.05;
@@ -76,6 +77,11 @@ impl TicketResult {
     /// For a result of an evaluation.
     pub fn is_held_out(&self) -> bool {
         self.report().is_none_or(|report| !report.is_uncounted)
+    }
+
+    /// One that was cancelled, as by a pause, is no fault of its environment.
+    pub fn has_failed(&self) -> bool {
+        self.outcome() == Outcome::Failed && !self.is_cancelled
     }
 
     pub fn is_scored(&self) -> bool {

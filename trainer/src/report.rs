@@ -133,8 +133,7 @@ impl<'a> Tally<'a> {
                 1.0 - report.scores.len() as f64 / f64::from(report.completions),
                 &report.fault,
             )),
-            None => (result.outcome() == Outcome::Failed && !result.is_cancelled)
-                .then_some((1.0, &result.reason)),
+            None => result.has_failed().then_some((1.0, &result.reason)),
         };
         let (shares, reasons): (Vec<f64>, Vec<_>) = self.0.iter().filter_map(unscored).unzip();
         let is_common = shares.iter().sum::<f64>() > MOST_UNSCORED * self.0.len() as f64;
@@ -154,11 +153,12 @@ impl<'a> Tally<'a> {
     /// What became of the groups. It is told for the batch, and for each environment.
     fn yields(self) -> Metrics {
         let passed_over = self.0.iter().map(|result| f64::from(result.passed_over));
+        let failed = self.0.iter().filter(|result| result.has_failed());
         let yields = [
             ("train/truncated_share", self.truncated_share()),
             ("train/flat_share", self.flat_share()),
             ("groups/trained", self.count(Outcome::Filled)),
-            ("groups/failed", self.count(Outcome::Failed)),
+            ("groups/failed", failed.count() as f64),
             ("groups/rested", passed_over.sum()),
         ];
         yields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
@@ -203,7 +203,8 @@ impl<'a> Tally<'a> {
     pub(crate) fn truncation_warning(self) -> Option<String> {
         let (truncated, flat) = (100.0 * self.truncated_share(), 100.0 * self.flat_share());
         let limit = self.reports().map(|report| report.max_new_tokens).max()?;
-        (truncated >= 50.0 && flat >= 50.0).then(|| {
+        // A limit of one token is meant: the token is the answer.
+        (limit > 1 && truncated >= 50.0 && flat >= 50.0).then(|| {
             format!(
                 "{truncated:.0}% of replies were cut off at the limit of {limit} tokens, and {flat:.0}% of groups \
                  had equal rewards; raise the environment's train_max_tokens"
@@ -227,5 +228,35 @@ impl<'a> Tally<'a> {
             ),
             _ => "every reply with an advantage was masked; turn off grpo.mask_truncated, or allow longer replies".into(),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rollcage_proto::v1::Scored;
+
+    use super::*;
+
+    #[test]
+    fn a_group_that_a_pause_cancelled_has_not_failed() {
+        let outcome = Outcome::Failed.into();
+        let result = |is_cancelled| TicketResult { outcome, is_cancelled, ..Default::default() };
+        assert_eq!(Tally(&[true, false, true].map(result)).yields()["groups/failed"], 1.0);
+    }
+
+    #[test]
+    fn answers_of_one_token_are_not_called_cut_off() {
+        for (max_new_tokens, is_warned) in [(1, false), (2, true)] {
+            let report = Some(Report {
+                scores: vec![0.0; 2],
+                completions: 2,
+                truncated: 2,
+                max_new_tokens,
+                ..Default::default()
+            });
+            let scored = Some(Scored { group: None, report });
+            let results = [TicketResult { scored, ..Default::default() }];
+            assert_eq!(Tally(&results).truncation_warning().is_some(), is_warned);
+        }
     }
 }
