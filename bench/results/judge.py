@@ -1,28 +1,89 @@
-"""Holds a trained judge against its untrained self and both rules of length: `judge.py RUN`."""
+"""Holds a trained judge against its untrained self and both rules of length: `judge.py RUN`.
 
+Each judge is served, and so sees every pair in both orders, as it does when it is a reward.
+"""
+
+import json
+import re
+import subprocess
 import sys
+import urllib.request
 from pathlib import Path
+from typing import Any
 
-from controls import as_evaluation, log, output, show
+from controls import log, show, train
 
 RECIPE = str(Path(__file__).with_name("judge.toml"))
 TEST = Path("data/pairs/test.jsonl")
+ANY_PORT = "127.0.0.1:0"
 
 
-def evaluate(out: Path, *flags: object) -> Path:
-    if not (out / "scores.jsonl").exists():
-        settings = ["--set", "envs.pairs.eval_split=", "--set", f"envs.pairs.eval_dataset={TEST}"]
-        output("rollcage", "eval", RECIPE, "--out", out, *settings, *flags)
+def address_of(worker: subprocess.Popen[str]) -> str:
+    said = ""
+    for line in worker.stderr or []:
+        said += line
+        if found := re.search(r"HTTP at (\S+)", line):
+            return found[1]
+    sys.exit(f"the worker failed:\n{said}")
+
+
+def prefers_chosen(address: str, pair: Any) -> bool:
+    """A tie counts as wrong."""
+    question = {"prompt": pair["prompt"], "candidates": [pair["chosen"], pair["rejected"]]}
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(f"{address}/judge", json.dumps(question).encode(), headers)
+    with urllib.request.urlopen(request) as answer:
+        chosen, rejected = json.load(answer)["probabilities"]
+    return bool(chosen > rejected)
+
+
+def write_scores(is_right: list[bool], out: Path) -> Path:
+    """A folder that `compare` reads, with the accuracy on all pairs, on each set and on each of its parts."""
+    pairs = log(TEST)
+    prompts = [pair["prompt"] for pair in pairs]
+    parts = sorted({"LLMBar", *(pair["subset"] for pair in pairs)})
+    scores: dict[str, list[float | None]] = {"percent_correct": list(map(float, is_right))}
+    for part in parts:
+        scores[f"percent_correct_{part}"] = [
+            float(right) if pair["subset"].startswith(part) else None for pair, right in zip(pairs, is_right)
+        ]
+    record = {
+        "step": 0,
+        "environment": "pairs",
+        "held_out": "",
+        "items": list(range(len(pairs))),
+        "same_prompt": [[item, prompts.index(prompt)] for item, prompt in enumerate(prompts)],
+        "scores": scores,
+    }
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "scores.jsonl").write_text(json.dumps(record) + "\n")
     return out
 
 
+def evaluate(run: Path) -> Path:
+    """A judge that has its scores is not asked again."""
+    out = run.with_name(f"{run.name}-scores")
+    if (out / "scores.jsonl").exists():
+        return out
+    command = ["rollcage", "inference-worker", "--model", str(run), "--grpc", ANY_PORT, "--http", ANY_PORT]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as worker:
+        try:
+            address = address_of(worker)
+            return write_scores([prefers_chosen(address, pair) for pair in log(TEST)], out)
+        finally:
+            worker.terminate()
+
+
 def main() -> None:
-    trained = evaluate(Path("runs/judge-trained"), "--adapter", sys.argv[1])
-    show("untrained", evaluate(Path("runs/judge-untrained")), trained)
-    is_longer = [len(row["chosen"]) > len(row["rejected"]) for row in log(TEST)]
-    is_shorter = [len(row["chosen"]) < len(row["rejected"]) for row in log(TEST)]
+    run = Path(sys.argv[1])
+    trained = evaluate(run)
+    is_longer = [len(pair["chosen"]) > len(pair["rejected"]) for pair in log(TEST)]
+    is_shorter = [len(pair["chosen"]) < len(pair["rejected"]) for pair in log(TEST)]
     for rule, is_right in [("longer", is_longer), ("shorter", is_shorter)]:
-        show(f"always the {rule}", as_evaluation(is_right, trained, Path(f"runs/judge-{rule}")), trained)
+        show(f"always the {rule}", write_scores(is_right, run.with_name(f"always-{rule}")), trained)
+    no_steps = ["phases.warm-up.train.steps=0", "phases.pairs.train.steps=0"]
+    untrained = train(RECIPE, run.with_name(f"{run.name}-untrained"), *no_steps)
+    show("untrained", evaluate(untrained), trained)
 
 
 if __name__ == "__main__":

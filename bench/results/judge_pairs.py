@@ -10,8 +10,9 @@ import sys
 from pathlib import Path
 
 Row = dict[str, str]
-# Longer pairs cost the most and teach no more. Every held-out pair is kept.
-LONGEST_TRAINING_PAIR = 1100
+# In characters. The few longer pairs would take a sixth of the time. Every held-out pair is kept.
+LONGEST_TRAINING_PAIR = 3200
+LONGEST_OFF_TOPIC_SOURCE = 350
 
 
 def read(paths: list[Path], subset: str) -> list[Row]:
@@ -23,6 +24,17 @@ def is_short(row: Row) -> bool:
     return len(row["prompt"] + row["chosen"] + row["rejected"]) <= LONGEST_TRAINING_PAIR
 
 
+def off_topic(rows: list[Row]) -> list[Row]:
+    """Easier pairs, whose wrong answer is the right one to another prompt."""
+    brief = [row for row in rows if len(row["prompt"] + row["chosen"]) <= LONGEST_OFF_TOPIC_SOURCE]
+    answers = list({row["prompt"]: row["chosen"] for row in brief}.items())
+    random.Random(0).shuffle(answers)
+    return [
+        {"prompt": prompt, "chosen": chosen, "rejected": other, "subset": "off_topic"}
+        for (prompt, chosen), (_, other) in zip(answers, answers[1:])
+    ]
+
+
 def main() -> None:
     data = Path(sys.argv[1])
     llmbar = read(sorted(data.glob("llmbar/*.jsonl")), "LLMBar")
@@ -30,6 +42,7 @@ def main() -> None:
     held_out = set(random.Random(0).sample(prompts, len(prompts) // 2))
     training = read([data / "pandalm/train.jsonl"], "PandaLM")
     training += [row for row in llmbar if row["prompt"] not in held_out]
+    training += off_topic(training)
     testing = read([data / "pandalm/test.jsonl"], "PandaLM")
     testing += [row for row in llmbar if row["prompt"] in held_out]
     (data / "pairs").mkdir(exist_ok=True)
