@@ -42,6 +42,18 @@ fn a_task_of_reasoning_gym_pays_for_the_right_answer_alone() {
 }
 
 #[test]
+fn tasks_of_reasoning_gym_can_be_mixed() {
+    let workspace = Workspace::new();
+    let mix = "config={datasets=[{name='products'},{name='gcd',weight=2,config={max_value=9}}]}";
+    let sets = ["task=composite", mix, "eval_max_tokens=1"];
+    shipped(&workspace, "eval --out mix", "reasoning-gym", &sets).succeeds();
+    let asked = workspace.text("mix/samples/eval.jsonl");
+    assert!(asked.contains("multiplication") && asked.contains("Greatest Common Divisor"));
+    let misspelt = ["task=composite", "config={datasets=[{name='product'}]}"];
+    shipped(&workspace, "run --dry-run", "reasoning-gym", &misspelt).fails_with(&["'product'"]);
+}
+
+#[test]
 fn a_game_of_textarena_is_measured_beside_random_moves_where_it_lists_them() {
     let workspace = Workspace::new();
     shipped(&workspace, "run --out run", "textarena", &["opponent=self"]).succeeds();

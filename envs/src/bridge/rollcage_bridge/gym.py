@@ -12,6 +12,7 @@ from .rewards import Function, answer_requests
 def open_dataset(channel: Channel) -> Any:
     confine(channel)
     import reasoning_gym
+    from reasoning_gym.composite import DatasetSpec
     from reasoning_gym.factory import DATASETS
 
     task = channel.settings["task"]
@@ -20,6 +21,9 @@ def open_dataset(channel: Channel) -> Any:
         raise Refusal(f"reasoning-gym has no task `{task}`; the nearest are {nearest}")
     config = {"seed": 0, **channel.settings["config"], "size": wanted(channel)}
     try:
+        if task == "composite":
+            parts = config.get("datasets", [])
+            config["datasets"] = [DatasetSpec(**{"weight": 1, "config": {}, **part}) for part in parts]
         return reasoning_gym.create_dataset(task, **config)
     except (TypeError, AssertionError, ValueError) as error:
         keys = ", ".join(key for key in DATASETS[task][1].__dataclass_fields__ if key != "size")
