@@ -104,18 +104,20 @@ pub fn error_name(metric: &str) -> Option<String> {
     }
 }
 
-/// Hands over the rows of one of a run's logs, if it is there. A last line that was cut short is left out.
-pub fn read_rows<T: DeserializeOwned>(log: &Path, mut take: impl FnMut(T)) -> io::Result<()> {
+/// Hands over the rows of one of a run's logs, if it is there. Counts the lines that are damaged or cut short.
+pub fn read_rows<T: DeserializeOwned>(log: &Path, mut take: impl FnMut(T)) -> io::Result<usize> {
     let mut read = || {
+        let mut damaged = 0;
         for line in BufReader::new(File::open(log)?).split(b'\n') {
-            if let Ok(row) = serde_json::from_slice(&line?) {
-                take(row);
+            match serde_json::from_slice(&line?) {
+                Ok(row) => take(row),
+                Err(_) => damaged += 1,
             }
         }
-        Ok(())
+        Ok(damaged)
     };
     read().or_else(|error: io::Error| match error.kind() {
-        io::ErrorKind::NotFound => Ok(()),
+        io::ErrorKind::NotFound => Ok(0),
         kind => Err(io::Error::new(kind, format!("cannot read {}: {error}", log.display()))),
     })
 }

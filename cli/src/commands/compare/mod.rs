@@ -90,6 +90,7 @@ fn main_score(scores: &BTreeMap<&str, Paired>) -> Option<&'static str> {
 
 fn verdict(name: &str, paired: &Paired) -> String {
     let finding = match paired.telling_interval() {
+        None if paired.prompts < paired.items => "too few prompts differ to tell the two apart",
         None => "too few items differ to tell the two apart",
         Some([low, _]) if low > 0.0 => "B is higher",
         Some([_, high]) if high < 0.0 => "B is lower",

@@ -37,18 +37,22 @@ impl Side {
             "{shown} is not a folder; give a run's, RUN@STEP, or that of an `eval --out`"
         );
         let name = if is_marked(&folder) { format!("{shown}@{step}") } else { shown.to_string() };
+        let weights = if is_marked(&folder) { &name } else { "ADAPTER" };
         let fix = format!(
-            "evaluate it with `rollcage eval RECIPE --adapter {name} --out DIR`, and give DIR"
+            "evaluate it with `rollcage eval RECIPE --adapter {weights} --out DIR`, and give DIR"
         );
         ensure!(folder.join(SCORES).exists(), "{shown} holds no evaluation's {SCORES}; {fix}");
 
         let (mut environments, mut evaluated) = (BTreeMap::new(), BTreeSet::new());
-        read_rows(&folder.join(SCORES), |row: Row| {
+        let damaged = read_rows(&folder.join(SCORES), |row: Row| {
             evaluated.insert(row.step);
             if row.step == step {
                 environments.insert(row.scores.environment.clone(), row.scores);
             }
         })?;
+        if damaged > 0 {
+            tracing::warn!("{shown}/{SCORES} is damaged: {damaged} of its lines cannot be read");
+        }
         ensure!(!evaluated.is_empty(), "{shown} has no evaluation; {fix}");
         if environments.is_empty() {
             bail!(

@@ -105,6 +105,9 @@ fn compare_takes_the_same_items_however_they_are_asked_and_refuses_others() {
     ] {
         workspace.rollcage(line).fails_with(&[expected]);
     }
+    workspace.write("other/scores.jsonl", &workspace.text("other/scores.jsonl")[..100]);
+    let cut = workspace.rollcage("compare other out").fails_with(&["--adapter ADAPTER"]);
+    assert!(cut.stderr().contains("other/scores.jsonl is damaged"), "{}", cut.stderr());
 }
 
 #[test]
