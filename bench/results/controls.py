@@ -60,7 +60,7 @@ def show(label: str, control: object, trained: Path) -> None:
     """Prints each accuracy of both, and the gain with its 95% interval."""
     [compared] = output("rollcage", "compare", control, trained, "--json")
     for name, it in compared["scores"].items():
-        if name.startswith("percent_correct"):
+        if name.startswith("percent_correct") and it["prompts"] > 1:
             low, high = (100 * end for end in it["interval"])
             print(
                 f"{label:<24} {name:<36} {it['items']} items, {it['prompts']} prompts:"

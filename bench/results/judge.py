@@ -3,6 +3,7 @@
 Each judge is served, and so sees every pair in both orders, as it does when it is a reward.
 """
 
+import hashlib
 import json
 import re
 import subprocess
@@ -13,7 +14,6 @@ from typing import Any
 
 from controls import log, show, train
 
-RECIPE = str(Path(__file__).with_name("judge.toml"))
 TEST = Path("data/pairs/test.jsonl")
 ANY_PORT = "127.0.0.1:0"
 
@@ -50,7 +50,7 @@ def write_scores(is_right: list[bool], out: Path) -> Path:
     record = {
         "step": 0,
         "environment": "pairs",
-        "held_out": "",
+        "held_out": hashlib.sha256(TEST.read_bytes()).hexdigest(),
         "items": list(range(len(pairs))),
         "same_prompt": [[item, prompts.index(prompt)] for item, prompt in enumerate(prompts)],
         "scores": scores,
@@ -61,10 +61,7 @@ def write_scores(is_right: list[bool], out: Path) -> Path:
 
 
 def evaluate(run: Path) -> Path:
-    """A judge that has its scores is not asked again."""
     out = run.with_name(f"{run.name}-scores")
-    if (out / "scores.jsonl").exists():
-        return out
     command = ["rollcage", "inference-worker", "--model", str(run), "--grpc", ANY_PORT, "--http", ANY_PORT]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as worker:
         try:
@@ -82,7 +79,7 @@ def main() -> None:
     for rule, is_right in [("longer", is_longer), ("shorter", is_shorter)]:
         show(f"always the {rule}", write_scores(is_right, run.with_name(f"always-{rule}")), trained)
     no_steps = ["phases.warm-up.train.steps=0", "phases.pairs.train.steps=0"]
-    untrained = train(RECIPE, run.with_name(f"{run.name}-untrained"), *no_steps)
+    untrained = train(str(run / "recipe.toml"), run.with_name(f"{run.name}-untrained"), *no_steps)
     show("untrained", evaluate(untrained), trained)
 
 

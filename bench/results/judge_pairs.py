@@ -1,7 +1,10 @@
 """Splits PandaLM's and LLMBar's pairs for a judge: `judge_pairs.py DATA`.
 
-It reads DATA/pandalm/train.jsonl and test.jsonl, and DATA/llmbar/*.jsonl, whose rows have `prompt`, `chosen`
-and `rejected`. It writes DATA/pairs/train.jsonl and test.jsonl. Half of LLMBar's prompts are held out.
+It writes DATA/pairs/train.jsonl and test.jsonl, from these files, whose rows have `prompt`, `chosen` and `rejected`:
+
+- DATA/pandalm/train.jsonl and test.jsonl, with no prompt in both. A prompt is `instruction`, a blank line and `input`.
+- DATA/llmbar/gptinst.jsonl, natural.jsonl and neighbor.jsonl, with a `subset` too. A prompt is `input`. Half of
+  their prompts are held out.
 """
 
 import json
@@ -16,6 +19,9 @@ LONGEST_OFF_TOPIC_SOURCE = 350
 
 
 def read(paths: list[Path], subset: str) -> list[Row]:
+    for path in paths:
+        if not path.is_file():
+            sys.exit(f"{path} is missing.\n\n{__doc__}")
     rows = [json.loads(line) for path in paths for line in path.read_text(encoding="utf-8").splitlines()]
     return [{**row, "subset": f"{subset}_{row['subset']}" if "subset" in row else subset} for row in rows]
 
@@ -37,7 +43,7 @@ def off_topic(rows: list[Row]) -> list[Row]:
 
 def main() -> None:
     data = Path(sys.argv[1])
-    llmbar = read(sorted(data.glob("llmbar/*.jsonl")), "LLMBar")
+    llmbar = read([data / f"llmbar/{name}.jsonl" for name in ["gptinst", "natural", "neighbor"]], "LLMBar")
     prompts = sorted({row["prompt"] for row in llmbar})
     held_out = set(random.Random(0).sample(prompts, len(prompts) // 2))
     training = read([data / "pandalm/train.jsonl"], "PandaLM")
