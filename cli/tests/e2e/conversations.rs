@@ -151,7 +151,7 @@ fn a_draft_in_thinking_that_the_template_opened_is_not_paid() {
             "type = 'math'\ngroup_size = 2\nensure_scores_are_not_same = false\ntrain_max_tokens = 1\nreply_prefix = '{prefix}'"
         );
         // Both replies get the same reward, so there is nothing to learn.
-        run(&workspace, name, "steps = 1\nbatch_size = 2", &options).fails_with(&["equal rewards"]);
+        run(&workspace, name, "steps = 1\nbatch_size = 2", &options).fails_with(&["rewards equal"]);
         assert_eq!(workspace.rows(&format!("{name}.jsonl"))[0]["trajectories"][0]["score"], reward);
     }
 }
