@@ -1,10 +1,11 @@
 """Splits PandaLM's and LLMBar's pairs for a judge: `judge_pairs.py DATA`.
 
-It writes DATA/pairs/train.jsonl and test.jsonl, from these files, whose rows have `prompt`, `chosen` and `rejected`:
+It writes DATA/pairs/train.jsonl and test.jsonl, from rows with `prompt`, `chosen` and `rejected`:
 
-- DATA/pandalm/train.jsonl and test.jsonl, with no prompt in both. A prompt is `instruction`, a blank line and `input`.
-- DATA/llmbar/gptinst.jsonl, natural.jsonl and neighbor.jsonl, with a `subset` too. A prompt is `input`. Half of
-  their prompts are held out.
+- DATA/pandalm/train.jsonl and test.jsonl, with no prompt in both.
+  A prompt is `instruction`, a blank line and `input`.
+- DATA/llmbar/gptinst.jsonl, natural.jsonl and neighbor.jsonl, with a `subset` too.
+  A prompt is `input`. Half of their prompts are held out.
 """
 
 import json
