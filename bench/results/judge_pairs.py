@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 Row = dict[str, str]
-# In characters. The few longer pairs would take a sixth of the time. Every held-out pair is kept.
+# In characters. The few longer pairs cost the most. Every held-out pair is kept.
 LONGEST_TRAINING_PAIR = 3200
 LONGEST_OFF_TOPIC_SOURCE = 350
 
