@@ -37,7 +37,7 @@ fn sample_rows(result: &TicketResult, split: Split) -> Vec<Map<String, Value>> {
     let Some(report) = result.report() else {
         name.insert("group_scores".into(), json!([]));
         name.insert("error".into(), result.reason.as_str().into());
-        let is_logged = split == Split::Eval || result.outcome() == Outcome::Failed;
+        let is_logged = split == Split::Eval || result.has_failed();
         return Vec::from_iter(is_logged.then_some(name));
     };
     let row = |(index, json): (usize, &String)| {
@@ -169,5 +169,19 @@ impl Logs {
             lengths.insert(file.to_owned(), log.sync()?);
         }
         Ok(lengths)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_group_that_a_pause_cancelled_is_not_logged_as_an_error() {
+        for (is_cancelled, rows) in [(true, 0), (false, 1)] {
+            let outcome = Outcome::Failed.into();
+            let result = TicketResult { outcome, is_cancelled, ..Default::default() };
+            assert_eq!(sample_rows(&result, Split::Train).len(), rows);
+        }
     }
 }

@@ -77,6 +77,10 @@ impl<'a> Tally<'a> {
         self.0.iter().filter(|result| result.outcome() == outcome).count() as f64
     }
 
+    pub(crate) fn failures(self) -> f64 {
+        self.0.iter().filter(|result| result.has_failed()).count() as f64
+    }
+
     pub(crate) fn mean_reward(self) -> f64 {
         self.sum(|report| report.rewards().sum()) / self.sum(|report| report.scores.len() as f64)
     }
@@ -153,12 +157,11 @@ impl<'a> Tally<'a> {
     /// What became of the groups. It is told for the batch, and for each environment.
     fn yields(self) -> Metrics {
         let passed_over = self.0.iter().map(|result| f64::from(result.passed_over));
-        let failed = self.0.iter().filter(|result| result.has_failed());
         let yields = [
             ("train/truncated_share", self.truncated_share()),
             ("train/flat_share", self.flat_share()),
             ("groups/trained", self.count(Outcome::Filled)),
-            ("groups/failed", failed.count() as f64),
+            ("groups/failed", self.failures()),
             ("groups/rested", passed_over.sum()),
         ];
         yields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()

@@ -132,7 +132,7 @@ impl Session<'_, '_> {
             self.schedule.count("reward_sum", tally.mean_reward());
             self.schedule.count("rewarded_steps", 1.0);
         }
-        self.schedule.count("failed_groups", tally.count(Outcome::Failed));
+        self.schedule.count("failed_groups", tally.failures());
         let unscored = tally.first_reason().map(|why| format!("items were left out: {why}"));
         self.warn_at_intervals("unscored", unscored);
         self.warn_at_intervals("truncated", tally.truncation_warning());
