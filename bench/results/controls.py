@@ -42,8 +42,15 @@ def total(run: Path, metric: str) -> float:
     return float(sum(row.get(metric, 0) for row in log(run / "metrics.jsonl")))
 
 
+def write_evaluation(record: dict[str, Any], out: Path) -> Path:
+    """Makes `out` a folder that `compare` reads."""
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "scores.jsonl").write_text(json.dumps({**record, "step": 0}) + "\n")
+    return out
+
+
 def as_evaluation(is_right: list[bool], like: Path, out: Path) -> Path:
-    """A folder that `compare` reads, for a rule's results on the held-out items of `like`."""
+    """A rule's results on the held-out items of `like`."""
     record = log(like / "scores.jsonl")[-1]
     assert len(is_right) == len(record["items"])
     scores = {
@@ -51,9 +58,7 @@ def as_evaluation(is_right: list[bool], like: Path, out: Path) -> Path:
         for name, values in record["scores"].items()
         if name.startswith("percent_correct")
     }
-    out.mkdir(parents=True, exist_ok=True)
-    (out / "scores.jsonl").write_text(json.dumps({**record, "step": 0, "scores": scores}) + "\n")
-    return out
+    return write_evaluation({**record, "scores": scores}, out)
 
 
 def show(label: str, control: object, trained: Path) -> None:

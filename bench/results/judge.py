@@ -8,11 +8,12 @@ import json
 import re
 import subprocess
 import sys
+import tempfile
 import urllib.request
 from pathlib import Path
 from typing import Any
 
-from controls import log, show, train
+from controls import log, show, train, write_evaluation
 
 TEST = Path("data/pairs/test.jsonl")
 ANY_PORT = "127.0.0.1:0"
@@ -38,7 +39,7 @@ def prefers_chosen(address: str, pair: Any) -> bool:
 
 
 def write_scores(is_right: list[bool], out: Path) -> Path:
-    """A folder that `compare` reads, with the accuracy on all pairs, on each set and on each of its parts."""
+    """The accuracy on all pairs, on each set and on each of its parts."""
     pairs = log(TEST)
     prompts = [pair["prompt"] for pair in pairs]
     parts = sorted({"LLMBar", *(pair["subset"] for pair in pairs)})
@@ -48,20 +49,16 @@ def write_scores(is_right: list[bool], out: Path) -> Path:
             float(right) if pair["subset"].startswith(part) else None for pair, right in zip(pairs, is_right)
         ]
     record = {
-        "step": 0,
         "environment": "pairs",
         "held_out": hashlib.sha256(TEST.read_bytes()).hexdigest(),
         "items": list(range(len(pairs))),
         "same_prompt": [[item, prompts.index(prompt)] for item, prompt in enumerate(prompts)],
         "scores": scores,
     }
-    out.mkdir(parents=True, exist_ok=True)
-    (out / "scores.jsonl").write_text(json.dumps(record) + "\n")
-    return out
+    return write_evaluation(record, out)
 
 
-def evaluate(run: Path) -> Path:
-    out = run.with_name(f"{run.name}-scores")
+def evaluate(run: Path, out: Path) -> Path:
     command = ["rollcage", "inference-worker", "--model", str(run), "--grpc", ANY_PORT, "--http", ANY_PORT]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as worker:
         try:
@@ -73,14 +70,15 @@ def evaluate(run: Path) -> Path:
 
 def main() -> None:
     run = Path(sys.argv[1])
-    trained = evaluate(run)
+    trained = evaluate(run, run.with_name(f"{run.name}-scores"))
     is_longer = [len(pair["chosen"]) > len(pair["rejected"]) for pair in log(TEST)]
     is_shorter = [len(pair["chosen"]) < len(pair["rejected"]) for pair in log(TEST)]
     for rule, is_right in [("longer", is_longer), ("shorter", is_shorter)]:
         show(f"always the {rule}", write_scores(is_right, run.with_name(f"always-{rule}")), trained)
     no_steps = ["phases.warm-up.train.steps=0", "phases.pairs.train.steps=0"]
-    untrained = train(str(run / "recipe.toml"), run.with_name(f"{run.name}-untrained"), *no_steps)
-    show("untrained", evaluate(untrained), trained)
+    with tempfile.TemporaryDirectory() as folder:
+        untrained = train(str(run / "recipe.toml"), Path(folder, "untrained"), *no_steps)
+        show("untrained", evaluate(untrained, run.with_name(f"{run.name}-untrained")), trained)
 
 
 if __name__ == "__main__":
