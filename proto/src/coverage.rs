@@ -21,7 +21,7 @@ pub fn floor_of(scores: impl IntoIterator<Item = f64>) -> f64 {
 /// How much of one environment's evaluation was scored.
 pub struct Coverage {
     /// Of the held-out items, with the floor for each that has none.
-    pub scores: Vec<f64>,
+    scores: Vec<f64>,
     pub unscored: usize,
     is_cancelled: bool,
     knows_subsets: bool,

@@ -19,6 +19,27 @@ impl Estimate {
         Self::of_ratio(by_prompt(items.map(|(prompt, value)| (prompt, value, 1.0))).into_iter())
     }
 
+    /// As [`Self::over_prompts`], for items that each name their environment first. An environment's
+    /// share of the items is fixed, so the gaps between environments are no noise.
+    pub fn over_environments<E: Ord, K: Ord>(items: impl Iterator<Item = (E, K, f64)>) -> Self {
+        let mut environments = BTreeMap::<E, Vec<(K, f64)>>::new();
+        for (environment, prompt, value) in items {
+            environments.entry(environment).or_default().push((prompt, value));
+        }
+        if environments.is_empty() {
+            return Self { value: f64::NAN, error: None };
+        }
+        let count = environments.values().map(Vec::len).sum::<usize>() as f64;
+        let (mut value, mut variances) = (0.0, Vec::new());
+        for items in environments.into_values() {
+            let share = items.len() as f64 / count;
+            let own = Self::over_prompts(items.into_iter());
+            value += share * own.value;
+            variances.push(own.error.map(|error| (share * error).powi(2)));
+        }
+        Self { value, error: variances.into_iter().sum::<Option<f64>>().map(f64::sqrt) }
+    }
+
     /// The sum of the items' first numbers over that of their second, such as a loss for each token.
     pub fn of_ratio(items: impl Iterator<Item = (f64, f64)> + Clone) -> Self {
         let count = items.clone().count() as f64;
@@ -69,6 +90,14 @@ mod tests {
         let same_rate = Estimate::of_ratio([(2.0, 1.0), (20.0, 10.0)].into_iter());
         assert_eq!(same_rate, Estimate { value: 2.0, error: Some(0.0) });
         assert_eq!(Estimate::of_mean([4.0].into_iter()).error, None);
+    }
+
+    #[test]
+    fn the_gap_between_two_environments_is_no_noise() {
+        let items = [("a", 0, 0.0), ("a", 1, 1.0), ("b", 0, 9.0), ("b", 1, 9.0)];
+        let both = Estimate::over_environments(items.into_iter());
+        assert_eq!(both, Estimate { value: 4.75, error: Some(0.25) });
+        assert_eq!(Estimate::over_environments(items.into_iter().take(0)).error, None);
     }
 
     #[test]

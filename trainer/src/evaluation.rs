@@ -54,19 +54,13 @@ impl Evaluation {
         metrics.insert("eval/unscored_items".into(), unscored as f64);
 
         let common = headline.evaluated(coverages.keys().copied());
-        let scored =
-            |name: &String| coverages.get(&name[..]).filter(|coverage| coverage.has_score());
-        if let Some(parts) = common.iter().map(scored).collect::<Option<Vec<_>>>() {
-            let scores =
-                Vec::from_iter(parts.iter().flat_map(|coverage| &coverage.scores).copied());
-            metrics.insert("eval/reward".into(), scores.iter().sum::<f64>() / scores.len() as f64);
+        if common.iter().all(|name| coverages.get(&name[..]).is_some_and(Coverage::has_score)) {
             let own = items.iter().filter(|record| common.contains(&record.environment));
-            // Each environment's share of the items is fixed, so the gaps between them are no noise.
-            let variance = |record: &ItemScores| {
-                let share = record.values(REWARD).count() as f64 / scores.len() as f64;
-                Some((share * Estimate::over_prompts(record.values(REWARD)).error?).powi(2))
-            };
-            let error = own.map(variance).sum::<Option<f64>>().map(f64::sqrt);
+            let rewards = own.flat_map(|record| {
+                record.values(REWARD).map(|(prompt, reward)| (&record.environment, prompt, reward))
+            });
+            let Estimate { value, error } = Estimate::over_environments(rewards);
+            metrics.insert("eval/reward".into(), value);
             metrics.extend(error.map(|error| ("eval/se/reward".into(), error)));
             let own = results.iter().filter(|result| common.contains(&result.environment));
             metrics.extend(Tally(&Vec::from_iter(own.cloned())).teacher_metrics(Split::Eval));
@@ -102,5 +96,31 @@ impl Evaluation {
     pub(crate) fn merit(&self) -> Option<f64> {
         let divergence = self.metrics.get("eval/teacher_kl").unwrap_or(&0.0);
         Some(self.metrics.get("eval/reward")? - divergence)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rollcage_proto::v1::{Plan, Report, Scored};
+
+    use super::*;
+
+    #[test]
+    fn an_item_weighs_the_same_in_a_mix_however_many_replies_it_has() {
+        let mut results = Vec::new();
+        for (name, number, score, replies) in
+            [("a", 0, 0.0, 4), ("a", 1, 1.0, 4), ("b", 0, 9.0, 1), ("b", 1, 9.0, 1)]
+        {
+            let report = Some(Report { scores: vec![score], ..Default::default() });
+            let scored = Some(Scored { group: None, report });
+            let result =
+                TicketResult { environment: name.into(), number, scored, ..Default::default() };
+            results.extend(vec![result; replies]);
+        }
+        let mut headline = Headline::default();
+        let environments = vec!["a".into(), "b".into()];
+        headline.settle(&Plan { environments, ..Default::default() }, &[]);
+        let metrics = Evaluation::new(0, &[], &mut headline, &results).0.metrics;
+        assert_eq!((metrics["eval/reward"], metrics["eval/se/reward"]), (4.75, 0.25));
     }
 }

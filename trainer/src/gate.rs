@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 
+use rollcage_proto::floor_of;
 use rollcage_proto::statistics::Estimate;
 use rollcage_proto::v1::TicketResult;
 use rollcage_proto::v1::ticket_result::Outcome;
-use rollcage_proto::{by_item, floor_of};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Evaluation;
+use crate::item_scores::{held_out, with_prompts};
 use crate::rules::{first_broken, is_non_negative};
 
 /// Scores are f32, and a fall of exactly the tolerance is within it.
@@ -63,7 +64,7 @@ impl GateSettings {
         // An item has a score only if all its replies have.
         let of_item = |item: &[TicketResult]| {
             let replies: Vec<f64> = item.iter().map(score).collect::<Option<_>>()?;
-            Some((name_of(item), Estimate::of_mean(replies.into_iter()).value))
+            Some((name_of(item, item[0].number), Estimate::of_mean(replies.into_iter()).value))
         };
         let scores: Scores = held_out(results).filter_map(of_item).collect();
         let asked = held_out(results).filter(|item| item[0].outcome() != Outcome::Skipped).count();
@@ -87,13 +88,12 @@ impl GateSettings {
     }
 }
 
-/// Each item's results.
-pub(crate) fn held_out(results: &[TicketResult]) -> impl Iterator<Item = &[TicketResult]> + Clone {
-    by_item(results).filter(|item| item.iter().all(TicketResult::is_held_out))
+fn name_of(item: &[TicketResult], number: u64) -> String {
+    format!("{}/{number}", item[0].environment)
 }
 
-fn name_of(item: &[TicketResult]) -> String {
-    format!("{}/{}", item[0].environment, item[0].number)
+fn environment_of(name: &str) -> &str {
+    name.rsplit_once('/').map_or("", |(environment, _)| environment)
 }
 
 /// By environment and item.
@@ -103,25 +103,13 @@ pub(crate) type Scores = BTreeMap<String, f64>;
 pub(crate) type Prompts = BTreeMap<String, String>;
 
 pub(crate) fn prompts(results: &[TicketResult]) -> Prompts {
-    let mut firsts = BTreeMap::new();
-    let mut prompts = Prompts::new();
-    for item in held_out(results) {
-        let name = name_of(item);
-        let first = match prompt_key(item) {
-            Some(key) => firsts.entry((&item[0].environment, key)).or_insert(name.clone()).clone(),
-            None => name.clone(),
-        };
-        prompts.insert(name, first);
-    }
-    prompts
+    let named = |(item, first): (&[TicketResult], u64)| {
+        (name_of(item, item[0].number), name_of(item, first))
+    };
+    with_prompts(results).map(named).collect()
 }
 
-/// What the items of an environment that share a prompt have in common.
-pub(crate) fn prompt_key(item: &[TicketResult]) -> Option<u64> {
-    item.iter().find_map(|reply| reply.report()?.prompt_key)
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     /// The starting policy, which sets the first best score.
@@ -208,18 +196,19 @@ impl Gate {
         prompts: &Prompts,
     ) -> Decision {
         let (round, floor) = (self.decisions, floor_of(scores.values().copied()));
-        let of_item = |(item, prompt)| (prompt, scores.get(item).copied().unwrap_or(floor));
-        let Estimate { value: score, error: score_error } =
-            Estimate::over_prompts(prompts.iter().map(of_item));
+        let items = prompts.iter().map(|(item, prompt)| {
+            (environment_of(item), prompt, scores.get(item).copied().unwrap_or(floor))
+        });
+        let Estimate { value: score, error: score_error } = Estimate::over_environments(items);
         self.decisions += 1;
         if round == 0 {
             (self.base_score, self.best_score, self.best_scores) = (score, score, scores.clone());
         }
         let changes = self.best_scores.iter().map(|(item, &best)| {
             let score = scores.get(item).copied().unwrap_or(floor.min(best));
-            (prompts.get(item).unwrap_or(item), score - best)
+            (environment_of(item), prompts.get(item).unwrap_or(item), score - best)
         });
-        let Estimate { value: change, error: change_error } = Estimate::over_prompts(changes);
+        let Estimate { value: change, error: change_error } = Estimate::over_environments(changes);
         let compared_items = self.best_scores.len();
         let decision = match change >= -settings.tolerance - ROUNDING {
             _ if round == 0 => Verdict::Base,
@@ -276,6 +265,12 @@ mod tests {
         };
         assert_eq!(decide([1.0, 0.0]).score_error, Some(0.5));
         assert_eq!(decide([1.0, 0.5]).change_error, Some(0.25));
+    }
+
+    #[test]
+    fn its_error_is_that_of_the_evaluation_where_environments_are_mixed() {
+        let items = [("a/0", 0.0), ("a/1", 1.0), ("b/0", 9.0), ("b/1", 9.0)];
+        assert_eq!(decide(&mut Gate::default(), &items).score_error, Some(0.25));
     }
 
     #[test]

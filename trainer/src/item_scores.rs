@@ -2,15 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rollcage_proto::floor_of;
 use rollcage_proto::statistics::{Estimate, pass_at};
 use rollcage_proto::v1::TicketResult;
 use rollcage_proto::v1::measure::Aggregate;
+use rollcage_proto::{by_item, floor_of};
 use rollcage_run_folder::ItemScores;
 use rollcage_telemetry::Metrics;
 
 use crate::EnvironmentEntry;
-use crate::gate::{held_out, prompt_key};
 
 pub(crate) const REWARD: &str = "reward";
 const CORRECT: &str = "percent_correct";
@@ -54,14 +53,21 @@ fn of_item(replies: &[Metrics], verdict: &str) -> Metrics {
     scores
 }
 
-/// Each item whose prompt an earlier one has, with the first that has it.
-fn same_prompt<'a>(items: impl Iterator<Item = &'a [TicketResult]>) -> Vec<(u64, u64)> {
+/// Each item's results.
+pub(crate) fn held_out(results: &[TicketResult]) -> impl Iterator<Item = &[TicketResult]> + Clone {
+    by_item(results).filter(|item| item.iter().all(TicketResult::is_held_out))
+}
+
+/// Each item's results, with the number of the first item in its environment that has its prompt.
+pub(crate) fn with_prompts(
+    results: &[TicketResult],
+) -> impl Iterator<Item = (&[TicketResult], u64)> {
     let mut firsts = BTreeMap::new();
-    let repeat = |item: &[TicketResult]| {
-        let first = *firsts.entry(prompt_key(item)?).or_insert(item[0].number);
-        (first != item[0].number).then_some((item[0].number, first))
-    };
-    items.filter_map(repeat).collect()
+    held_out(results).map(move |item| {
+        let TicketResult { environment, number, .. } = &item[0];
+        let key = item.iter().find_map(|reply| reply.report()?.prompt_key);
+        (item, key.map_or(*number, |key| *firsts.entry((environment, key)).or_insert(*number)))
+    })
 }
 
 /// `results` are one environment's, and `metrics` its own from them, which gain pass@K and the errors.
@@ -72,12 +78,13 @@ pub(crate) fn measure(
 ) -> ItemScores {
     let items = held_out(results);
     let reports = items.clone().flatten().filter_map(TicketResult::report);
+    let prompts = with_prompts(results).map(|(item, first)| (item[0].number, first));
     let mut record = ItemScores {
         environment: results[0].environment.clone(),
         held_out: reports.clone().next().map(|it| it.held_out_digest.clone()).unwrap_or_default(),
         options: entry.map(|entry| entry.measuring.clone()).unwrap_or_default(),
         items: items.clone().map(|item| item[0].number).collect(),
-        same_prompt: same_prompt(items.clone()),
+        same_prompt: prompts.filter(|(item, first)| item != first).collect(),
         scores: BTreeMap::new(),
     };
     let has = |name: &str| metrics.contains_key(&format!("eval/{name}"));
@@ -97,6 +104,8 @@ pub(crate) fn measure(
             record.scores.insert(name.clone(), values.collect());
         }
     }
+    // It is set again below, as the mean over items that `compare` gives.
+    metrics.remove("eval/reward");
     for name in record.scores.keys() {
         let Estimate { value, error } = Estimate::over_prompts(record.values(name));
         metrics.entry(format!("eval/{name}")).or_insert(value);

@@ -36,6 +36,7 @@ fn pass_at_k_errors_and_intervals_equal_an_independent_computation() {
             "{name}"
         );
     }
+    assert_close(&last["eval/se/reward"], &expected["reward"]["b_error"], 1e-9, "the whole run's");
     assert!(
         expected["reward"]["gained"][0].is_u64()
             && last["judge/eval/pass@6"].as_f64() > last["judge/eval/pass@1"].as_f64()
