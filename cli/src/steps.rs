@@ -1,10 +1,15 @@
 //! Finding a run's weights: its latest, `RUN@STEP` and `RUN@best`.
 
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use rollcage_model::Pointer;
-use rollcage_run_folder::{ADAPTER, KeptSteps, STEP_INDEX, WEIGHTS, is_marked};
+use rollcage_run_folder::{
+    ADAPTER, DECISIONS, KeptSteps, STEP_INDEX, WEIGHTS, is_marked, read_rows,
+};
+use rollcage_trainer::Verdict;
+use serde::Deserialize;
 
 /// Where a run keeps its latest weights.
 pub(crate) fn weights_of(run: &Path) -> PathBuf {
@@ -87,4 +92,24 @@ pub(crate) fn step_in(run: &Path, weights: &Path) -> Option<u64> {
     let latest = [ADAPTER, WEIGHTS].map(|folder| (kept.latest, folder.to_owned()));
     let mut all = kept.folders.into_iter().chain(latest);
     all.find(|(_, folder)| run.join(folder) == weights).map(|(step, _)| step)
+}
+
+/// If the gate turned down the weights of `step`, the step whose weights it put back.
+pub(crate) fn rolled_back_to(run: &Path, step: u64) -> io::Result<Option<u64>> {
+    #[derive(Deserialize)]
+    struct Row {
+        step: u64,
+        decision: Verdict,
+    }
+    let (mut kept, mut put_back) = (0, None);
+    read_rows(&run.join(DECISIONS), |row: Row| {
+        let is_reverted = row.decision == Verdict::Revert;
+        if !is_reverted {
+            kept = row.step;
+        }
+        if row.step == step {
+            put_back = is_reverted.then_some(kept);
+        }
+    })?;
+    Ok(put_back)
 }

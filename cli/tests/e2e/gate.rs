@@ -101,6 +101,21 @@ fn only_rounds_near_the_best_are_kept_and_a_killed_run_ends_with_the_same_table(
         .fails_with(&["held-out items of `command` have changed"]);
 }
 
+#[test]
+fn a_run_that_ends_in_a_rollback_is_compared_and_exported_with_the_kept_weights_score() {
+    let workspace = Workspace::new();
+    prepare(&workspace, "out", json!([0.5, 0.75, 0.25]));
+    workspace.run("out", &["train.rounds=2"]).succeeds();
+    for (name, score, is_warned) in [("out", 0.75, false), ("out@6", 0.25, true)] {
+        let compared = workspace.rollcage(&format!("compare out@0 {name} --json")).succeeds();
+        assert_eq!(json_lines(&compared.stdout())[0]["scores"]["reward"]["b"], score);
+        assert_eq!(compared.stderr().contains("put back those of step 3"), is_warned);
+    }
+    workspace.rollcage("export out --out exported").succeeds();
+    let card = fs::read_to_string(workspace.path("exported/README.md")).unwrap();
+    assert!(card.contains("those of step 3") && card.contains("| 0.750 ±"), "{card}");
+}
+
 #[tokio::test]
 async fn small_losses_do_not_add_up_and_every_worker_goes_back_with_the_optimizer() {
     let (workspace, model) = (Workspace::new(), tiny_model("qwen3"));

@@ -28,7 +28,10 @@ impl Side {
     pub(super) fn read(name: &Path) -> Result<Self> {
         let (folder, which) = match steps::split(name)? {
             Some((run, which)) => (run, which),
-            None if is_marked(name) => (name.into(), Which::Step(steps::kept_in(name)?.latest)),
+            None if is_marked(name) => {
+                let latest = steps::kept_in(name)?.latest;
+                (name.into(), Which::Step(steps::rolled_back_to(name, latest)?.unwrap_or(latest)))
+            }
             None => (name.into(), Which::Step(0)),
         };
         let (step, shown) = (which.step_of(&folder)?, folder.display());
@@ -42,6 +45,12 @@ impl Side {
             "evaluate it with `rollcage eval RECIPE --adapter {weights} --out DIR`, and give DIR"
         );
         ensure!(folder.join(SCORES).exists(), "{shown} holds no evaluation's {SCORES}; {fix}");
+
+        if let Some(kept) = steps::rolled_back_to(&folder, step)? {
+            tracing::warn!(
+                "the scores of {name} are of weights that the gate turned down; it put back those of step {kept}"
+            );
+        }
 
         let (mut environments, mut evaluated) = (BTreeMap::new(), BTreeSet::new());
         let damaged = read_rows(&folder.join(SCORES), |row: Row| {

@@ -12,6 +12,7 @@ use serde_json::{Map, Value, json};
 
 use super::source::Source;
 use super::trained::{Run, Trained};
+use crate::steps::rolled_back_to;
 use crate::terminal::with_error;
 
 /// What was trained, in a sentence.
@@ -156,9 +157,13 @@ fn training(Run { folder, recipe, step }: &Run) -> io::Result<String> {
     for line in recipe.outline() {
         text += &format!("- {line}\n");
     }
+    let step = match *step {
+        Some(step) => Some(rolled_back_to(folder, step)?.unwrap_or(step)),
+        None => None,
+    };
     let mut evaluations = Vec::new();
     read_rows(&folder.join(METRICS), |row| {
-        let is_past = step.is_none() || step_of(&row) <= *step;
+        let is_past = step.is_none() || step_of(&row) <= step;
         if is_past && row.contains_key("eval/reward") {
             evaluations.truncate(1);
             evaluations.push(row);
