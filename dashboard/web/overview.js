@@ -66,6 +66,27 @@ function shortfall({ metrics }, { metric, isNoisy }) {
   return `Incomplete: ${number(unscored.last)} without a score`;
 }
 
+/**
+ * Whether the gate turned down the weights that a held-out figure is of.
+ * @param {Run} run
+ * @param {Figure} figure
+ */
+function isRolledBack({ metrics, decisions }, { metric, isNoisy }) {
+  return !isNoisy && decisions.some(({ step, decision }) => decision === "revert" && step === metrics[metric]?.last_step);
+}
+
+/**
+ * Where a figure comes from, in words.
+ * @param {Run} run
+ * @param {Figure} figure
+ */
+function source(run, figure) {
+  if (figure.isNoisy) return "Mean of the latest steps";
+  const fate = isRolledBack(run, figure) ? ", since rolled back" : "";
+  const best = run.best_step === null ? "" : `; the best was step ${number(run.best_step)}`;
+  return `Latest evaluation${fate}${best}`;
+}
+
 /** @param {Run} run */
 function state({ state, why }) {
   return h("span", { className: `pill ${state}`, title: why }, state);
@@ -89,8 +110,7 @@ function standing(run) {
   const first = h("div", "card tile", h("span", "", "Step"), steps, bar, h("span", "", pace ? `${pace} a step${left}` : "Starting"));
   const tiles = figuresOf([run]).map((figure) => {
     const lack = shortfall(run, figure);
-    const best = run.best_step === null ? "" : `; the best was step ${number(run.best_step)}`;
-    const note = h("span", lack && "lacking", lack || (figure.isNoisy ? "Mean of the latest steps" : `Latest evaluation${best}`));
+    const note = h("span", lack && "lacking", lack || source(run, figure));
     return h("div", "card tile", h("span", "", figure.label), h("strong", "", ...value(run, figure)), note);
   });
   const about = [run.recipe.model?.name, ...Object.keys(run.recipe.envs ?? {})].filter(Boolean).join(" · ");
@@ -104,7 +124,9 @@ function comparison(runs) {
     const { of, pace } = progress(run);
     const cell = (/** @type {Figure} */ figure) => {
       const title = shortfall(run, figure);
-      return h("span", "", ...value(run, figure), title && h("span", { className: "lacking", title }, " incomplete"));
+      const lack = title && h("span", { className: "lacking", title }, " incomplete");
+      const fate = isRolledBack(run, figure) && h("span", "lacking", " rolled back");
+      return h("span", "", ...value(run, figure), lack, fate);
     };
     return [runLabel(run), state(run), number(run.step) + of, ...figures.map(cell), pace];
   };

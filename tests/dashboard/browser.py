@@ -46,8 +46,12 @@ def live(page: Page) -> None:
     """The run in `out` is held at step 2, and ends at step 9 or later."""
     expect(chart(page, "Reward").locator("circle")).to_have_count(2)
     expect(page.locator(".title .pill")).to_have_text("running")
+    Path("allowed").write_text("4")
+    held_out = page.locator(".tile", has_text="Held-out reward")
+    expect(held_out).to_contain_text("since rolled back")
     Path("allowed").write_text("8")
     expect(chart(page, "Reward").locator("circle")).to_have_count(8)
+    expect(held_out).not_to_contain_text("rolled back")
     point_at(page, chart(page, "Reward"), 0.99)
     reward = [row["train/reward"] for row in rows("out/metrics.jsonl") if "train/reward" in row][-1]
     expect(page.locator(".tip small")).to_have_text("Step 8")
