@@ -492,16 +492,23 @@ async fn kills_pauses_and_other_trainers_leave_the_adapter_of_an_undisturbed_run
         KillWorker,
         PauseRole,
     ];
-    let (mut cluster, mut random) =
-        (Cluster::start(false, Tuning::Adapter, 150, 0), rand::rngs::StdRng::seed_from_u64(0));
+    // Too long to end before the last fault, however fast the machine is.
+    let mut cluster = Cluster::start(false, Tuning::Adapter, 100_000, 0);
+    let mut random = rand::rngs::StdRng::seed_from_u64(0);
     for (step, fault) in (1..).step_by(2).zip(faults) {
         cluster.run_until(step).await;
         block_in_place(|| cluster.inject(fault, &mut random));
     }
-    cluster.ranks.remove(0).succeeds();
-    let workspace = &cluster.workspace;
-    workspace.rollcage("run faults.toml --out calm --threads 1").succeeds();
-    let [disturbed, calm] = [cluster.folder.to_string(), "calm".into()].map(|out| {
+    let status = rpc!(cluster.direct(), status, StatusRequest {}).await.unwrap();
+    cluster.run_until(status.head.unwrap().step + STEPS_PER_FAULT).await;
+    cluster.signal_ranks("TERM");
+    cluster.ranks[0].exit();
+
+    let (workspace, folder) = (&cluster.workspace, cluster.folder.to_string());
+    let steps = workspace.rows(&format!("{folder}/batches.jsonl")).len();
+    let line = format!("run faults.toml --out calm --threads 1 --set train.steps={steps}");
+    workspace.rollcage(&line).succeeds();
+    let [disturbed, calm] = [folder, "calm".into()].map(|out| {
         std::fs::read(workspace.path(&out).join("adapter/adapter_model.safetensors")).unwrap()
     });
     assert!(disturbed == calm);
