@@ -1,6 +1,7 @@
-"""Holds a trained judge against its untrained self and both rules of length: `judge.py RUN`.
+"""Holds a trained judge against its untrained self and both rules of length: `judge.py RUN [FLAG...]`.
 
 Each judge is served, and so sees every pair in both orders, as it does when it is a reward.
+The flags are the worker's, such as `--precision bf16`.
 """
 
 import hashlib
@@ -58,9 +59,9 @@ def write_scores(is_right: list[bool], out: Path) -> Path:
     return write_evaluation(record, out)
 
 
-def evaluate(run: Path, out: Path) -> Path:
+def evaluate(run: Path, out: Path, flags: list[str]) -> Path:
     command = ["rollcage", "inference-worker", "--model", str(run), "--grpc", ANY_PORT, "--http", ANY_PORT]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as worker:
+    with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as worker:
         try:
             address = address_of(worker)
             return write_scores([prefers_chosen(address, pair) for pair in log(TEST)], out)
@@ -69,8 +70,8 @@ def evaluate(run: Path, out: Path) -> Path:
 
 
 def main() -> None:
-    run = Path(sys.argv[1])
-    trained = evaluate(run, run.with_name(f"{run.name}-scores"))
+    run, flags = Path(sys.argv[1]), sys.argv[2:]
+    trained = evaluate(run, run.with_name(f"{run.name}-scores"), flags)
     is_longer = [len(pair["chosen"]) > len(pair["rejected"]) for pair in log(TEST)]
     is_shorter = [len(pair["chosen"]) < len(pair["rejected"]) for pair in log(TEST)]
     for rule, is_right in [("longer", is_longer), ("shorter", is_shorter)]:
@@ -78,7 +79,7 @@ def main() -> None:
     no_steps = ["phases.warm-up.train.steps=0", "phases.pairs.train.steps=0"]
     with tempfile.TemporaryDirectory() as folder:
         untrained = train(str(run / "recipe.toml"), Path(folder, "untrained"), *no_steps)
-        show("untrained", evaluate(untrained, run.with_name(f"{run.name}-untrained")), trained)
+        show("untrained", evaluate(untrained, run.with_name(f"{run.name}-untrained"), flags), trained)
 
 
 if __name__ == "__main__":
