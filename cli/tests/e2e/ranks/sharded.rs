@@ -9,11 +9,14 @@ const TWO_RANKS: [&str; 2] = ["--trainer-devices", "cpu,cpu"];
 
 #[test]
 fn each_kind_of_layer_trains_on_shards_as_on_one_rank() {
+    // After a step at this rate, a router's last choice leads the next by 2e-4 or more in logits.
+    // At 0.03 two experts tie, so that rounding picks one.
+    let optimizer = "optimizer = { learning_rate = 0.02, epsilon = 1.0 }";
     for family in ["qwen3_moe", "gpt_oss", "qwen3_5", "gemma4", "llama-bf16"] {
         let workspace = Workspace::new();
         let recipe = format!(
             "model.name = {:?}\ntrain = {{ steps = 2, batch_size = 4, tuning = 'full', micro_batch_tokens = 32 }}\n\
-             {PLAIN_STEPS}\nenvs.sft.train_dataset = 'chats.jsonl'",
+             {optimizer}\nenvs.sft.train_dataset = 'chats.jsonl'",
             tiny_model(family)
         );
         workspace.write("tiny.toml", &recipe);
