@@ -27,6 +27,7 @@ pub(super) fn findings(workspace: &Workspace) -> Value {
 /// This includes the doctor: every kernel against its reference, and a tiny model that learns in
 /// 32 bits and in 16.
 #[test]
+#[ignore = "takes minutes; bench/long-tests runs it"]
 fn the_gpu_check_passes_on_vulkan() {
     let workspace = Workspace::new();
     let mut check = gpu_check(&workspace, "wgpu");
@@ -106,15 +107,19 @@ fn without_a_gpu_auto_says_what_it_takes_and_cuda_is_refused() {
 }
 
 #[test]
-fn a_worker_on_vulkan_agrees_with_a_trainer_on_the_cpu() {
-    let workspace = Workspace::new();
-    let devices = ["worker.device=wgpu", "model.device=cpu", "worker.kv_cache_mib=16"];
-    let short = ["train.steps=2", "envs.synthetic.train_max_tokens=4"];
-    let said = workspace.run("out", &[&devices[..], &short].concat()).succeeds().stderr();
-    assert!(said.contains("memory on wgpu") && said.contains("memory on cpu"), "{said}");
-    let (gaps, limit) = (
-        workspace.series("out", "train/sampler_gap_max"),
-        if said.contains("bf16") { 0.25 } else { 1e-3 },
-    );
-    assert!(gaps.len() == 2 && gaps.iter().all(|&gap| gap < limit), "{gaps:?}");
+fn a_worker_or_a_trainer_on_vulkan_agrees_with_the_other_on_the_cpu() {
+    for devices in
+        [["worker.device=wgpu", "model.device=cpu"], ["worker.device=cpu", "model.device=wgpu"]]
+    {
+        let workspace = Workspace::new();
+        let short =
+            ["worker.kv_cache_mib=16", "train.steps=2", "envs.synthetic.train_max_tokens=4"];
+        let said = workspace.run("out", &[&devices[..], &short].concat()).succeeds().stderr();
+        assert!(said.contains("memory on wgpu") && said.contains("memory on cpu"), "{said}");
+        let (gaps, limit) = (
+            workspace.series("out", "train/sampler_gap_max"),
+            if said.contains("bf16") { 0.25 } else { 1e-3 },
+        );
+        assert!(gaps.len() == 2 && gaps.iter().all(|&gap| gap < limit), "{devices:?}: {gaps:?}");
+    }
 }

@@ -46,6 +46,7 @@ fn the_gpu_check_passes_on_an_h100() {
 }
 
 #[test]
+#[ignore = "takes minutes; bench/long-tests runs it"]
 fn wrong_products_and_wrong_attention_fail_the_doctor_and_the_tuner_passes_the_products_over() {
     // Both take the first half of a fragment for its second. In attention, only the backward pass does.
     let wrong_index = r#""r"(reg_b_1)|"r"(reg_b_0)"#;
