@@ -8,8 +8,8 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, bail, ensure};
 use rollcage_model::Adapter;
 use rollcage_run_folder::{
-    ADAPTER, CHECKPOINTS, CONTENTS, FORMAT, KEPT, MARKER, PULSE, QUEUE, RECIPE, STATE, Standing,
-    State, format_in, marker_text,
+    ADAPTER, CHECKPOINTS, CONTENTS, FORMAT, KEPT, MARKER, ORIGIN, PULSE, QUEUE, RECIPE, STATE,
+    Standing, State, format_in, marker_text,
 };
 use rollcage_storage::{Location, replace_file};
 use rollcage_trainer::saved_updates;
@@ -60,9 +60,13 @@ impl RunFolder {
             (saved_updates(checkpoints).await?, trained_weights(path, earlier.as_ref()));
         if let Some(key) = &conflict {
             let own_updates = saved_updates(&path.join(CHECKPOINTS).into()).await?;
+            let is_origin =
+                matches!(&key[..], "model.name" | "model.adapter") && path.join(ORIGIN).is_dir();
+            let remedy =
+                if is_origin { "give the --from that it began with" } else { "set it back" };
             ensure!(
                 trained.is_none() && updates.max(own_updates) <= Some(0),
-                "{shown} holds a run with another `{key}`; set it back to resume that run, or choose another --out"
+                "{shown} holds a run with another `{key}`; {remedy} to resume that run, or choose another --out"
             );
         }
         if let Some(trained) = trained.filter(|_| updates.is_none()) {

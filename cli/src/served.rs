@@ -53,6 +53,7 @@ pub(crate) fn adapter_in(folder: &Path) -> Result<PathBuf> {
         "{} has no weights yet; let the run reach a checkpoint",
         folder.display()
     );
+    steps::check_saved(folder)?;
     Ok(adapter)
 }
 

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use rollcage_model::Pointer;
 use rollcage_run_folder::{
-    ADAPTER, DECISIONS, KeptSteps, STEP_INDEX, WEIGHTS, is_marked, read_rows,
+    ADAPTER, BATCHES, DECISIONS, KeptSteps, ORIGIN, STEP_INDEX, Standing, State, WEIGHTS,
+    is_marked, read_rows,
 };
 use rollcage_trainer::Verdict;
 use serde::Deserialize;
@@ -69,12 +70,47 @@ pub(crate) fn listed(steps: impl IntoIterator<Item = u64>) -> String {
     Vec::from_iter(steps.into_iter().map(|step| step.to_string())).join(", ")
 }
 
+/// A run that is going, or was cut off, is ahead of its weights. Says so, and refuses those of its start.
+pub(crate) fn check_saved(run: &Path) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Row {
+        step: u64,
+    }
+    let remedy = match Standing::of(run).map(|standing| standing.state) {
+        Some(State::Running) => {
+            "let it reach a checkpoint, or if it was killed, run it again to resume"
+        }
+        Some(State::Failed) => "run it again to resume",
+        _ => return Ok(()),
+    };
+    let Ok(KeptSteps { latest, .. }) = kept_in(run) else { return Ok(()) };
+    let (mut trained, shown) = (0, run.display());
+    read_rows(&run.join(BATCHES), |row: Row| trained = row.step)?;
+    if trained > latest {
+        ensure!(
+            latest > 0,
+            "{shown} reached step {trained}, but has kept only the weights that it began with; {remedy}"
+        );
+        tracing::warn!("{shown} reached step {trained}, but has kept none after step {latest}");
+    }
+    Ok(())
+}
+
 /// The folder that has the weights of `RUN@STEP`. Any other name stands for itself.
 pub(crate) fn resolve(name: &Path) -> Result<PathBuf> {
     let Some((run, which)) = split(name)? else { return Ok(name.into()) };
     let (step, kept) = (which.step_of(&run)?, kept_in(&run)?);
+    if matches!(which, Which::Best) {
+        check_saved(&run)?;
+    }
     match kept.folders.get(&step) {
         Some(folder) => Ok(run.join(folder)),
+        None if step == 0 && run.join(ORIGIN).is_dir() => {
+            bail!("{} is the fork's start, so use {}", name.display(), run.join(ORIGIN).display())
+        }
+        None if step > kept.latest => {
+            bail!("{} has kept no step after {}", run.display(), kept.latest)
+        }
         None if step == 0 => {
             bail!("{} is the run's start, so use the model that it began with", name.display())
         }

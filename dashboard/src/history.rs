@@ -106,8 +106,12 @@ impl History {
         &series[series.partition_point(|point| (self.step - point.step) as usize >= WINDOW)..]
     }
 
-    pub(crate) fn outlines(&self) -> BTreeMap<&str, Outline> {
-        let outline = |series: &[Point]| {
+    /// Of a held-out score before the step `baseline`, at most the last value counts.
+    pub(crate) fn outlines(&self, baseline: u64) -> BTreeMap<&str, Outline> {
+        let outline = |name: &str, series: &[Point]| {
+            let start = if name.contains("eval/") { baseline } else { 0 };
+            let first = series.iter().position(|point| u64::from(point.step) >= start);
+            let series = &series[first.unwrap_or(series.len() - 1)..];
             let (length, window) = (series.len(), (series.len() / 2).clamp(1, WINDOW));
             Outline {
                 first: series[0].value,
@@ -117,7 +121,7 @@ impl History {
                 recent: mean(&series[length - window..]),
             }
         };
-        self.series.iter().map(|(name, series)| (name.as_str(), outline(series))).collect()
+        self.series.iter().map(|(name, series)| (name.as_str(), outline(name, series))).collect()
     }
 }
 
@@ -136,7 +140,7 @@ mod tests {
             r#"{"step":4,"a":3}"#,
         ];
         lines.iter().for_each(|line| history.add(line.as_bytes()));
-        assert_eq!(Vec::from_iter(history.outlines().into_keys()), ["a", "b\""]);
+        assert_eq!(Vec::from_iter(history.outlines(0).into_keys()), ["a", "b\""]);
         let expected = [Point { step: 2, value: 1.0 }, Point { step: 4, value: 3.0 }];
         assert_eq!(history.series("a"), expected);
     }

@@ -6,15 +6,15 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use rollcage_run_folder::{
-    CHANGES, DECISIONS, FORMAT, KeptSteps, MARKER, METRICS, RECIPE, STEP_INDEX, Standing,
-    format_in, is_marked,
+    Baseline, CHANGES, DECISIONS, FORMAT, KeptSteps, MARKER, METRICS, RECIPE, SCORES, STEP_INDEX,
+    Standing, format_in, is_marked,
 };
 use serde_json::{Value, json};
 
 use crate::Error;
 use crate::groups::{Kind, Search, Split};
 use crate::history::History;
-use crate::tail::{Latest, Tail};
+use crate::tail::{Latest, Tail, parse};
 use crate::warnings::warnings;
 
 /// Runs in memory. The page compares up to 8.
@@ -70,6 +70,8 @@ pub(crate) struct Run {
     folder: PathBuf,
     metrics: Tail,
     pub(crate) history: History,
+    scores: Tail,
+    baseline: Baseline,
     /// The gate's.
     decisions: Latest,
     /// Of settings.
@@ -81,6 +83,8 @@ impl Run {
         Self {
             metrics: Tail::new(folder.join(METRICS)),
             history: History::default(),
+            scores: Tail::new(folder.join(SCORES)),
+            baseline: Baseline::default(),
             decisions: Latest::new(folder.join(DECISIONS)),
             changes: Latest::new(folder.join(CHANGES)),
             folder,
@@ -94,6 +98,15 @@ impl Run {
         }
         self.metrics.read(|line| {
             self.history.add(line);
+            Ok(())
+        })?;
+        if self.scores.rewind_if_cut()? {
+            self.baseline = Baseline::default();
+        }
+        self.scores.read(|line| {
+            if let Some(row) = parse(line) {
+                self.baseline.add(row);
+            }
             Ok(())
         })?;
         self.decisions.catch_up(Value::is_object)?;
@@ -126,7 +139,7 @@ impl Run {
             "state": state,
             "why": why,
             "silence": silence,
-            "metrics": self.history.outlines(),
+            "metrics": self.history.outlines(self.baseline.step),
             "warnings": warnings(&self.history, &|name, split| self.last_error(name, split)),
             "decisions": self.decisions.rows,
             "best_step": best_step(&self.folder),
@@ -216,5 +229,19 @@ mod tests {
         write("a/one/metrics.jsonl", "{\"step\":1,\"x\":1}\n");
         write("a/one/rounds.jsonl", "{\"step\":0}\n");
         assert_eq!(seen(), (1, 1));
+    }
+
+    #[test]
+    fn a_held_out_score_begins_again_when_its_items_change() {
+        let run = tempfile::tempdir().unwrap();
+        let write = |file: &str, rows: [Value; 3]| {
+            fs::write(run.path().join(file), rows.map(|row| format!("{row}\n")).concat()).unwrap();
+        };
+        write(METRICS, [1, 2, 3].map(|n| json!({"step": n, "eval/reward": n, "train/loss": n})));
+        let row = |(step, items)| json!({"step": step, "environment": "a", "held_out": items});
+        write(SCORES, [(1, "old"), (2, "new"), (3, "new")].map(row));
+        let runs = Runs::new(vec![run.path().into()]);
+        let metrics = &runs.look(&name_of(run.path()), Run::summary).unwrap()["metrics"];
+        assert_eq!([&metrics["eval/reward"]["first"], &metrics["train/loss"]["first"]], [2.0, 1.0]);
     }
 }

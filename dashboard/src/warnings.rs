@@ -138,7 +138,7 @@ impl Environment<'_> {
         Some(Warning {
             title: "The evaluation is incomplete",
             finding: format!(
-                "At step {}, {} of the held-out items of `{name}` had no score. {effect}.",
+                "At step {}, {} of the held-out replies of `{name}` had no score. {effect}.",
                 unscored.step, unscored.value
             ),
             advice: quoted(last_error(name, Split::Eval)),

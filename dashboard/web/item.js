@@ -44,22 +44,39 @@ function column(groups) {
 }
 
 /**
- * Each run shows its own prompt, since its item of that number may be another.
- * @param {Run} run
+ * Divides the replies wherever the prompt changes. A rollout that failed has none, and stays with its neighbours.
  * @param {Group[]} groups
  */
-function row(run, groups) {
-  const steps = [...new Set(groups.map(({ step }) => step))];
-  const columns = steps.map((step) => column(groups.filter((group) => group.step === step)));
-  const asked = groups.findLast(({ title }) => title);
-  const prompt = asked && (asked.prompt.length ? asked.prompt : [{ role: "user", text: asked.title }]);
-  return h(
-    "section",
-    "",
-    h("div", "toolbar", h("h2", "", runLabel(run))),
-    prompt && h("div", "prompt", ...conversation(prompt, "")),
-    groups.length ? h("div", "columns", ...columns) : h("p", "hint", "It has no reply to this item."),
-  );
+function byPrompt(groups) {
+  /** @type {{prompt: Group["prompt"], groups: Group[]}[]} */
+  const parts = [];
+  for (const group of groups) {
+    const asked = group.title ? [{ role: "user", text: group.title }] : [];
+    const [prompt, last] = [group.prompt.length ? group.prompt : asked, parts.at(-1)];
+    const isOther = prompt.length && last?.prompt.length && JSON.stringify(prompt) !== JSON.stringify(last.prompt);
+    if (!last || (isOther && last.groups.at(-1)?.step !== group.step)) {
+      parts.push({ prompt, groups: [group] });
+      continue;
+    }
+    if (!last.prompt.length) last.prompt = prompt;
+    last.groups.push(group);
+  }
+  return parts;
+}
+
+/**
+ * Each run shows its own prompts, since its item of that number may be another.
+ * @param {Run} run
+ * @param {Group[]} all
+ */
+function row(run, all) {
+  const parts = byPrompt(all).flatMap(({ prompt, groups }) => {
+    const steps = [...new Set(groups.map(({ step }) => step))];
+    const columns = steps.map((step) => column(groups.filter((group) => group.step === step)));
+    return [prompt.length > 0 && h("div", "prompt", ...conversation(prompt, "")), h("div", "columns", ...columns)];
+  });
+  const lack = !all.length && h("p", "hint", "It has no reply to this item.");
+  return h("section", "", h("div", "toolbar", h("h2", "", runLabel(run))), ...parts, lack);
 }
 
 /** @returns {Page} */

@@ -25,6 +25,8 @@ pub struct Coverage {
     pub unscored: usize,
     is_cancelled: bool,
     knows_subsets: bool,
+    /// With `eval_samples`, an item has several results.
+    counts_replies: bool,
     reason: String,
 }
 
@@ -42,6 +44,7 @@ impl Coverage {
             unscored: unscored.len(),
             is_cancelled: unscored.iter().any(|result| result.is_cancelled),
             knows_subsets: unscored.iter().all(|result| result.report().is_some()),
+            counts_replies: crate::by_item(results).count() < results.len(),
             reason: reason.map_or("a request failed every attempt".into(), String::clone),
         }
     }
@@ -56,8 +59,10 @@ impl Coverage {
         let (unscored, all) = (self.unscored, self.scores.len());
         let effect =
             if self.has_score() { "and count as the worst" } else { "so the whole has none" };
-        (unscored > 0)
-            .then(|| format!("{unscored} of {all} items have no score, {effect}: {}", self.reason))
+        let counted = if self.counts_replies { "replies" } else { "items" };
+        (unscored > 0).then(|| {
+            format!("{unscored} of {all} {counted} have no score, {effect}: {}", self.reason)
+        })
     }
 
     /// Sets `eval/reward` and `eval/unscored_items`, and takes out what the unscored items could have raised.

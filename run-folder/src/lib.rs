@@ -1,11 +1,13 @@
 //! What a run's folder holds, for all that write or read one. Each name is a path within the folder.
 
+mod baseline;
 mod records;
 
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+pub use self::baseline::{Baseline, Conditions};
 pub use self::records::{
     ItemScores, KeptSteps, PULSE, Standing, State, differing, error_name, read_rows,
 };

@@ -157,6 +157,14 @@ def imitation(page: Page) -> None:
     expect(page.locator(".tile", has_text="Held-out loss")).to_contain_text(f"the best was step {best}")
 
 
+def replaced(page: Page) -> None:
+    """The first held-out item of the run in `out` was replaced after step 1."""
+    page.get_by_role("link", name="Held-out item").click()
+    expect(page.locator("section > .prompt, .column h4")).to_have_text(
+        ["held 1", "Step 0", "Step 1", "another", "Step 2"]
+    )
+
+
 def finished(page: Page) -> None:
     """`long` has 100,000 steps, and `out` has 6 steps of two environments at another rate."""
     expect(page.locator("tbody tr")).to_contain_text(["100,000", "6 of 6"])
@@ -213,7 +221,8 @@ with sync_playwright() as playwright:
     tab.on("console", lambda message: faults.append(message.text) if message.type == "error" else None)
     tab.on("request", lambda request: None if request.url.startswith(url) else faults.append(request.url))
     tab.goto(url)
-    {it.__name__: it for it in (live, finished, ending, failures, arrival, imitation)}[scenario](tab)
+    scenarios = (live, finished, ending, failures, arrival, imitation, replaced)
+    {it.__name__: it for it in scenarios}[scenario](tab)
     # A server that has ended answers nothing.
     faults = [fault for fault in faults if scenario != "ending" or "net::ERR_" not in fault]
     assert not faults, faults

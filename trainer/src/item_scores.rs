@@ -87,6 +87,9 @@ pub(crate) fn measure(
         same_prompt: prompts.filter(|(item, first)| item != first).collect(),
         scores: BTreeMap::new(),
     };
+    if let Some(report) = reports.clone().find(|report| !report.code_digest.is_empty()) {
+        record.options.insert("code_digest".into(), report.code_digest.as_str().into());
+    }
     let has = |name: &str| metrics.contains_key(&format!("eval/{name}"));
     if !has(REWARD) {
         return record;

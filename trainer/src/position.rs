@@ -30,6 +30,9 @@ pub(crate) struct Position {
     pub(crate) headline: Headline,
     #[serde(default)]
     pub(crate) best: Option<Best>,
+    /// Each was the best until the held-out items or their scoring changed.
+    #[serde(default)]
+    pub(crate) former_bests: Vec<Best>,
     /// Those of the newest checkpoints, oldest first.
     #[serde(default)]
     pub(crate) kept_steps: Vec<u64>,
@@ -85,7 +88,7 @@ impl Position {
 
     /// What it refers to, and so has to stay.
     pub(crate) fn snapshots(&self) -> Vec<String> {
-        let best = self.best.iter().flat_map(|best| &best.snapshot);
+        let best = self.best.iter().chain(&self.former_bests).flat_map(|best| &best.snapshot);
         let own = self.place.reference.iter().chain(best).chain([&self.gate.kept.snapshot]);
         own.chain(&self.inherited).cloned().collect()
     }

@@ -216,9 +216,14 @@ impl Terminal {
     pub(crate) fn summary(&self, summary: &Summary, folder: &Path, elapsed: Duration) {
         self.end_progress();
         let (step, time) = (summary.step, clock(elapsed.as_secs_f64()));
+        let has_stepped =
+            !self.step_seconds.lock().unwrap_or_else(PoisonError::into_inner).is_empty();
         let mut text = match summary.interrupted {
             true => format!(
                 "\nInterrupted after step {step}, and saved. Run the same command again to resume."
+            ),
+            false if step > 0 && !has_stepped => format!(
+                "\nNothing was trained, since the run had taken its {step} steps already. Raise train.steps to extend it, or choose another --out."
             ),
             false => {
                 format!("\nFinished {step} steps, with {} updates, in {time}.", summary.updates)

@@ -23,6 +23,7 @@ pub(super) struct Loaded {
     pub(super) records: Records,
     pub(super) context: Context,
     pub(super) held_out_digest: OnceLock<String>,
+    pub(super) code_digest: String,
 }
 
 impl Loaded {
@@ -114,6 +115,7 @@ impl Environment for Loaded {
         let mut report = scored.report.unwrap_or_default();
         let digest = self.held_out_digest.get_or_init(|| held_out_digest(&*self.inner));
         report.held_out_digest.clone_from(digest);
+        report.code_digest.clone_from(&self.code_digest);
         let prompt = self.inner.held_out_prompt(item);
         report.prompt_key = prompt.map(|prompt| derive_seed(&normalised(&prompt), &[]));
         self.records.note_time(&mut report, start);

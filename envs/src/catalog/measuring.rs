@@ -57,6 +57,13 @@ impl EnvironmentOptions {
         let names = self.names.iter().filter(|name| !is_beside(name));
         names.map(|&name| (name.into(), self.resolved.get(name).cloned().into())).collect()
     }
+
+    /// Of the code files that are text, or empty. An interpreter or a pickle differs between machines.
+    pub(super) fn code_digest(&self) -> String {
+        let texts = self.code_files().into_iter().filter_map(|file| rollcage_text::read(file).ok());
+        let code = String::from_iter(texts);
+        if code.is_empty() { code } else { rollcage_proto::weights::digest(code.as_bytes()) }
+    }
 }
 
 #[cfg(test)]

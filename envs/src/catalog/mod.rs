@@ -444,6 +444,7 @@ impl EnvironmentOptions {
             records,
             context,
             held_out_digest: OnceLock::new(),
+            code_digest: self.code_digest(),
         }))
     }
 }

@@ -47,7 +47,8 @@ pub(super) struct Slots {
 impl Slot {
     fn has_other_data(&self) -> bool {
         let of_run = &self.registration.data_digest;
-        matches!(&self.load, Some(Ok((_, own))) if !of_run.is_empty() && own != of_run)
+        let is_settled = !of_run.is_empty() && !self.registration.may_change_data;
+        matches!(&self.load, Some(Ok((_, own))) if is_settled && own != of_run)
     }
 
     fn warn_of_other_data(&self) {

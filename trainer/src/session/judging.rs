@@ -139,7 +139,12 @@ impl Session<'_, '_> {
         let first = position.first_evaluation.as_ref();
         if let Some(change) = first.and_then(|first| first.change_to(&evaluation)) {
             tracing::warn!("{change}, so scores are compared from this step on");
-            (position.first_evaluation, position.best) = (None, None);
+            position.first_evaluation = None;
+            // A gate keeps its own.
+            if let Some(best) = position.best.take().filter(|_| self.config.course.gate.is_none()) {
+                tracing::info!("step {} was the best until now, and is kept", best.step);
+                position.former_bests.push(best);
+            }
         }
         position.first_evaluation.get_or_insert_with(|| evaluation.clone());
         if let Some(score) = evaluation.merit().filter(|_| self.config.course.gate.is_none()) {

@@ -59,19 +59,22 @@ impl Session<'_, '_> {
     }
 
     fn kept_steps(&self) -> KeptSteps {
-        let Position { step, gate, best, kept_steps, .. } = self.position();
-        let saved = kept_steps.iter().chain([step]).map(|&step| (step, kept_step(step)));
+        let Position { step, gate, best, former_bests, kept_steps, .. } = self.position();
+        let has_weights = |best: &Best| best.snapshot.is_some() || !self.config.course.is_full();
+        let former = former_bests.iter().filter(|best| has_weights(best)).map(|best| &best.step);
+        let saved = kept_steps.iter().chain(former).chain([step]);
+        let saved = saved.map(|&step| (step, kept_step(step)));
         let mut kept = KeptSteps { latest: *step, best: None, folders: saved.collect() };
         kept.folders.retain(|_, folder| self.config.folder.join(folder).exists());
         if gate.decisions > 0 {
             kept.latest = gate.kept.evaluation.step;
             kept.folders.insert(kept.latest, kept_adapter(gate.kept.round));
         }
-        if let Some(Best { step, snapshot, .. }) = best {
+        if let Some(best @ Best { step, .. }) = best {
             kept.best = Some(*step);
             if gate.decisions > 0 {
                 kept.folders.insert(*step, kept_adapter(gate.best_round));
-            } else if snapshot.is_some() || !self.config.course.is_full() {
+            } else if has_weights(best) {
                 kept.folders.insert(*step, kept_step(*step));
             }
         }

@@ -268,9 +268,15 @@ pub(super) fn init(args: Args, terminal: &Terminal) -> Result<()> {
         written.push(create(&folder.join(SCHEMA), &format!("{:#}\n", Recipe::schema()))?);
     }
     let written = Vec::from_iter(written.iter().map(|path| path.display().to_string()));
+    let other_use = match kind {
+        Kind::PairwiseJudgement => {
+            " It trains a judge; to teach the chosen answers themselves, see the `dpo` type."
+        }
+        _ => "",
+    };
     terminal.say(
         format!(
-            "Wrote {}.\nThe environment is `{}`; --type chooses another. Next:\n  rollcage run {} --dry-run",
+            "Wrote {}.\nThe environment is `{}`; --type chooses another.{other_use} Next:\n  rollcage run {} --dry-run",
             written.join(", "),
             kind.name(),
             shell_word(&shown.to_string())

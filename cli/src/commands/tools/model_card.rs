@@ -7,7 +7,9 @@ use std::path::Path;
 
 use rollcage_model::{Architecture, LoraSettings, Precision};
 use rollcage_proto::judge::Card;
-use rollcage_run_folder::{CHANGES, METRICS, error_name, read_rows};
+use rollcage_run_folder::{
+    Baseline, CHANGES, Conditions, METRICS, ORIGIN, SCORES, error_name, read_rows,
+};
 use serde_json::{Map, Value, json};
 
 use super::source::Source;
@@ -148,7 +150,12 @@ As a reward, it is `type = "ranked"` with `judge` set to this folder.
 
 fn training(Run { folder, recipe, step }: &Run) -> io::Result<String> {
     let mut text = String::from("\n## Training\n\n");
-    let step_of = |row: &Map<String, Value>| row.get("step").and_then(Value::as_u64);
+    if let Some(source) = Source::of(&folder.join(ORIGIN)) {
+        let weights = source.step.map_or("the weights".into(), |step| format!("step {step}"));
+        text += &format!(
+            "It began from {weights} of earlier training, which is not described here.\n\n"
+        );
+    }
     let mut is_changed = false;
     read_rows(&folder.join(CHANGES), |row| is_changed |= step_of(&row) > Some(0))?;
     if is_changed {
@@ -161,37 +168,59 @@ fn training(Run { folder, recipe, step }: &Run) -> io::Result<String> {
         Some(step) => Some(rolled_back_to(folder, step)?.unwrap_or(step)),
         None => None,
     };
+    text += &step.map_or("\nThe weights' step is not known.\n".into(), |step| {
+        format!("\nThe weights are those of step {step}.\n")
+    });
+    Ok(text + &scores(folder, step.unwrap_or(u64::MAX))?)
+}
+
+/// A table of the last evaluation up to `step`, beside the first that it can be compared with.
+fn scores(run: &Path, step: u64) -> io::Result<String> {
+    let mut baseline = Baseline::default();
+    read_rows(&run.join(SCORES), |row: Conditions| {
+        if row.step <= step {
+            baseline.add(row);
+        }
+    })?;
     let mut evaluations = Vec::new();
-    read_rows(&folder.join(METRICS), |row| {
-        let is_past = step.is_none() || step_of(&row) <= step;
-        if is_past && row.contains_key("eval/reward") {
+    read_rows(&run.join(METRICS), |row| {
+        let is_in_range = step_of(&row).is_some_and(|own| (baseline.step..=step).contains(&own));
+        if is_in_range && row.contains_key("eval/reward") {
             evaluations.truncate(1);
             evaluations.push(row);
         }
     })?;
-    text += &step.map_or("\nThe weights' step is not known.\n".into(), |step| {
-        format!("\nThe weights are those of step {step}.\n")
-    });
-    let [first, last] = &evaluations[..] else { return Ok(text) };
-    text += &format!(
-        "These are the run's first evaluation, and its last up to there.\n\n\
-         | held out | step {} | step {} |\n| --- | --- | --- |\n",
-        first["step"], last["step"]
-    );
-    let is_headline = |name: &&String| {
-        ["eval/reward", "eval/percent_correct", "eval/loss"].iter().any(|end| name.ends_with(end))
-    };
+    let Some(last) = evaluations.last() else { return Ok(String::new()) };
+    let mut text = String::new();
+    if baseline.step > 0 {
+        text += &format!(
+            "The held-out items or their scoring changed, so evaluations before step {} are left out.\n",
+            baseline.step
+        );
+    }
+    let steps = evaluations.iter().map(|row| format!(" step {} |", row["step"]));
+    let rule = " --- |".repeat(evaluations.len());
+    text += &format!("\n| held out |{}\n| --- |{rule}\n", String::from_iter(steps));
     // A lone environment's metrics are there under two names.
     let is_alone = last.keys().filter(|name| name.ends_with("/eval/reward")).count() == 1;
-    for name in
-        last.keys().filter(is_headline).filter(|name| !is_alone || name.starts_with("eval/"))
-    {
-        let [first, last] = [first, last].map(|row| {
+    let is_shown = |name: &&String| is_headline(name) && (!is_alone || name.starts_with("eval/"));
+    for name in last.keys().filter(is_shown) {
+        let cells = evaluations.iter().map(|row| {
             let value = |name: &str| row.get(name).and_then(Value::as_f64);
             let error = error_name(name).and_then(|name| value(&name));
-            value(name).map_or(String::new(), |score| with_error(score, error))
+            let score = value(name).map_or(String::new(), |score| with_error(score, error));
+            format!(" {score} |")
         });
-        text += &format!("| `{name}` | {first} | {last} |\n");
+        text += &format!("| `{name}` |{}\n", String::from_iter(cells));
     }
     Ok(text)
+}
+
+fn step_of(row: &Map<String, Value>) -> Option<u64> {
+    row.get("step")?.as_u64()
+}
+
+fn is_headline(name: &str) -> bool {
+    let ends = ["eval/reward", "eval/percent_correct", "eval/loss"];
+    ends.iter().any(|end| name.ends_with(end)) || name.contains("eval/pass@")
 }

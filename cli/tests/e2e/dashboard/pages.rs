@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 
 use rollcage_run_folder::{Standing, State};
+use serde_json::json;
 
 use super::{held_run, script};
 use crate::harness::*;
@@ -121,4 +122,16 @@ fn an_extended_run_of_sft_shows_its_changes_and_its_best_step_and_no_rewards() {
     workspace.run("out", &["train.steps=4", "optimizer.learning_rate=2e-3"]).succeeds();
     let mut dashboard = workspace.start(&["dashboard", "out", "--http", ANY_PORT]);
     script(&workspace, "browser.py", &["imitation", &dashboard.says("dashboard at ")]).succeeds();
+}
+
+#[test]
+fn a_held_out_item_that_is_replaced_shows_each_prompt_above_its_own_replies() {
+    let workspace = held_run(9);
+    workspace.write("tiny.toml", &workspace.text("tiny.toml").replace("gate.every = 4", ""));
+    workspace.run("out", &["train.steps=1"]).succeeds();
+    workspace.write_rows("held.jsonl", [json!({"prompt": "another"})]);
+    let run = workspace.run("out", &["train.steps=2"]).succeeds();
+    assert!(!run.stderr().contains("gets no tickets"), "{}", run.stderr());
+    let mut dashboard = workspace.start(&["dashboard", "out", "--http", ANY_PORT]);
+    script(&workspace, "browser.py", &["replaced", &dashboard.says("dashboard at ")]).succeeds();
 }

@@ -24,7 +24,8 @@ fn a_change_is_recorded_with_its_step_and_only_if_a_step_is_trained_with_it() {
     assert_eq!(keys(0), ["data.judge", "data.synthetic"]);
 
     let (recipe, faster) = (workspace.text("out/recipe.toml"), "optimizer.learning_rate=0.002");
-    workspace.run("out", &[faster]).succeeds();
+    let again = workspace.run("out", &[faster]).succeeds().stdout();
+    assert!(again.contains("Nothing was trained"), "{again}");
     assert_eq!((workspace.text("out/recipe.toml"), keys(6).len()), (recipe, 0));
     assert_eq!(state(&workspace)["state"], "finished");
 

@@ -87,6 +87,9 @@ fn the_best_step_and_the_kept_ones_can_be_evaluated_exported_and_forked() {
         };
         fork("out@best", 1).succeeds();
         assert_eq!(replies(&workspace, "fork", 0), replies(&workspace, "out", 3), "{tuning}");
+        workspace
+            .rollcage(&format!("run tiny.toml --out fork --set {tuning} --set train.steps=2"))
+            .fails_with(&["give the --from that it began with"]);
         fork("out@8", 1).fails_with(&["fork is a fork of out@best"]);
         workspace
             .rollcage("run tiny.toml --out out --from fork")
@@ -94,7 +97,8 @@ fn the_best_step_and_the_kept_ones_can_be_evaluated_exported_and_forked() {
         fs::remove_dir_all(workspace.path("out")).unwrap();
         fs::rename(workspace.path("fork"), workspace.path("moved")).unwrap();
         workspace.rollcage("export moved --out again").succeeds();
-        assert!(workspace.text("again/README.md").contains("# qwen3, post-trained"));
+        let card = workspace.text("again/README.md");
+        assert!(card.contains("# qwen3, post-trained") && card.contains("began from step 3"));
         workspace
             .rollcage(&format!(
                 "run tiny.toml --out moved --from out@best --set {tuning} --set train.steps=2"
@@ -125,4 +129,45 @@ fn a_finished_run_keeps_only_its_last_step_and_its_best_and_can_be_extended() {
     workspace.run("out", &["train.steps=10"]).succeeds();
     assert_eq!(names_in(&workspace, "out/steps"), ["10", "3", "index.json"]);
     assert_eq!(workspace.rows("out/batches.jsonl").len(), 10);
+}
+
+#[test]
+fn an_edited_reward_starts_the_scores_again_and_the_best_step_before_it_stays() {
+    for tuning in ["train.tuning=lora", "train.tuning=full"] {
+        let workspace = peaking();
+        workspace.run("out", &[tuning]).succeeds();
+        workspace.write("reward.py", &workspace.text("reward.py").replace("10 * peak", "peak"));
+        let run = workspace.run("out", &[tuning, "train.steps=12"]).succeeds();
+        assert!(run.stderr().contains("envs.command.code_digest has changed"), "{}", run.stderr());
+        assert!(read_json(workspace.path("out/steps/index.json"))["best"].as_u64() > Some(8));
+
+        workspace.rollcage("eval tiny.toml --adapter out@3 --out former").succeeds();
+        assert_eq!(replies(&workspace, "former", 0), replies(&workspace, "out", 3), "{tuning}");
+        let compared = workspace.rollcage("compare out@3 out").succeeds().stdout();
+        assert!(compared.contains("with another code_digest"), "{compared}");
+        workspace.rollcage("export out --out exported").succeeds();
+        let card = workspace.text("exported/README.md");
+        assert!(card.contains("| held out | step 9 | step 12 |"), "{card}");
+    }
+}
+
+#[test]
+fn a_killed_run_does_not_pass_off_earlier_weights_as_its_latest() {
+    let workspace = peaking();
+    let kill_after = |step: u64| {
+        let run = workspace.run("out", &["train.steps=100000", "train.checkpoint_every=100000"]);
+        run.kill_at(&format!(" {step}/100000"));
+    };
+    kill_after(4);
+    for name in ["out", "out@best"] {
+        workspace
+            .rollcage(&format!("export {name} --out exported"))
+            .fails_with(&["only the weights that it began with", "run it again"]);
+    }
+    workspace.rollcage("export out@3 --out exported").fails_with(&["no step after 0"]);
+
+    workspace.run("out", &["train.steps=2"]).succeeds();
+    kill_after(6);
+    let export = workspace.rollcage("export out --out exported").succeeds();
+    assert!(export.stderr().contains("kept none after step 2"), "{}", export.stderr());
 }
