@@ -1,7 +1,6 @@
-"""Holds a trained judge against its untrained self and both rules of length: `judge.py RUN [FLAG...]`.
+"""Holds a trained judge against its untrained self and both rules of length: `judge.py RUN`.
 
 Each judge is served, and so sees every pair in both orders, as it does when it is a reward.
-The flags are the worker's, such as `--precision bf16`.
 """
 
 import hashlib
@@ -59,9 +58,9 @@ def write_scores(is_right: list[bool], out: Path) -> Path:
     return write_evaluation(record, out)
 
 
-def evaluate(run: Path, out: Path, flags: list[str]) -> Path:
+def evaluate(run: Path, out: Path) -> Path:
     command = ["rollcage", "inference-worker", "--model", str(run), "--grpc", ANY_PORT, "--http", ANY_PORT]
-    with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as worker:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as worker:
         try:
             address = address_of(worker)
             return write_scores([prefers_chosen(address, pair) for pair in log(TEST)], out)
@@ -70,16 +69,15 @@ def evaluate(run: Path, out: Path, flags: list[str]) -> Path:
 
 
 def main() -> None:
-    run, flags = Path(sys.argv[1]), sys.argv[2:]
-    trained = evaluate(run, run.with_name(f"{run.name}-scores"), flags)
+    run = Path(sys.argv[1])
+    trained = evaluate(run, run.with_name(f"{run.name}-scores"))
     is_longer = [len(pair["chosen"]) > len(pair["rejected"]) for pair in log(TEST)]
     is_shorter = [len(pair["chosen"]) < len(pair["rejected"]) for pair in log(TEST)]
     for rule, is_right in [("longer", is_longer), ("shorter", is_shorter)]:
         show(f"always the {rule}", write_scores(is_right, run.with_name(f"always-{rule}")), trained)
-    no_steps = ["phases.warm-up.train.steps=0", "phases.pairs.train.steps=0"]
     with tempfile.TemporaryDirectory() as folder:
-        untrained = train(str(run / "recipe.toml"), Path(folder, "untrained"), *no_steps)
-        show("untrained", evaluate(untrained, run.with_name(f"{run.name}-untrained"), flags), trained)
+        untrained = train(str(run / "recipe.toml"), Path(folder, "untrained"), "train.steps=0")
+        show("untrained", evaluate(untrained, run.with_name(f"{run.name}-untrained")), trained)
 
 
 if __name__ == "__main__":
