@@ -223,7 +223,8 @@ impl Terminal {
                 "\nInterrupted after step {step}, and saved. Run the same command again to resume."
             ),
             false if step > 0 && !has_stepped => format!(
-                "\nNothing was trained, since the run had taken its {step} steps already. Raise train.steps to extend it, or choose another --out."
+                "\nNothing was trained, since the run had finished already, after {step} steps. \
+                 Choose another --out, or if train.steps ended it, raise that."
             ),
             false => {
                 format!("\nFinished {step} steps, with {} updates, in {time}.", summary.updates)

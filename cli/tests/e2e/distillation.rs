@@ -32,14 +32,8 @@ fn teacher(model: &str) -> String {
 fn ten_prompts_make_batches_of_four_four_and_two_and_then_the_run_is_over() {
     let workspace = Workspace::new();
     recipe(&workspace, 8, &[("only", 10, teacher("llama-tied"))]);
-    for _ in 0..2 {
-        assert!(
-            workspace
-                .run("out", &[])
-                .succeeds()
-                .stdout()
-                .contains("Finished 3 steps, with 3 updates")
-        );
+    for summary in ["Finished 3 steps, with 3 updates", "had finished already, after 3 steps"] {
+        assert!(workspace.run("out", &[]).succeeds().stdout().contains(summary));
         let batches = Vec::from_iter(
             workspace.rows("out/batches.jsonl").iter().map(|row| row["groups"]["only"].clone()),
         );
