@@ -47,15 +47,18 @@ pub(super) struct Slots {
 impl Slot {
     fn has_other_data(&self) -> bool {
         let of_run = &self.registration.data_digest;
-        let is_settled = !of_run.is_empty() && !self.registration.may_change_data;
-        matches!(&self.load, Some(Ok((_, own))) if is_settled && own != of_run)
+        matches!(&self.load, Some(Ok((_, own))) if !of_run.is_empty() && own != of_run)
+    }
+
+    fn has_the_runs_data(&self) -> bool {
+        matches!(&self.load, Some(Ok((_, own))) if *own == self.registration.data_digest)
     }
 
     fn warn_of_other_data(&self) {
         if self.has_other_data() {
             let name = &self.name;
             tracing::warn!(
-                "{name}: this host's data differs from the run's, so it gets no tickets; give every host the same data"
+                "{name}: this host's data differs from the run's, so it gets no tickets unless the run takes it; give every host the same data"
             );
         }
     }
@@ -137,6 +140,8 @@ impl Slots {
             let slot = Slot { name, registration, load: known.and_then(|slot| slot.load), tracker };
             if !had_other_data {
                 slot.warn_of_other_data();
+            } else if slot.has_the_runs_data() {
+                tracing::info!("{}: the run has taken this host's data", slot.name);
             }
             self.by_revision.insert(revision, slot);
         }

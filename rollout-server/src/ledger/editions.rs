@@ -20,14 +20,12 @@ fn registrations(record: &EnvironmentRecord) -> Vec<Registration> {
         revision: record.revision,
         is_proposed: false,
         data_digest: record.data_digest.clone(),
-        may_change_data: record.may_change_data,
     };
     let proposed = record.proposal.as_ref().map(|proposal| Registration {
         environment: Some(proposal.environment.clone()),
         revision: proposal.revision,
         is_proposed: true,
         data_digest: String::new(),
-        may_change_data: false,
     });
     [running].into_iter().chain(proposed).collect()
 }

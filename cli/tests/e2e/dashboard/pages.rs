@@ -131,7 +131,7 @@ fn a_held_out_item_that_is_replaced_shows_each_prompt_above_its_own_replies() {
     workspace.run("out", &["train.steps=1"]).succeeds();
     workspace.write_rows("held.jsonl", [json!({"prompt": "another"})]);
     let run = workspace.run("out", &["train.steps=2"]).succeeds();
-    assert!(!run.stderr().contains("gets no tickets"), "{}", run.stderr());
+    assert!(run.stderr().contains("has taken this host's data"), "{}", run.stderr());
     let mut dashboard = workspace.start(&["dashboard", "out", "--http", ANY_PORT]);
     script(&workspace, "browser.py", &["replaced", &dashboard.says("dashboard at ")]).succeeds();
 }
