@@ -502,7 +502,7 @@ async fn kills_pauses_and_other_trainers_leave_the_adapter_of_an_undisturbed_run
     let status = rpc!(cluster.direct(), status, StatusRequest {}).await.unwrap();
     cluster.run_until(status.head.unwrap().step + STEPS_PER_FAULT).await;
     cluster.signal_ranks("TERM");
-    cluster.ranks[0].exit();
+    assert_eq!(cluster.ranks[0].exit().code(), Some(130), "{}", cluster.ranks[0].stderr());
 
     let (workspace, folder) = (&cluster.workspace, cluster.folder.to_string());
     let steps = workspace.rows(&format!("{folder}/batches.jsonl")).len();
